@@ -1,0 +1,147 @@
+"""Compile a CPU kernel on first use, and run its programs on PyTorch's threads.
+
+A kernel is written like a Triton one: a function of a program index, pointers and integers, launched as
+`function[programs](*arguments)`. A tensor arrives as a pointer to its first element, `None` as a null pointer, and a
+float as its bits (see `real`). Threads claim programs from one counter, so uneven programs balance themselves.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import struct
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from zoo.errors import KernelError
+from zoo.kernels.cpu import simd, threads
+
+_ELEMENTS = {
+    torch.float32: types.float32,
+    torch.bfloat16: simd.type_of_bfloat16,
+    torch.float16: simd.type_of_float16,
+    torch.int32: types.int32,
+}
+_MAX_ARGUMENTS = 24
+# One launch: next program, number of programs, the kernel's address, then its arguments.
+_Launch = ctypes.c_int64 * (3 + _MAX_ARGUMENTS)
+_FLOAT, _BITS = struct.Struct("f"), struct.Struct("i")
+_compiling = threading.Lock()
+
+
+@functools.cache
+def _cache_folder() -> str:
+    """Named after all CPU kernel sources, because numba would not notice a change in a file that a kernel imports."""
+    root = Path(__file__).parent
+    sources = sorted([*root.glob("*.py"), *root.parent.glob("ops/*/cpu.py")])
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+    home = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return str(Path(home, "zoo", f"cpu-{digest}"))
+
+
+def _compile(function: Callable[..., None], *parameters: types.Type) -> Any:
+    with _compiling:
+        folder = _cache_folder()
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        except OSError:
+            pass  # A read-only home only costs the compile time on each start.
+        theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, folder
+        try:
+            return numba.cfunc(types.void(*parameters), cache=os.access(folder, os.W_OK), error_model="numpy")(function)
+        finally:
+            numba.config.CACHE_DIR = theirs
+
+
+@intrinsic
+def real(_: Any, bits: Any) -> Any:
+    """The float that a launch passed as `bits`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(builder.trunc(args[0], ir.IntType(32)), ir.FloatType())
+
+    return types.float32(types.int64), emit
+
+
+@intrinsic
+def _claim(_: Any, launch: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "monotonic")
+
+    return types.int64(launch), emit
+
+
+@intrinsic
+def _run(_: Any, launch: Any, program: Any) -> Any:
+    # Every argument is one 64-bit word and C callees ignore surplus ones, so this call fits every kernel.
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        word = ir.IntType(64)
+        address, *words = (builder.load(builder.gep(args[0], [word(i)])) for i in range(2, 3 + _MAX_ARGUMENTS))
+        kind = ir.FunctionType(ir.VoidType(), [word] * (1 + _MAX_ARGUMENTS))
+        builder.call(builder.inttoptr(address, kind.as_pointer()), [args[1], *words])
+
+    return types.void(launch, types.int64), emit
+
+
+def _work(launch: simd.Pointer) -> None:
+    while True:
+        program = _claim(launch)
+        if program >= launch[1]:
+            return
+        _run(launch, program)
+
+
+@functools.cache
+def _worker() -> Any:
+    return _compile(_work, types.CPointer(types.int64))
+
+
+class kernel:
+    """Decorates the function that one program runs. It is compiled once per combination of tensor dtypes."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+        self._compiled: dict[tuple[torch.dtype | None, ...], Any] = {}
+
+    def __getitem__(self, programs: int) -> Callable[..., None]:
+        return functools.partial(self._launch, programs)
+
+    def _launch(self, programs: int, *arguments: torch.Tensor | float | None) -> None:
+        words: list[int] = []
+        dtypes: list[torch.dtype | None] = []
+        for argument in arguments:
+            if isinstance(argument, int):
+                word, dtype = argument, None
+            elif argument is None:
+                word, dtype = 0, torch.float32
+            elif isinstance(argument, float):
+                word, dtype = _BITS.unpack(_FLOAT.pack(argument))[0], None
+            else:
+                word, dtype = argument.data_ptr(), argument.dtype
+            words.append(word)
+            dtypes.append(dtype)
+        key = tuple(dtypes)
+        compiled = self._compiled.get(key) or self._compiled.setdefault(key, self._specialise(key))
+        threads.run(_worker().ctypes, _Launch(0, programs, compiled.address, *words), alone=programs <= 1)
+
+    def _specialise(self, dtypes: tuple[torch.dtype | None, ...]) -> Any:
+        for dtype in dtypes:
+            if dtype is not None and dtype not in _ELEMENTS:
+                raise KernelError(f'the cpu kernels do not take {dtype} tensors; use kernels="reference"')
+        parameters = (types.int64 if dtype is None else types.CPointer(_ELEMENTS[dtype]) for dtype in dtypes)
+        return _compile(self._function, types.int64, *parameters)
+
+
+def fp32(x: torch.Tensor) -> torch.Tensor:
+    """`x` in fp32, for arguments whose other formats do not deserve a compiled kernel each."""
+    if x.dtype == torch.float64:
+        raise KernelError(f'the cpu kernels do not take {x.dtype} tensors; use kernels="reference"')
+    return x.float()

@@ -1,0 +1,298 @@
+"""Vectors of fp32 and raw pointers for numba, as LLVM IR that compiles to whatever the processor has.
+
+A pointer's element type says how it is stored: `uint16` holds bfloat16 and `int16` holds float16, since numba has
+neither. Loads widen to fp32 and stores round from it, so one kernel source serves all three formats.
+Vectors take `+ - * /` with each other and with scalars, and `a * b + c` becomes one fused instruction.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+type_of_bfloat16, type_of_float16 = types.uint16, types.int16
+
+# Numba values have no Python classes. These names are for the reader.
+Pointer = Any
+Floats = Any
+
+_F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+
+
+def _register_shape() -> tuple[int, int]:
+    """Floats in a register, and how many registers wide a six-row tile can be without spilling."""
+    features = numba.config.CPU_FEATURES
+    if features is None:
+        features = llvmlite.binding.get_host_cpu_features().flatten()
+    if "+avx512f" in features:
+        return 16, 4
+    if "+avx" in features:
+        return 8, 2
+    return (4, 2) if "+sse2" in features else (4, 4)
+
+
+LANES, _REGISTERS = _register_shape()
+WIDE = LANES * _REGISTERS
+
+inline = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+class Vector(types.Type):
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(f"Vector{lanes}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(_F32, vector.lanes))
+
+
+def _all(element: ir.Type, lanes: int, value: Any) -> ir.Constant:
+    return ir.Constant(ir.VectorType(element, lanes), [value] * lanes)
+
+
+def _repeat(builder: Any, scalar: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, lanes), None), scalar, _I32(0))
+    return builder.shuffle_vector(first, first, _all(_I32, lanes, 0))
+
+
+def _pick(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_I32, len(lanes)), lanes))
+
+
+def _call(builder: Any, name: str, result: ir.Type, *args: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+def _widen(builder: Any, raw: Any, stored: types.Type) -> Any:
+    lanes = raw.type.count
+    floats = ir.VectorType(_F32, lanes)
+    if stored == type_of_bfloat16:
+        return builder.bitcast(
+            builder.shl(builder.zext(raw, ir.VectorType(_I32, lanes)), _all(_I32, lanes, 16)), floats
+        )
+    if stored == type_of_float16:
+        return builder.fpext(builder.bitcast(raw, ir.VectorType(ir.HalfType(), lanes)), floats)
+    return raw
+
+
+def _narrow(builder: Any, value: Any, stored: types.Type) -> Any:
+    lanes = value.type.count
+    halves = ir.VectorType(_I16, lanes)
+    if stored == type_of_bfloat16:
+        bits, sixteen = builder.bitcast(value, ir.VectorType(_I32, lanes)), _all(_I32, lanes, 16)
+        odd = builder.and_(builder.lshr(bits, sixteen), _all(_I32, lanes, 1))
+        nearest_even = builder.lshr(builder.add(builder.add(bits, odd), _all(_I32, lanes, 0x7FFF)), sixteen)
+        is_nan = builder.fcmp_unordered("uno", value, value)
+        return builder.select(is_nan, _all(_I16, lanes, 0x7FC0), builder.trunc(nearest_even, halves))
+    if stored == type_of_float16:
+        return builder.bitcast(builder.fptrunc(value, ir.VectorType(ir.HalfType(), lanes)), halves)
+    return value
+
+
+def _access(builder: Any, pointer: Any, count: Any, lanes: int) -> tuple[Any, Any, Any, str]:
+    """A pointer to a whole vector, whether `count` fills it, the mask if not, and the masked intrinsics' suffix."""
+    element = pointer.type.pointee
+    address = builder.bitcast(pointer, ir.VectorType(element, lanes).as_pointer())
+    order = ir.Constant(ir.VectorType(_I32, lanes), list(range(lanes)))
+    mask = builder.icmp_signed("<", order, _repeat(builder, builder.trunc(count, _I32), lanes))
+    suffix = f"v{lanes}{'f32' if element == _F32 else 'i16'}.p0"
+    return address, builder.icmp_signed(">=", count, _I64(lanes)), mask, suffix
+
+
+def _read(builder: Any, pointer: Any, count: Any, stored: types.Type, lanes: int) -> Any:
+    address, full, mask, suffix = _access(builder, pointer, count, lanes)
+    kind = address.type.pointee
+    raw = cgutils.alloca_once(builder, kind)
+    with builder.if_else(full, likely=True) as (whole, part):
+        with whole:
+            builder.store(builder.load(address, align=1), raw)
+        with part:
+            zeros = ir.Constant(kind, None)
+            builder.store(_call(builder, f"llvm.masked.load.{suffix}", kind, address, _I32(1), mask, zeros), raw)
+    return _widen(builder, builder.load(raw), stored)
+
+
+def _loader(lanes: int) -> Callable[..., Floats]:
+    @intrinsic
+    def load(_: Any, pointer: Any, offset: Any, count: Any) -> Any:
+        """The first `count` values at `pointer + offset`, at most a vector's worth. Other lanes are 0."""
+
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return _read(builder, builder.gep(args[0], [args[1]]), args[2], pointer.dtype, lanes)
+
+        return Vector(lanes)(pointer, types.int64, types.int64), emit
+
+    return load
+
+
+def _filler(lanes: int) -> Callable[..., Floats]:
+    @intrinsic
+    def fill(_: Any, value: Any) -> Any:
+        """`value` in every lane."""
+        return Vector(lanes)(types.float32), lambda context, builder, signature, args: _repeat(builder, args[0], lanes)
+
+    return fill
+
+
+load, load_wide = _loader(LANES), _loader(WIDE)
+fill, fill_wide = _filler(LANES), _filler(WIDE)
+
+
+@intrinsic
+def store(_: Any, pointer: Any, offset: Any, vector: Any, count: Any) -> Any:
+    """Write the first `count` lanes, or all if there are fewer, at `pointer + offset`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address, full, mask, suffix = _access(builder, builder.gep(args[0], [args[1]]), args[3], vector.lanes)
+        raw = _narrow(builder, args[2], pointer.dtype)
+        with builder.if_else(full, likely=True) as (whole, part):
+            with whole:
+                builder.store(raw, address, align=1)
+            with part:
+                _call(builder, f"llvm.masked.store.{suffix}", ir.VoidType(), raw, address, _I32(1), mask)
+
+    return types.void(pointer, types.int64, vector, types.int64), emit
+
+
+@intrinsic
+def transpose(_: Any, source: Any, source_stride: Any, rows: Any, columns: Any, target: Any, target_stride: Any) -> Any:
+    """Write a LANES x LANES square, transposed. Only `rows` x `columns` of it are read; the rest is 0."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        square = []
+        for row in map(_I64, range(LANES)):
+            count = builder.select(builder.icmp_signed("<", row, args[2]), args[3], _I64(0))
+            square.append(_read(builder, builder.gep(args[0], [builder.mul(row, args[1])]), count, source.dtype, LANES))
+        # Interleaving row i with row i + LANES / 2, log2(LANES) times over, is a transpose.
+        half = LANES // 2
+        zips = [[start + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
+        for _ in range(LANES.bit_length() - 1):
+            square = [_pick(builder, square[i], square[i + half], lanes) for i in range(half) for lanes in zips]
+        for index, vector in enumerate(square):
+            address = builder.gep(args[4], [builder.mul(_I64(index), args[5])])
+            builder.store(vector, builder.bitcast(address, vector.type.as_pointer()), align=1)
+
+    return types.void(source, types.int64, types.int64, types.int64, target, types.int64), emit
+
+
+def _lanewise(operation: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+    """Type and emit `operation` over vectors, with scalar operands repeated in every lane."""
+    vector = next(kind for kind in operands if isinstance(kind, Vector))
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return operation(builder, *(_repeat(builder, arg, vector.lanes) if arg.type == _F32 else arg for arg in args))
+
+    return vector(*(kind if isinstance(kind, Vector) else types.float32 for kind in operands)), emit
+
+
+def _define_operator(instruction: str, *functions: Any) -> None:
+    @intrinsic
+    def apply(_: Any, a: Any, b: Any) -> Any:
+        return _lanewise(lambda builder, x, y: getattr(builder, instruction)(x, y, flags=("contract",)), (a, b))
+
+    def resolve(a, b):  # type: ignore[no-untyped-def]  # numba compares annotations with the lambda's
+        return (lambda a, b: apply(a, b)) if isinstance(a, Vector) or isinstance(b, Vector) else None
+
+    for function in functions:
+        overload(function, jit_options={"forceinline": True})(resolve)
+
+
+_define_operator("fadd", operator.add, operator.iadd)
+_define_operator("fsub", operator.sub)
+_define_operator("fmul", operator.mul, operator.imul)
+_define_operator("fdiv", operator.truediv)
+
+
+@intrinsic
+def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    """`then if a < b else otherwise`, lane by lane."""
+    operands = (a, b, then, otherwise)
+    return _lanewise(lambda builder, a, b, x, y: builder.select(builder.fcmp_ordered("<", a, b), x, y), operands)
+
+
+def _reducer(combine: Callable[..., Any]) -> Callable[..., float]:
+    @intrinsic
+    def reduce(_: Any, vector: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            value = args[0]
+            while half := value.type.count // 2:
+                low, high = (_pick(builder, value, value, list(range(start, start + half))) for start in (0, half))
+                value = combine(builder, low, high)
+            return builder.extract_element(value, _I32(0))
+
+        return types.float32(vector), emit
+
+    return reduce
+
+
+total = _reducer(lambda builder, a, b: builder.fadd(a, b))
+largest = _reducer(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
+
+
+@intrinsic
+def _low_bits_as_exponent(_: Any, vector: Any) -> Any:
+    def shift(builder: Any, value: Any) -> Any:
+        bits = builder.bitcast(value, ir.VectorType(_I32, vector.lanes))
+        return builder.bitcast(builder.shl(bits, _all(_I32, vector.lanes, 23)), value.type)
+
+    return _lanewise(shift, (vector,))
+
+
+# Adding 1.5 * 2^23 rounds a float to an integer held in its low bits; 127 more is the exponent's bias.
+_ROUNDER = 1.5 * 2**23 + 127
+
+
+@inline
+def exp(x: Floats) -> Floats:
+    """e^x as 2^n e^r with |r| <= ln(2) / 2. Saturates above 88; gives 0 below -80, which keeps denormals out."""
+    capped = if_less(88.0, x, 88.0, x)
+    rounded = capped * 1.4426950408889634 + _ROUNDER
+    n = rounded - _ROUNDER
+    r = capped - n * 0.693359375 + n * 2.1219444005469057e-4  # ln(2) in two parts, the first exact in 9 bits
+    series = 1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))))
+    return if_less(x, -80.0, 0.0, series * _low_bits_as_exponent(rounded))
+
+
+@intrinsic
+def at(_: Any, pointer: Any, offset: Any) -> Any:
+    """`pointer + offset`, in elements."""
+    return pointer(pointer, types.int64), lambda context, builder, signature, args: builder.gep(args[0], [args[1]])
+
+
+@intrinsic
+def given(_: Any, pointer: Any) -> Any:
+    """False for the pointer that stands for `None`."""
+    return types.boolean(pointer), lambda context, builder, signature, args: cgutils.is_not_null(builder, args[0])
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any, offset: Any) -> Any:
+    """Ask for the cache line at `pointer + offset`. The address need not be valid."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
+
+    return types.void(pointer, types.int64), emit
+
+
+@intrinsic(prefer_literal=True)
+def scratch(_: Any, size: Any) -> Any:
+    """A constant number of uninitialised floats on this thread's stack."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        memory = cgutils.alloca_once(builder, _F32, size=size.literal_value)
+        memory.align = 64
+        return memory
+
+    return types.CPointer(types.float32)(size), emit

@@ -1,0 +1,1 @@
+"""What the Triton kernels share: the launcher and the tile table."""

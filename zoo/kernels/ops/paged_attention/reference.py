@@ -1,0 +1,35 @@
+import math
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from zoo.errors import KernelError
+from zoo.kernels.contract import expect, expect_groups, expect_pages, expect_queries
+from zoo.kernels.layout import Pages, PageTable, Segments
+from zoo.kernels.ops.attention.reference import attend
+
+
+def paged_attention(q: Tensor, pages: Pages, table: PageTable, segments: Segments) -> Tensor:
+    """Causal attention of each segment's queries over its stored keys and values, which already include its own.
+
+    q: [T, heads, D]. A segment may hold one token (decoding) or many (prefill on a filled cache); its parent is not
+    read, since the table says all that it sees. Returns [T, heads, D].
+    """
+    starts, page_size = segments.starts.tolist(), pages.keys.shape[2]
+    outs = []
+    for segment, length in enumerate(table.lengths.tolist()):
+        used = table.pages[segment, : math.ceil(length / page_size)]
+        k, v = (rearrange(x[used], "page head row d -> (page row) head d")[:length] for x in (pages.keys, pages.values))
+        outs += [out for out, _ in attend(q[starts[segment] : starts[segment + 1]], k, v, causal=True)]
+    return torch.cat(outs)
+
+
+def check(q: Tensor, pages: Pages, table: PageTable, segments: Segments) -> None:
+    expect_queries(q, segments)
+    expect_pages(pages, None, q.shape[2])
+    expect_groups(q.shape[1], pages.keys.shape[1])
+    expect("table.pages", table.pages, len(segments), None, dtype=torch.int32)
+    expect("table.lengths", table.lengths, len(segments), dtype=torch.int32)
+    if table.pages.stride(1) != 1 or not table.lengths.is_contiguous():
+        raise KernelError("the rows of a page table must be contiguous")

@@ -1,0 +1,233 @@
+"""out = x @ weight.T + bias, then SwiGLU or a residual, for x of [T, K] and weights of [N, K].
+
+Weights are read where they lie, in the format they have, and all sums are fp32.
+
+- Few rows are bound by reading the weights. One program streams `_FEW_COLUMNS` weight rows once and takes dot
+  products along K: one input row against four weight rows, or four against two.
+- Many rows are bound by arithmetic. The input is transposed into panels of WIDE rows. One program owns up to
+  `_MANY_ROWS` x `_MANY_COLUMNS` of the output, and widens its weights a slice of K at a time into a buffer that stays
+  in cache while the register tile runs over every panel.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from zoo.errors import KernelError
+from zoo.kernels.cpu.launch import fp32, kernel
+from zoo.kernels.cpu.simd import (
+    LANES,
+    WIDE,
+    Floats,
+    Pointer,
+    at,
+    fill,
+    given,
+    inline,
+    load,
+    prefetch,
+    scratch,
+    store,
+    total,
+    transpose,
+)
+from zoo.kernels.cpu.tile import TILE_ROWS, clear, copy, multiply
+from zoo.kernels.ops.swiglu.cpu import gate_values
+
+_FEW_ROWS = WIDE // 2  # Past half a panel, the register tile wins in spite of its empty lanes.
+_FEW_COLUMNS = 64
+_MANY_ROWS = 512
+_MANY_COLUMNS = 96  # A multiple of TILE_ROWS and of LANES, also when gate and up take half each.
+_DEPTH = 128  # A panel of this depth fits the first-level cache.
+_PITCH = _DEPTH + 16  # Rows a power of two apart would share cache sets.
+
+_FEW_SUMS = (_FEW_ROWS + 3) * _FEW_COLUMNS
+_MANY_SUMS = _MANY_ROWS * _MANY_COLUMNS
+_WIDENED = _MANY_COLUMNS * _PITCH
+_SQUARE = LANES * LANES
+
+
+@inline
+def _finish(
+    value: Floats,
+    up: Floats,
+    gated: bool,
+    bias: Pointer,
+    residual: Pointer,
+    out: Pointer,
+    row: int,
+    column: int,
+    width: int,
+) -> None:
+    """The epilogue of one vector of outputs. When gated, `bias` holds the gate's and then the up projection's."""
+    left = width - column
+    if given(bias):
+        value += load(bias, column, left)
+        if gated:
+            up += load(bias, width + column, left)
+    if gated:
+        value = gate_values(value, up)
+    if given(residual):
+        value += load(residual, row * width + column, left)
+    store(out, row * width + column, value, left)
+
+
+@inline
+def _one_by_four(x: Pointer, weight: Pointer, columns: int, depth: int, sums: Pointer) -> None:
+    # Four distant rows at a time: each is one long sequential stream, and several streams keep memory busier than one.
+    quarter = (columns + 3) // 4
+    for n0 in range(quarter):
+        n1, n2, n3 = (
+            min(n0 + quarter, columns - 1),
+            min(n0 + 2 * quarter, columns - 1),
+            min(n0 + 3 * quarter, columns - 1),
+        )
+        w0, w1, w2, w3 = at(weight, n0 * depth), at(weight, n1 * depth), at(weight, n2 * depth), at(weight, n3 * depth)
+        s0 = s1 = s2 = s3 = fill(0.0)
+        for k in range(0, depth, LANES):
+            left = depth - k
+            value = load(x, k, left)
+            prefetch(w0, k + _AHEAD)
+            prefetch(w1, k + _AHEAD)
+            prefetch(w2, k + _AHEAD)
+            prefetch(w3, k + _AHEAD)
+            s0 += value * load(w0, k, left)
+            s1 += value * load(w1, k, left)
+            s2 += value * load(w2, k, left)
+            s3 += value * load(w3, k, left)
+        sums[n0], sums[n1], sums[n2], sums[n3] = total(s0), total(s1), total(s2), total(s3)
+
+
+_AHEAD = 512
+
+
+@inline
+def _four_by_two(x: Pointer, rows: int, weight: Pointer, columns: int, depth: int, sums: Pointer) -> None:
+    half = (columns + 1) // 2
+    for n0 in range(half):
+        n1 = min(n0 + half, columns - 1)
+        w0, w1 = at(weight, n0 * depth), at(weight, n1 * depth)
+        for row in range(0, rows, 4):
+            x0, x1 = at(x, row * depth), at(x, min(row + 1, rows - 1) * depth)
+            x2, x3 = at(x, min(row + 2, rows - 1) * depth), at(x, min(row + 3, rows - 1) * depth)
+            a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = fill(0.0)
+            for k in range(0, depth, LANES):
+                left = depth - k
+                prefetch(w0, k + depth)
+                prefetch(w1, k + depth)
+                a, b = load(w0, k, left), load(w1, k, left)
+                v0, v1, v2, v3 = load(x0, k, left), load(x1, k, left), load(x2, k, left), load(x3, k, left)
+                a0, a1, a2, a3 = a0 + a * v0, a1 + a * v1, a2 + a * v2, a3 + a * v3
+                b0, b1, b2, b3 = b0 + b * v0, b1 + b * v1, b2 + b * v2, b3 + b * v3
+            for i, (first, second) in enumerate(((a0, b0), (a1, b1), (a2, b2), (a3, b3))):
+                sums[(row + i) * _FEW_COLUMNS + n0] = total(first)
+                sums[(row + i) * _FEW_COLUMNS + n1] = total(second)
+
+
+@kernel
+def _few_rows(
+    program: int, x: Pointer, weight: Pointer, up: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
+    rows: int, width: int, depth: int, gated: int,
+) -> None:  # fmt: skip
+    first = program * _FEW_COLUMNS
+    columns = min(_FEW_COLUMNS, width - first)
+    sums, up_sums = scratch(_FEW_SUMS), scratch(_FEW_SUMS)
+    for part in range(1 + gated):
+        source, target = at(up if part else weight, first * depth), up_sums if part else sums
+        if rows == 1:
+            _one_by_four(x, source, columns, depth, target)
+        else:
+            _four_by_two(x, rows, source, columns, depth, target)
+    for row in range(rows):
+        for n in range(0, columns, LANES):
+            value = load(sums, row * _FEW_COLUMNS + n, columns - n)
+            up_value = load(up_sums, row * _FEW_COLUMNS + n, columns - n) if gated else value
+            _finish(value, up_value, gated > 0, bias, residual, out, row, first + n, width)
+
+
+@kernel
+def _make_panels(panel: int, x: Pointer, panels: Pointer, rows: int, depth: int, padded_depth: int) -> None:
+    """panels[p, k, i] = x[p * WIDE + i, k], and 0 past the edges of x."""
+    for i in range(0, WIDE, LANES):
+        row = panel * WIDE + i
+        for k in range(0, depth, LANES):
+            target = at(panels, (panel * padded_depth + k) * WIDE + i)
+            transpose(at(x, row * depth + k), depth, rows - row, depth - k, target, WIDE)
+
+
+@kernel
+def _many_rows(
+    program: int, panels: Pointer, weight: Pointer, up: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
+    rows: int, width: int, depth: int, gated: int, padded_depth: int, row_step: int,
+) -> None:  # fmt: skip
+    step = _MANY_COLUMNS >> gated
+    row_block, column_block = divmod(program, (width + step - 1) // step)
+    first_row, first = row_block * row_step, column_block * step
+    owned_rows, columns = min(row_step, rows - first_row), min(step, width - first)
+    widened, sums = scratch(_WIDENED), scratch(_MANY_SUMS)  # [column, k] and [panel, column, WIDE]
+    if columns < step:
+        clear(widened, _WIDENED)
+
+    for k in range(0, depth, _DEPTH):
+        span = min(_DEPTH, depth - k)
+        for part in range(1 + gated):
+            for n in range(columns):
+                source = at(up if part else weight, (first + n) * depth + k)
+                copy(source, at(widened, (part * step + n) * _PITCH), span)
+                for ahead in range(_DEPTH, 2 * _DEPTH, 32):
+                    prefetch(source, ahead)
+        for row in range(0, owned_rows, WIDE):
+            panel = at(panels, (first_row + row) * padded_depth + k * WIDE)
+            for n in range(0, gated * step + columns, TILE_ROWS):
+                multiply(
+                    at(widened, n * _PITCH), _PITCH, 1, panel, span, at(sums, row * _MANY_COLUMNS + n * WIDE), k > 0
+                )
+
+    square, up_square = scratch(_SQUARE), scratch(_SQUARE)
+    for row in range(0, owned_rows, LANES):
+        for n in range(0, columns, LANES):
+            corner = at(sums, row // WIDE * WIDE * _MANY_COLUMNS + n * WIDE + row % WIDE)
+            transpose(corner, WIDE, columns - n, LANES, square, LANES)
+            if gated:
+                transpose(at(corner, step * WIDE), WIDE, columns - n, LANES, up_square, LANES)
+            for i in range(min(LANES, owned_rows - row)):
+                value = load(square, i * LANES, LANES)
+                up_value = load(up_square, i * LANES, LANES) if gated else value
+                _finish(value, up_value, gated > 0, bias, residual, out, first_row + row + i, first + n, width)
+
+
+def project(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor] | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    dtype, gated = x.dtype, int(activation is not None)
+    rows, depth = x.shape
+    x = fp32(x).contiguous()
+    residual = None if residual is None else fp32(residual).contiguous()
+    if rows > _FEW_ROWS:
+        panels = x.new_empty(math.ceil(rows / WIDE), math.ceil(depth / LANES) * LANES, WIDE)
+        _make_panels[len(panels)](x, panels, rows, depth, panels.shape[1])
+        row_step = math.ceil(len(panels) / math.ceil(rows / _MANY_ROWS)) * WIDE
+
+    outs = []
+    for i in range(len(weights) - gated):
+        weight, up = weights[i].contiguous(), weights[i + gated].contiguous()
+        if up.dtype != weight.dtype:
+            raise KernelError(f"gate and up must have one dtype, not {weight.dtype} and {up.dtype}")
+        bias = fp32(torch.cat(tuple(biases[i : i + 1 + gated]))) if biases else None
+        width = weight.shape[0]
+        out = x.new_empty(rows, width)
+        shared = (weight, up, bias, residual, out, rows, width, depth, gated)
+        if rows > _FEW_ROWS:
+            programs = math.ceil(rows / row_step) * math.ceil(width / (_MANY_COLUMNS >> gated))
+            _many_rows[programs](panels, *shared, panels.shape[1], row_step)
+        else:
+            _few_rows[math.ceil(width / _FEW_COLUMNS)](x, *shared)
+        outs.append(out if dtype == torch.float32 else out.to(dtype))
+    return tuple(outs)

@@ -1,0 +1,28 @@
+"""out = silu(gate) * up, all of [T, I]. One program owns one row."""
+
+from torch import Tensor
+
+from zoo.kernels.cpu.launch import kernel
+from zoo.kernels.cpu.simd import LANES, Floats, Pointer, exp, inline, load, store
+from zoo.kernels.layout import unit_stride
+
+
+@inline
+def gate_values(gate: Floats, up: Floats) -> Floats:
+    return gate / (1.0 + exp(0.0 - gate)) * up
+
+
+@kernel
+def _swiglu(row: int, gate: Pointer, up: Pointer, out: Pointer, gate_stride: int, up_stride: int, width: int) -> None:
+    for i in range(0, width, LANES):
+        left = width - i
+        value = gate_values(load(gate, row * gate_stride + i, left), load(up, row * up_stride + i, left))
+        store(out, row * width + i, value, left)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    gate, up = unit_stride(gate), unit_stride(up)
+    rows, width = gate.shape
+    out = gate.new_empty(rows, width)
+    _swiglu[rows](gate, up, out, gate.stride(0), up.stride(0), width)
+    return out
