@@ -1,0 +1,52 @@
+"""Qwen3 and Qwen3-VL as plain PyTorch modules on their own kernels.
+
+    model = zoo.load("Qwen3-VL-4B")
+    print(model.generate("What is this?", images=["cat.jpg"]).text)
+
+What this file, `zoo.models` and `zoo.kernels` export is public. Everything else is private.
+"""
+
+from zoo import kernels, models
+from zoo.errors import (
+    CacheFullError,
+    CheckpointError,
+    HubRefusedError,
+    HubUnreachableError,
+    InputError,
+    KernelError,
+    ModelNotFoundError,
+    NumericalError,
+    UnsupportedError,
+    ZooError,
+)
+from zoo.generation.reply import Piece, Reply
+from zoo.inputs.processor import Processor
+from zoo.loading import from_config, load
+from zoo.model import Model
+from zoo.models.cache import Cache
+from zoo.tasks.forward import Output
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Cache",
+    "CacheFullError",
+    "CheckpointError",
+    "HubRefusedError",
+    "HubUnreachableError",
+    "InputError",
+    "KernelError",
+    "Model",
+    "ModelNotFoundError",
+    "NumericalError",
+    "Output",
+    "Piece",
+    "Processor",
+    "Reply",
+    "UnsupportedError",
+    "ZooError",
+    "from_config",
+    "kernels",
+    "load",
+    "models",
+]

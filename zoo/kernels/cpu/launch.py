@@ -5,9 +5,11 @@ A kernel is written like a Triton one: a function of a program index, pointers a
 float as its bits (see `real`). Threads claim programs from one counter, so uneven programs balance themselves.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
+import logging
 import os
 import struct
 import threading
@@ -44,16 +46,16 @@ def _cache_folder() -> str:
     sources = sorted([*root.glob("*.py"), *root.parent.glob("ops/*/cpu.py")])
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
     home = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return str(Path(home, "zoo", f"cpu-{digest}"))
+    folder = Path(home, "zoo", f"cpu-{digest}")
+    with contextlib.suppress(OSError):  # It exists, or the home is read-only, which costs the compile time each start.
+        folder.mkdir(parents=True)
+        logging.getLogger("zoo").info("compiling the CPU kernels, which later starts will reuse")
+    return str(folder)
 
 
 def _compile(function: Callable[..., None], *parameters: types.Type) -> Any:
     with _compiling:
         folder = _cache_folder()
-        try:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-        except OSError:
-            pass  # A read-only home only costs the compile time on each start.
         theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, folder
         try:
             return numba.cfunc(types.void(*parameters), cache=os.access(folder, os.W_OK), error_model="numpy")(function)

@@ -60,7 +60,8 @@ def _absorb(q: Pointer, k: Pointer, v: Pointer, count: int, dim: int, partial: P
 
 @kernel
 def _decode(
-    program: int, q: Pointer, k: Pointer, v: Pointer, partials: Pointer, starts: Pointer, table: Pointer, lengths: Pointer,
+    program: int, q: Pointer, k: Pointer, v: Pointer, partials: Pointer,
+    starts: Pointer, table: Pointer, lengths: Pointer,
     q_stride: int, table_stride: int, page_size: int, heads: int, kv_heads: int, dim: int, splits: int,
 ) -> None:  # fmt: skip
     segment, kv_head, split = program // (kv_heads * splits), program // splits % kv_heads, program % splits

@@ -21,7 +21,8 @@ _MAX_SPLITS = 32
 
 @triton.jit(do_not_specialize=["table_stride", "splits"])
 def _decode(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, partials: tl.tensor, stats: tl.tensor, table: tl.tensor, lengths: tl.tensor,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, partials: tl.tensor,
+    stats: tl.tensor, table: tl.tensor, lengths: tl.tensor,
     table_stride: tl.tensor, q_stride: tl.tensor, page_stride: tl.tensor, splits: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIM_BLOCK: tl.constexpr,
@@ -71,7 +72,8 @@ def paged_attention(q: Tensor, pages: Pages, table: PageTable, segments: Segment
         q, pages.keys, pages.values, partials, stats, table.pages, table.lengths,
         table.pages.stride(0), q.stride(0), pages.keys.stride(0), splits,
         HEADS=heads, GROUP=heads // kv_heads, DIM=dim, PAGE=page_size, SCALE=base_two_scale(dim),
-        ROWS=padded(heads // kv_heads), COLUMNS=tile.columns, DIM_BLOCK=padded(dim), num_warps=4, num_stages=tile.stages,
+        ROWS=padded(heads // kv_heads), COLUMNS=tile.columns,
+        DIM_BLOCK=padded(dim), num_warps=4, num_stages=tile.stages,
     )  # fmt: skip
     launch(
         _merge, (count * heads,), out, partials, stats, splits, DIM=dim, DIM_BLOCK=padded(dim), SPLIT_BLOCK=_MAX_SPLITS

@@ -32,7 +32,7 @@ def _patch_embed(
 def patch_embed(patches: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     (count, depth), width = patches.shape, weight.shape[0]
     out = patches.new_empty(count, width)
-    # Three stages of 128 x 32 take 48 kB, which every card has. fp32 runs on the scalar units, and needs a smaller tile.
+    # Three stages of 128 x 32 take 48 kB, which every card has. fp32 runs on the scalar units: a smaller tile.
     side, step = (64, 16) if patches.dtype == torch.float32 else (128, 32)
     launch(
         _patch_embed, (triton.cdiv(count, side) * triton.cdiv(width, side),),

@@ -35,7 +35,8 @@ def _accumulate(x: tl.tensor, w: tl.tensor, sums: tl.tensor, ROWS: tl.constexpr)
 @triton.jit(do_not_specialize=["count"])
 def _project(
     x: tl.tensor, out: tl.tensor, residual: tl.tensor, count: tl.tensor,
-    w0: tl.tensor, w1: tl.tensor, w2: tl.tensor, w3: tl.tensor, b0: tl.tensor, b1: tl.tensor, b2: tl.tensor, b3: tl.tensor,
+    w0: tl.tensor, w1: tl.tensor, w2: tl.tensor, w3: tl.tensor,
+    b0: tl.tensor, b1: tl.tensor, b2: tl.tensor, b3: tl.tensor,
     N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr, DEPTH: tl.constexpr,
     GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -52,10 +53,7 @@ def _project(
 
     rows, columns = tl.arange(0, ROWS)[:, None], block * COLUMNS + tl.arange(0, COLUMNS)
     weight_rows = columns.to(tl.int64)[:, None] * DEPTH
-    if ROWS == 1:
-        sums = tl.zeros((COLUMNS, STEP), tl.float32)
-    else:
-        sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    sums = tl.zeros((COLUMNS, STEP), tl.float32) if ROWS == 1 else tl.zeros((ROWS, COLUMNS), tl.float32)
     up = tl.zeros_like(sums)
     for start in range(0, DEPTH, STEP):
         k = start + tl.arange(0, STEP)[None, :]
@@ -103,7 +101,8 @@ def _few_rows(
     n0, n1, n2, n3 = widths + [0] * (_MAX_WEIGHTS - len(widths))
     launch(
         _project, (sum(triton.cdiv(width, columns) for width in widths),),
-        x.contiguous(), out, None if residual is None else residual.contiguous(), count, *filled(weights), *filled(biases),
+        x.contiguous(), out, None if residual is None else residual.contiguous(),
+        count, *filled(weights), *filled(biases),
         N0=n0, N1=n1, N2=n2, N3=n3, DEPTH=depth, GATED=gated, ROWS=rows, COLUMNS=columns, STEP=min(step, padded(depth)),
         num_warps=4, num_stages=3,
     )  # fmt: skip

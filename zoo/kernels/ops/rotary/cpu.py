@@ -28,7 +28,8 @@ def _turn(
 def _rotary(
     token: int, q: Pointer, k: Pointer, v: Pointer, cos: Pointer, sin: Pointer, q_weight: Pointer, k_weight: Pointer,
     q_out: Pointer, k_out: Pointer, keys: Pointer, values: Pointer, slots: Pointer,
-    q_stride: int, k_stride: int, v_stride: int, heads: int, kv_heads: int, dim: int, half: int, page_size: int, eps: int,
+    q_stride: int, k_stride: int, v_stride: int, heads: int, kv_heads: int,
+    dim: int, half: int, page_size: int, eps: int,
 ) -> None:  # fmt: skip
     c, s = at(cos, token * half), at(sin, token * half)
     for head in range(heads):

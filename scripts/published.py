@@ -1,0 +1,72 @@
+"""The small files of published Qwen checkpoints (configs, indexes, templates, tokenizer), without their weights.
+
+They come from the folder that ZOO_QWEN_METADATA names, which has a subfolder for each repository, or else from the hub.
+"""
+
+import functools
+import json
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+# How Qwen splits text before its merges apply.
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+class Unavailable(Exception):
+    pass
+
+
+def metadata_root() -> Path | None:
+    return Path(root) if (root := os.environ.get("ZOO_QWEN_METADATA")) else None
+
+
+def metadata(name: str) -> Path:
+    """The folder with the small files of Qwen/`name`."""
+    if (root := metadata_root()) and (root / name).is_dir():
+        return root / name
+    try:
+        return Path(huggingface_hub.snapshot_download(f"Qwen/{name}", allow_patterns=["*.json", "*.jinja"]))
+    except Exception as error:
+        reason = type(error).__name__
+        raise Unavailable(f"Qwen/{name} is not in ZOO_QWEN_METADATA, and the hub did not give it ({reason})") from error
+
+
+def byte_pair_tokenizer(
+    vocabulary: Mapping[str, int], merges: Sequence[tuple[str, ...]], added: Mapping[str, Mapping[str, Any]]
+) -> Tokenizer:
+    """A tokenizer with Qwen's settings. `added` is the "added_tokens_decoder" of a tokenizer_config.json."""
+    tokenizer = Tokenizer(models.BPE(dict(vocabulary), list(merges)))
+    tokenizer.normalizer = normalizers.NFC()
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_WORDS), "isolated"), as_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_tokens([AddedToken(**added[index]) for index in sorted(added, key=int)])
+    return tokenizer
+
+
+@functools.cache
+def _qwen3_tokenizer() -> str:
+    root = metadata_root()
+    if root is None or not (folder := root / "tokenizers/qwen3").is_dir():
+        return (metadata("Qwen3-0.6B") / "tokenizer.json").read_text("utf-8")
+    merges = [tuple(line.split(" ")) for line in (folder / "merges.txt").read_text("utf-8").splitlines()[1:]]
+    added = json.loads((folder / "tokenizer_config.json").read_bytes())["added_tokens_decoder"]
+    return byte_pair_tokenizer(json.loads((folder / "vocab.json").read_bytes()), merges, added).to_str()
+
+
+def copy_metadata(source: Path, target: Path) -> None:
+    """Everything but the index. A source that has tokenizer settings and no tokenizer.json gets Qwen3's."""
+    target.mkdir(parents=True, exist_ok=True)
+    for path in source.iterdir():
+        if path.suffix in (".json", ".jinja") and not path.name.startswith(("model.", "tensors.")):
+            shutil.copyfile(path, target / path.name)
+    if (target / "tokenizer_config.json").exists() and not (target / "tokenizer.json").exists():
+        (target / "tokenizer.json").write_text(_qwen3_tokenizer(), "utf-8")

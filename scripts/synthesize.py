@@ -1,0 +1,103 @@
+"""Write a full-size checkpoint with a published model's config, names and tokenizer, and random weights.
+
+    python -m scripts.synthesize Qwen3-VL-4B-Instruct weights/Qwen3-VL-4B
+
+It measures speed and memory; what it writes is noise. No more than a few megabytes are held at a time.
+"""
+
+import json
+import math
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import click
+import torch
+from tqdm import tqdm
+
+import zoo
+from scripts.published import Unavailable, copy_metadata, metadata
+from zoo.checkpoint.tensors import INDEX, SINGLE
+from zoo.sizes import format_size
+
+MARKER = "SYNTHETIC.txt"
+_SHARD_BYTES = 5 * 10**9
+_CHUNK = 1 << 20
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def _bytes(shapes: Shapes) -> int:
+    return 2 * sum(map(math.prod, shapes.values()))
+
+
+def _write_shard(path: Path, shapes: Shapes, generator: torch.Generator, progress: tqdm) -> None:
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, shape in shapes.items():
+        header[name] = {
+            "dtype": "BF16",
+            "shape": shape,
+            "data_offsets": [offset, offset := offset + 2 * math.prod(shape)],
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, shape in shapes.items():
+            mean = 1.0 if len(shape) == 1 and name.endswith("weight") else 0.0
+            for done in range(0, math.prod(shape), _CHUNK):
+                values = torch.normal(mean, 0.02, (min(_CHUNK, math.prod(shape) - done),), generator=generator)
+                progress.update(file.write(values.bfloat16().view(torch.uint8).numpy().data))
+
+
+def synthesize(source: Path, target: Path, seed: int = 0) -> None:
+    """The folder appears whole or not at all."""
+    if target.exists():
+        raise click.ClickException(f"{target} exists; remove it, or choose another folder")
+    network = zoo.from_config(zoo.models.Config.read(source), device="meta").network
+    shapes = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if (free := shutil.disk_usage(target.parent).free) < _bytes(shapes) * 1.05:
+        raise click.ClickException(f"it needs {format_size(_bytes(shapes))}, and {format_size(free)} is free")
+
+    shards: list[dict[str, tuple[int, ...]]] = [{}]
+    for name, shape in shapes.items():
+        if _bytes(shards[-1]) > _SHARD_BYTES:
+            shards.append({})
+        shards[-1][name] = shape
+    names = (
+        [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))] if shards[1:] else [SINGLE]
+    )
+
+    generator = torch.Generator().manual_seed(seed)
+    with (
+        tempfile.TemporaryDirectory(dir=target.parent) as scratch,
+        tqdm(total=_bytes(shapes), unit="B", unit_scale=True, disable=None) as progress,
+    ):
+        folder = Path(scratch, "partial", "checkpoint")  # Too deep for `zoo list` to find.
+        copy_metadata(source, folder)
+        (folder / MARKER).write_text(f"The weights here are random (seed {seed}). Only the sizes are a real model's.\n")
+        for name, shard in zip(names, shards, strict=True):
+            _write_shard(folder / name, shard, generator, progress)
+        if shards[1:]:
+            where = {tensor: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
+            (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": _bytes(shapes)}, "weight_map": where}))
+        folder.rename(target)
+
+
+@click.command()
+@click.argument("source")
+@click.argument("target", type=click.Path(path_type=Path))
+@click.option("--seed", default=0)
+def main(source: str, target: Path, seed: int) -> None:
+    """SOURCE is the name of a Qwen repository, or a folder with a config.json."""
+    try:
+        synthesize(Path(source) if Path(source).is_dir() else metadata(source), target, seed)
+    except (Unavailable, zoo.ZooError, OSError) as error:
+        raise click.ClickException(str(error)) from error
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""From a name to files, and from files to parameters."""

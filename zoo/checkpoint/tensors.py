@@ -1,0 +1,132 @@
+"""The tensors of a safetensors checkpoint, mapped in place.
+
+The safetensors library is not used to read them: it reserves memory for a whole file, which fails for one larger than
+RAM, and does not say how a damaged file is damaged.
+"""
+
+import json
+import math
+import mmap
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from zoo.errors import CheckpointError, UnsupportedError
+from zoo.fields import Fields
+from zoo.sizes import format_size
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_LARGEST_HEADER = 100_000_000  # The format's own limit.
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: Path
+
+    @cached_property
+    def memory(self) -> mmap.mmap:
+        """Private and writable: editing a parameter copies that page, and never reaches the file."""
+        with self.path.open("rb") as file:
+            if sys.platform == "win32":
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    shard: Shard
+    format: str
+    shape: tuple[int, ...]
+    start: int  # in the file
+    size: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.format not in _DTYPES:
+            raise UnsupportedError(f"{self.name} is stored as {self.format}; use a checkpoint in {', '.join(_DTYPES)}")
+        return _DTYPES[self.format]
+
+    def map(self) -> Tensor:
+        if self.size != math.prod(self.shape) * self.dtype.itemsize:
+            raise CheckpointError(
+                f"{self.name} has {self.size} bytes, too few or many for its shape; download it again"
+            )
+        raw = torch.frombuffer(self.shard.memory, dtype=torch.uint8, count=self.size, offset=self.start)
+        return (raw.clone() if self.start % self.dtype.itemsize else raw).view(self.dtype).view(self.shape)
+
+    def equals(self, other: "StoredTensor") -> bool:
+        """Compared through reads, which leave no page of either resident."""
+        if (self.format, self.shape) != (other.format, other.shape):
+            return False
+        with self.shard.path.open("rb") as ours, other.shard.path.open("rb") as theirs:
+            ours.seek(self.start)
+            theirs.seek(other.start)
+            steps = (min(1 << 18, self.size - done) for done in range(0, self.size, 1 << 18))
+            return all(ours.read(step) == theirs.read(step) for step in steps)
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The weight files that the checkpoint in `folder` consists of, present or not."""
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return [SINGLE]
+    index = Fields.read(folder / INDEX)
+    names = index.section("weight_map").values.values()
+    if not names or not all(isinstance(name, str) and name and Path(name).name == name for name in names):
+        raise CheckpointError(f'"weight_map" in {index.where} must name a file in the same folder for every tensor')
+    return sorted(set(names))
+
+
+def read_tensors(folder: Path) -> list[StoredTensor]:
+    """Every tensor of the checkpoint, from the headers alone."""
+    names = shard_names(folder)
+    if names == [SINGLE] and not (folder / SINGLE).exists():
+        for other in sorted(folder.iterdir()):
+            if other.suffix in (".bin", ".pt", ".pth", ".gguf"):
+                raise UnsupportedError(f"{folder} has {other.name} and no {SINGLE}; zoo reads only safetensors")
+        raise CheckpointError(f"{folder} has neither {SINGLE} nor {INDEX}; download the weights")
+    return [tensor for name in names for tensor in _read_header(folder / name)]
+
+
+def _read_header(path: Path) -> list[StoredTensor]:
+    def truncated(expected: int) -> CheckpointError:
+        have, want = format_size(length), format_size(expected)
+        amount = f"after {have} of {want}" if have != want else f"{format_size(expected - length)} early"
+        return CheckpointError(f"{path} ends {amount}; download it again")
+
+    try:
+        length = path.stat().st_size
+        with path.open("rb") as file:
+            prefix = file.read(8)
+            if prefix == b"version ":
+                raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
+            header_size = int.from_bytes(prefix, "little")
+            if header_size > _LARGEST_HEADER:
+                raise ValueError("its header is too long")
+            if 8 + header_size > length:
+                raise truncated(8 + header_size)
+            header = json.loads(file.read(header_size))
+        shard, tensors = Shard(path), []
+        for name, entry in header.items():
+            if name != "__metadata__":
+                begin, end = map(int, entry["data_offsets"])
+                if not 0 <= begin <= end:
+                    raise ValueError(f"the offsets of {name} are out of order")
+                shape = tuple(map(int, entry["shape"]))
+                tensors.append(
+                    StoredTensor(name, shard, str(entry["dtype"]), shape, 8 + header_size + begin, end - begin)
+                )
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}; download it again") from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{path} is not a safetensors file ({error}); download it again") from error
+    if (expected := max((tensor.start + tensor.size for tensor in tensors), default=0)) > length:
+        raise truncated(expected)
+    return tensors

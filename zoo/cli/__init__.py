@@ -1,0 +1,37 @@
+"""The `zoo` command. Text goes to stdout; speed, progress, thinking and errors go to stderr."""
+
+from typing import Any
+
+import click
+import torch
+
+from zoo import __version__
+from zoo.cli.chat import chat
+from zoo.cli.check import check
+from zoo.cli.console import status_line
+from zoo.cli.generate import generate
+from zoo.cli.list_models import list_models
+from zoo.errors import ZooError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with status_line():
+                return super().invoke(ctx)
+        except ZooError as error:
+            raise click.ClickException(str(error)) from error
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            raise click.ClickException(
+                "out of memory; use a smaller model, a shorter prompt or --max-pixels"
+            ) from error
+
+
+@click.group(
+    cls=_Commands,
+    commands=[generate, chat, list_models, check],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(__version__, prog_name="zoo")
+def main() -> None:
+    """Run Qwen3 and Qwen3-VL models."""

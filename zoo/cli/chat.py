@@ -1,0 +1,65 @@
+"""`zoo chat`."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from zoo.cli.console import note, show
+from zoo.cli.flags import Settings, generation_flags
+from zoo.errors import InputError, ZooError
+from zoo.inputs.image_files import read_image
+
+_HELP = "/image PATH adds a picture to your next message, /clear starts again, /exit or Ctrl-D leaves."
+
+
+@click.command(epilog=_HELP)
+@click.argument("name", required=False, metavar="[MODEL]")
+@generation_flags
+def chat(name: str | None, **flags: Any) -> None:
+    """Hold a conversation. Ctrl-C drops the turn being answered."""
+    settings = Settings.of(flags)
+    model = settings.load(name)
+    messages, pictures, failed = settings.opening(), [], False
+    note(_HELP)
+    for line in _lines():
+        command, _, argument = line.partition(" ")
+        try:
+            if command in ("/exit", "/quit"):
+                break
+            if command == "/clear":
+                messages, pictures = settings.opening(), []
+            elif command == "/help":
+                note(_HELP)
+            elif command == "/image":
+                if model.config.vision is None:
+                    raise InputError("this model reads only text")
+                pictures.append({"type": "image", "image": read_image(argument.strip().strip("'\""))})
+            else:
+                turn, pictures = {"role": "user", "content": [*pictures, line]}, []
+                messages += [turn, show(model.stream([*messages, turn], **settings.options)).message]
+        except ZooError as error:  # The conversation so far is kept.
+            note(f"Error: {error}")
+            failed = True
+        except KeyboardInterrupt:
+            note("[interrupted]")
+    if failed and not sys.stdin.isatty():
+        sys.exit(1)
+
+
+def _lines() -> Iterator[str]:
+    typing = sys.stdin.isatty() and sys.stdout.isatty()
+    if typing:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # Gives `input` line editing and history.
+    while True:
+        try:
+            if line := input("> " if typing else "").strip():
+                yield line
+        except EOFError:
+            return
+        except UnicodeDecodeError as error:
+            raise InputError("standard input is not UTF-8 text") from error

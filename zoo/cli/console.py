@@ -1,0 +1,86 @@
+"""What the commands show while they work."""
+
+import contextlib
+import logging
+import re
+import sys
+import time
+from collections.abc import Iterator
+
+import click
+
+from zoo.generation.reply import Piece, Reply
+
+_ERASE_LINE = "\r\x1b[K"
+# A model can be led to write escape sequences, which a terminal would obey.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def note(message: str) -> None:
+    click.echo((_ERASE_LINE if sys.stderr.isatty() else "") + message, err=True)
+
+
+class _StatusLine(logging.Handler):
+    """On a terminal, progress overwrites itself and warnings stay."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.WARNING and sys.stderr.isatty():
+            click.echo(f"{_ERASE_LINE}{record.getMessage()}...", err=True, nl=False)
+        else:
+            note(record.getMessage())
+
+
+@contextlib.contextmanager
+def status_line() -> Iterator[None]:
+    logger, handler = logging.getLogger("zoo"), _StatusLine()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        _erase_status()
+
+
+def _erase_status() -> None:
+    if sys.stderr.isatty():
+        click.echo(_ERASE_LINE, err=True, nl=False)
+
+
+def _write(text: str, *, thinking: bool) -> None:
+    stream = sys.stderr if thinking else sys.stdout
+    if stream.isatty():
+        text = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+        text = click.style(text, dim=True) if thinking else text
+    encoding = stream.encoding or "utf-8"
+    stream.write(text.encode(encoding, "replace").decode(encoding))
+    stream.flush()
+
+
+def show(pieces: Iterator[Piece]) -> Reply:
+    """Stream a reply, then report its speed."""
+    start, first, thinking = time.perf_counter(), None, False
+    try:
+        for piece in pieces:
+            if first is None:
+                first = time.perf_counter()
+                _erase_status()
+            if piece.reasoning:
+                _write(piece.reasoning, thinking=True)
+                thinking = True
+            if thinking and (piece.text or piece.reply):
+                _write("\n\n", thinking=True)
+                thinking = False
+            _write(piece.text, thinking=False)
+    finally:
+        if first is not None:
+            _write("\n", thinking=False)
+    reply = piece.reply
+    assert reply is not None and first is not None
+    count = len(reply.tokens)
+    rate = f" at {(count - 1) / (time.perf_counter() - first):.1f} tokens/s" if count > 1 else ""
+    cut = "; cut off by --max-tokens or the context" if reply.finish_reason == "length" else ""
+    note(f"[{reply.prompt_tokens} prompt tokens in {first - start:.1f} s; {count} generated{rate}{cut}]")
+    return reply

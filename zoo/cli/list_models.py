@@ -1,0 +1,28 @@
+"""`zoo list`."""
+
+import click
+
+from zoo.checkpoint import hub
+from zoo.checkpoint.locate import find_local, local_models
+from zoo.checkpoint.names import MODELS
+from zoo.cli.table import column_widths, print_row
+from zoo.errors import CheckpointError
+
+
+@click.command("list")
+def list_models() -> None:
+    """Show the short names, and which models are on this machine."""
+    rows = [("NAME", "HUB ID", "HERE")]
+    rows += [(name, hub_id, str(find_local(name) or _cache_state(hub_id))) for name, hub_id in MODELS.items()]
+    listed = {row[2] for row in rows}
+    rows += [(name, "", str(folder)) for name, folder in local_models().items() if str(folder) not in listed]
+    widths = column_widths(rows)
+    for row in rows:
+        print_row(row, widths)
+
+
+def _cache_state(hub_id: str) -> str:
+    try:
+        return "cached" if hub.cached(hub_id) else ""
+    except CheckpointError:
+        return "cached, damaged"

@@ -1,0 +1,46 @@
+"""Devices and dtypes as users name them."""
+
+import torch
+
+from zoo.errors import InputError
+
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_SHORT = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+def parse_device(device: torch.device | str | int | None) -> torch.device:
+    """By default the current GPU if there is one, else the CPU."""
+    if device is None or device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f'device must be "cpu", "cuda" or "cuda:N", not {device!r}') from error
+    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
+        raise InputError(f'there is no device {chosen}: PyTorch sees {torch.cuda.device_count()} GPUs; use "cpu"')
+    if chosen.type == "cuda":
+        return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+    if chosen.type not in ("cpu", "meta") and chosen.type != getattr(
+        torch.accelerator.current_accelerator(True), "type", None
+    ):
+        raise InputError(f'there is no device {chosen} here; use "cpu"')
+    return torch.device("cpu") if chosen.type == "cpu" else chosen
+
+
+def parse_dtype(dtype: torch.dtype | str | None, option: str) -> torch.dtype | None:
+    if dtype is None or dtype == "auto":
+        return None
+    name = str(dtype).lower().removeprefix("torch.")
+    if _SHORT.get(name, name) not in DTYPES:
+        raise InputError(f"{option} must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    return DTYPES[_SHORT.get(name, name)]
+
+
+def default_activations(device: torch.device, stored: torch.dtype) -> torch.dtype:
+    """fp32 on a CPU. Elsewhere the weights' dtype, or fp16 on a card that has no bf16."""
+    if device.type == "cpu":
+        return torch.float32
+    before_ampere = (
+        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0)
+    )
+    return torch.float16 if stored == torch.bfloat16 and before_ampere else stored

@@ -1,0 +1,82 @@
+"""Typed reading of a checkpoint's JSON settings, with errors that name the file and the key."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+from zoo.errors import CheckpointError
+
+
+def read_text(path: Path) -> str:
+    """A text file as editors save it: UTF-8 with or without a byte order mark, or UTF-16."""
+    try:
+        raw = path.read_bytes()
+        return raw.decode(json.detect_encoding(raw))
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
+
+
+@dataclass(frozen=True)
+class Fields:
+    """One JSON object. A null counts as absent, and a getter without a default requires its key."""
+
+    values: Mapping[str, Any]
+    where: str
+
+    @classmethod
+    def read(cls, path: Path, *, optional: bool = False) -> Self:
+        if optional and not path.exists():
+            return cls({}, str(path))
+        try:
+            values = json.loads(read_text(path))
+        except json.JSONDecodeError as error:
+            raise CheckpointError(f"{path} is not valid JSON: {error}; mend it or download it again") from error
+        if not isinstance(values, dict):
+            raise CheckpointError(f"{path} must hold a JSON object")
+        return cls(values, str(path))
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def refuse(self, key: str, wanted: str) -> NoReturn:
+        found = f"is {self.values[key]!r}" if key in self else "is missing"
+        raise CheckpointError(f'"{key}" in {self.where} {found}; it must be {wanted}')
+
+    def _get(self, key: str, default: Any, kinds: tuple[type, ...], wanted: str) -> Any:
+        value = self.values[key] if key in self else default
+        if not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds):
+            self.refuse(key, wanted)
+        return value
+
+    def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        wanted = f"an integer of at least {least}"
+        value = self._get(key, default, (int, float), wanted)
+        return int(value) if value >= least and float(value).is_integer() else self.refuse(key, wanted)
+
+    def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
+        wanted = "a number of at least 0" if zero else "a positive number"
+        value = self._get(key, default, (int, float), wanted)
+        return (
+            float(value) if math.isfinite(value) and (value > 0 or (zero and value == 0)) else self.refuse(key, wanted)
+        )
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self._get(key, default, (bool,), "true or false")
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return self._get(key, default, (str,), "a string")
+
+    def integers(self, key: str, default: tuple[int, ...] = ()) -> tuple[int, ...]:
+        """A list of integers from 0, or a single one."""
+        wanted = "an integer or a list of integers, none negative"
+        value = self._get(key, default, (int, list, tuple), wanted)
+        items = (value,) if isinstance(value, int) else tuple(value)
+        return items if all(type(item) is int and item >= 0 for item in items) else self.refuse(key, wanted)
+
+    def section(self, key: str) -> "Fields":
+        return Fields(self._get(key, {}, (Mapping,), "an object"), f"{self.where}, {key}")

@@ -1,0 +1,1 @@
+"""From prepared prompts to replies."""

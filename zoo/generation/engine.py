@@ -1,0 +1,173 @@
+"""Runs requests to their end. Each step packs one token of every decoding request with chunks of waiting prompts."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zoo.errors import NumericalError
+from zoo.generation.options import Defaults, Sampling
+from zoo.generation.reply import Piece
+from zoo.generation.sampler import NOT_FINITE, Sampler
+from zoo.generation.writer import ReplyWriter
+from zoo.inputs.prompts import Prepared, PromptReader
+from zoo.kernels import Segments
+from zoo.models.batch import Batch
+from zoo.models.layers.decoder import Network
+from zoo.models.pool import History, Pool
+from zoo.models.positions import EncodedImage, join, place
+
+MAX_RUNNING = 32
+# Prompt tokens in one step. Enough to keep the matrix products efficient; activations grow with it.
+PREFILL_CHUNK = {"cpu": 512, "gpu": 4096}
+
+_logger = logging.getLogger("zoo")
+
+
+@dataclass(eq=False)
+class Request:
+    index: int
+    prompt: list[int]
+    most_stored: int  # the tokens that its cache can come to hold
+    images: Iterator[EncodedImage]
+    sampler: Sampler
+    writer: ReplyWriter
+    history: History = field(default_factory=History)
+
+    @property
+    def unread(self) -> int:
+        return max(0, len(self.prompt) - self.history.length)
+
+
+class Engine:
+    """Owns the pool of keys and values, which caches and requests share."""
+
+    def __init__(
+        self,
+        network: Network,
+        reader: PromptReader,
+        defaults: Defaults,
+        cache_dtype: torch.dtype | None,
+        cache_memory: int | None,
+    ) -> None:
+        self.network, self.reader, self.defaults = network, reader, defaults
+        self._cache_dtype, self._cache_memory = cache_dtype, cache_memory
+        self._pool: Pool | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pool": None}  # A copy of the model starts with no caches.
+
+    @property
+    def pool(self) -> Pool:
+        """Made anew after the model moves to another device or dtype."""
+        device, dtype = self.network.device, self._cache_dtype or self.network.dtype
+        if self._pool is None or (self._pool.device, self._pool.dtype) != (device, dtype):
+            self._pool = Pool(self.network.config, device, dtype, self._cache_memory)
+        return self._pool
+
+    def run(self, prompts: Sequence[Prepared], settings: Sampling) -> Iterator[tuple[int, Piece]]:
+        """Each piece with its prompt's index. Bad requests raise now; the work is done as the pieces are taken."""
+        self.network.require_head()
+        pool = self.pool
+        for prompt in prompts:
+            pool.require_room(len(prompt.ids))
+        return self._drive(deque(self._request(i, prompt, settings) for i, prompt in enumerate(prompts)), pool)
+
+    def _request(self, index: int, prompt: Prepared, settings: Sampling) -> Request:
+        config, vocabulary = self.network.config, self.reader.vocabulary
+        limit = min(settings.max_tokens, config.context_length - len(prompt.ids) + 1)  # The last token is never read.
+        eos_ids = {*config.eos_token_ids, *self.defaults.eos_ids, self.reader.eos_id} - {None}
+        size = min(config.vocab_size, vocabulary.size) if vocabulary else config.vocab_size
+        return Request(
+            index,
+            prompt.ids,
+            len(prompt.ids) + limit - 1,
+            self._encode(prompt),
+            Sampler(settings, prompt.ids, size, self.network.device),
+            ReplyWriter(prompt.ids, settings, limit, eos_ids, vocabulary),
+        )
+
+    def _encode(self, prompt: Prepared) -> Iterator[EncodedImage]:
+        """One picture at a time, when the prefill reaches it."""
+        for picture in prompt.pictures:
+            patcher, tower = self.reader.require_patcher(), self.network.require_tower()
+            _logger.info(f"looking at a picture of {picture.tokens:,} tokens")
+            features = tower(patcher.patches(picture).to(self.network.device, self.network.dtype), [picture.grid])
+            _, height, width = (size // patcher.vision.spatial_merge_size for size in picture.grid)
+            yield EncodedImage(height, width, features)
+
+    def _drive(self, waiting: deque[Request], pool: Pool) -> Iterator[tuple[int, Piece]]:
+        running: list[Request] = []
+        try:
+            while waiting or running:
+                # Company is admitted only if all could run to their limits, so no request is starved halfway.
+                while waiting and len(running) < MAX_RUNNING:
+                    if running and not pool.fits([request.most_stored for request in (*running, waiting[0])]):
+                        break
+                    running.append(waiting.popleft())
+                for request, token in self._step(running, pool):
+                    piece = request.writer.add(token)
+                    if piece.reply:
+                        running.remove(request)
+                        pool.release([request.history])
+                    yield request.index, piece
+        finally:
+            pool.release([request.history for request in running])
+
+    @torch.no_grad()
+    def _step(self, running: Sequence[Request], pool: Pool) -> list[tuple[Request, int]]:
+        device, vision = self.network.device, self.network.config.vision
+        room = PREFILL_CHUNK["cpu" if device.type == "cpu" else "gpu"]
+        requests, counts, ids, placements = [], [], [], []
+        for request in running:
+            if not request.unread:
+                new, is_image = request.writer.tokens[-1:], np.zeros(1, bool)  # Text, even if it is the image token.
+            elif room:
+                new = request.prompt[request.history.length : request.history.length + room]
+                is_image = np.equal(new, vision.image_token_id if vision else -1)
+                room -= len(new)
+            else:
+                continue
+            requests.append(request)
+            counts.append(len(new))
+            ids += new
+            placements.append(place(is_image, request.history.cursor, request.images))
+
+        ends = zip(requests, counts, np.cumsum(counts).tolist(), strict=True)
+        last_rows = {request: end - 1 for request, count, end in ends if count >= request.unread}
+        positions, visual = join(placements, device)
+        with pool.lock:
+            stored = pool.reserve([request.history for request in requests], counts)
+            chosen = next_tokens(
+                self.network,
+                torch.tensor(ids, device=device),
+                Batch(Segments.of(counts, device=device), positions, stored, visual),
+                torch.tensor(list(last_rows.values()), dtype=torch.int64, device=device),
+                [request.sampler for request in last_rows],
+            ).tolist()
+        if NOT_FINITE in chosen:
+            cure = (
+                "try dtype=torch.bfloat16 or torch.float32"
+                if torch.float16 in (self.network.dtype, pool.dtype)
+                else "check the weights and any hooks"
+            )
+            raise NumericalError(f"the model's logits are NaN or infinite; {cure}")
+        for request, count, placement in zip(requests, counts, placements, strict=True):
+            request.history.advance(count, placement.after)
+            if request.unread:
+                _logger.info(f"read {request.history.length:,} of {len(request.prompt):,} prompt tokens")
+        return list(zip(last_rows, chosen, strict=True))
+
+
+def next_tokens(network: Network, ids: Tensor, batch: Batch, rows: Tensor, samplers: Sequence[Sampler]) -> Tensor:
+    """The device's part of a step, which never waits for it: a token for each of `rows` of the batch."""
+    hidden = network(ids, batch)
+    if not samplers:
+        return rows
+    logits = network.logits(hidden.index_select(0, rows))
+    return torch.cat([sampler.choose(row) for sampler, row in zip(samplers, logits.unbind(), strict=True)])

@@ -1,0 +1,93 @@
+"""Tokens to text as they arrive. Nothing is released that a later token could take back."""
+
+import re
+from collections.abc import Sequence
+
+from zoo.inputs.template import END_THINK, THINK
+from zoo.inputs.vocabulary import Vocabulary
+
+
+class Detokenizer:
+    """Holds tokens back until their bytes make whole characters."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._context: list[int] = []  # Some tokenizers drop the space before the first token that they decode.
+        self._pending: list[int] = []
+
+    def add(self, tokens: Sequence[int], last: bool) -> str:
+        self._pending += tokens
+        before, after = (
+            self._vocabulary.decode(ids, skip_special_tokens=False)
+            for ids in (self._context, self._context + self._pending)
+        )
+        if after.endswith("\N{REPLACEMENT CHARACTER}") and not last:
+            return ""
+        self._context, self._pending = self._pending or self._context, []
+        return after[len(before) :]
+
+
+def opens_thinking(prompt: Sequence[int], vocabulary: Vocabulary) -> bool:
+    """Whether the prompt ends inside a thinking block. One that a user merely mentions lies in an earlier turn."""
+    start = next((i for i in reversed(range(len(prompt))) if prompt[i] in vocabulary.control_ids), 0)
+    turn = vocabulary.decode(prompt[start:], skip_special_tokens=True)
+    return re.search(f"^{THINK}", turn.rpartition(END_THINK)[2], re.MULTILINE) is not None
+
+
+def _certain(text: str, markers: Sequence[str]) -> int:
+    """How much of `text` cannot be the beginning of a marker."""
+    earliest = max(0, len(text) - max(map(len, markers), default=0))
+    return next((i for i in range(earliest, len(text)) if any(m.startswith(text[i:]) for m in markers)), len(text))
+
+
+class ThinkingSplitter:
+    """Sorts text into reasoning and answer. The block must come first, and the newlines around its tags are dropped."""
+
+    def __init__(self, already_open: bool) -> None:
+        self._state = "reasoning" if already_open else "undecided"
+        self._held = ""
+        self._after_tag = already_open
+
+    def add(self, text: str, last: bool) -> tuple[str, str]:
+        self._held += text
+        reasoning = ""
+        if self._state == "undecided":
+            start = self._held.lstrip()
+            if start.startswith(THINK):
+                self._state, self._held, self._after_tag = "reasoning", start[len(THINK) :], True
+            elif last or not THINK.startswith(start):
+                self._state = "answer"
+        if self._state == "reasoning":
+            self._drop_newlines_after_tag()
+            thought, tag, rest = self._held.partition(END_THINK)
+            reasoning = (thought if tag or last else thought[: _certain(thought, [END_THINK])]).rstrip("\n")
+            self._held = self._held[len(reasoning) :]
+            if tag:
+                self._state, self._held, self._after_tag = "answer", rest, True
+        if self._state != "answer":
+            return reasoning, ""
+        self._drop_newlines_after_tag()
+        answer, self._held = self._held, ""
+        return reasoning, answer
+
+    def _drop_newlines_after_tag(self) -> None:
+        if self._after_tag:
+            self._held = self._held.lstrip("\n")
+            self._after_tag = not self._held
+
+
+class StopScanner:
+    """Passes text on up to the first stop string to be completed."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
+        self.stopped = False
+
+    def add(self, text: str, last: bool) -> str:
+        text = self._held + text
+        if found := [(text.find(stop) + len(stop), text.find(stop)) for stop in self._stops if stop in text]:
+            self.stopped = True
+            return text[: min(found)[1]]
+        certain = len(text) if last else _certain(text, self._stops)
+        self._held = text[certain:]
+        return text[:certain]

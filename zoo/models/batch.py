@@ -1,0 +1,60 @@
+"""The one description of a packed forward pass: prefill, decode and a shared prefix differ only in this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from zoo.errors import InputError
+from zoo.kernels import Pages, PageTable, Segments
+from zoo.models.layers.rope import Rope
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where the sequences of a batch keep their keys and values."""
+
+    layers: Sequence[Pages]
+    table: PageTable
+    slots: Tensor  # int32 [T]: where each new token goes
+
+
+@dataclass(frozen=True)
+class VisualTokens:
+    """The tokens of a batch that stand for pixels."""
+
+    rows: Tensor  # int64 [n]: which of the T tokens they are
+    features: Tensor  # [n, levels, H]: level 0 replaces the embedding, and level i + 1 is added after block i
+
+
+@dataclass(frozen=True)
+class Batch:
+    """T tokens of several sequences, end to end. `Batch.pack` makes one for text with no cache."""
+
+    segments: Segments
+    positions: Tensor  # int64 [3, T]: time, height and width, which are equal for text
+    stored: Stored | None = None
+    visual: VisualTokens | None = None
+    _angles: dict[Rope, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @classmethod
+    def pack(
+        cls, lengths: Sequence[int], parents: Sequence[int | None] | None = None, device: torch.device | str = "cpu"
+    ) -> Self:
+        """Sequences of these lengths. One with a parent (an index into `lengths`) continues that sequence."""
+        segments = Segments.of(lengths, parents, device)
+        firsts = [0 if parent is None else lengths[parent] for parent in parents or [None] * len(lengths)]
+        steps = [first + i for first, length in zip(firsts, lengths, strict=True) for i in range(length)]
+        return cls(segments, torch.tensor(steps, device=device).expand(3, -1))
+
+    def __post_init__(self) -> None:
+        if self.positions.shape != (3, self.segments.tokens):
+            raise InputError(f"positions must have shape [3, {self.segments.tokens}], not {list(self.positions.shape)}")
+
+    def angles(self, rope: Rope) -> tuple[Tensor, Tensor]:
+        """Cosines and sines at these positions, computed for the first layer that asks."""
+        if rope not in self._angles:
+            self._angles[rope] = rope.angles(self.positions)
+        return self._angles[rope]

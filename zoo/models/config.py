@@ -1,0 +1,227 @@
+"""config.json, parsed and checked. Every size of a model comes from here."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from zoo.devices import DTYPES
+from zoo.errors import CheckpointError, UnsupportedError
+from zoo.fields import Fields
+
+
+@dataclass(frozen=True)
+class Yarn:
+    factor: float
+    original_length: int
+    attention_factor: float
+    beta_fast: float
+    beta_slow: float
+    truncate: bool
+
+
+@dataclass(frozen=True)
+class RopeConfig:
+    theta: float
+    width: int  # the channels of a head that turn
+    sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies follow time, height and width
+    yarn: Yarn | None = None
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    depth: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    out_hidden_size: int
+    in_channels: int
+    patch_size: int
+    temporal_patch_size: int
+    spatial_merge_size: int
+    num_position_embeddings: int
+    deepstack_visual_indexes: tuple[int, ...]
+    rope_theta: float
+    image_token_id: int
+
+    @property
+    def patch_values(self) -> int:
+        return self.in_channels * self.temporal_patch_size * self.patch_size**2
+
+
+@dataclass(frozen=True)
+class Config:
+    """A model's sizes, under the names of config.json. A vision model's text sizes are here too, not nested."""
+
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    rms_norm_eps: float
+    attention_bias: bool
+    mlp_bias: bool
+    tie_word_embeddings: bool
+    max_position_embeddings: int
+    initializer_range: float
+    eos_token_ids: tuple[int, ...]
+    dtype: torch.dtype | None
+    rope: RopeConfig
+    vision: VisionConfig | None
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens that a sequence can hold."""
+        yarn = self.rope.yarn
+        return max(self.max_position_embeddings, int(yarn.factor * yarn.original_length) if yarn else 0)
+
+    @classmethod
+    def read(cls, source: Mapping[str, Any] | str | os.PathLike[str]) -> Self:
+        """Parse a config.json, given as its path, its folder or its contents."""
+        if isinstance(source, Mapping):
+            top = Fields(source, "the config")
+        else:
+            top = Fields.read(Path(source, "config.json") if Path(source).is_dir() else Path(source))
+        text = top.section("text_config") if "text_config" in top else top
+        model_type = top.text("model_type")
+        if model_type not in _DEFAULTS:
+            raise UnsupportedError(f'{top.where} is of type "{model_type}"; zoo runs {", ".join(_DEFAULTS)}')
+        _refuse_unsupported(top, text)
+        defaults = _DEFAULTS[model_type]
+
+        hidden_size, heads = text.integer("hidden_size"), text.integer("num_attention_heads")
+        kv_heads = text.integer("num_key_value_heads", heads)
+        if heads % kv_heads:
+            text.refuse("num_key_value_heads", f"a divisor of the {heads} attention heads")
+        head_dim = text.integer("head_dim", defaults.head_dim or hidden_size // heads)
+        length = text.integer("max_position_embeddings")
+        vocab_size = text.integer("vocab_size")
+        dtypes = [level.text(key) for level in (top, text) for key in ("dtype", "torch_dtype") if key in level]
+        return cls(
+            model_type=model_type,
+            vocab_size=vocab_size,
+            hidden_size=hidden_size,
+            intermediate_size=text.integer("intermediate_size"),
+            num_hidden_layers=text.integer("num_hidden_layers"),
+            num_attention_heads=heads,
+            num_key_value_heads=kv_heads,
+            head_dim=head_dim,
+            rms_norm_eps=text.number("rms_norm_eps", 1e-6),
+            attention_bias=text.flag("attention_bias", False),
+            mlp_bias=text.flag("mlp_bias", False),
+            tie_word_embeddings=any(level.flag("tie_word_embeddings", False) for level in (top, text)),
+            max_position_embeddings=length,
+            initializer_range=text.number("initializer_range", 0.02),
+            eos_token_ids=tuple(dict.fromkeys(top.integers("eos_token_id") + text.integers("eos_token_id"))),
+            dtype=DTYPES.get(dtypes[0]) if dtypes else None,
+            rope=_read_rope(text, defaults, head_dim, length),
+            vision=_read_vision(top, hidden_size, vocab_size) if defaults.vision else None,
+        )
+
+
+@dataclass(frozen=True)
+class _Defaults:
+    """What a family means by a key that its config leaves out."""
+
+    head_dim: int | None
+    rope_theta: float
+    mrope_section: tuple[int, ...] = ()
+    vision: bool = False
+
+
+_DEFAULTS = {
+    "llama": _Defaults(None, 10_000),
+    "qwen3": _Defaults(128, 10_000),
+    "qwen3_vl": _Defaults(128, 500_000, (24, 20, 20), vision=True),
+}
+
+
+def _refuse_unsupported(top: Fields, text: Fields) -> None:
+    for level in (top, text):
+        if "quantization_config" in level:
+            method = level.section("quantization_config").text("quant_method", "an unnamed method")
+            raise UnsupportedError(f"{top.where} is quantised with {method}; use the unquantised checkpoint")
+    if text.text("hidden_act", "silu") not in ("silu", "swish"):
+        raise UnsupportedError(f'{text.where} asks for "{text.text("hidden_act")}"; zoo implements "silu"')
+    if text.flag("use_sliding_window", False) or "sliding_attention" in (text.values.get("layer_types") or ()):
+        raise UnsupportedError(f"{text.where} asks for sliding-window attention, which zoo does not implement")
+
+
+def _read_rope(text: Fields, defaults: _Defaults, head_dim: int, length: int) -> RopeConfig:
+    # People add the older "rope_scaling" to a config that has "rope_parameters", so the two are merged.
+    levels = [dict(text.section(key).values) for key in ("rope_parameters", "rope_scaling")]
+    for level in levels:
+        level["rope_type"] = level.get("rope_type") or level.get("type")
+    merged = {key: value for level in levels for key, value in level.items() if value is not None}
+    rope = Fields(merged, f"the rope settings of {text.where}")
+
+    kind = rope.text("rope_type", "default")
+    if kind not in ("default", "mrope", "yarn"):
+        raise UnsupportedError(f'{text.where} asks for rope type "{kind}"; zoo implements "default" and "yarn"')
+    if not rope.flag("mrope_interleaved", True):
+        raise UnsupportedError(f"{text.where} asks for M-RoPE that is not interleaved, which no Qwen3 model uses")
+    width = int(head_dim * rope.number("partial_rotary_factor", text.number("partial_rotary_factor", 1.0)))
+    if width % 2 or not 0 < width <= head_dim:
+        raise CheckpointError(f"{text.where} turns {width} of {head_dim} channels; it must be an even share of them")
+    sections = rope.integers("mrope_section", defaults.mrope_section)
+    if len(sections) not in (0, 3):
+        rope.refuse("mrope_section", "three integers")
+    theta = rope.number("rope_theta", text.number("rope_theta", defaults.rope_theta))
+    return RopeConfig(theta, width, sections, _read_yarn(rope, length) if kind == "yarn" else None)
+
+
+def _read_yarn(rope: Fields, length: int) -> Yarn:
+    original = rope.integer("original_max_position_embeddings", length)
+    factor = rope.number("factor", length / original if length > original else None)
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    own, overall = rope.number("mscale", 0, zero=True), rope.number("mscale_all_dim", 0, zero=True)
+    return Yarn(
+        factor=factor,
+        original_length=original,
+        attention_factor=rope.number("attention_factor", gain(own) / gain(overall) if own and overall else gain(1)),
+        beta_fast=rope.number("beta_fast", 32),
+        beta_slow=rope.number("beta_slow", 1),
+        truncate=rope.flag("truncate", True),
+    )
+
+
+def _read_vision(top: Fields, text_width: int, vocab_size: int) -> VisionConfig:
+    fields = top.section("vision_config")
+    if fields.text("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
+        raise UnsupportedError(f'{fields.where} asks for "{fields.text("hidden_act")}", not "gelu_pytorch_tanh"')
+    vision = VisionConfig(
+        depth=fields.integer("depth"),
+        hidden_size=fields.integer("hidden_size"),
+        intermediate_size=fields.integer("intermediate_size"),
+        num_heads=fields.integer("num_heads"),
+        out_hidden_size=fields.integer("out_hidden_size"),
+        in_channels=fields.integer("in_channels", 3),
+        patch_size=fields.integer("patch_size"),
+        temporal_patch_size=fields.integer("temporal_patch_size"),
+        spatial_merge_size=fields.integer("spatial_merge_size"),
+        num_position_embeddings=fields.integer("num_position_embeddings"),
+        deepstack_visual_indexes=fields.integers("deepstack_visual_indexes"),
+        rope_theta=fields.section("rope_parameters").number("rope_theta", 10_000),
+        image_token_id=top.integer("image_token_id", least=0),
+    )
+    if vision.out_hidden_size != text_width:
+        fields.refuse("out_hidden_size", f"the text model's hidden size, {text_width}")
+    if vision.hidden_size % (4 * vision.num_heads):
+        fields.refuse("hidden_size", f"a multiple of 4 x {vision.num_heads} heads")
+    if math.isqrt(vision.num_position_embeddings) ** 2 != vision.num_position_embeddings:
+        fields.refuse("num_position_embeddings", "a square number")
+    if any(index >= vision.depth for index in vision.deepstack_visual_indexes):
+        fields.refuse("deepstack_visual_indexes", f"blocks of the tower, 0 to {vision.depth - 1}")
+    if vision.image_token_id >= vocab_size:
+        top.refuse("image_token_id", f"below the vocabulary's size, {vocab_size}")
+    return vision

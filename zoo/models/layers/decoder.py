@@ -1,0 +1,98 @@
+"""The stack of blocks that every family has, and what the rest of zoo asks of a family."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from zoo.errors import CheckpointError, InputError
+from zoo.kernels.table import KernelChoice, Kernels
+from zoo.models.batch import Batch
+from zoo.models.config import Config
+from zoo.models.layers.vision import VisionTower
+from zoo.models.layers.weights import Embedding, Linear, RMSNorm
+
+Observer = Callable[[int | str, Tensor], None]
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: Config, layers: Iterable[nn.Module], norm: RMSNorm) -> None:
+        super().__init__()
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(layers)
+        self.norm = norm
+
+    def forward(self, tokens: Tensor, batch: Batch, observe: Observer) -> Tensor:
+        hidden = tokens if tokens.is_floating_point() else self.embed_tokens(tokens)
+        visual = batch.visual
+        if visual:
+            hidden = hidden.index_copy(0, visual.rows, visual.features[:, 0])
+        observe("embed", hidden)
+        for index, layer in enumerate(self.layers):
+            before, hidden = hidden, layer(hidden, batch)
+            if not isinstance(hidden, Tensor) or hidden.shape != before.shape:
+                raise InputError(
+                    f"a hook on block {index} must return one tensor of shape {list(before.shape)}, or None"
+                )
+            observe(index, hidden)
+            if visual and index + 1 < visual.features.shape[1]:  # Deepstack: the tower's earlier blocks join in.
+                hidden = hidden.index_add(0, visual.rows, visual.features[:, index + 1])
+        hidden = self.norm(hidden)
+        observe("final", hidden)
+        return hidden
+
+
+class Network(nn.Module):
+    """A family's modules under their published names. A subclass adds them, and says where its decoder is."""
+
+    lm_head: Linear | None
+
+    def __init__(self, config: Config, kernels: KernelChoice) -> None:
+        super().__init__()
+        self.config, self.kernels = config, Kernels.choose(kernels)
+        self.lm_head = (
+            None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size, self.kernels)
+        )
+
+    @property
+    def decoder(self) -> Decoder:
+        raise NotImplementedError
+
+    @property
+    def tower(self) -> VisionTower | None:
+        return None
+
+    @property
+    def device(self) -> torch.device:
+        return self.decoder.embed_tokens.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the activations."""
+        return self.decoder.embed_tokens.activations.dtype
+
+    def forward(self, tokens: Tensor, batch: Batch, observe: Observer | None = None) -> Tensor:
+        """Token ids [T] or embeddings [T, H] to the final hidden states [T, H].
+
+        `observe(layer, hidden)` is called with "embed", each block's index and "final".
+        """
+        return self.decoder(tokens, batch, observe or (lambda layer, hidden: None))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Final hidden states [T, H] to [T, vocabulary]."""
+        self.require_head()
+        if self.lm_head is not None:
+            return self.lm_head(hidden)
+        return self.kernels.project(hidden, [self.decoder.embed_tokens.weight])[0]
+
+    def require_tower(self) -> VisionTower:
+        if self.tower is None:
+            raise InputError("this model has no vision tower, so it takes no pixels")
+        return self.tower
+
+    def require_head(self) -> None:
+        if self.lm_head is None and not self.config.tie_word_embeddings:
+            raise CheckpointError(
+                "the checkpoint has no lm_head.weight and does not tie it to the embedding, so it gives hidden states "
+                '(logits=False) but no logits; set "tie_word_embeddings" in config.json if it should be tied'
+            )

@@ -1,0 +1,123 @@
+"""The vision tower: patches in, one token for every 2 x 2 of them out. Each picture attends only to itself."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange, repeat
+from torch import Tensor, nn
+
+from zoo.kernels import Segments
+from zoo.kernels.table import Kernels
+from zoo.models.config import RopeConfig, VisionConfig
+from zoo.models.layers.rope import frequencies
+from zoo.models.layers.weights import Branch, LayerNorm, Linear, PatchProjection, Weighted
+
+Grid = tuple[int, int, int]  # frames, rows and columns of patches
+
+
+class VisionAttention(Branch):
+    def __init__(self, config: VisionConfig, kernels: Kernels) -> None:
+        super().__init__()
+        self.heads, self.kernels = config.num_heads, kernels
+        self.qkv = Linear(config.hidden_size, 3 * config.hidden_size, kernels, bias=True)
+        self.proj = Linear(config.hidden_size, config.hidden_size, kernels, bias=True)
+
+    def forward(
+        self, x: Tensor, segments: Segments, cos: Tensor, sin: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(1, (3, self.heads, -1)).unbind(1)
+        q, k = self.kernels.rotary(q, k, cos, sin)
+        return self.proj(self.kernels.attention(q, k, v, segments, causal=False).flatten(1), residual=residual)
+
+
+class VisionMLP(Branch):
+    def __init__(self, config: VisionConfig, kernels: Kernels) -> None:
+        super().__init__()
+        self.linear_fc1 = Linear(config.hidden_size, config.intermediate_size, kernels, bias=True)
+        self.linear_fc2 = Linear(config.intermediate_size, config.hidden_size, kernels, bias=True)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.linear_fc2(F.gelu(self.linear_fc1(x), approximate="tanh"), residual=residual)
+
+
+class VisionBlock(nn.Module):
+    def __init__(self, config: VisionConfig, kernels: Kernels) -> None:
+        super().__init__()
+        self.norm1, self.attn = LayerNorm(config.hidden_size), VisionAttention(config, kernels)
+        self.norm2, self.mlp = LayerNorm(config.hidden_size), VisionMLP(config, kernels)
+
+    def forward(self, hidden: Tensor, segments: Segments, cos: Tensor, sin: Tensor) -> Tensor:
+        hidden = self.attn(self.norm1(hidden), segments, cos, sin, residual=hidden)
+        return self.mlp(self.norm2(hidden), residual=hidden)
+
+
+class Merger(nn.Module):
+    """Joins each square of patches into one token. The final merger normalises before joining, deepstack's after."""
+
+    def __init__(self, config: VisionConfig, kernels: Kernels, norm_joined: bool) -> None:
+        super().__init__()
+        self.joined = config.hidden_size * config.spatial_merge_size**2
+        self.norm_width = self.joined if norm_joined else config.hidden_size
+        self.norm = LayerNorm(self.norm_width)
+        self.linear_fc1 = Linear(self.joined, self.joined, kernels, bias=True)
+        self.linear_fc2 = Linear(self.joined, config.out_hidden_size, kernels, bias=True)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        joined = self.norm(hidden.reshape(-1, self.norm_width)).view(-1, self.joined)
+        return self.linear_fc2(F.gelu(self.linear_fc1(joined)))
+
+
+class VisionTower(nn.Module):
+    def __init__(self, config: VisionConfig, kernels: Kernels) -> None:
+        super().__init__()
+        self.config = config
+        shape = (
+            config.hidden_size,
+            config.in_channels,
+            config.temporal_patch_size,
+            config.patch_size,
+            config.patch_size,
+        )
+        self.patch_embed = nn.ModuleDict({"proj": PatchProjection(shape, kernels)})
+        self.pos_embed = Weighted(config.num_position_embeddings, config.hidden_size)
+        self.blocks = nn.ModuleList(VisionBlock(config, kernels) for _ in range(config.depth))
+        self.merger = Merger(config, kernels, norm_joined=False)
+        self.deepstack_merger_list = nn.ModuleList(
+            Merger(config, kernels, norm_joined=True) for _ in config.deepstack_visual_indexes
+        )
+
+    def forward(self, patches: Tensor, grids: Sequence[Grid]) -> Tensor:
+        """Patches [N, values] to features [N / 4, levels, H]: the merger's output, then each deepstack level."""
+        hidden = self.patch_embed["proj"](patches)
+        hidden = hidden + torch.cat([self._learned_positions(grid) for grid in grids]).to(hidden.dtype)
+        turns = torch.cat([self._turns(grid) for grid in grids]).to(hidden.device)
+        cos, sin = turns.cos(), turns.sin()
+        lengths = [rows * columns for frames, rows, columns in grids for _ in range(frames)]
+        segments = Segments.of(lengths, device=hidden.device)
+
+        mergers = dict(zip(self.config.deepstack_visual_indexes, self.deepstack_merger_list, strict=True))
+        levels = []
+        for index, block in enumerate(self.blocks):
+            hidden = block(hidden, segments, cos, sin)
+            if index in mergers:
+                levels.append(mergers[index](hidden))
+        return torch.stack([self.merger(hidden), *levels], dim=1)
+
+    def _learned_positions(self, grid: Grid) -> Tensor:
+        """The learned square of position embeddings, stretched over this grid."""
+        side = math.isqrt(self.config.num_position_embeddings)
+        square = rearrange(self.pos_embed.weight.float(), "(h w) c -> 1 c h w", h=side)
+        return self._in_patch_order(F.interpolate(square, grid[1:], mode="bilinear", align_corners=True)[0], grid)
+
+    def _turns(self, grid: Grid) -> Tensor:
+        """Rotary angles: half of a head's frequencies follow a patch's row, and half its column."""
+        speeds = frequencies(RopeConfig(self.config.rope_theta, self.config.hidden_size // self.config.num_heads // 2))
+        places = torch.meshgrid([torch.arange(size, device="cpu") for size in grid[1:]], indexing="ij")
+        return (self._in_patch_order(torch.stack(places), grid)[:, :, None] * speeds).flatten(1)
+
+    def _in_patch_order(self, planes: Tensor, grid: Grid) -> Tensor:
+        """Patches come square by square, so that the merger joins neighbouring rows of the tensor."""
+        side = self.config.spatial_merge_size
+        return repeat(planes, "c (h y) (w x) -> (t h w y x) c", t=grid[0], y=side, x=side)

@@ -1,0 +1,81 @@
+"""Qwen3: a pre-norm decoder with grouped-query attention, a norm on each query and key head, and SwiGLU.
+
+Activations are packed, [T, H]; `Batch` says which tokens belong together and where their cache is.
+"""
+
+from torch import Tensor, nn
+
+from zoo.kernels.table import KernelChoice, Kernels
+from zoo.models.batch import Batch
+from zoo.models.config import Config
+from zoo.models.layers.attend import attend
+from zoo.models.layers.decoder import Decoder, Network
+from zoo.models.layers.rope import Rope
+from zoo.models.layers.weights import Branch, Linear, RMSNorm, project, project_swiglu
+
+
+class Attention(Branch):
+    def __init__(self, config: Config, kernels: Kernels, rope: Rope, index: int, qk_norm: bool) -> None:
+        super().__init__()
+        self.kernels, self.rope, self.index, self.head_dim = kernels, rope, index, config.head_dim
+        width, kv_width = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+        self.q_proj = Linear(config.hidden_size, width, kernels, config.attention_bias)
+        self.k_proj = Linear(config.hidden_size, kv_width, kernels, config.attention_bias)
+        self.v_proj = Linear(config.hidden_size, kv_width, kernels, config.attention_bias)
+        self.o_proj = Linear(width, config.hidden_size, kernels, config.attention_bias)
+        self.qk_norm = qk_norm
+        if qk_norm:
+            self.q_norm = RMSNorm(config.head_dim, config.rms_norm_eps, kernels)
+            self.k_norm = RMSNorm(config.head_dim, config.rms_norm_eps, kernels)
+
+    def forward(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
+        projected = project(x, [self.q_proj, self.k_proj, self.v_proj], self.kernels)
+        q, k, v = (part.view(x.shape[0], -1, self.head_dim) for part in projected)
+        norms = (self.q_norm, self.k_norm) if self.qk_norm else None
+        mixed = attend(q, k, v, norms, self.rope, batch, self.index, self.kernels)
+        return self.o_proj(mixed.flatten(1), residual=residual)
+
+
+class MLP(Branch):
+    def __init__(self, config: Config, kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels = kernels
+        self.gate_proj = Linear(config.hidden_size, config.intermediate_size, kernels, config.mlp_bias)
+        self.up_proj = Linear(config.hidden_size, config.intermediate_size, kernels, config.mlp_bias)
+        self.down_proj = Linear(config.intermediate_size, config.hidden_size, kernels, config.mlp_bias)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.down_proj(project_swiglu(x, self.gate_proj, self.up_proj, self.kernels), residual=residual)
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config: Config, kernels: Kernels, rope: Rope, index: int, qk_norm: bool) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, kernels)
+        self.self_attn = Attention(config, kernels, rope, index, qk_norm)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, kernels)
+        self.mlp = MLP(config, kernels)
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        hidden = self.self_attn(self.input_layernorm(hidden), batch, residual=hidden)
+        return self.mlp(self.post_attention_layernorm(hidden), residual=hidden)
+
+
+def build_decoder(config: Config, kernels: Kernels, qk_norm: bool = True) -> Decoder:
+    rope = Rope(config.rope)
+    layers = (DecoderLayer(config, kernels, rope, index, qk_norm) for index in range(config.num_hidden_layers))
+    return Decoder(config, layers, RMSNorm(config.hidden_size, config.rms_norm_eps, kernels))
+
+
+class Qwen3(Network):
+    """`network.logits(network(ids, Batch.pack([len(ids)])))` gives the logits of one sequence."""
+
+    qk_norm = True
+
+    def __init__(self, config: Config, kernels: KernelChoice = "auto") -> None:
+        super().__init__(config, kernels)
+        self.model = build_decoder(config, self.kernels, self.qk_norm)
+
+    @property
+    def decoder(self) -> Decoder:
+        return self.model

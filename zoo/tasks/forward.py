@@ -1,0 +1,222 @@
+"""One forward pass over transformers' keywords: pack, run the network, and pad the results again."""
+
+import contextlib
+import dataclasses
+import itertools
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from zoo.errors import InputError
+from zoo.kernels import Segments
+from zoo.models.batch import Batch
+from zoo.models.cache import Cache, histories_of
+from zoo.models.layers.decoder import Network
+from zoo.models.pool import History, Pool
+from zoo.models.positions import Cursor, EncodedImage, Placement, join, place
+from zoo.tasks.packing import Integers, Packing, integers, pack, read_mask
+
+Layer = int | str
+
+_ZOO_WAY = {
+    "past_key_values": "pass cache=model.new_cache()",
+    "use_cache": "pass cache=model.new_cache() to keep keys and values, and nothing to keep none",
+    "cache_position": "a cache knows its own lengths",
+    "output_hidden_states": "pass capture=[layers] and read out.captured",
+    "output_attentions": "the kernels never form attention weights; hook q_proj and k_proj to compute them",
+    "return_dict": "the output is always a dataclass",
+    "num_logits_to_keep": "pass logits_to_keep",
+    "token_type_ids": "leave it out",
+    "rope_deltas": "a cache knows its own positions",
+}
+
+
+@dataclass
+class Output:
+    """What `model(...)` returns. Padded places hold zeros."""
+
+    logits: Tensor | None  # [B, T, vocabulary]; None with `logits=False`
+    hidden: Tensor  # [B, T, H], after the final norm
+    captured: dict[Layer, Tensor]  # [B, T, H] for each layer, under the name it was asked for by
+
+
+@dataclass(frozen=True)
+class Inputs:
+    input_ids: Any
+    inputs_embeds: Tensor | None
+    attention_mask: Any
+    position_ids: Any
+    pixel_values: Any
+    image_grid_thw: Any
+    mm_token_type_ids: Any
+
+
+def refuse_keywords(keywords: Mapping[str, Any]) -> None:
+    for name in keywords:
+        raise InputError(f"forward does not take {name}" + (f"; {_ZOO_WAY[name]}" if name in _ZOO_WAY else ""))
+
+
+def forward(
+    network: Network, pool: Pool, inputs: Inputs, cache: Cache | None,
+    capture: Layer | Sequence[Layer], logits: bool, logits_to_keep: int | Tensor,
+) -> Output:  # fmt: skip
+    ids, shape = _read_ids(inputs, network)
+    wanted, columns = _resolve_layers(capture, len(network.decoder.layers)), _kept_columns(logits_to_keep, shape[1])
+    if logits:
+        network.require_head()
+    histories = None if cache is None else histories_of(cache, shape[0], pool)
+    if cache is not None and torch.is_grad_enabled():
+        tensors = (inputs.inputs_embeds, inputs.pixel_values, *network.parameters())
+        if any(getattr(tensor, "requires_grad", False) for tensor in tensors):
+            raise InputError("gradients cannot flow through a cache; call without one, or under torch.no_grad()")
+
+    packing = pack(
+        read_mask(inputs.attention_mask, shape, None if cache is None else cache.lengths), inputs.position_ids
+    )
+    sequences = _sequences(packing, histories, network.config.context_length)
+    tokens = _packed_tokens(ids, inputs.inputs_embeds, packing, network)
+    placements = _place(inputs, ids, packing, sequences, network, resumable=cache is not None)
+    positions, visual = join(placements, network.device)
+
+    seen: dict[Layer, Tensor] = {}
+
+    def observe(layer: Layer, hidden: Tensor) -> None:
+        if layer in wanted.values():
+            seen[layer] = packing.spread(hidden.clone())  # A later hook may edit the original in place.
+
+    with contextlib.nullcontext() if cache is None else pool.lock:
+        stored = None if cache is None else pool.reserve(sequences, packing.lengths)
+        hidden = network(
+            tokens, Batch(Segments.of(packing.lengths, device=network.device), positions, stored, visual), observe
+        )
+    scores = packing.spread(network.logits(packing.select(hidden, columns)), columns) if logits else None
+    for sequence, length, placement in zip(sequences, packing.lengths, placements, strict=True):
+        sequence.advance(length, placement.after)
+    return Output(scores, packing.spread(hidden), {name: seen[layer] for name, layer in wanted.items()})
+
+
+def _read_ids(inputs: Inputs, network: Network) -> tuple[Integers | None, tuple[int, int]]:
+    embeds, width = inputs.inputs_embeds, network.config.hidden_size
+    if embeds is not None:
+        if not (isinstance(embeds, Tensor) and embeds.is_floating_point() and embeds.shape[2:] == (width,)):
+            raise InputError(f"inputs_embeds must be a floating-point tensor of shape [B, T, {width}]")
+        shape = embeds.shape
+        ids = None if inputs.input_ids is None else integers("input_ids", inputs.input_ids, tuple(shape[:2]))
+    elif inputs.input_ids is None or isinstance(inputs.input_ids, (str, Mapping)):
+        raise InputError("forward needs input_ids or inputs_embeds; for text, call model(**model.processor(prompts))")
+    else:
+        ids = integers("input_ids", inputs.input_ids, (None, None))
+        shape = torch.Size(ids.shape)
+    if not shape.numel():
+        raise InputError("the input is empty")
+    return ids, (shape[0], shape[1])
+
+
+def _resolve_layers(capture: Any, depth: int) -> dict[Layer, Layer]:
+    """Each name that was asked for, with negative indices counted from the front."""
+    resolved: dict[Layer, Layer] = {}
+    for layer in [capture] if isinstance(capture, (str, int)) else () if capture is None else capture:
+        if layer in ("embed", "final"):
+            resolved[layer] = layer
+        elif isinstance(layer, numbers.Integral) and not isinstance(layer, bool) and -depth <= int(layer) < depth:
+            resolved[int(layer)] = int(layer) % depth
+        else:
+            raise InputError(f'there is no layer {layer!r}; capture takes {-depth} to {depth - 1}, "embed" and "final"')
+    return resolved
+
+
+def _kept_columns(logits_to_keep: Any, width: int) -> Integers:
+    keep = integers("logits_to_keep", logits_to_keep, (), (None,))
+    if keep.ndim == 0 and keep >= 0:
+        return np.arange(width)[-int(keep) :]
+    if keep.ndim == 0 or ((keep < -width) | (keep >= width)).any():
+        raise InputError(f"logits_to_keep must be a count of last columns (0 for all), or indices into the {width}")
+    return keep
+
+
+def _sequences(packing: Packing, histories: list[History] | None, context: int) -> list[History]:
+    if not packing.rows or (histories is None and not packing.mask.any(1).all()):
+        raise InputError("a row is empty: its attention_mask is all 0")
+    if histories is not None and len(set(packing.rows)) < len(packing.rows):
+        raise InputError("position_ids restart within a row, and a cache holds one sequence a row")
+    sequences = [History() if histories is None else histories[row] for row in packing.rows]
+    longest = max(sequence.length + length for sequence, length in zip(sequences, packing.lengths, strict=True))
+    if longest > context:
+        raise InputError(f"a sequence reaches {longest:,} tokens, and the model's context holds {context:,}")
+    return sequences
+
+
+def _packed_tokens(ids: Integers | None, embeds: Tensor | None, packing: Packing, network: Network) -> Tensor:
+    if embeds is not None:
+        return embeds[torch.from_numpy(packing.mask).to(embeds.device)].to(network.device, network.dtype)
+    assert ids is not None
+    real, size = ids[packing.mask], network.config.vocab_size
+    for token in real[(real < 0) | (real >= size)]:
+        raise InputError(f"token id {token} is out of range: ids run from 0 to {size - 1}")
+    return torch.from_numpy(real).to(network.device)
+
+
+def _image_tokens(inputs: Inputs, ids: Integers | None, packing: Packing, network: Network) -> NDArray[np.bool_]:
+    vision, mask = network.config.vision, packing.mask
+    types = None
+    if inputs.mm_token_type_ids is not None:
+        types = integers("mm_token_type_ids", inputs.mm_token_type_ids, mask.shape)[mask]
+        if (types > 1).any():
+            raise InputError("mm_token_type_ids marks video tokens, and zoo reads text and images")
+    laid_out_by_caller = (
+        inputs.inputs_embeds is not None and packing.positions is not None and inputs.image_grid_thw is None
+    )
+    if vision is None or laid_out_by_caller or (ids is None and types is None):
+        return np.zeros(mask.sum(), bool)
+    return np.equal(types, 1) if ids is None else ids[mask] == vision.image_token_id
+
+
+def _encode_images(inputs: Inputs, network: Network) -> Iterator[EncodedImage]:
+    """The tower runs when the first image is taken, once for all of them."""
+    if inputs.pixel_values is None and inputs.image_grid_thw is None:
+        return
+    tower = network.require_tower()
+    side = tower.config.spatial_merge_size
+    if inputs.image_grid_thw is None or (inputs.pixel_values is None and inputs.inputs_embeds is None):
+        raise InputError("pixel_values and image_grid_thw go together")
+    grids = integers("image_grid_thw", inputs.image_grid_thw, (None, 3))
+    if not len(grids) or (grids[:, 0] != 1).any() or (grids < 1).any() or (grids[:, 1:] % side).any():
+        raise InputError(f"each row of image_grid_thw must be 1 and two positive multiples of {side}: {grids.tolist()}")
+    features: Sequence[Tensor | None] = [None] * len(grids)
+    if inputs.pixel_values is not None:
+        patches, counts = torch.as_tensor(inputs.pixel_values), grids.prod(1)
+        expected = [int(counts.sum()), tower.config.patch_values]
+        if list(patches.shape) != expected or not patches.is_floating_point():
+            raise InputError(
+                f"pixel_values must be floats of shape {expected} for these grids, not {list(patches.shape)}"
+            )
+        features = tower(patches.to(network.device, network.dtype), grids.tolist()).split((counts // side**2).tolist())
+    for (_, height, width), own in zip(grids.tolist(), features, strict=True):
+        yield EncodedImage(height // side, width // side, own)
+
+
+def _place(
+    inputs: Inputs, ids: Integers | None, packing: Packing, sequences: list[History], network: Network, resumable: bool
+) -> list[Placement]:
+    is_image, images = _image_tokens(inputs, ids, packing, network), _encode_images(inputs, network)
+    placements = []
+    spans = itertools.pairwise([0, *itertools.accumulate(packing.lengths)])
+    for sequence, (start, end) in zip(sequences, spans, strict=True):
+        placement = place(is_image[start:end], sequence.cursor, images)
+        if placement.after.image and not resumable:
+            raise InputError("a sequence ends in the middle of an image; was it truncated?")
+        if packing.positions is not None:
+            given, after = packing.positions[:, start:end], placement.after
+            if after.image is None:
+                after = Cursor(int(given[:, -1].max()) + 1)
+            placement = dataclasses.replace(placement, positions=given, after=after)
+        placements.append(placement)
+    if next(images, None):
+        raise InputError("there are more images than runs of image tokens; pass each image once, with its first token")
+    return placements

@@ -1,0 +1,85 @@
+"""transformers' padded [B, T] inputs, checked and laid end to end."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from zoo.errors import InputError
+
+Integers = NDArray[np.int64]
+
+
+def integers(name: str, value: Any, *shapes: tuple[int | None, ...]) -> Integers:
+    """`value` on the host, if it has one of these shapes, in which None is any size."""
+    try:
+        array = value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be a tensor of integers with rows of one length") from error
+    if array.size and array.dtype.kind not in "iub":
+        raise InputError(f"{name} must hold integers, not {array.dtype}")
+    for shape in shapes:
+        if array.ndim == len(shape) and all(
+            size in (None, real) for size, real in zip(shape, array.shape, strict=True)
+        ):
+            return array.astype(np.int64)
+    wanted = " or ".join(f"[{', '.join('any' if size is None else str(size) for size in shape)}]" for shape in shapes)
+    raise InputError(f"{name} must have shape {wanted}, not {list(array.shape)}")
+
+
+def read_mask(attention_mask: Any, shape: tuple[int, int], past: list[int] | None) -> NDArray[np.bool_]:
+    """Which of the [B, T] new tokens are real. With a cache, the mask may cover the past ones too."""
+    if attention_mask is None:
+        return np.ones(shape, bool)
+    if isinstance(attention_mask, Tensor) and attention_mask.is_floating_point():
+        attention_mask = torch.where((attention_mask == 0) | (attention_mask == 1), attention_mask, -1).long()
+    mask = integers("attention_mask", attention_mask, shape if past is None else (shape[0], None))
+    if not np.isin(mask, (0, 1)).all():
+        raise InputError("attention_mask must hold only 0 and 1; to pack sequences in a row, restart position_ids")
+    old, new = mask[:, : -shape[1]], mask[:, -shape[1] :]
+    if new.shape != shape or (old.size and old.sum(1).tolist() != past):
+        raise InputError(f"attention_mask must cover the {shape[1]} new tokens, or those and the cache's {past}")
+    return new.astype(bool)
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Where the real tokens of a [B, T] input go."""
+
+    mask: NDArray[np.bool_]
+    rows: list[int]  # for each sequence, the row it came from
+    lengths: list[int]
+    positions: Integers | None  # [3, tokens], if the caller gave them
+
+    def spread(self, packed: Tensor, columns: Integers | None = None) -> Tensor:
+        """One value per real token of these columns, back to [B, columns, ...] with zeros for the padding."""
+        mask = self.mask if columns is None else self.mask[:, columns]
+        if not mask.all():
+            places = torch.from_numpy(np.flatnonzero(mask)).to(packed.device)
+            packed = packed.new_zeros(mask.size, packed.shape[1]).index_copy(0, places, packed)
+        return packed.reshape(*mask.shape, packed.shape[1])
+
+    def select(self, packed: Tensor, columns: Integers) -> Tensor:
+        """The real tokens of these columns."""
+        order = self.mask.cumsum().reshape(self.mask.shape) - 1
+        return packed[torch.from_numpy(order[:, columns][self.mask[:, columns]]).to(packed.device)]
+
+
+def pack(mask: NDArray[np.bool_], position_ids: Any) -> Packing:
+    row_of = np.nonzero(mask)[0]
+    begins, positions = np.diff(row_of, prepend=-1) > 0, None
+    if position_ids is not None:
+        shapes = [(*axes, rows, mask.shape[1]) for axes in ((), (3,), (4,)) for rows in dict.fromkeys((len(mask), 1))]
+        given = integers("position_ids", position_ids, *shapes)
+        given = np.broadcast_to(given, (3 if given.ndim == 2 else len(given), *mask.shape))[:, mask]
+        positions = np.ascontiguousarray(given[-3:])
+        if (given < 0).any():
+            raise InputError("position_ids must not be negative")
+        # A restart steps back in time, or stays at zero after a sequence of one token. Of four axes the first counts.
+        counter = given[:1] if len(given) == 4 else given
+        begins[1:] |= (np.diff(counter[0]) < 0) | ~counter[:, 1:].any(0)
+    starts = np.flatnonzero(begins)
+    return Packing(mask, row_of[starts].tolist(), np.diff(starts, append=len(row_of)).tolist(), positions)
