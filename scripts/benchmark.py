@@ -120,9 +120,8 @@ def main(folder: Path, rounds: int, prompt_tokens: int, new_tokens: int, contend
     bandwidth = max(before, read_bandwidth())
 
     click.echo(f"{folder.name}{' (synthetic)' if (folder / MARKER).exists() else ''} on {machine()}")
-    click.echo(
-        f"Read bandwidth {bandwidth / 1e9:.1f} GB/s, which limits decode to {bandwidth / bytes_per_token(network):.1f} tokens/s\n"
-    )
+    limit = bandwidth / bytes_per_token(network)
+    click.echo(f"Read bandwidth {bandwidth / 1e9:.1f} GB/s, which limits decode to {limit:.1f} tokens/s\n")
     click.echo(
         f"| | Decode, tokens/s | Prefill of {prompt_tokens}, tokens/s | Peak memory, GB |\n| --- | --- | --- | --- |"
     )

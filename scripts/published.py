@@ -6,6 +6,7 @@ They come from the folder that ZOO_QWEN_METADATA names, which has a subfolder fo
 import functools
 import json
 import os
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -40,7 +41,7 @@ def metadata(name: str) -> Path:
 
 
 def byte_pair_tokenizer(
-    vocabulary: Mapping[str, int], merges: Sequence[tuple[str, ...]], added: Mapping[str, Mapping[str, Any]]
+    vocabulary: Mapping[str, int], merges: Sequence[tuple[str, str]], added: Mapping[str, Mapping[str, Any]]
 ) -> Tokenizer:
     """A tokenizer with Qwen's settings. `added` is the "added_tokens_decoder" of a tokenizer_config.json."""
     tokenizer = Tokenizer(models.BPE(dict(vocabulary), list(merges)))
@@ -57,7 +58,7 @@ def _qwen3_tokenizer() -> str:
     root = metadata_root()
     if root is None or not (folder := root / "tokenizers/qwen3").is_dir():
         return (metadata("Qwen3-0.6B") / "tokenizer.json").read_text("utf-8")
-    merges = [tuple(line.split(" ")) for line in (folder / "merges.txt").read_text("utf-8").splitlines()[1:]]
+    merges = re.findall(r"(\S+) (\S+)", (folder / "merges.txt").read_text("utf-8").partition("\n")[2])
     added = json.loads((folder / "tokenizer_config.json").read_bytes())["added_tokens_decoder"]
     return byte_pair_tokenizer(json.loads((folder / "vocab.json").read_bytes()), merges, added).to_str()
 

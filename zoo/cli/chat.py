@@ -23,7 +23,8 @@ def chat(name: str | None, **flags: Any) -> None:
     """Hold a conversation. Ctrl-C drops the turn being answered."""
     settings = Settings.of(flags)
     model = settings.load(name)
-    messages, pictures, failed = settings.opening(), [], False
+    messages, failed = settings.opening(), False
+    pictures: list[dict[str, Any]] = []
     note(_HELP)
     for line in _lines():
         command, _, argument = line.partition(" ")

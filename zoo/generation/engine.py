@@ -81,7 +81,7 @@ class Engine:
     def _request(self, index: int, prompt: Prepared, settings: Sampling) -> Request:
         config, vocabulary = self.network.config, self.reader.vocabulary
         limit = min(settings.max_tokens, config.context_length - len(prompt.ids) + 1)  # The last token is never read.
-        eos_ids = {*config.eos_token_ids, *self.defaults.eos_ids, self.reader.eos_id} - {None}
+        eos_ids = {*config.eos_token_ids, *self.defaults.eos_ids, *self.reader.eos_ids}
         size = min(config.vocab_size, vocabulary.size) if vocabulary else config.vocab_size
         return Request(
             index,

@@ -49,9 +49,9 @@ class Patcher:
             "temporal_patch_size": vision.temporal_patch_size,
             "merge_size": vision.spatial_merge_size,
         }
-        for key, size in sizes.items():
-            if fields.integer(key, size) != size:
-                fields.refuse(key, f"{size}, as in config.json")
+        for key, expected in sizes.items():
+            if fields.integer(key, expected) != expected:
+                fields.refuse(key, f"{expected}, as in config.json")
         standard = {
             "do_resize": True,
             "do_rescale": True,

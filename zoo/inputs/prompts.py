@@ -73,16 +73,16 @@ class PromptReader:
 
         self.vocabulary: Vocabulary | None = None
         self._template: ChatTemplate | None = None
-        self.eos_id: int | None = None
+        self.eos_ids: tuple[int, ...] = ()
         self.pad_id = 0
         if folder and (folder / "tokenizer.json").exists():
             settings = Fields.read(folder / "tokenizer_config.json", optional=True)
             self.vocabulary = Vocabulary(folder / "tokenizer.json")
             self._template = ChatTemplate.read(folder, settings)
-            self.eos_id, pad_id = (
+            eos_id, pad_id = (
                 self.vocabulary.id_of(named_tokens(settings).get(key)) for key in ("eos_token", "pad_token")
             )
-            self.pad_id = pad_id or 0
+            self.eos_ids, self.pad_id = () if eos_id is None else (eos_id,), pad_id or 0
 
     def prepare(self, prompt: Any, rendering: Rendering, images: Any = None) -> Prepared:
         if isinstance(prompt, (Tensor, np.ndarray)):
@@ -110,6 +110,8 @@ class PromptReader:
                 f"the prompt reaches {len(prepared.ids):,} tokens, and the model's context holds "
                 f"{self._config.context_length:,}; shorten it{' or lower max_pixels' if prepared.pictures else ''}"
             )
+        if not prepared.ids:
+            raise InputError("the prompt is empty: it renders to no tokens")
         if max(prepared.ids) >= self._config.vocab_size:
             raise CheckpointError(
                 f"the tokenizer gave id {max(prepared.ids)}, which the model lacks; is it this model's?"
@@ -139,7 +141,8 @@ class PromptReader:
         placeholder = self.require_patcher().vision.image_token_id
         if ids.count(placeholder) != len(parts):
             raise CheckpointError(f"the chat template marked {ids.count(placeholder)} places for {len(parts)} images")
-        pictures, expanded = [], []
+        pictures: list[Picture] = []
+        expanded = []
         for token in ids:
             if token == placeholder:
                 pictures.append(self._picture(parts[len(pictures)]))

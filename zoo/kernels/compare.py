@@ -145,7 +145,7 @@ def cases() -> Iterator[Case]:
     yield Case("rotary", "partial, D 256", partial(rotary, dim=256, turned=64, norm=True, store=True))
     yield Case("rotary", "plain, D 72", partial(rotary, dim=72, turned=72, norm=False, store=False))
     for dim in (64, 128, 256):
-        shape = {"heads": 4, "kv_heads": 2, "dim": dim}
+        shape: dict[str, Any] = {"heads": 4, "kv_heads": 2, "dim": dim}
         yield Case("attention", f"causal, D {dim}", partial(run_attention, lengths=(1, 2, 63, 140), **shape))
         decode = partial(run_paged_attention, new=(1, 1, 1), stored=(1, 17, 300), **shape)
         yield Case("paged_attention", f"decode, D {dim}", decode)

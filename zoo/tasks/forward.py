@@ -172,9 +172,12 @@ def _image_tokens(inputs: Inputs, ids: Integers | None, packing: Packing, networ
     laid_out_by_caller = (
         inputs.inputs_embeds is not None and packing.positions is not None and inputs.image_grid_thw is None
     )
-    if vision is None or laid_out_by_caller or (ids is None and types is None):
-        return np.zeros(mask.sum(), bool)
-    return np.equal(types, 1) if ids is None else ids[mask] == vision.image_token_id
+    if vision and not laid_out_by_caller:
+        if ids is not None:
+            return ids[mask] == vision.image_token_id
+        if types is not None:
+            return types == 1
+    return np.zeros(mask.sum(), bool)
 
 
 def _encode_images(inputs: Inputs, network: Network) -> Iterator[EncodedImage]:

@@ -16,6 +16,7 @@ class Card:
 
     shared_memory: int  # bytes that one program may use
     multiprocessors: int
+    matrix_units: bool = True  # that Triton can use: it has no instructions for Turing's
 
 
 class Launcher:
@@ -23,7 +24,7 @@ class Launcher:
         return device.type == "cuda" or (device.type == "cpu" and triton.knobs.runtime.interpret)
 
     def card(self, device: torch.device) -> Card:
-        return _card(device) if device.type == "cuda" else Card(shared_memory=99 * 1024, multiprocessors=16)
+        return _card(device) if device.type == "cuda" else Card(shared_memory=99 * 1024, multiprocessors=2)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         device = arguments[0].device
@@ -41,7 +42,8 @@ class Launcher:
 @functools.cache
 def _card(device: torch.device) -> Card:
     properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
-    return Card(properties["max_shared_mem"], properties["multiprocessor_count"])
+    matrix_units = torch.cuda.get_device_capability(device) >= (8, 0)
+    return Card(properties["max_shared_mem"], properties["multiprocessor_count"], matrix_units)
 
 
 launcher = Launcher()

@@ -22,8 +22,10 @@ class Tile:
 # Queries x keys, by the bytes in one head (padded to a power of two). The key and value tiles take
 # 2 * stages * columns * bytes of shared memory, and the fp32 accumulator rows * D / (32 * warps) registers a thread.
 _ATTENTION = {
-    # A100, H100, B200: 163 kB and more.
-    160_000: {128: Tile(128, 64, 8, 3), 256: Tile(128, 64, 8, 3), 512: Tile(64, 32, 8, 2), 1024: Tile(16, 16, 8, 2)},
+    # H100, B200: 227 kB, and matrix units that read keys from shared memory.
+    200_000: {128: Tile(128, 64, 8, 3), 256: Tile(128, 64, 8, 3), 512: Tile(64, 32, 8, 2), 1024: Tile(16, 16, 8, 2)},
+    # A100: 163 kB. Keys pass through registers, so 128 queries would spill.
+    160_000: {128: Tile(128, 64, 8, 3), 256: Tile(64, 32, 4, 3), 512: Tile(64, 32, 8, 2), 1024: Tile(16, 16, 8, 2)},
     # Ampere, Ada and Blackwell desktop cards: 99 kB.
     99_000: {128: Tile(128, 64, 8, 2), 256: Tile(64, 32, 4, 2), 512: Tile(32, 32, 8, 2), 1024: Tile(16, 16, 8, 1)},
     # Turing and AMD: 64 kB.
@@ -35,11 +37,15 @@ def padded(size: int) -> int:
     return max(MIN_DOT, triton.next_power_of_2(size))
 
 
+def scalar_dots(x: torch.Tensor) -> bool:
+    """Whether products with `x` miss the matrix units. Both operands then take registers, so tiles must be small."""
+    return x.dtype == torch.float32 or not card(x.device).matrix_units
+
+
 def attention_tile(q: torch.Tensor, k: torch.Tensor) -> Tile:
     if q.shape[2] > 256:
         raise KernelError(f'the triton kernels take heads of up to 256, not {q.shape[2]}; use kernels="reference"')
     shared_memory = card(q.device).shared_memory
     by_head = next(tiles for least, tiles in _ATTENTION.items() if shared_memory >= least)
     head = max(128, padded(q.shape[2]) * max(q.element_size(), k.element_size()))
-    # fp32 products run on the scalar units, where both operands take registers too.
-    return by_head[min(1024, 4 * head) if q.dtype == torch.float32 else head]
+    return by_head[1024 if scalar_dots(q) else head]

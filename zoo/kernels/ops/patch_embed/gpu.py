@@ -3,12 +3,12 @@
 Neighbouring programs share their patches, and the whole weight (3 MB) stays in the L2 cache.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from zoo.kernels.gpu.launch import launch
+from zoo.kernels.gpu.tiles import scalar_dots
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -32,8 +32,8 @@ def _patch_embed(
 def patch_embed(patches: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     (count, depth), width = patches.shape, weight.shape[0]
     out = patches.new_empty(count, width)
-    # Three stages of 128 x 32 take 48 kB, which every card has. fp32 runs on the scalar units: a smaller tile.
-    side, step = (64, 16) if patches.dtype == torch.float32 else (128, 32)
+    # Three stages of 128 x 32 take 48 kB, which every card has.
+    side, step = (64, 16) if scalar_dots(patches) else (128, 32)
     launch(
         _patch_embed, (triton.cdiv(count, side) * triton.cdiv(width, side),),
         patches.contiguous(), weight.contiguous(), bias.contiguous(), out, count,

@@ -2,8 +2,8 @@
 
 Weights are read where they lie, in the format they have, and all sums are fp32.
 
-- Few rows are bound by reading the weights. One program streams `_FEW_COLUMNS` weight rows once and takes dot
-  products along K: one input row against four weight rows, or four against two.
+- Few rows are bound by reading the weights. One program streams up to `_FEW_COLUMNS` weight rows once and takes
+  dot products along K: of a single input row, or of four input rows with two weight rows at a time.
 - Many rows are bound by arithmetic. The input is transposed into panels of WIDE rows. One program owns up to
   `_MANY_ROWS` x `_MANY_COLUMNS` of the output, and widens its weights a slice of K at a time into a buffer that stays
   in cache while the register tile runs over every panel.
@@ -24,9 +24,11 @@ from zoo.kernels.cpu.simd import (
     Pointer,
     at,
     fill,
+    fill_wide,
     given,
     inline,
     load,
+    load_wide,
     prefetch,
     scratch,
     store,
@@ -37,7 +39,8 @@ from zoo.kernels.cpu.tile import TILE_ROWS, clear, copy, multiply
 from zoo.kernels.ops.swiglu.cpu import gate_values
 
 _FEW_ROWS = WIDE // 2  # Past half a panel, the register tile wins in spite of its empty lanes.
-_FEW_COLUMNS = 64
+_FEW_COLUMNS = 256
+_AHEAD = 1024  # Weights to prefetch ahead: the hardware stops at the end of each page.
 _MANY_ROWS = 512
 _MANY_COLUMNS = 96  # A multiple of TILE_ROWS and of LANES, also when gate and up take half each.
 _DEPTH = 128  # A panel of this depth fits the first-level cache.
@@ -75,32 +78,14 @@ def _finish(
 
 
 @inline
-def _one_by_four(x: Pointer, weight: Pointer, columns: int, depth: int, sums: Pointer) -> None:
-    # Four distant rows at a time: each is one long sequential stream, and several streams keep memory busier than one.
-    quarter = (columns + 3) // 4
-    for n0 in range(quarter):
-        n1, n2, n3 = (
-            min(n0 + quarter, columns - 1),
-            min(n0 + 2 * quarter, columns - 1),
-            min(n0 + 3 * quarter, columns - 1),
-        )
-        w0, w1, w2, w3 = at(weight, n0 * depth), at(weight, n1 * depth), at(weight, n2 * depth), at(weight, n3 * depth)
-        s0 = s1 = s2 = s3 = fill(0.0)
-        for k in range(0, depth, LANES):
-            left = depth - k
-            value = load(x, k, left)
-            prefetch(w0, k + _AHEAD)
-            prefetch(w1, k + _AHEAD)
-            prefetch(w2, k + _AHEAD)
-            prefetch(w3, k + _AHEAD)
-            s0 += value * load(w0, k, left)
-            s1 += value * load(w1, k, left)
-            s2 += value * load(w2, k, left)
-            s3 += value * load(w3, k, left)
-        sums[n0], sums[n1], sums[n2], sums[n3] = total(s0), total(s1), total(s2), total(s3)
-
-
-_AHEAD = 512
+def _one_by_one(x: Pointer, weight: Pointer, columns: int, depth: int, sums: Pointer) -> None:
+    for n in range(columns):
+        row, result = at(weight, n * depth), fill_wide(0.0)
+        for k in range(0, depth, WIDE):
+            for line in range(0, WIDE, 32):
+                prefetch(row, k + line + _AHEAD)
+            result += load_wide(x, k, depth - k) * load_wide(row, k, depth - k)
+        sums[n] = total(result)
 
 
 @inline
@@ -129,15 +114,15 @@ def _four_by_two(x: Pointer, rows: int, weight: Pointer, columns: int, depth: in
 @kernel
 def _few_rows(
     program: int, x: Pointer, weight: Pointer, up: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
-    rows: int, width: int, depth: int, gated: int,
+    rows: int, width: int, depth: int, gated: int, step: int,
 ) -> None:  # fmt: skip
-    first = program * _FEW_COLUMNS
-    columns = min(_FEW_COLUMNS, width - first)
+    first = program * step
+    columns = min(step, width - first)
     sums, up_sums = scratch(_FEW_SUMS), scratch(_FEW_SUMS)
     for part in range(1 + gated):
         source, target = at(up if part else weight, first * depth), up_sums if part else sums
         if rows == 1:
-            _one_by_four(x, source, columns, depth, target)
+            _one_by_one(x, source, columns, depth, target)
         else:
             _four_by_two(x, rows, source, columns, depth, target)
     for row in range(rows):
@@ -228,6 +213,8 @@ def project(
             programs = math.ceil(rows / row_step) * math.ceil(width / (_MANY_COLUMNS >> gated))
             _many_rows[programs](panels, *shared, panels.shape[1], row_step)
         else:
-            _few_rows[math.ceil(width / _FEW_COLUMNS)](x, *shared)
+            # Long streams, but four for each thread, so that the threads finish together.
+            step = min(_FEW_COLUMNS, max(1, width // (4 * LANES * torch.get_num_threads())) * LANES)
+            _few_rows[math.ceil(width / step)](x, *shared, step)
         outs.append(out if dtype == torch.float32 else out.to(dtype))
     return tuple(outs)

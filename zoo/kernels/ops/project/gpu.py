@@ -8,14 +8,13 @@ Above 16 rows the product is an ordinary large GEMM, and goes to the vendor's li
 
 from collections.abc import Sequence
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from zoo.errors import KernelError
 from zoo.kernels.gpu.launch import card, launch
-from zoo.kernels.gpu.tiles import MIN_DOT, padded
+from zoo.kernels.gpu.tiles import MIN_DOT, padded, scalar_dots
 from zoo.kernels.ops.project import reference
 from zoo.kernels.ops.swiglu.gpu import gate_values, swiglu
 
@@ -88,12 +87,13 @@ def _few_rows(
     count, depth = x.shape
     widths = [weight.shape[0] for weight in weights[: 1 if gated else None]]
     out = x.new_empty(count, sum(widths))
-    if count == 1:  # Narrower programs until there are two for every multiprocessor; 32 sums a thread at the most.
-        rows, columns, step = 1, 4 if gated else 8, 512
+    if count == 1:  # Narrower programs until there are two for every multiprocessor.
+        rows, step = 1, min(512, padded(depth))
+        columns = 2048 // step  # Sixteen sums a thread.
         while columns > 2 and sum(widths) < 2 * columns * card(x.device).multiprocessors:
             columns //= 2
     else:
-        rows, columns, step = _FEW_ROWS, MIN_DOT, 64 if torch.float32 in (x.dtype, weights[0].dtype) else 128
+        rows, columns, step = _FEW_ROWS, MIN_DOT, 32 if scalar_dots(x) else 64 if gated else 128
 
     def filled(tensors: Sequence[Tensor] | None) -> list[Tensor | None]:
         return [tensors[min(i, len(tensors) - 1)].contiguous() if tensors else None for i in range(_MAX_WEIGHTS)]

@@ -1,0 +1,155 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+import zoo
+from tests.tiny import picture, turn
+from zoo.cli import main
+from zoo.kernels import compare
+from zoo.kernels.table import OPS
+
+
+def run(*arguments, typed=None):
+    return CliRunner().invoke(main, list(map(str, arguments)), input=typed, catch_exceptions=False)
+
+
+def printed(result):
+    return result.stdout_bytes.decode()
+
+
+def test_text_goes_to_stdout_and_speed_to_stderr(checkpoint, tmp_path):
+    picture(64, 64).save(tmp_path / "a.png")
+    flags = [
+        "--max-tokens=9",
+        "--temperature=0.7",
+        "--seed=4",
+        "--system=Be brief.",
+        "--max-pixels=256",
+        "--ignore-eos",
+    ]
+    result = run("generate", checkpoint("qwen3_vl"), "Hi", "--image", tmp_path / "a.png", *flags)
+    chat = [{"role": "system", "content": "Be brief."}, turn(picture(64, 64), "Hi")]
+    reply = zoo.load(checkpoint("qwen3_vl"), max_pixels=256).generate(
+        chat, max_tokens=9, temperature=0.7, seed=4, ignore_eos=True
+    )
+    assert (result.exit_code, printed(result)) == (0, reply.text + "\n")
+    assert f"{reply.prompt_tokens} prompt tokens" in result.stderr
+    assert "9 generated at" in result.stderr
+
+
+def test_thinking_goes_to_stderr_and_a_prompt_can_be_piped(checkpoint):
+    result = run("generate", checkpoint("qwen3"), "-", "--thinking", "--max-tokens=5", typed="\ufeffHé".encode())
+    reply = zoo.load(checkpoint("qwen3")).generate("Hé", thinking=True, max_tokens=5)
+    assert reply.reasoning
+    assert (result.stdout, reply.reasoning in result.stderr_bytes.decode()) == ("\n", True)
+
+
+def test_only_an_unnamed_model_falls_back_when_the_hub_refuses(hub, checkpoint):
+    hub.repositories = {"Qwen/Qwen3-0.6B": 403, "HuggingFaceTB/SmolLM2-135M-Instruct": checkpoint("llama")}
+    named = run("generate", "Qwen3-0.6B", "Hi")
+    assert (named.exit_code, named.stdout, hub.downloads) == (1, "", [])
+    assert "refused Qwen/Qwen3-0.6B" in named.stderr
+    unnamed = run("generate", "Hi", "--max-tokens=4")
+    assert unnamed.stderr.splitlines()[0] == "The hub refused Qwen3-0.6B; using SmolLM2-135M."
+    assert printed(unnamed) == zoo.load(checkpoint("llama")).generate("Hi", max_tokens=4).text + "\n"
+
+
+def test_the_default_model_is_used_when_the_hub_serves_it(hub, checkpoint):
+    hub.repositories["Qwen/Qwen3-0.6B"] = checkpoint("qwen3")
+    assert (
+        printed(run("generate", "Hi", "--max-tokens=4"))
+        == zoo.load(checkpoint("qwen3")).generate("Hi", max_tokens=4).text + "\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["Qwen3-4b", ""], "the prompt is empty"),
+        (["Qwen3-4B"], "Give a prompt"),
+        (["what", "is", "this"], "put the prompt in quotes"),
+        (["Qwen3-VL4B", "Hi"], "did you mean Qwen3-VL-4B?"),
+        (["Hi", "--top-p=2"], "top_p must be"),
+        (["Hi", "--dtype=int3"], "dtype must be"),
+        (["Hi", "--raw", "--system=x"], "--raw leaves out"),
+        (["Qwen3-VL-4B", "Hi", "--image=missing.png"], "cannot read missing.png"),
+    ],
+)
+def test_bad_input_is_one_line_and_comes_before_any_download(hub, arguments, message):
+    result = run("generate", *arguments)
+    assert result.exit_code in (1, 2)
+    assert message in result.stderr.splitlines()[-1]
+    assert (result.stdout, hub.requests) == ("", [])
+
+
+def test_an_image_for_a_text_model_is_refused_before_its_weights_are_fetched(hub, checkpoint, tmp_path):
+    hub.repositories["Qwen/Qwen3-4B"] = checkpoint("qwen3")
+    picture(8, 8).save(tmp_path / "a.png")
+    assert "reads only text" in run("generate", "Qwen3-4B", "Hi", "--image", tmp_path / "a.png").stderr
+    assert hub.downloads == ["config.json"]
+
+
+def test_chat_keeps_its_history_through_pictures_and_errors(checkpoint, tmp_path):
+    picture(8, 16).save(tmp_path / "a b.png")
+    lines = [
+        "One",
+        "",
+        "/image missing.png",
+        "x" * 2000,
+        f'/image "{tmp_path}/a b.png"',
+        "Two",
+        "/clear",
+        "One",
+        "/exit",
+        "Never",
+    ]
+    result = run("chat", checkpoint("qwen3_vl"), "--max-tokens=5", typed="\n".join(lines))
+    model = zoo.load(checkpoint("qwen3_vl"))
+    first = model.generate("One", max_tokens=5)
+    second = model.generate([turn("One"), first.message, turn(picture(8, 16), "Two")], max_tokens=5)
+    assert printed(result) == f"{first}\n{second}\n{first}\n"
+    assert (result.stderr.count("Error: "), result.exit_code) == (2, 1)
+
+
+def test_list_shows_what_is_here_without_the_network(hub, checkpoint, monkeypatch, tmp_path):
+    hub.repositories["Qwen/Qwen3-8B"] = checkpoint("qwen3")
+    zoo.load("Qwen3-8B")
+    hub.requests.clear()
+    monkeypatch.setenv("ZOO_WEIGHTS", str(tmp_path / "w"))
+    for name in ("qwen3-vl-4b", "mine"):
+        shutil.copytree(checkpoint("qwen3"), tmp_path / "w" / name)
+    rows = {line.split()[0]: line.split()[1:] for line in run("list").stdout.splitlines()}
+    assert rows["Qwen3-8B"] == ["Qwen/Qwen3-8B", "cached"]
+    assert rows["Qwen3-4B"] == ["Qwen/Qwen3-4B"]
+    assert rows["Qwen3-VL-4B"] == ["Qwen/Qwen3-VL-4B-Instruct", str(tmp_path / "w/qwen3-vl-4b")]
+    assert (rows["mine"], hub.requests) == ([str(tmp_path / "w/mine")], [])
+
+
+def test_check_prints_a_row_for_every_case():
+    result = run("check")
+    rows = result.stdout.splitlines()[1:]
+    assert (result.exit_code, len(rows)) == (0, len(list(compare.cases())))
+    assert {row.split()[0] for row in rows if row.endswith(" ok")} == OPS.keys()
+
+
+def test_check_fails_for_a_wrong_kernel_and_a_crashing_one_and_runs_the_rest(monkeypatch):
+    key = ("cpu", torch.device("cpu"))
+    monkeypatch.setitem(OPS["swiglu"]._found, key, lambda gate, up: gate * up)
+    monkeypatch.setitem(OPS["rms_norm"]._found, key, lambda *args: 1 / 0)
+    result = run("check", "--device=cpu")
+    assert result.exit_code == 1
+    assert {row.split()[0] for row in result.stdout.splitlines() if "FAILED" in row} == {"swiglu", "rms_norm"}
+
+
+def test_triton_without_a_gpu_is_an_error_and_no_fallback(checkpoint):
+    pytest.importorskip("triton")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "zoo", "generate", checkpoint("qwen3"), "Hi", "--kernels=triton", "--device=cpu"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.startswith("Error: the triton kernels need a GPU")

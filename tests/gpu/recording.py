@@ -1,0 +1,109 @@
+"""Stand-ins for a GPU: a launcher that records, and the steps that a full-size model takes."""
+
+import contextlib
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+from triton.runtime.jit import JITFunction
+
+import zoo
+from zoo.generation.engine import next_tokens
+from zoo.generation.options import Sampling
+from zoo.generation.sampler import Sampler
+from zoo.kernels import Segments
+from zoo.kernels.gpu import launch
+from zoo.models.pool import History, Pool
+
+H100 = launch.Card(227 * 1024, 132)
+# The smallest and largest dense models, and both vision towers (heads of 64 and 72).
+MODELS = ["Qwen3-0.6B", "Qwen3-32B", "Qwen3-VL-4B-Instruct", "Qwen3-VL-8B-Instruct"]
+
+
+@dataclass
+class Launch:
+    kernel: object
+    grid: tuple
+    arguments: tuple
+    constants: dict
+
+    @property
+    def name(self):
+        return f"{self.kernel.fn.__module__.split('.')[-2]}.{self.kernel.fn.__name__}"
+
+    def specialisation(self):
+        """What Triton compiles anew for: constants, dtypes, alignments, and integers that are 1 or multiples of 16."""
+        kernel = (
+            self.kernel if isinstance(self.kernel, JITFunction) else JITFunction(self.kernel.fn, **self.kernel.kwargs)
+        )
+
+        def kind(parameter, value):
+            if isinstance(value, torch.Tensor):
+                return value.dtype, value.storage_offset() * value.element_size() % 16 == 0
+            if isinstance(value, int):
+                return value >= 2**31, parameter.do_not_specialize or (value == 1, value % 16 == 0)
+            return type(value)
+
+        return self.name, *map(kind, kernel.params, self.arguments), *self.constants.items()
+
+
+class Recorder(launch.Launcher):
+    def __init__(self, card):
+        self.launches, self._card = [], card
+
+    def serves(self, device):
+        return True
+
+    def card(self, device):
+        return self._card
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        assert len({argument.device for argument in arguments if isinstance(argument, torch.Tensor)}) == 1
+        self.launches.append(Launch(kernel, grid, arguments, constants))
+
+
+@contextlib.contextmanager
+def recording(card=H100):
+    real, launch.launcher = launch.launcher, Recorder(card)
+    try:
+        yield launch.launcher.launches
+    finally:
+        launch.launcher = real
+
+
+def build(folder, device="meta", dtype=torch.bfloat16, layers=None):
+    """The full-size network, or its first `layers` blocks, with no values in it."""
+    config = zoo.models.Config.read(folder)
+    config = dataclasses.replace(config, num_hidden_layers=layers or config.num_hidden_layers)
+    network = zoo.from_config(config, device="meta", dtype=dtype, kernels="triton").network
+    for module in network.modules() if device != "meta" else ():
+        for tensors in (module._parameters, module._buffers):
+            tensors.update({name: torch.empty_like(t, device=device) for name, t in tensors.items() if t is not None})
+    return network
+
+
+def step(network, counts, past=0, sampling=None):
+    """The device's part of an engine step that adds `counts` tokens to sequences of `past`, ready to be called."""
+    device, histories = network.device, [History() for _ in counts]
+    pool = Pool(network.config, device, network.dtype, None)
+    if past:
+        pool.reserve(histories, [past] * len(counts))
+        for history in histories:
+            history.advance(past, history.cursor)
+    segments, stored = Segments.of(counts, device=device), pool.reserve(histories, counts)
+    ids, rows = (torch.zeros(size, dtype=torch.int64, device=device) for size in (sum(counts), len(counts)))
+    positions = torch.zeros(3, sum(counts), dtype=torch.int64, device=device)
+    samplers = [Sampler(sampling or Sampling(), [1], network.config.vocab_size - 9, device) for _ in counts]
+    return lambda: next_tokens(network, ids, zoo.models.Batch(segments, positions, stored), rows, samplers)
+
+
+def without_cache(network, lengths, parents=None):
+    ids = torch.zeros(sum(lengths), dtype=torch.int64, device=network.device)
+    network(ids, zoo.models.Batch.pack(lengths, parents, network.device))
+
+
+def look(network, rows, columns):
+    patches = torch.empty(
+        rows * columns, network.config.vision.patch_values, device=network.device, dtype=network.dtype
+    )
+    network.tower(patches, [(1, rows, columns)])

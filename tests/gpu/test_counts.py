@@ -1,0 +1,123 @@
+import ast
+import collections
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+pytest.importorskip("triton")
+
+import zoo
+from tests.gpu.recording import MODELS, build, look, recording, step, without_cache
+
+
+class PyTorchLaunches(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if not operation.is_view and "empty" not in str(operation) and "view" not in str(operation):
+            self.names.append(str(operation))
+        return operation(*args, **kwargs or {})
+
+
+def launches_in_a_decode_step(folder, layers, rows):
+    with recording() as ours:
+        decode = step(build(folder, layers=layers), [1] * rows, past=40)
+        decode()
+        ours.clear()
+        with PyTorchLaunches() as theirs:
+            decode()
+    return len(ours) + len(theirs.names)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("rows", [1, 16])
+def test_a_dense_layer_decodes_in_nine_launches(metadata, name, rows):
+    two, three = (launches_in_a_decode_step(metadata(name), layers, rows) for layers in (2, 3))
+    assert three - two == 9
+
+
+def test_the_rest_of_a_greedy_step_takes_few_launches(metadata):
+    assert launches_in_a_decode_step(metadata("Qwen3-0.6B"), 28, 1) <= 28 * 9 + 20
+
+
+@pytest.mark.parametrize("name", ["Qwen3-32B", "Qwen3-VL-8B-Instruct"])
+def test_new_lengths_compile_nothing_new_and_grids_stay_in_range(metadata, name):
+    network = build(metadata(name), layers=1)
+
+    def specialisations(lengths):
+        with recording() as launches:
+            for length in lengths:
+                step(network, [length])()
+                step(network, [1], past=length)()
+                without_cache(network, [length])
+            if network.tower:
+                look(network, 10, 2 * max(lengths))
+        assert all(size <= 65_535 for launch in launches for size in launch.grid[1:])
+        return {launch.specialisation() for launch in launches}
+
+    few = specialisations([1, 2, 17])
+    assert specialisations([*range(1, 301), 5000, 70_000]) == few
+    assert max(collections.Counter(key[0] for key in few).values()) <= 9
+
+
+def test_many_sequences_keep_the_grids_in_range(metadata):
+    with recording() as launches:
+        without_cache(build(metadata("Qwen3-0.6B"), layers=1), [1] * 70_000)
+    assert max(size for launch in launches for size in launch.grid[1:]) <= 65_535
+
+
+def test_the_patch_embedding_is_no_convolution(metadata):
+    with recording() as launches, PyTorchLaunches() as theirs:
+        look(build(metadata("Qwen3-VL-4B-Instruct"), layers=1), 30, 40)
+    assert launches[0].name == "patch_embed._patch_embed"
+    assert not [name for name in theirs.names if "conv" in name]
+
+
+def test_every_dot_states_its_precision():
+    trees = [ast.parse(path.read_text()) for path in Path(zoo.__file__).parent.glob("kernels/ops/*/gpu.py")]
+    dots = [
+        node
+        for tree in trees
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "tl.dot"
+    ]
+    assert dots
+    assert all("input_precision" in {keyword.arg for keyword in dot.keywords} for dot in dots)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="relies on memory that is only taken when touched")
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+def test_offsets_past_two_to_the_31(backend):
+    torch.use_deterministic_algorithms(False)  # Or these 4 GB would be filled.
+    far = 2**31 // (16 * 16) + 1
+    pages = zoo.kernels.Pages(*(torch.empty(far + 1, 1, 16, 16, dtype=torch.float16) for _ in range(2)))
+    rows = torch.empty(2**31 + 64, dtype=torch.float16).as_strided((3, 1, 16), (2**30, 16, 1)).normal_()
+    dense, angles, slots = rows.contiguous(), torch.zeros(3, 8), far * 16 + torch.arange(3, dtype=torch.int32)
+    segments, single = zoo.kernels.Segments.of([3]), zoo.kernels.Segments.of([1])
+    table = zoo.kernels.PageTable(torch.tensor([[far]], dtype=torch.int32), torch.tensor([3], dtype=torch.int32))
+    expected = zoo.kernels.attention.using("reference")(dense, dense, dense, segments)
+
+    zoo.kernels.rotary.using(backend)(rows, rows, angles.cos(), angles.sin(), v=rows, pages=pages, slots=slots)
+    paged = zoo.kernels.paged_attention.using(backend)
+    for actual in (
+        zoo.kernels.attention.using(backend)(rows, rows, rows, segments),
+        paged(rows, pages, table, segments),
+    ):
+        torch.testing.assert_close(actual, expected, atol=5e-3, rtol=0)
+    torch.testing.assert_close(paged(rows[2:], pages, table, single), expected[2:], atol=5e-3, rtol=0)
+    torch.testing.assert_close(
+        zoo.kernels.swiglu.using(backend)(rows[:, 0], rows[:, 0]),
+        torch.nn.functional.silu(dense[:, 0]) * dense[:, 0],
+        atol=5e-3,
+        rtol=2e-3,
+    )
+    torch.testing.assert_close(
+        zoo.kernels.rms_norm.using(backend)(rows[:, 0], torch.ones(16), 0.0),
+        torch.rms_norm(dense[:, 0], [16], None, 0),
+        atol=5e-3,
+        rtol=0,
+    )

@@ -1,0 +1,62 @@
+import multiprocessing
+import os
+import platform
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from zoo import kernels
+from zoo.kernels.compare import relative_error
+from zoo.kernels.cpu import threads
+
+X, WEIGHT = torch.randn(70, 64), torch.randn(900, 64).bfloat16()
+EXPECTED = X @ WEIGHT.float().T
+
+
+def error(_=None):
+    return relative_error(kernels.project(X, [WEIGHT])[0], EXPECTED)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("openmp", [True, False])
+def test_any_thread_count_works_and_is_left_as_it_was(monkeypatch, count, openmp):
+    if not openmp:
+        monkeypatch.setattr(threads, "_openmp_team", lambda: None)
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        assert error() < 1e-5
+        assert torch.get_num_threads() == count
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_kernels_can_be_called_from_several_threads_at_once():
+    with ThreadPoolExecutor(4) as pool:
+        assert max(pool.map(error, range(40))) < 1e-5
+
+
+def test_a_forked_child_runs_kernels_after_its_parent_did():
+    def child():
+        torch.use_deterministic_algorithms(False)  # Filling the output would be one of PyTorch's own parallel loops.
+        sys.exit(0 if abs(kernels.project(X, [WEIGHT])[0].numpy() - EXPECTED.numpy()).max() < 1e-3 else 1)
+
+    error()
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+@pytest.mark.parametrize(("processor", "features"), [("haswell", "+avx,+avx2,+fma,+f16c"), ("nehalem", "+sse2")])
+def test_the_kernels_are_right_at_narrower_vector_widths(processor, features):
+    environment = {**os.environ, "NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
+    run = subprocess.run(
+        [sys.executable, "-m", "zoo", "check", "--device=cpu"], env=environment, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr

@@ -1,0 +1,55 @@
+import json
+
+import pytest
+
+import zoo
+from tests.tiny import CONFIGS, MROPE, ROPE, TEXT, YARN, with_vision
+from zoo.models import Config
+
+
+def test_every_spelling_of_the_rope_settings_agrees():
+    older = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 256}
+    spellings = [
+        {"rope_parameters": {**MROPE, **YARN}},
+        {"rope_theta": 100, "rope_scaling": {"mrope_section": [4, 2, 2], **older}},
+        {"rope_parameters": MROPE, "rope_scaling": older},
+    ]
+    (rope,) = {Config.read(with_vision("qwen3_vl", {**TEXT, **spelling})).rope for spelling in spellings}
+    assert (rope.theta, rope.sections, rope.yarn.factor) == (100, (4, 2, 2), 4)
+
+
+def test_yarn_extends_the_context():
+    assert Config.read({**CONFIGS["qwen3"], "rope_parameters": {**ROPE, **YARN, "factor": 16}}).context_length == 4096
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_by_a_windows_editor_reads_the_same(tmp_path, encoding):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["qwen3"], indent=2), encoding, newline="\r\n")
+    assert Config.read(tmp_path) == Config.read(CONFIGS["qwen3"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"model_type": "gpt2"}, zoo.UnsupportedError, '"gpt2"; zoo runs llama, qwen3'),
+        ({"quantization_config": {"quant_method": "awq"}}, zoo.UnsupportedError, "quantised with awq"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, zoo.UnsupportedError, '"longrope"'),
+        ({"use_sliding_window": True}, zoo.UnsupportedError, "sliding-window"),
+        ({"hidden_act": "gelu"}, zoo.UnsupportedError, '"gelu"'),
+        ({"hidden_size": None}, zoo.CheckpointError, '"hidden_size" in the config is missing'),
+        ({"hidden_size": "48"}, zoo.CheckpointError, "is '48'; it must be an integer"),
+        ({"num_hidden_layers": 0}, zoo.CheckpointError, "at least 1"),
+        ({"num_key_value_heads": 3}, zoo.CheckpointError, "a divisor of the 4"),
+        ({"rms_norm_eps": float("nan")}, zoo.CheckpointError, "a positive number"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, zoo.CheckpointError, '"factor" .* is missing'),
+    ],
+)
+def test_a_config_that_cannot_run_says_why(changes, error, message):
+    with pytest.raises(error, match=message):
+        Config.read(CONFIGS["qwen3"] | changes)
+
+
+def test_broken_json_names_the_line(tmp_path):
+    (tmp_path / "config.json").write_text('{\n"a": 1,\n}')
+    with pytest.raises(zoo.CheckpointError, match=r"config\.json is not valid JSON.*line"):
+        Config.read(tmp_path)

@@ -1,0 +1,125 @@
+import itertools
+
+import pytest
+import torch
+
+import zoo
+from tests.tiny import FAMILIES, assert_equal, load_oracle, random_ids
+
+every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_yarn", "qwen3_vl_yarn"])
+def test_logits_and_every_layer_equal_transformers(load, oracle, family):
+    ids = random_ids(2, 70)
+    expected = oracle(family)(ids, output_hidden_states=True)
+    model = load(family)
+    layers = ["embed", *range(len(model.layers) - 1), "final"]
+    out = model(ids, capture=layers)
+    assert_equal(out.logits, expected.logits)
+    for layer, theirs in zip(layers, expected.hidden_states, strict=True):
+        assert_equal(out.captured[layer], theirs)
+
+
+@every_family
+@pytest.mark.parametrize(
+    "chunks", [(1, 129), (2, 1, 127), (63, 2, 65), (1,) * 130], ids=lambda c: "+".join(map(str, c[:3]))
+)
+def test_chunks_on_a_cache_equal_one_pass(load, oracle, backend, family, chunks):
+    if backend == "triton":  # The interpreter takes half a second a token. Eighteen cross the end of a page.
+        chunks = chunks[:18]
+    ids = random_ids(1, sum(chunks))
+    model = load(family)
+    cache = model.new_cache()
+    logits = torch.cat([model(chunk, cache=cache).logits for chunk in ids.split(chunks, dim=1)], dim=1)
+    assert_equal(logits, oracle(family)(ids).logits)
+    assert cache.lengths == [sum(chunks)]
+
+
+@every_family
+@pytest.mark.parametrize(("side", "lengths"), [("left", [5]), ("right", [5]), ("left", [9, 3]), ("right", [3, 9])])
+def test_padding_stays_out_of_the_logits_and_the_next_steps(load, oracle, family, side, lengths):
+    ids, steps = random_ids(len(lengths), 9), random_ids(len(lengths), 4, seed=1)
+    mask = torch.arange(9) < torch.tensor(lengths)[:, None]
+    mask = mask.flip(1) if side == "left" else mask
+    model = load(family)
+    cache = model.new_cache()
+    first = model(ids, attention_mask=mask, cache=cache).logits.cpu()
+    later = torch.cat([model(step, cache=cache).logits for step in steps.split(1, dim=1)], dim=1).cpu()
+    for row, real in enumerate(mask):
+        expected = oracle(family)(torch.cat([ids[row, real], steps[row]])[None]).logits[0]
+        assert_equal(torch.cat([first[row, real], later[row]]), expected)
+    assert not first[~mask].any()
+
+
+@every_family
+def test_packed_sequences_equal_their_solo_runs(load, oracle, family):
+    lengths = [1, 2, 3, 63, 64, 65]
+    ids = random_ids(1, sum(lengths))
+    logits = load(family)(ids, position_ids=torch.cat([torch.arange(n) for n in lengths])[None]).logits
+    assert_equal(logits, torch.cat([oracle(family)(part).logits for part in ids.split(lengths, dim=1)], dim=1))
+
+
+@every_family
+def test_children_of_a_parent_segment_equal_whole_sequences(load, oracle, device, family):
+    lengths, parents = [4, 65, 1, 2, 7], [1, None, 1, None, 3]
+    parts = random_ids(sum(lengths)).split(lengths)
+    network = load(family).network
+    logits = network.logits(network(torch.cat(parts).to(device), zoo.models.Batch.pack(lengths, parents, device)))
+    for part, parent, ours in zip(parts, parents, logits.split(lengths), strict=True):
+        whole = part if parent is None else torch.cat([parts[parent], part])
+        assert_equal(ours, oracle(family)(whole[None]).logits[0, -len(part) :])
+
+
+@every_family
+def test_greedy_tokens_equal_transformers(load, oracle, family):
+    ids = random_ids(1, 11)
+    tokens = load(family).generate(ids[0], max_tokens=6, ignore_eos=True).tokens
+    logits = oracle(family)(torch.cat([ids, torch.tensor([tokens])], dim=1)).logits[0, 10:-1, :265]
+    assert tokens == logits.argmax(1).tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_weights_on_a_cpu_equal_transformers_in_fp32(copy_of, dtype):
+    copy = copy_of("llama")
+    copy.store({name: tensor.to(dtype) for name, tensor in copy.tensors().items()})
+    model, theirs = zoo.load(copy, device="cpu"), load_oracle(copy.folder)
+    assert {parameter.dtype for parameter in model.parameters()} == {dtype}
+    for length in (1, 5, 70):
+        assert_equal(model(random_ids(1, length)).logits, theirs(random_ids(1, length)).logits)
+
+
+@every_family
+def test_fp16_activations_stay_near_fp32(checkpoint, oracle, backend, device, family):
+    ids = random_ids(1, 20)
+    model = zoo.load(checkpoint(family), kernels=backend, device=device, dtype="float16")
+    cache = model.new_cache()
+    logits = torch.cat([model(chunk, cache=cache).logits for chunk in ids.split([19, 1], dim=1)], dim=1)
+    assert logits.dtype == torch.float16
+    assert_equal(logits, oracle(family)(ids).logits, tolerance=1e-2)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"truncate": False, "beta_fast": 8, "beta_slow": 2},
+        {"attention_factor": 1.5},
+        {"mscale": 2.0, "mscale_all_dim": 0.5},
+    ],
+)
+def test_yarn_options_equal_transformers(copy_of, extra):
+    copy = copy_of("qwen3_yarn").edit(section="rope_parameters", **extra)
+    assert_equal(
+        zoo.load(copy, device="cpu")(random_ids(1, 40)).logits, load_oracle(copy.folder)(random_ids(1, 40)).logits
+    )
+
+
+def test_gradients_through_the_reference_equal_transformers_and_stay_in_their_sequence(checkpoint, oracle):
+    model = zoo.load(checkpoint("qwen3"), kernels="reference", device="cpu")
+    packed, solo = torch.randn(1, 9, 48, requires_grad=True), torch.zeros(1, 5, 48, requires_grad=True)
+    solo.data.copy_(packed[:, 4:])
+    positions = torch.tensor([list(itertools.chain(range(4), range(5)))])
+    model(inputs_embeds=packed, position_ids=positions).logits[:, 4:].square().sum().backward()
+    oracle("qwen3")(inputs_embeds=solo).logits.square().sum().backward()
+    assert_equal(packed.grad[:, 4:], solo.grad)
+    assert not packed.grad[:, :4].any()

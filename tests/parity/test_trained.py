@@ -1,0 +1,63 @@
+"""Trained weights, from the hub. A model that the hub does not serve is skipped, with its answer as the reason."""
+
+from pathlib import Path
+
+import pytest
+import skimage
+import torch
+import transformers
+from PIL import Image
+
+import zoo
+from tests.tiny import assert_equal, load_oracle, turn
+from zoo.checkpoint.locate import locate
+
+pytestmark = pytest.mark.slow
+
+PROMPTS = [
+    "Explain in detail why the sky is blue.",
+    "Write a Python function that merges two sorted lists, and explain it.",
+    "What is 17 * 23? Show every step.",
+    "Traduis en français : The weather is lovely, so we are walking to the market.",
+    "请用中文介绍一下长城。",
+    "Write a poem about a lighthouse 🌊 in winter.",
+    'Return a JSON object describing three planets, with the keys "name" and "moons".',
+    "Hi",
+    "Summarise this:\n" + "The committee met on Tuesday, argued about the budget, and put off the vote again. " * 40,
+    "List ten animals.\n\n\tNumber them,   and give a fact for each.",
+]
+
+
+@pytest.mark.parametrize("name", ["SmolLM2-135M", "Qwen3-0.6B", "Qwen3-VL-2B"])
+def test_64_greedy_tokens_equal_transformers_in_fp32(name):
+    try:
+        folder = locate(name, None, lambda config: None)
+    except (zoo.HubRefusedError, zoo.HubUnreachableError) as reason:
+        pytest.skip(str(reason))
+    model, theirs = zoo.load(folder, device="cpu"), load_oracle(folder)
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
+    if model.config.vision:
+        photographs = [
+            Image.open(Path(skimage.__file__).parent / "data" / file) for file in ("chelsea.png", "coffee.png")
+        ]
+        chats = [[turn(prompt)] for prompt in PROMPTS] + [
+            [turn(photographs[0], "What is this?")],
+            [turn(*photographs, "Compare.")],
+        ]
+
+    expected = []
+    for chat in chats:
+        inputs = processor.apply_chat_template(
+            chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+        )
+        assert torch.equal(model.processor(chat)["input_ids"], inputs["input_ids"])
+        assert_equal(model(**inputs, logits_to_keep=4).logits, theirs(**inputs, logits_to_keep=4).logits)
+        expected.append(
+            theirs.generate(**inputs, max_new_tokens=64, do_sample=False, eos_token_id=[], pad_token_id=0)[
+                0, -64:
+            ].tolist()
+        )
+        assert model.generate(chat, max_tokens=64, temperature=0, ignore_eos=True).tokens == expected[-1]
+    together = model.generate_batch(chats, max_tokens=64, temperature=0, ignore_eos=True)
+    assert [reply.tokens for reply in together] == expected

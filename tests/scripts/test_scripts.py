@@ -1,0 +1,75 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import pytest
+import skimage
+from PIL import Image
+
+import zoo
+from scripts import synthesize
+from tests.tiny import assert_equal, load_oracle, picture, random_ids
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments):
+    run = subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True)
+    assert run.returncode == 0, run.stderr.decode()
+    return run.stdout.decode()
+
+
+def test_the_example_prints_the_reply(copy_of, tmp_path):
+    copy = copy_of("qwen3_vl").edit(section="text_config", max_position_embeddings=40)
+    picture(8, 8).save(tmp_path / "a.png")
+    expected = zoo.load(copy).generate("Hi", images=[picture(8, 8)]).text
+    assert python("scripts/generate.py", copy.folder, "Hi", tmp_path / "a.png") == expected + "\n"
+
+
+def test_a_synthetic_checkpoint_loads_in_transformers_and_is_never_overwritten(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(synthesize, "_SHARD_BYTES", 100_000)
+    synthesize.synthesize(checkpoint("qwen3_vl"), tmp_path / "out")
+    assert len(list(tmp_path.glob("out/*.safetensors"))) > 1
+    ids = random_ids(1, 5)
+    assert_equal(zoo.load(tmp_path / "out", device="cpu")(ids).logits, load_oracle(tmp_path / "out")(ids).logits)
+    with pytest.raises(click.ClickException, match="exists"):
+        synthesize.synthesize(checkpoint("qwen3"), tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_the_benchmark_reports_every_contender(checkpoint):
+    report = python(
+        "-m", "scripts.benchmark", checkpoint("qwen3"), "--rounds=1", "--prompt-tokens=40", "--new-tokens=4"
+    )
+    assert re.findall(r"^\| (\w[\w ]+) \| [\d.]+ \|", report, re.MULTILINE) == [
+        "zoo",
+        "transformers bf16",
+        "transformers fp32",
+    ]
+
+
+@pytest.mark.slow
+def test_a_full_size_qwen3_vl_4b_answers_about_a_photograph_without_transformers(metadata, tmp_path, monkeypatch):
+    if shutil.disk_usage(tmp_path).free < 12e9:
+        pytest.skip("needs 12 GB of free disk")
+    monkeypatch.setenv("ZOO_WEIGHTS", str(tmp_path / "weights"))
+    Image.open(Path(skimage.__file__).parent / "data/coffee.png").resize((640, 480)).save(tmp_path / "photo.jpg")
+    program = f"""
+import dataclasses, json, sys
+sys.modules.update(transformers=None, torchvision=None)
+import zoo
+model = zoo.load("Qwen3-VL-4B")
+reply = model.generate("What is this?", images=[{str(tmp_path / "photo.jpg")!r}], max_tokens=8, seed=0)
+print(json.dumps(dataclasses.asdict(reply)))
+"""
+    try:
+        python("-m", "scripts.synthesize", metadata("Qwen3-VL-4B-Instruct"), tmp_path / "weights/Qwen3-VL-4B")
+        reply = json.loads(python("-c", program))
+    finally:
+        shutil.rmtree(tmp_path / "weights", ignore_errors=True)
+    assert (reply["prompt_tokens"], len(reply["tokens"])) == (300 + 14, 8)
+    assert reply["text"]

@@ -1,0 +1,168 @@
+"""Tiny random checkpoints, written by transformers, with a tokenizer of single bytes."""
+
+import json
+import math
+import shutil
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from tokenizers import pre_tokenizers
+
+from scripts.benchmark import load_peer
+from scripts.published import byte_pair_tokenizer
+from zoo.kernels.compare import relative_error
+
+CONTROL = [
+    "<|endoftext|>",
+    "<|im_start|>",
+    "<|im_end|>",
+    "<|vision_start|>",
+    "<|vision_end|>",
+    "<|image_pad|>",
+    "<|video_pad|>",
+]
+ID = {token: 256 + index for index, token in enumerate([*CONTROL, "<think>", "</think>"])}
+TOKENS = 256 + len(ID)
+VOCABULARY = 288  # More rows than the tokenizer has tokens, as in the published models.
+
+TEMPLATE = """
+{%- if tools %}{{ tools | tojson }}{% endif %}
+{%- for message in messages %}
+    {{- '<|im_start|>' + message.role + '\\n' }}
+    {%- if message.content is string %}{{ message.content }}{% else %}
+        {%- for part in message.content %}
+            {{- '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}
+        {%- endfor %}
+    {%- endif %}
+    {{- '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\\n' + ('<think>\\n' if enable_thinking else '') }}
+{%- endif %}"""
+
+TEXT = {
+    "vocab_size": VOCABULARY, "hidden_size": 48, "intermediate_size": 72, "num_hidden_layers": 3,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 1024,
+    "eos_token_id": ID["<|endoftext|>"],
+}  # fmt: skip
+VISION = {
+    "depth": 3, "hidden_size": 48, "intermediate_size": 56, "num_heads": 2, "out_hidden_size": 48, "patch_size": 4,
+    "temporal_patch_size": 2, "spatial_merge_size": 2, "num_position_embeddings": 25,
+    "deepstack_visual_indexes": [0, 1],
+}  # fmt: skip
+ROPE = {"rope_type": "default", "rope_theta": 100.0}
+MROPE = {**ROPE, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+
+
+def with_vision(model_type, text, **vision):
+    return {
+        "model_type": model_type, "text_config": text, "vision_config": {**VISION, **vision},
+        "image_token_id": ID["<|image_pad|>"], "video_token_id": ID["<|video_pad|>"],
+        "vision_start_token_id": ID["<|vision_start|>"], "vision_end_token_id": ID["<|vision_end|>"],
+    }  # fmt: skip
+
+
+CONFIGS = {
+    "qwen3": {"model_type": "qwen3", **TEXT, "rope_parameters": ROPE, "tie_word_embeddings": False},
+    "qwen3_yarn": {"model_type": "qwen3", **TEXT, "rope_parameters": {**ROPE, **YARN}, "tie_word_embeddings": True},
+    "llama": {"model_type": "llama", **TEXT, "rope_parameters": ROPE, "attention_bias": True,
+              "mlp_bias": True, "tie_word_embeddings": True},
+    "qwen3_vl": with_vision("qwen3_vl", {**TEXT, "rope_parameters": MROPE}),
+    "qwen3_vl_yarn": with_vision("qwen3_vl", {**TEXT, "rope_parameters": {**MROPE, **YARN}}),
+}  # fmt: skip
+FAMILIES = ["qwen3", "llama", "qwen3_vl"]
+VISION_FAMILIES = ["qwen3_vl"]
+
+
+def write(family, folder):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(CONFIGS[family])))
+    vision = "vision_config" in CONFIGS[family]
+    model = (transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM).from_config(
+        config
+    )
+    generator = torch.Generator().manual_seed(1)
+    for name, parameter in model.named_parameters():  # Norms and biases too, at a scale where each moves the output.
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.dim() == 1:
+            parameter.data = noise * 0.3 + name.endswith("weight")
+        else:
+            parameter.data = noise / math.sqrt(parameter.shape[1:].numel())
+    model.save_pretrained(folder)
+
+    added = {
+        str(index): {"content": token, "special": token in CONTROL, "normalized": False} for token, index in ID.items()
+    }
+    alphabet = {character: index for index, character in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    byte_pair_tokenizer(alphabet, [], added).save(str(folder / "tokenizer.json"))
+    settings = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps({**settings, "tokenizer_class": "Qwen2Tokenizer"}))
+    if vision:
+        images = {
+            "patch_size": 4,
+            "temporal_patch_size": 2,
+            "merge_size": 2,
+            "image_mean": [0.5] * 3,
+            "image_std": [0.5] * 3,
+        }
+        images |= {"size": {"shortest_edge": 64, "longest_edge": 1 << 20}, "processor_class": "Qwen3VLProcessor"}
+        (folder / "preprocessor_config.json").write_text(
+            json.dumps({**images, "image_processor_type": "Qwen2VLImageProcessor"})
+        )
+    return folder
+
+
+def load_oracle(folder):
+    return load_peer(folder, torch.float32).requires_grad_(False)
+
+
+class Copy:
+    """A checkpoint that a test may edit."""
+
+    def __init__(self, source, folder):
+        self.folder = shutil.copytree(source, folder)
+
+    def __fspath__(self):
+        return str(self.folder)
+
+    def edit(self, file="config.json", section=None, **changes):
+        path = self.folder / file
+        values = json.loads(path.read_text()) if path.exists() else {}
+        (values[section] if section else values).update(changes)
+        path.write_text(json.dumps(values))
+        return self
+
+    def tensors(self):
+        return {name: tensor.clone() for name, tensor in load_file(self.folder / "model.safetensors").items()}
+
+    def store(self, tensors):
+        (self.folder / "model.safetensors").unlink()
+        save_file(tensors, self.folder / "model.safetensors", {"format": "pt"})
+        return self
+
+
+def picture(height, width, seed=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def turn(*parts, role="user"):
+    content = [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part} for part in parts
+    ]
+    return {"role": role, "content": content}
+
+
+def random_ids(*shape, seed=0):
+    return torch.randint(256, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def assert_equal(actual, expected, tolerance=1e-4):
+    """Row by row, so that one wrong token cannot hide among many right ones."""
+    assert actual.shape == expected.shape
+    assert actual.numel()
+    for index, (ours, theirs) in enumerate(zip(*(x.reshape(-1, x.shape[-1]) for x in (actual, expected)), strict=True)):
+        assert relative_error(ours, theirs) <= tolerance, f"row {index}"
