@@ -14,6 +14,14 @@ from scripts import published
 from tests import hub_server, tiny
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        interpreted = "[triton" in item.name and not torch.cuda.is_available()
+        if interpreted and item.get_closest_marker("slow_interpreted"):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path_factory):
     """No local weights are found, and `torch.empty` is full of NaN, so an output that a kernel skips shows."""
@@ -43,7 +51,7 @@ def oracle(checkpoint):
 @pytest.fixture(params=["reference", "cpu", "triton"])
 def backend(request):
     if request.param == "triton":
-        pytest.importorskip("triton")
+        pytest.importorskip("tests.gpu.interpreter", exc_type=ModuleNotFoundError)
     return request.param
 
 

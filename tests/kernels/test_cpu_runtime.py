@@ -16,6 +16,14 @@ X, WEIGHT = torch.randn(70, 64), torch.randn(900, 64).bfloat16()
 EXPECTED = X @ WEIGHT.float().T
 
 
+@pytest.fixture(autouse=True)
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 def error(_=None):
     return relative_error(kernels.project(X, [WEIGHT])[0], EXPECTED)
 
@@ -25,13 +33,9 @@ def error(_=None):
 def test_any_thread_count_works_and_is_left_as_it_was(monkeypatch, count, openmp):
     if not openmp:
         monkeypatch.setattr(threads, "_openmp_team", lambda: None)
-    before = torch.get_num_threads()
     torch.set_num_threads(count)
-    try:
-        assert error() < 1e-5
-        assert torch.get_num_threads() == count
-    finally:
-        torch.set_num_threads(before)
+    assert error() < 1e-5
+    assert torch.get_num_threads() == count
 
 
 def test_kernels_can_be_called_from_several_threads_at_once():

@@ -18,7 +18,7 @@ F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 @pytest.fixture(params=["cpu", "triton"])
 def backend(request):
     if request.param == "triton":
-        pytest.importorskip("triton")
+        pytest.importorskip("tests.gpu.interpreter", exc_type=ModuleNotFoundError)
     return request.param
 
 

@@ -34,6 +34,7 @@ def test_the_model_takes_what_transformers_processor_returns(load, oracle, check
 
 
 @pytest.mark.parametrize("size", [1, 5])
+@pytest.mark.slow_interpreted
 def test_chunks_that_cut_through_images_equal_one_pass(load, oracle, family, size):
     model = load(family)
     inputs = model.processor(TWO_IMAGES, add_generation_prompt=False)
@@ -50,6 +51,7 @@ def test_chunks_that_cut_through_images_equal_one_pass(load, oracle, family, siz
     assert_equal(torch.cat(logits, dim=1), oracle(family)(**inputs).logits)
 
 
+@pytest.mark.slow_interpreted
 def test_generation_prefilled_in_chunks_of_five_equals_transformers(load, oracle, monkeypatch, family):
     monkeypatch.setattr(engine, "PREFILL_CHUNK", {"cpu": 5, "gpu": 5})
     model, seen, sizes = load(family), [], []
@@ -67,6 +69,7 @@ def test_generation_prefilled_in_chunks_of_five_equals_transformers(load, oracle
     assert_equal(torch.cat(seen), torch.cat(theirs.logits))
 
 
+@pytest.mark.slow_interpreted
 def test_a_second_image_on_the_same_cache_equals_one_pass(load, oracle, family):
     model = load(family)
     first, second = model.processor([turn(WIDE, "a")]), model.processor([turn("b", TALL)])
@@ -79,6 +82,7 @@ def test_a_second_image_on_the_same_cache_equals_one_pass(load, oracle, family):
 
 
 @pytest.mark.parametrize("axes", [3, 4])
+@pytest.mark.slow_interpreted
 def test_transformers_position_ids_give_the_same_logits(load, oracle, family, axes):
     model = load(family)
     inputs = model.processor(TWO_IMAGES)

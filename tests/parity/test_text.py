@@ -26,7 +26,7 @@ def test_logits_and_every_layer_equal_transformers(load, oracle, family):
     "chunks", [(1, 129), (2, 1, 127), (63, 2, 65), (1,) * 130], ids=lambda c: "+".join(map(str, c[:3]))
 )
 def test_chunks_on_a_cache_equal_one_pass(load, oracle, backend, family, chunks):
-    if backend == "triton":  # The interpreter takes half a second a token. Eighteen cross the end of a page.
+    if backend == "triton":  # The interpreter takes most of a second a token. Eighteen cross the end of a page.
         chunks = chunks[:18]
     ids = random_ids(1, sum(chunks))
     model = load(family)
@@ -38,6 +38,7 @@ def test_chunks_on_a_cache_equal_one_pass(load, oracle, backend, family, chunks)
 
 @every_family
 @pytest.mark.parametrize(("side", "lengths"), [("left", [5]), ("right", [5]), ("left", [9, 3]), ("right", [3, 9])])
+@pytest.mark.slow_interpreted
 def test_padding_stays_out_of_the_logits_and_the_next_steps(load, oracle, family, side, lengths):
     ids, steps = random_ids(len(lengths), 9), random_ids(len(lengths), 4, seed=1)
     mask = torch.arange(9) < torch.tensor(lengths)[:, None]
@@ -72,6 +73,7 @@ def test_children_of_a_parent_segment_equal_whole_sequences(load, oracle, device
 
 
 @every_family
+@pytest.mark.slow_interpreted
 def test_greedy_tokens_equal_transformers(load, oracle, family):
     ids = random_ids(1, 11)
     tokens = load(family).generate(ids[0], max_tokens=6, ignore_eos=True).tokens
@@ -90,6 +92,7 @@ def test_16_bit_weights_on_a_cpu_equal_transformers_in_fp32(copy_of, dtype):
 
 
 @every_family
+@pytest.mark.slow_interpreted
 def test_fp16_activations_stay_near_fp32(checkpoint, oracle, backend, device, family):
     ids = random_ids(1, 20)
     model = zoo.load(checkpoint(family), kernels=backend, device=device, dtype="float16")
