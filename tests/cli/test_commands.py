@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import zoo
 from tests.tiny import picture, turn
 from zoo.cli import main
-from zoo.kernels import compare
+from zoo.kernels import cases
 from zoo.kernels.table import OPS
 
 
@@ -133,7 +133,7 @@ def test_list_shows_what_is_here_without_the_network(hub, checkpoint, monkeypatc
 def test_check_prints_a_row_for_every_case():
     result = run("check")
     rows = result.stdout.splitlines()[1:]
-    assert (result.exit_code, len(rows)) == (0, len(list(compare.cases())))
+    assert (result.exit_code, len(rows)) == (0, len(cases.cases()))
     assert {row.split()[0] for row in rows if row.endswith(" ok")} == OPS.keys()
 
 

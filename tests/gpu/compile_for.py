@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.gpu.recording import build, look, recording, step, without_cache
-from zoo.kernels import compare
+from zoo.kernels import cases, compare
 from zoo.kernels.gpu.launch import Card
 from zoo.kernels.table import OPS
 
@@ -42,7 +42,7 @@ def launches(name, folders):
             if network.tower:
                 look(network, 30, 40)
         from_models = len(recorded)
-        for case in compare.cases():
+        for case in cases.cases():
             for dtype in (half, torch.float32):
                 case.run(
                     OPS[case.op].using("triton"), compare.Inputs(torch.device("cpu"), dtype, dtype, torch.Generator())

@@ -8,7 +8,7 @@ import torch
 
 import zoo
 from zoo import kernels
-from zoo.kernels import compare
+from zoo.kernels import cases
 from zoo.kernels.compare import TOLERANCE, Case, relative_error
 from zoo.kernels.table import OPS
 
@@ -30,14 +30,14 @@ def assert_matches(case, backend, device, dtype=F32, weight_dtype=F32):
     assert case.error(backend, device, dtype, weight_dtype) <= TOLERANCE[dtype], case.run
 
 
-@pytest.mark.parametrize("case", list(compare.cases()), ids=lambda case: f"{case.op}: {case.label}")
+@pytest.mark.parametrize("case", cases.cases(), ids=lambda case: f"{case.op}: {case.label}")
 @pytest.mark.parametrize(("dtype", "weight_dtype"), [(F32, F32), (F32, BF16), (F16, F16), (BF16, BF16)], ids=str)
 def test_kernels_match_their_reference(case, backend, device, dtype, weight_dtype):
     assert_matches(case, backend, device, dtype, weight_dtype)
 
 
 def test_every_op_has_a_case_and_is_exported():
-    assert {case.op for case in compare.cases()} == OPS.keys() <= set(kernels.__all__)
+    assert {case.op for case in cases.cases()} == OPS.keys() <= set(kernels.__all__)
 
 
 def random_cases(rng):
@@ -51,19 +51,19 @@ def random_cases(rng):
         "activation": "swiglu" if gated else None,
         "residual": gated or len(widths) == 1,
     }
-    yield Case("project", "", partial(compare.run_project, rows=size(), depth=size(), widths=widths, **options))
-    yield Case("rms_norm", "", partial(compare.run_rms_norm, rows=size(), width=size()))
-    yield Case("swiglu", "", partial(compare.run_swiglu, rows=rng.randint(1, 3), width=size()))
+    yield Case("project", "", partial(cases.run_project, rows=size(), depth=size(), widths=widths, **options))
+    yield Case("rms_norm", "", partial(cases.run_rms_norm, rows=size(), width=size()))
+    yield Case("swiglu", "", partial(cases.run_swiglu, rows=rng.randint(1, 3), width=size()))
     shape = {"heads": heads * rng.choice([1, 3, 5]), "kv_heads": heads, "dim": rng.choice([2, 6, 24, 40, 72])}
     turned = 2 * rng.randint(1, shape["dim"] // 2)
-    yield Case("rotary", "", partial(compare.run_rotary, tokens=5, turned=turned, norm=gated, store=True, **shape))
+    yield Case("rotary", "", partial(cases.run_rotary, tokens=5, turned=turned, norm=gated, store=True, **shape))
     lengths, parents = [size(), size()], rng.choice([None, [None, 0], [1, None]])
-    yield Case("attention", "", partial(compare.run_attention, lengths=lengths, parents=parents, causal=gated, **shape))
+    yield Case("attention", "", partial(cases.run_attention, lengths=lengths, parents=parents, causal=gated, **shape))
     new = rng.choice([lengths, [1, 1], [1, size()]])
     yield Case(
         "paged_attention",
         "",
-        partial(compare.run_paged_attention, new=new, stored=[n + size() - 1 for n in new], **shape),
+        partial(cases.run_paged_attention, new=new, stored=[n + size() - 1 for n in new], **shape),
     )
 
 
@@ -76,13 +76,13 @@ def test_sizes_around_every_tile_edge(backend, device):
 
 def test_the_cpu_projection_over_several_blocks_of_rows():
     run = partial(
-        compare.run_project, rows=1100, depth=300, widths=(200, 200), activation="swiglu", bias=True, residual=True
+        cases.run_project, rows=1100, depth=300, widths=(200, 200), activation="swiglu", bias=True, residual=True
     )
     assert_matches(Case("project", "", run), "cpu", torch.device("cpu"), F32, BF16)
 
 
 def test_one_long_sequence_is_split_over_its_keys(backend, device):
-    run = partial(compare.run_paged_attention, new=[1], stored=[1500], heads=2, kv_heads=1, dim=32)
+    run = partial(cases.run_paged_attention, new=[1], stored=[1500], heads=2, kv_heads=1, dim=32)
     assert_matches(Case("paged_attention", "", run), backend, device)
 
 

@@ -7,7 +7,8 @@ from zoo.cli.console import note
 from zoo.cli.flags import device_flag, dtype_flag, kernels_flag
 from zoo.cli.table import column_widths, print_row
 from zoo.devices import default_activations, parse_device, parse_dtype
-from zoo.kernels.compare import TOLERANCE, cases
+from zoo.kernels.cases import cases
+from zoo.kernels.compare import TOLERANCE
 from zoo.kernels.op import resolve_backend
 
 
@@ -26,7 +27,7 @@ def check(device: str | None, dtype: str | None, kernels: str) -> None:
     name = f" ({torch.cuda.get_device_name(place)})" if place.type == "cuda" else ""
     note(f"{backend} kernels on {place}{name}: {weights} weights, {activations} activations")
 
-    limit, failures, every = TOLERANCE[activations], 0, list(cases())
+    limit, failures, every = TOLERANCE[activations], 0, cases()
     header = ("OP", "CASE", "ERROR", "LIMIT", "RESULT")
     widths = column_widths([header, *((case.op, case.label, "0.0e-00", "0.0e-00", "") for case in every)])
     print_row(header, widths)

@@ -4,18 +4,38 @@ Calling an op runs the tuned kernel for its tensors' device. `op.using("referenc
 definition, and `op.using("triton")` or `op.using("cpu")` one backend.
 """
 
-from zoo.kernels.layout import Pages, PageTable, Segments
-from zoo.kernels.table import attention, paged_attention, patch_embed, project, rms_norm, rotary, swiglu
+from zoo.kernels.layout import ExpertWeights, Pages, PageTable, Segments, States
+from zoo.kernels.table import (
+    attention,
+    causal_conv,
+    delta_rule,
+    experts,
+    output_gate,
+    paged_attention,
+    patch_embed,
+    project,
+    rms_norm,
+    rotary,
+    route,
+    swiglu,
+)
 
 __all__ = [
+    "ExpertWeights",
     "PageTable",
     "Pages",
     "Segments",
+    "States",
     "attention",
+    "causal_conv",
+    "delta_rule",
+    "experts",
+    "output_gate",
     "paged_attention",
     "patch_embed",
     "project",
     "rms_norm",
     "rotary",
+    "route",
     "swiglu",
 ]

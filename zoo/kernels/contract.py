@@ -1,10 +1,12 @@
 """Checks of an op's arguments. The kernels read raw memory, so every shape is checked before they run."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
 from zoo.errors import KernelError
-from zoo.kernels.layout import Pages, Segments
+from zoo.kernels.layout import Pages, Segments, States, state_tensors
 
 
 def expect(name: str, tensor: Tensor | None, *shape: int | None, dtype: torch.dtype | None = None) -> None:
@@ -28,12 +30,31 @@ def expect_pages(pages: Pages, kv_heads: int | None, dim: int) -> None:
         raise KernelError("pages must be contiguous")
 
 
-def expect_queries(q: Tensor, segments: Segments) -> None:
-    expect("q", q, segments.tokens, None, None)
+def expect_packed(name: str, x: Tensor, segments: Segments, *shape: int | None) -> None:
+    expect(name, x, segments.tokens, *shape)
     expect("segments.starts", segments.starts, len(segments) + 1, dtype=torch.int32)
     expect("segments.parents", segments.parents, None, dtype=torch.int32)
 
 
+def expect_states(states: States | None, snapshots: Tensor | None, segments: Segments, *shape: int) -> None:
+    expect("snapshots", snapshots, segments.tokens, *shape, dtype=torch.float32)
+    if states is not None:
+        expect("states.initial", states.initial, None, *shape, dtype=torch.float32)
+        expect("states.final", states.final, None, *shape, dtype=torch.float32)
+        expect("states.read", states.read, len(segments), dtype=torch.int32)
+        expect("states.write", states.write, len(segments), dtype=torch.int32)
+    if not all(x is None or x.is_contiguous() for x in (snapshots, *state_tensors(states))):
+        raise KernelError("states and snapshots must be contiguous")
+
+
+def expect_no_gradient(op: str, tensors: Iterable[Tensor]) -> None:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise KernelError(
+            f"only the reference kernels give gradients, and {op} needs one; "
+            'use kernels="reference", or torch.no_grad()'
+        )
+
+
 def expect_groups(heads: int, kv_heads: int) -> None:
     if kv_heads < 1 or heads % kv_heads:
-        raise KernelError(f"{heads} query heads cannot be shared evenly among {kv_heads} key heads")
+        raise KernelError(f"{heads} heads cannot be shared evenly among {kv_heads} key heads")

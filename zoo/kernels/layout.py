@@ -1,4 +1,4 @@
-"""How tokens lie in a packed tensor, and how keys and values lie in pages."""
+"""How tokens lie in a packed tensor, and how stored keys, states and experts lie in memory."""
 
 import itertools
 from collections.abc import Sequence
@@ -17,8 +17,9 @@ class Segments:
 
     starts: Tensor  # int32 [S + 1]: segment s is rows starts[s] to starts[s + 1]
     parents: Tensor  # int32 [S]: the segment that s continues, or -1
-    tokens: int  # these two are known on the host, so sizing a launch never waits for the device
+    tokens: int  # these three are known on the host, so planning a launch never waits for the device
     longest: int
+    has_parents: bool
 
     @classmethod
     def of(
@@ -38,6 +39,7 @@ class Segments:
             torch.tensor([-1 if parent is None else parent for parent in parents], dtype=torch.int32, device=device),
             sum(lengths),
             max(lengths),
+            any(parent is not None for parent in parents),
         )
 
     def __len__(self) -> int:
@@ -58,6 +60,36 @@ class PageTable:
 
     pages: Tensor  # int32 [S, most pages]: each segment's pages in order; surplus entries are never read
     lengths: Tensor  # int32 [S]: its stored tokens, the last of which are the segment's own
+
+
+@dataclass(frozen=True)
+class States:
+    """Where each segment of a scan finds its first state and leaves its last. The kernels trust the indices.
+
+    `initial` and `final` may be one tensor, but no slot may be both read and written.
+    """
+
+    initial: Tensor  # fp32 [slots, ...], contiguous
+    final: Tensor  # the same
+    read: Tensor  # int32 [S]: a slot of `initial`, or -1 for zeros. A segment that has a parent starts from that.
+    write: Tensor  # int32 [S]: a slot of `final`, or -1 for none
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    """E feed-forward networks. Each field is a stack, whose matrices may be transposed views, or a list of matrices.
+
+    Only the experts that tokens are routed to are looked at. The Triton kernels take stacks only.
+    """
+
+    gate: Tensor | Sequence[Tensor]  # [E, I, H]
+    up: Tensor | Sequence[Tensor]  # [E, I, H]
+    down: Tensor | Sequence[Tensor]  # [E, H, I]
+
+
+def state_tensors(states: States | None) -> tuple[Tensor | None, ...]:
+    """The four fields as a kernel's arguments."""
+    return (states.initial, states.final, states.read, states.write) if states else (None,) * 4
 
 
 def unit_stride(x: Tensor, axes: int = 1) -> Tensor:

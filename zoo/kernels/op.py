@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from zoo.errors import InputError, KernelError, suggestion
-from zoo.kernels.layout import Pages, PageTable, Segments
+from zoo.kernels.contract import expect_no_gradient
+from zoo.kernels.layout import ExpertWeights, Pages, PageTable, Segments, States
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -45,7 +46,7 @@ def _tensors(arguments: Iterable[Any]) -> list[Tensor]:
             found.append(argument)
         elif isinstance(argument, (tuple, list)):
             found += _tensors(argument)
-        elif isinstance(argument, (Segments, Pages, PageTable)):
+        elif isinstance(argument, (Segments, Pages, PageTable, States, ExpertWeights)):
             found += _tensors(vars(argument).values())
     return found
 
@@ -80,11 +81,8 @@ class Op(Generic[P, R]):
         for tensor in tensors:
             if tensor.device != device:
                 raise KernelError(f"{self.name} was given tensors on both {device} and {tensor.device}")
-        if backend != "reference" and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            raise KernelError(
-                f'only the reference kernels give gradients, and {self.name} needs one; use kernels="reference", '
-                "or torch.no_grad()"
-            )
+        if backend != "reference":
+            expect_no_gradient(self.name, tensors)
         function = self._found.get((backend, device))
         if function is None:  # Imported only now: numba and Triton each cost time and memory.
             module = importlib.import_module(f"zoo.kernels.ops.{self.name}.{_FILES[resolve_backend(backend, device)]}")

@@ -31,8 +31,9 @@ _ELEMENTS = {
     torch.bfloat16: simd.type_of_bfloat16,
     torch.float16: simd.type_of_float16,
     torch.int32: types.int32,
+    torch.int64: types.int64,
 }
-_MAX_ARGUMENTS = 24
+_MAX_ARGUMENTS = 28
 # One launch: next program, number of programs, the kernel's address, then its arguments.
 _Launch = ctypes.c_int64 * (3 + _MAX_ARGUMENTS)
 _FLOAT, _BITS = struct.Struct("f"), struct.Struct("i")

@@ -263,6 +263,17 @@ def exp(x: Floats) -> Floats:
     return if_less(x, -80.0, 0.0, series * _low_bits_as_exponent(rounded))
 
 
+@inline
+def sigmoid(x: Floats) -> Floats:
+    return 1.0 / (1.0 + exp(0.0 - x))
+
+
+@intrinsic
+def pointer_to(_: Any, address: Any, like: Any) -> Any:
+    """`address` as a pointer of the same type as `like`."""
+    return like(types.int64, like), lambda context, builder, signature, args: builder.inttoptr(args[0], args[1].type)
+
+
 @intrinsic
 def at(_: Any, pointer: Any, offset: Any) -> Any:
     """`pointer + offset`, in elements."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from zoo.errors import KernelError
-from zoo.kernels.contract import expect, expect_groups, expect_queries
+from zoo.kernels.contract import expect, expect_groups, expect_packed
 from zoo.kernels.layout import Segments
 
 _QUERY_BLOCK = 1024  # Bounds the scores held at once.
@@ -47,7 +47,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> list[tuple[Tensor, 
 def check(
     q: Tensor, k: Tensor, v: Tensor, segments: Segments, *, causal: bool = True, lse: Tensor | None = None
 ) -> None:
-    expect_queries(q, segments)
+    expect_packed("q", q, segments, None, None)
     expect("k", k, q.shape[0], None, q.shape[2], dtype=q.dtype)
     expect("v", v, *k.shape, dtype=q.dtype)
     expect("lse", lse, *q.shape[:2], dtype=torch.float32)

@@ -5,7 +5,7 @@ from einops import rearrange
 from torch import Tensor
 
 from zoo.errors import KernelError
-from zoo.kernels.contract import expect, expect_groups, expect_pages, expect_queries
+from zoo.kernels.contract import expect, expect_groups, expect_packed, expect_pages
 from zoo.kernels.layout import Pages, PageTable, Segments
 from zoo.kernels.ops.attention.reference import attend
 
@@ -26,7 +26,7 @@ def paged_attention(q: Tensor, pages: Pages, table: PageTable, segments: Segment
 
 
 def check(q: Tensor, pages: Pages, table: PageTable, segments: Segments) -> None:
-    expect_queries(q, segments)
+    expect_packed("q", q, segments, None, None)
     expect_pages(pages, None, q.shape[2])
     expect_groups(q.shape[1], pages.keys.shape[1])
     expect("table.pages", table.pages, len(segments), None, dtype=torch.int32)

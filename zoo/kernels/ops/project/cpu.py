@@ -38,7 +38,7 @@ from zoo.kernels.cpu.simd import (
 from zoo.kernels.cpu.tile import TILE_ROWS, clear, copy, multiply
 from zoo.kernels.ops.swiglu.cpu import gate_values
 
-_FEW_ROWS = WIDE // 2  # Past half a panel, the register tile wins in spite of its empty lanes.
+FEW_ROWS = WIDE // 2  # Past half a panel, the register tile wins in spite of its empty lanes.
 _FEW_COLUMNS = 256
 _AHEAD = 1024  # Weights to prefetch ahead: the hardware stops at the end of each page.
 _MANY_ROWS = 512
@@ -46,7 +46,7 @@ _MANY_COLUMNS = 96  # A multiple of TILE_ROWS and of LANES, also when gate and u
 _DEPTH = 128  # A panel of this depth fits the first-level cache.
 _PITCH = _DEPTH + 16  # Rows a power of two apart would share cache sets.
 
-_FEW_SUMS = (_FEW_ROWS + 3) * _FEW_COLUMNS
+_FEW_SUMS = (FEW_ROWS + 3) * _FEW_COLUMNS
 _MANY_SUMS = _MANY_ROWS * _MANY_COLUMNS
 _WIDENED = _MANY_COLUMNS * _PITCH
 _SQUARE = LANES * LANES
@@ -111,12 +111,12 @@ def _four_by_two(x: Pointer, rows: int, weight: Pointer, columns: int, depth: in
                 sums[(row + i) * _FEW_COLUMNS + n1] = total(second)
 
 
-@kernel
-def _few_rows(
-    program: int, x: Pointer, weight: Pointer, up: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
-    rows: int, width: int, depth: int, gated: int, step: int,
+@inline
+def few_rows(
+    x: Pointer, weight: Pointer, up: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
+    rows: int, width: int, depth: int, gated: int, first: int, step: int,
 ) -> None:  # fmt: skip
-    first = program * step
+    """Up to FEW_ROWS rows of the output, in the `step` columns from `first`."""
     columns = min(step, width - first)
     sums, up_sums = scratch(_FEW_SUMS), scratch(_FEW_SUMS)
     for part in range(1 + gated):
@@ -130,6 +130,19 @@ def _few_rows(
             value = load(sums, row * _FEW_COLUMNS + n, columns - n)
             up_value = load(up_sums, row * _FEW_COLUMNS + n, columns - n) if gated else value
             _finish(value, up_value, gated > 0, bias, residual, out, row, first + n, width)
+
+
+@kernel
+def _few_rows(
+    program: int, x: Pointer, weight: Pointer, up: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
+    rows: int, width: int, depth: int, gated: int, step: int,
+) -> None:  # fmt: skip
+    few_rows(x, weight, up, bias, residual, out, rows, width, depth, gated, program * step, step)
+
+
+def column_step(columns: int) -> int:
+    """For `few_rows`: long streams, but four for each thread, so that the threads finish together."""
+    return min(_FEW_COLUMNS, max(1, columns // (4 * LANES * torch.get_num_threads())) * LANES)
 
 
 @kernel
@@ -195,7 +208,7 @@ def project(
     rows, depth = x.shape
     x = fp32(x).contiguous()
     residual = None if residual is None else fp32(residual).contiguous()
-    if rows > _FEW_ROWS:
+    if rows > FEW_ROWS:
         panels = x.new_empty(math.ceil(rows / WIDE), math.ceil(depth / LANES) * LANES, WIDE)
         _make_panels[len(panels)](x, panels, rows, depth, panels.shape[1])
         row_step = math.ceil(len(panels) / math.ceil(rows / _MANY_ROWS)) * WIDE
@@ -209,12 +222,11 @@ def project(
         width = weight.shape[0]
         out = x.new_empty(rows, width)
         shared = (weight, up, bias, residual, out, rows, width, depth, gated)
-        if rows > _FEW_ROWS:
+        if rows > FEW_ROWS:
             programs = math.ceil(rows / row_step) * math.ceil(width / (_MANY_COLUMNS >> gated))
             _many_rows[programs](panels, *shared, panels.shape[1], row_step)
         else:
-            # Long streams, but four for each thread, so that the threads finish together.
-            step = min(_FEW_COLUMNS, max(1, width // (4 * LANES * torch.get_num_threads())) * LANES)
+            step = column_step(width)
             _few_rows[math.ceil(width / step)](x, *shared, step)
         outs.append(out if dtype == torch.float32 else out.to(dtype))
     return tuple(outs)

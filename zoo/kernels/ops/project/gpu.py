@@ -23,7 +23,7 @@ _MAX_WEIGHTS = 4
 
 
 @triton.jit
-def _accumulate(x: tl.tensor, w: tl.tensor, sums: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+def accumulate(x: tl.tensor, w: tl.tensor, sums: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     if ROWS == 1:
         sums += w.to(tl.float32) * x.to(tl.float32)  # Summed along K once, after the loop.
     else:
@@ -39,7 +39,7 @@ def _project(
     N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr, DEPTH: tl.constexpr,
     GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    # Find this program's weight. The outputs lie side by side in `out`.
+    # Find this program's weight. The outputs lie one after another in `out`, each of them dense.
     block = tl.program_id(0)
     end0 = (N0 + COLUMNS - 1) // COLUMNS
     end1 = end0 + (N1 + COLUMNS - 1) // COLUMNS
@@ -58,9 +58,9 @@ def _project(
         k = start + tl.arange(0, STEP)[None, :]
         inputs = tl.load(x + rows * DEPTH + k, (rows < count) & (k < DEPTH), 0.0)
         inside = (columns[:, None] < width) & (k < DEPTH)
-        sums = _accumulate(inputs, tl.load(weight + weight_rows + k, inside, 0.0), sums, ROWS)
+        sums = accumulate(inputs, tl.load(weight + weight_rows + k, inside, 0.0), sums, ROWS)
         if GATED:
-            up = _accumulate(inputs, tl.load(w1 + weight_rows + k, inside, 0.0), up, ROWS)
+            up = accumulate(inputs, tl.load(w1 + weight_rows + k, inside, 0.0), up, ROWS)
     if ROWS == 1:
         result, up_result = tl.sum(sums, 1)[None, :], tl.sum(up, 1)[None, :]
     else:
@@ -73,7 +73,7 @@ def _project(
             up_result += tl.load(b1 + columns, columns < width, 0.0).to(tl.float32)[None, :]
     if GATED:
         result = gate_values(result, up_result)
-    places, stored = rows * (N0 + N1 + N2 + N3) + offset + columns[None, :], (rows < count) & (columns[None, :] < width)
+    places, stored = offset * count + rows * width + columns[None, :], (rows < count) & (columns[None, :] < width)
     if residual is not None:
         result += tl.load(residual + places, stored, 0.0).to(tl.float32)
     tl.store(out + places, result, stored)
@@ -86,7 +86,7 @@ def _few_rows(
         raise KernelError(f"the triton projection takes up to {_MAX_WEIGHTS} weights, all of one dtype")
     count, depth = x.shape
     widths = [weight.shape[0] for weight in weights[: 1 if gated else None]]
-    out = x.new_empty(count, sum(widths))
+    out = x.new_empty(count * sum(widths))
     if count == 1:  # Narrower programs until there are two for every multiprocessor.
         rows, step = 1, min(512, padded(depth))
         columns = 2048 // step  # Sixteen sums a thread.
@@ -106,7 +106,8 @@ def _few_rows(
         N0=n0, N1=n1, N2=n2, N3=n3, DEPTH=depth, GATED=gated, ROWS=rows, COLUMNS=columns, STEP=min(step, padded(depth)),
         num_warps=4, num_stages=3,
     )  # fmt: skip
-    return out.split(widths, dim=1)
+    parts = out.split([count * width for width in widths])
+    return tuple(part.view(count, width) for part, width in zip(parts, widths, strict=True))
 
 
 def project(

@@ -2,38 +2,48 @@
 
 import math
 
-import torch
 from torch import Tensor
 
-from zoo.kernels.cpu.launch import kernel, real
-from zoo.kernels.cpu.simd import LANES, Pointer, at, fill, inline, load, store, total
+from zoo.kernels.cpu.launch import fp32, kernel, real
+from zoo.kernels.cpu.simd import LANES, Pointer, at, fill, given, inline, load, store, total
 from zoo.kernels.layout import unit_stride
+from zoo.kernels.ops.swiglu.cpu import gate_values
 
 _ROWS = 16
 
 
 @inline
-def normalise(x: Pointer, weight: Pointer, out: Pointer, width: int, eps: float) -> None:
+def normalise(x: Pointer, weight: Pointer, out: Pointer, width: int, eps: float, offset: int) -> None:
     squares = fill(0.0)
     for i in range(0, width, LANES):
         value = load(x, i, width - i)
         squares += value * value
     scale = 1.0 / math.sqrt(total(squares) / width + eps)
     for i in range(0, width, LANES):
-        store(out, i, load(x, i, width - i) * scale * load(weight, i, width - i), width - i)
+        store(out, i, load(x, i, width - i) * scale * (load(weight, i, width - i) + offset), width - i)
 
 
 @kernel
 def _rms_norm(
-    program: int, x: Pointer, weight: Pointer, out: Pointer, stride: int, rows: int, width: int, eps: int
-) -> None:
+    program: int, x: Pointer, weight: Pointer, gate: Pointer, out: Pointer,
+    stride: int, rows: int, width: int, eps: int, offset: int,
+) -> None:  # fmt: skip
     for row in range(program * _ROWS, min(rows, (program + 1) * _ROWS)):
-        normalise(at(x, row * stride), weight, at(out, row * width), width, real(eps))
+        normalise(at(x, row * stride), weight, at(out, row * width), width, real(eps), offset)
+        if given(gate):
+            for i in range(row * width, (row + 1) * width, LANES):
+                left = (row + 1) * width - i
+                store(out, i, gate_values(load(gate, i, left), load(out, i, left)), left)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    x = unit_stride(x)
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, *, zero_centered: bool = False, gate: Tensor | None = None
+) -> Tensor:
+    wide = unit_stride(fp32(x))
     rows, width = x.shape
-    out = torch.empty_like(x, memory_format=torch.contiguous_format)
-    _rms_norm[math.ceil(rows / _ROWS)](x, weight.contiguous(), out, x.stride(0), rows, width, float(eps))
-    return out
+    out = wide.new_empty(rows, width)
+    _rms_norm[math.ceil(rows / _ROWS)](
+        wide, weight.contiguous(), None if gate is None else fp32(gate).contiguous(), out,
+        wide.stride(0), rows, width, float(eps), bool(zero_centered),
+    )  # fmt: skip
+    return out.to(x.dtype)

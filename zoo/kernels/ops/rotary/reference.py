@@ -16,6 +16,7 @@ def rotary(
     q_weight: Tensor | None = None,
     k_weight: Tensor | None = None,
     eps: float = 1e-6,
+    zero_centered: bool = False,
     v: Tensor | None = None,
     pages: Pages | None = None,
     slots: Tensor | None = None,
@@ -26,7 +27,7 @@ def rotary(
     Channel i turns with channel i + R / 2, and channels from R on are not turned. All of it is computed in fp32.
     Token t is stored in slot `slots[t]` (int32 [T]) of `pages`, unless that is negative. Returns the new q and k.
     """
-    q, k = _turn(q, q_weight, eps, cos, sin), _turn(k, k_weight, eps, cos, sin)
+    q, k = (_turn(x, weight, eps, zero_centered, cos, sin) for x, weight in ((q, q_weight), (k, k_weight)))
     if pages is not None and slots is not None and v is not None:
         kept, page_size = slots >= 0, pages.keys.shape[2]
         page, row = slots[kept] // page_size, slots[kept] % page_size
@@ -35,8 +36,8 @@ def rotary(
     return q, k
 
 
-def _turn(x: Tensor, weight: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
-    wide = x.float() if weight is None else rms_norm(x.float(), weight, eps)
+def _turn(x: Tensor, weight: Tensor | None, eps: float, zero_centered: bool, cos: Tensor, sin: Tensor) -> Tensor:
+    wide = x.float() if weight is None else rms_norm(x.float(), weight, eps, zero_centered=zero_centered)
     half, cos, sin = cos.shape[1], cos[:, None], sin[:, None]
     first, second, rest = wide[..., :half], wide[..., half : 2 * half], wide[..., 2 * half :]
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
@@ -51,6 +52,7 @@ def check(
     q_weight: Tensor | None = None,
     k_weight: Tensor | None = None,
     eps: float = 1e-6,
+    zero_centered: bool = False,
     v: Tensor | None = None,
     pages: Pages | None = None,
     slots: Tensor | None = None,

@@ -3,13 +3,13 @@
 from torch import Tensor
 
 from zoo.kernels.cpu.launch import kernel
-from zoo.kernels.cpu.simd import LANES, Floats, Pointer, exp, inline, load, store
+from zoo.kernels.cpu.simd import LANES, Floats, Pointer, inline, load, sigmoid, store
 from zoo.kernels.layout import unit_stride
 
 
 @inline
 def gate_values(gate: Floats, up: Floats) -> Floats:
-    return gate / (1.0 + exp(0.0 - gate)) * up
+    return gate * sigmoid(gate) * up
 
 
 @kernel

@@ -11,8 +11,13 @@ _BLOCK = 1024  # Four warps, each thread loading 16 bytes.
 
 
 @triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1.0 / (1.0 + tl.exp(tl.where(x < -88.0, 88.0, -x)))  # No overflow, and NaN stays NaN.
+
+
+@triton.jit
 def gate_values(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    return gate / (1.0 + tl.exp(tl.minimum(-gate, 88.0))) * up
+    return gate * sigmoid(gate) * up
 
 
 @triton.jit

@@ -1,0 +1,210 @@
+"""The calls that `zoo check` makes of every op."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo.kernels.compare import Case, Inputs
+from zoo.kernels.layout import ExpertWeights, Pages, PageTable, Segments, States
+
+
+def run_patch_embed(op: Callable[..., Any], make: Inputs, count: int, width: int, patch: int) -> list[Tensor]:
+    return [op(make.values(count, 6 * patch * patch), make.weight(width, 3, 2, patch, patch), make.weight(width))]
+
+
+def run_rms_norm(
+    op: Callable[..., Any], make: Inputs, rows: int, width: int, zero_centered: bool = False, gated: bool = False
+) -> list[Tensor]:
+    x, gate = (make.values(rows, width + 16) * 300)[:, :width], make.values(rows, width) if gated else None
+    return [op(x, make.weight(width), 1e-6, zero_centered=zero_centered, gate=gate)]
+
+
+def run_output_gate(op: Callable[..., Any], make: Inputs, tokens: int, heads: int, dim: int) -> list[Tensor]:
+    return [op(make.values(tokens, heads, dim), (make.values(tokens, heads, 2 * dim) * 4)[..., dim:])]
+
+
+def run_route(
+    op: Callable[..., Any], make: Inputs, tokens: int, experts: int, top_k: int, renormalize: bool
+) -> Sequence[Tensor]:
+    return op((make.values(tokens, experts) * 8).round() / 4, top_k, renormalize=renormalize)  # With many ties.
+
+
+def run_experts(
+    op: Callable[..., Any], make: Inputs, tokens: int, experts: int, top_k: int, width: int, inner: int,
+    transposed: bool = False, extras: bool = False,
+) -> list[Tensor]:  # fmt: skip
+    gate_up, down = (
+        make.weight(experts * rows, depth).view(experts, rows, depth)
+        for rows, depth in ((2 * inner, width), (width, inner))
+    )
+    if transposed:
+        gate_up, down = (stack.mT.contiguous().mT for stack in (gate_up, down))
+    logits = make.values(tokens, experts).float() + torch.linspace(3, -3, experts, device=make.device)  # Some get none.
+    shares, chosen = logits.softmax(1).topk(top_k)
+    shapes = {"shared": (tokens, width), "shared_gate": (tokens, 1), "residual": (tokens, width)}
+    added = {name: make.values(*shape) / 4 for name, shape in shapes.items() if extras}
+    return [
+        op(make.values(tokens, width), ExpertWeights(*gate_up.chunk(2, dim=1), down), shares, chosen.int(), **added)
+    ]
+
+
+def _scan_options(
+    make: Inputs, lengths: Sequence[int], stored: bool, snapshots: bool, *shape: int
+) -> tuple[dict[str, Any], list[Tensor]]:
+    """A scan's keywords, and the tensors that it writes besides its output."""
+    options: dict[str, Any] = {}
+    written = []
+    if stored:
+        pool, slots = make.values(2 * len(lengths), *shape).float(), make.order(2 * len(lengths))
+        slots[2::3] = -1
+        options["states"] = States(pool, pool, *(part.clone() for part in slots.chunk(2)))
+        written.append(pool)
+    if snapshots:
+        options["snapshots"] = torch.full((sum(lengths), *shape), math.nan, device=make.device)
+        written.append(options["snapshots"])
+    return options, written
+
+
+def run_causal_conv(
+    op: Callable[..., Any], make: Inputs, lengths: Sequence[int], channels: int, taps: int = 4,
+    parents: Sequence[int | None] | None = None, stored: bool = True, snapshots: bool = False,
+) -> list[Tensor]:  # fmt: skip
+    options, written = _scan_options(make, lengths, stored, snapshots, taps - 1, channels)
+    x, weight = make.values(sum(lengths), channels + 16)[:, :channels], make.weight(channels, 1, taps)
+    return [op(x, weight, Segments.of(lengths, parents, make.device), **options), *written]
+
+
+def run_delta_rule(
+    op: Callable[..., Any], make: Inputs, lengths: Sequence[int],
+    heads: int, key_heads: int, key_dim: int, value_dim: int,
+    parents: Sequence[int | None] | None = None, stored: bool = True, snapshots: bool = False,
+) -> list[Tensor]:  # fmt: skip
+    options, written = _scan_options(make, lengths, stored, snapshots, heads, key_dim, value_dim)
+    tokens, segments = sum(lengths), Segments.of(lengths, parents, make.device)
+    q, k = make.values(tokens, 2 * key_heads, key_dim).chunk(2, dim=1)
+    v, g, beta = make.values(tokens, heads, value_dim), make.values(tokens, heads), make.values(tokens, heads)
+    A_log = torch.linspace(-5, 1, heads, device=make.device)  # From a long memory to a short one.
+    return [op(q, k, v, g, beta, segments, A_log=A_log, dt_bias=make.weight(heads), **options), *written]
+
+
+def run_swiglu(op: Callable[..., Any], make: Inputs, rows: int, width: int) -> list[Tensor]:
+    return [op(*(make.values(rows, 2 * width) * 4).chunk(2, dim=1))]
+
+
+def run_project(
+    op: Callable[..., Any], make: Inputs, rows: int, depth: int, widths: Sequence[int],
+    bias: bool = False, activation: str | None = None, residual: bool = False,
+) -> Sequence[Tensor]:  # fmt: skip
+    return op(
+        make.values(rows, depth),
+        [make.weight(width, depth) for width in widths],
+        [make.weight(width) for width in widths] if bias else None,
+        activation=activation,
+        residual=make.values(rows, widths[0]) if residual else None,
+    )
+
+
+def run_rotary(
+    op: Callable[..., Any],
+    make: Inputs,
+    tokens: int,
+    heads: int,
+    kv_heads: int,
+    dim: int,
+    turned: int,
+    norm: bool,
+    store: bool,
+    gated: bool = False,
+) -> list[Tensor]:
+    q, k, v = make.values(tokens, heads + 2 * kv_heads, dim).split([heads, kv_heads, kv_heads], dim=1)
+    if gated:  # As in Qwen3.5: gates lie between the query heads, and the norms are zero-centred.
+        q = make.values(tokens, heads, 2 * dim)[..., :dim]
+    angles = make.values(tokens, turned // 2).float() * 3
+    norms = {"q_weight": make.weight(dim), "k_weight": make.weight(dim), "zero_centered": gated} if norm else {}
+    if not store:
+        return list(op(q, k, angles.cos(), angles.sin(), **norms))
+    pages = Pages(*make.values(2, tokens // 16 + 2, kv_heads, 16, dim))
+    slots = make.order(tokens + 16)[:tokens].clone()
+    slots[3::7] = -1
+    outs = op(q, k, angles.cos(), angles.sin(), **norms, v=v, pages=pages, slots=slots)
+    return [*outs, pages.keys, pages.values]
+
+
+def run_attention(
+    op: Callable[..., Any], make: Inputs, lengths: Sequence[int], heads: int, kv_heads: int, dim: int,
+    causal: bool = True, parents: Sequence[int | None] | None = None,
+) -> list[Tensor]:  # fmt: skip
+    q, k, v = make.values(sum(lengths), heads + 2 * kv_heads, dim).split([heads, kv_heads, kv_heads], dim=1)
+    lse = q.new_full(q.shape[:2], math.nan, dtype=torch.float32)
+    return [op(q, k, v, Segments.of(lengths, parents, make.device), causal=causal, lse=lse), lse]
+
+
+def run_paged_attention(
+    op: Callable[..., Any], make: Inputs, new: Sequence[int], stored: Sequence[int], heads: int, kv_heads: int, dim: int
+) -> list[Tensor]:
+    most = max(stored) // 16 + 1
+    pages = Pages(*make.values(2, len(new) * most, kv_heads, 16, dim))
+    table = PageTable(make.order(len(new) * most).view(-1, most), torch.tensor(stored).to(make.device, torch.int32))
+    for own, length in zip(table.pages.tolist(), stored, strict=True):  # A reused page can hold anything.
+        for tensor in (pages.keys, pages.values):
+            tensor[own[length // 16], :, length % 16 :] = math.nan
+            tensor[own[length // 16 + 1 :]] = math.nan
+    return [op(make.values(sum(new), heads, dim), pages, table, Segments.of(new, device=make.device))]
+
+
+def cases() -> list[Case]:
+    """The published head sizes, and sizes that are no multiple of any tile."""
+    return [*_dense_cases(), *_expert_cases(), *_hybrid_cases()]
+
+
+def _dense_cases() -> Iterator[Case]:
+    yield Case("patch_embed", "150 patches", partial(run_patch_embed, count=150, width=144, patch=16))
+    yield Case("rms_norm", "19 x 2560", partial(run_rms_norm, rows=19, width=2560))
+    yield Case("swiglu", "5 x 1100", partial(run_swiglu, rows=5, width=1100))
+    for rows in (1, 7, 150):
+        project = partial(run_project, rows=rows, depth=600)
+        yield Case("project", f"{rows} x q, k, v + bias", partial(project, widths=(130, 36, 36), bias=True))
+        yield Case("project", f"{rows} x SwiGLU", partial(project, widths=(100, 100), activation="swiglu"))
+        yield Case("project", f"{rows} x residual", partial(project, widths=(100,), residual=True))
+    rotary = partial(run_rotary, tokens=19, heads=12, kv_heads=3)
+    yield Case("rotary", "norm, cache, D 128", partial(rotary, dim=128, turned=128, norm=True, store=True))
+    yield Case("rotary", "partial, D 256", partial(rotary, dim=256, turned=64, norm=True, store=True, gated=True))
+    yield Case("rotary", "plain, D 72", partial(rotary, dim=72, turned=72, norm=False, store=False))
+    for dim in (64, 128, 256):
+        shape: dict[str, Any] = {"heads": 4, "kv_heads": 2, "dim": dim}
+        yield Case("attention", f"causal, D {dim}", partial(run_attention, lengths=(1, 2, 63, 140), **shape))
+        decode = partial(run_paged_attention, new=(1, 1, 1), stored=(1, 17, 300), **shape)
+        yield Case("paged_attention", f"decode, D {dim}", decode)
+    attention = partial(run_attention, lengths=(3, 70, 1, 66), heads=2, kv_heads=2)
+    yield Case("attention", "parents, D 128", partial(attention, dim=128, parents=(1, None, 1, None)))
+    yield Case("attention", "bidirectional, D 72", partial(attention, dim=72, causal=False))
+    mixed = partial(run_paged_attention, new=(70, 1, 5), stored=(135, 48, 5), heads=3, kv_heads=1, dim=128)
+    yield Case("paged_attention", "prefill with decode, D 128", mixed)
+
+
+def _expert_cases() -> Iterator[Case]:
+    yield Case("route", "8 of 256", partial(run_route, tokens=5, experts=256, top_k=8, renormalize=True))
+    yield Case("route", "3 of 60, as they are", partial(run_route, tokens=5, experts=60, top_k=3, renormalize=False))
+    experts = partial(run_experts, experts=6, top_k=2, width=112, inner=80)
+    for tokens in (1, 9, 100):
+        yield Case("experts", f"{tokens} x with shared expert", partial(experts, tokens=tokens, extras=True))
+        yield Case("experts", f"{tokens} x transposed", partial(experts, tokens=tokens, transposed=True))
+
+
+def _hybrid_cases() -> Iterator[Case]:
+    yield Case("rms_norm", "zero-centred", partial(run_rms_norm, rows=3, width=2048, zero_centered=True))
+    yield Case("rms_norm", "gated", partial(run_rms_norm, rows=19, width=128, gated=True))
+    yield Case("output_gate", "D 256", partial(run_output_gate, tokens=3, heads=6, dim=256))
+    scans: dict[str, Callable[..., list[Tensor]]] = {
+        "causal_conv": partial(run_causal_conv, channels=560),
+        "delta_rule": partial(run_delta_rule, heads=2, key_heads=1, key_dim=128, value_dim=128),
+    }
+    for op, run in scans.items():
+        yield Case(op, "decode", partial(run, lengths=(1, 1, 1)))
+        yield Case(op, "prefill", partial(run, lengths=(130, 1, 2)))
+        yield Case(op, "parents", partial(run, lengths=(3, 2, 70, 9), parents=(1, None, None, 2), stored=False))
+        yield Case(op, "snapshots", partial(run, lengths=(1, 4), parents=(None, 0), snapshots=True))
