@@ -18,7 +18,7 @@ Figures = dict[str, float]
 
 def _status(file: str, key: str) -> str | None:
     lines = Path(file).read_text().splitlines() if Path(file).exists() else []
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith(key)), None)
+    return next((line.split(":", 1)[-1].strip() for line in lines if line.startswith(key)), None)
 
 
 def machine() -> str:
@@ -34,6 +34,13 @@ def peak_memory() -> float:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def available_memory() -> float:
+    """Bytes that this process could still take, or 0 where the system does not say."""
+    free = int((_status("/proc/meminfo", "MemAvailable") or "0").split()[0]) * 1024
+    limit = _status("/sys/fs/cgroup/memory.max", "")
+    return min(free, int(limit)) if limit and limit.isdigit() else free
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -15,6 +15,8 @@ from typing import Any
 import huggingface_hub
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from zoo.fields import Fields
+
 # How Qwen splits text before its merges apply.
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -40,6 +42,17 @@ def metadata(name: str) -> Path:
         raise Unavailable(f"Qwen/{name} is not in ZOO_QWEN_METADATA, and the hub did not give it ({reason})") from error
 
 
+def config_of(folder: Path, layers: int | None = None) -> dict[str, Any]:
+    """The config.json in `folder`, cut to its first `layers` blocks."""
+    config = dict(Fields.read(folder / "config.json").values)
+    text = config.get("text_config") or config
+    if layers is not None:
+        text["num_hidden_layers"] = layers
+        if text.get("layer_types"):
+            text["layer_types"] = text["layer_types"][:layers]
+    return config
+
+
 def byte_pair_tokenizer(
     vocabulary: Mapping[str, int], merges: Sequence[tuple[str, str]], added: Mapping[str, Mapping[str, Any]]
 ) -> Tokenizer:
@@ -63,11 +76,23 @@ def _qwen3_tokenizer() -> str:
     return byte_pair_tokenizer(json.loads((folder / "vocab.json").read_bytes()), merges, added).to_str()
 
 
+def _tokenizer_for(settings: Path) -> str:
+    """Qwen3's words, with the control tokens of these settings at their own ids: for Qwen3.5, a stand-in."""
+    added, qwen3 = (
+        json.loads(settings.read_bytes()).get("added_tokens_decoder"),
+        json.loads(_qwen3_tokenizer())["model"],
+    )
+    if not added or (first := min(map(int, added))) == len(qwen3["vocab"]):
+        return _qwen3_tokenizer()
+    filler = {f"<unused{index}>": index for index in range(len(qwen3["vocab"]), first)}
+    return byte_pair_tokenizer(qwen3["vocab"] | filler, [*map(tuple, qwen3["merges"])], added).to_str()
+
+
 def copy_metadata(source: Path, target: Path) -> None:
-    """Everything but the index. A source that has tokenizer settings and no tokenizer.json gets Qwen3's."""
+    """Everything but the index. A source that has tokenizer settings and no tokenizer.json is given one."""
     target.mkdir(parents=True, exist_ok=True)
     for path in source.iterdir():
         if path.suffix in (".json", ".jinja") and not path.name.startswith(("model.", "tensors.")):
             shutil.copyfile(path, target / path.name)
     if (target / "tokenizer_config.json").exists() and not (target / "tokenizer.json").exists():
-        (target / "tokenizer.json").write_text(_qwen3_tokenizer(), "utf-8")
+        (target / "tokenizer.json").write_text(_tokenizer_for(target / "tokenizer_config.json"), "utf-8")

@@ -17,8 +17,9 @@ import torch
 from tqdm import tqdm
 
 import zoo
-from scripts.published import Unavailable, copy_metadata, metadata
+from scripts.published import Unavailable, config_of, copy_metadata, metadata
 from zoo.checkpoint.tensors import INDEX, SINGLE
+from zoo.models.layers.weights import LayerNorm, RMSNorm
 from zoo.sizes import format_size
 
 MARKER = "SYNTHETIC.txt"
@@ -32,7 +33,20 @@ def _bytes(shapes: Shapes) -> int:
     return 2 * sum(map(math.prod, shapes.values()))
 
 
-def _write_shard(path: Path, shapes: Shapes, generator: torch.Generator, progress: tqdm) -> None:
+def _centre(name: str, module: torch.nn.Module) -> float:
+    """What a parameter's values scatter around. Gates of -4 give the delta rule a memory of some fifty tokens."""
+    if name.endswith(".dt_bias"):
+        return -4.0
+    return float(
+        name.endswith(".weight")
+        and isinstance(module, (LayerNorm, RMSNorm))
+        and not getattr(module, "zero_centered", False)
+    )
+
+
+def _write_shard(
+    path: Path, shapes: Shapes, network: torch.nn.Module, generator: torch.Generator, progress: tqdm
+) -> None:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, shape in shapes.items():
@@ -46,17 +60,18 @@ def _write_shard(path: Path, shapes: Shapes, generator: torch.Generator, progres
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name, shape in shapes.items():
-            mean = 1.0 if len(shape) == 1 and name.endswith("weight") else 0.0
+            mean = _centre(name, network.get_submodule(name.rpartition(".")[0]))
             for done in range(0, math.prod(shape), _CHUNK):
                 values = torch.normal(mean, 0.02, (min(_CHUNK, math.prod(shape) - done),), generator=generator)
                 progress.update(file.write(values.bfloat16().view(torch.uint8).numpy().data))
 
 
-def synthesize(source: Path, target: Path, seed: int = 0) -> None:
+def synthesize(source: Path, target: Path, seed: int = 0, layers: int | None = None) -> None:
     """The folder appears whole or not at all."""
     if target.exists():
         raise click.ClickException(f"{target} exists; remove it, or choose another folder")
-    network = zoo.from_config(zoo.models.Config.read(source), device="meta").network
+    config = config_of(source, layers)
+    network = zoo.from_config(config, device="meta").network
     shapes = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
     target.parent.mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(target.parent).free) < _bytes(shapes) * 1.05:
@@ -78,9 +93,10 @@ def synthesize(source: Path, target: Path, seed: int = 0) -> None:
     ):
         folder = Path(scratch, "partial", "checkpoint")  # Too deep for `zoo list` to find.
         copy_metadata(source, folder)
+        (folder / "config.json").write_text(json.dumps(config, indent=2))
         (folder / MARKER).write_text(f"The weights here are random (seed {seed}). Only the sizes are a real model's.\n")
         for name, shard in zip(names, shards, strict=True):
-            _write_shard(folder / name, shard, generator, progress)
+            _write_shard(folder / name, shard, network, generator, progress)
         if shards[1:]:
             where = {tensor: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
             (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": _bytes(shapes)}, "weight_map": where}))
@@ -91,10 +107,11 @@ def synthesize(source: Path, target: Path, seed: int = 0) -> None:
 @click.argument("source")
 @click.argument("target", type=click.Path(path_type=Path))
 @click.option("--seed", default=0)
-def main(source: str, target: Path, seed: int) -> None:
+@click.option("--layers", type=click.IntRange(1), help="Keep only this many blocks of the decoder.")
+def main(source: str, target: Path, seed: int, layers: int | None) -> None:
     """SOURCE is the name of a Qwen repository, or a folder with a config.json."""
     try:
-        synthesize(Path(source) if Path(source).is_dir() else metadata(source), target, seed)
+        synthesize(Path(source) if Path(source).is_dir() else metadata(source), target, seed, layers)
     except (Unavailable, zoo.ZooError, OSError) as error:
         raise click.ClickException(str(error)) from error
 

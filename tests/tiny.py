@@ -55,6 +55,20 @@ VISION = {
 ROPE = {"rope_type": "default", "rope_theta": 100.0}
 MROPE = {**ROPE, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+HYBRID = {
+    **TEXT, "head_dim": 32, "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 24,
+    "rope_parameters": {**MROPE, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25},
+}  # fmt: skip
+HYBRID_MOE = {
+    **HYBRID,
+    **MOE,
+    "shared_expert_intermediate_size": 28,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+HYBRID_YARN = {**HYBRID, "rope_parameters": {**HYBRID["rope_parameters"], **YARN}}
 
 
 def with_vision(model_type, text, **vision):
@@ -72,15 +86,24 @@ CONFIGS = {
               "mlp_bias": True, "tie_word_embeddings": True},
     "qwen3_vl": with_vision("qwen3_vl", {**TEXT, "rope_parameters": MROPE}),
     "qwen3_vl_yarn": with_vision("qwen3_vl", {**TEXT, "rope_parameters": {**MROPE, **YARN}}),
+    "qwen3_moe": {"model_type": "qwen3_moe", **TEXT, **MOE, "rope_parameters": ROPE, "mlp_only_layers": [1]},
+    "qwen3_moe_renormalised": {"model_type": "qwen3_moe", **TEXT, **MOE, "norm_topk_prob": True,
+                               "decoder_sparse_step": 2},
+    "qwen3_vl_moe": with_vision("qwen3_vl_moe", {**TEXT, **MOE, "rope_parameters": MROPE}),
+    "qwen3_5": with_vision("qwen3_5", HYBRID, deepstack_visual_indexes=[]),
+    "qwen3_5_yarn": with_vision("qwen3_5", HYBRID_YARN, deepstack_visual_indexes=[]),
+    "qwen3_5_moe": with_vision("qwen3_5_moe", HYBRID_MOE, deepstack_visual_indexes=[]),
+    "qwen3_5_text": {"model_type": "qwen3_5_text", **HYBRID, "tie_word_embeddings": True},
+    "qwen3_5_moe_text": {"model_type": "qwen3_5_moe_text", **HYBRID_MOE},
 }  # fmt: skip
-FAMILIES = ["qwen3", "llama", "qwen3_vl"]
-VISION_FAMILIES = ["qwen3_vl"]
+VISION_FAMILIES = ["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
+FAMILIES = ["qwen3", "llama", "qwen3_moe", *VISION_FAMILIES]
 
 
-def write(family, folder):
+def write(family, folder, **changes):
     import transformers
 
-    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(CONFIGS[family])))
+    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(CONFIGS[family] | changes)))
     vision = "vision_config" in CONFIGS[family]
     model = (transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM).from_config(
         config
@@ -89,9 +112,11 @@ def write(family, folder):
     for name, parameter in model.named_parameters():  # Norms and biases too, at a scale where each moves the output.
         noise = torch.randn(parameter.shape, generator=generator)
         if parameter.dim() == 1:
-            parameter.data = noise * 0.3 + name.endswith("weight")
+            parameter.data = (
+                noise * 0.3 + name.endswith("weight") - 3 * name.endswith("A_log")
+            )  # A memory of many chunks.
         else:
-            parameter.data = noise / math.sqrt(parameter.shape[1:].numel())
+            parameter.data = noise / math.sqrt(parameter.shape[2 if "experts" in name else 1 :].numel())
     model.save_pretrained(folder)
 
     added = {

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import zoo
-from tests.tiny import assert_equal, random_ids
+from tests.tiny import assert_equal, picture, random_ids
 
 IDS = random_ids(1, 6)
 NORM = "model.norm.weight"
@@ -83,7 +83,7 @@ def test_an_untied_checkpoint_without_a_head_gives_hidden_states_only(copy_of, t
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({NORM: None}, f"lacks {NORM}"),
+        ({NORM: None}, "lacks norm.weight"),
         ({NORM: torch.ones(47)}, rf"{NORM} has shape \[47\], and config.json makes it \[48\]"),
         ({NORM: torch.ones(48, dtype=torch.int8)}, "stored as I8"),
         ({"norm.weight": torch.ones(48)}, "are the same parameter"),
@@ -131,3 +131,22 @@ def test_pickles_are_not_read_and_an_index_cannot_leave_its_folder(copy_of):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {NORM: "../other.safetensors"}}))
     with pytest.raises(zoo.CheckpointError, match="in the same folder"):
         zoo.load(folder)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe"])
+@pytest.mark.parametrize("how", ["asked for", "stored"])
+def test_without_its_tower_a_model_reads_text_alike_and_refuses_images(copy_of, checkpoint, family, how):
+    copy = copy_of(family)
+    if how == "stored":
+        copy.store({name: tensor for name, tensor in copy.tensors().items() if "visual" not in name})
+    model = zoo.load(copy, device="cpu", vision=how == "stored")
+    assert not [name for name in model.state_dict() if "visual" in name]
+    assert torch.equal(model(IDS).logits, logits(checkpoint(family)))
+    with pytest.raises(zoo.InputError, match="reads only text"):
+        model.generate("Hi", images=[picture(8, 8)])
+
+
+def test_the_draft_head_of_qwen3_5_is_left_in_the_file(copy_of, checkpoint):
+    copy = copy_of("qwen3_5_moe")
+    drafts = {"mtp.fc.weight": torch.ones(48, 96), "mtp.layers.0.mlp.experts.0.up_proj.weight": torch.ones(20, 48)}
+    assert torch.equal(logits(copy.store(copy.tensors() | drafts)), logits(checkpoint("qwen3_5_moe")))

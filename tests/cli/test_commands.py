@@ -153,3 +153,12 @@ def test_triton_without_a_gpu_is_an_error_and_no_fallback(checkpoint):
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr.startswith("Error: the triton kernels need a GPU")
+
+
+def test_a_folder_with_no_prompt_is_not_taken_for_the_prompt(hub, checkpoint):
+    assert ("Give a prompt" in run("generate", checkpoint("qwen3")).stderr, hub.requests) == (True, [])
+
+
+def test_running_out_of_memory_is_one_line(checkpoint, monkeypatch):
+    monkeypatch.setattr(zoo.Model, "stream", lambda *args, **options: torch.empty(2**60, dtype=torch.uint8))
+    assert run("generate", checkpoint("qwen3"), "Hi").stderr.startswith("Error: out of memory")

@@ -75,7 +75,7 @@ def test_nan_logits_raise_and_free_the_cache(text_model):
     text_model.layers[0].mlp.down_proj.weight[0, 0] = math.nan
     with pytest.raises(zoo.NumericalError, match="NaN"):
         text_model.generate("Hi")
-    assert text_model._engine.pool.pages_in_use == 0
+    assert text_model._engine.pool.pages.in_use == 0
 
 
 def test_generation_ends_when_the_context_is_full(text_model):
@@ -107,7 +107,7 @@ def test_a_batch_equals_its_solo_runs_in_any_chunking(checkpoint, monkeypatch, f
     monkeypatch.setattr(engine, "PREFILL_CHUNK", {"cpu": 7})
     monkeypatch.setattr(engine, "MAX_RUNNING", 3)
     assert model.generate_batch(prompts, max_tokens=10, **options) == solo
-    assert model._engine.pool.pages_in_use == 0
+    assert model._engine.pool.pages.in_use == model._engine.pool.states.in_use == 0
 
 
 def test_a_batch_that_exceeds_cache_memory_takes_turns(checkpoint, text_model):
@@ -138,9 +138,9 @@ def test_a_dropped_stream_frees_its_cache_and_leaves_autograd_on(text_model):
     stream = text_model.requires_grad_().stream("Hi", ignore_eos=True)
     next(stream)
     assert torch.is_grad_enabled()
-    assert text_model._engine.pool.pages_in_use
+    assert text_model._engine.pool.pages.in_use
     del stream
-    assert text_model._engine.pool.pages_in_use == 0
+    assert text_model._engine.pool.pages.in_use == 0
 
 
 def test_threads_can_share_a_model(checkpoint, text_model):
@@ -148,3 +148,15 @@ def test_threads_can_share_a_model(checkpoint, text_model):
     with ThreadPoolExecutor(4) as pool:
         replies = list(pool.map(lambda prompt: fresh.generate(prompt, max_tokens=20), prompts))
     assert replies == [text_model.generate(prompt, max_tokens=20) for prompt in prompts]
+
+
+def test_a_raw_prompt_that_mentions_the_tag_does_not_open_a_block(text_model):
+    assert (
+        saying(text_model, "Paris").generate("Tags:\n<think> is one.\nThe city is", raw=True, max_tokens=5).text
+        == "Paris"
+    )
+
+
+def test_a_reply_that_fills_cache_memory_is_cut_off_and_kept(checkpoint, text_model):
+    reply = zoo.load(checkpoint("qwen3"), device="cpu", cache_memory="40kB").generate(random_ids(40), ignore_eos=True)
+    assert reply == text_model.generate(random_ids(40), max_tokens=9, ignore_eos=True)

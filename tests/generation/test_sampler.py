@@ -32,14 +32,14 @@ def test_draws_follow_the_distribution_that_transformers_filters_give(settings):
     for warp in [*filters, transformers.MinPLogitsWarper(sampling.min_p)]:
         scores = warp(None, scores)
     sampler, draws = Sampler(sampling, [], 8, CPU), 3000
-    counts = collections.Counter(int(sampler.choose(LOGITS)) for _ in range(draws))
+    counts = collections.Counter(int(sampler.choose(LOGITS, torch.tensor(sampler.roll()))) for _ in range(draws))
     for token, p in enumerate(scores[0].softmax(0).tolist()):
         assert abs(counts[token] - draws * p) <= 4 * math.sqrt(draws * p * (1 - p))
 
 
 def chosen(count, prompt, logits=LOGITS, **settings):
     sampler = Sampler(Sampling(**settings), prompt, len(logits), CPU)
-    return [int(sampler.choose(logits)) for _ in range(count)]
+    return [int(sampler.choose(logits, torch.tensor(sampler.roll()))) for _ in range(count)]
 
 
 def test_the_presence_penalty_counts_generated_tokens_only_and_each_once():

@@ -35,8 +35,8 @@ def launches(name, folders):
     half = torch.float16 if name == "sm_75" else torch.bfloat16
     with recording(TARGETS[name][1]) as recorded:
         for folder in folders:
-            network = build(folder, dtype=half, layers=1)
-            for counts in ([1], [1] * 8, [300, 1]):
+            network = build(folder, dtype=half, layers=4)
+            for counts in ([1], [1] * 8, [1] * 100, [300, 1], [4096]):
                 step(network, counts, past=100)()
             without_cache(network, [300, 20], [None, 0])
             if network.tower:

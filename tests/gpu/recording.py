@@ -1,13 +1,13 @@
 """Stand-ins for a GPU: a launcher that records, and the steps that a full-size model takes."""
 
 import contextlib
-import dataclasses
 from dataclasses import dataclass
 
 import torch
 from triton.runtime.jit import JITFunction
 
 import zoo
+from scripts.published import config_of
 from zoo.generation.engine import next_tokens
 from zoo.generation.options import Sampling
 from zoo.generation.sampler import Sampler
@@ -17,7 +17,9 @@ from zoo.models.pool import History, Pool
 
 H100 = launch.Card(227 * 1024, 132)
 # The smallest and largest dense models, and both vision towers (heads of 64 and 72).
-MODELS = ["Qwen3-0.6B", "Qwen3-32B", "Qwen3-VL-4B-Instruct", "Qwen3-VL-8B-Instruct"]
+DENSE = ["Qwen3-0.6B", "Qwen3-32B", "Qwen3-VL-4B-Instruct", "Qwen3-VL-8B-Instruct"]
+# Experts stored separately, transposed and fused.
+MODELS = [*DENSE, "Qwen3-30B-A3B", "Qwen3-VL-30B-A3B-Instruct", "Qwen3.5-35B-A3B", "Qwen3.5-397B-A17B"]
 
 
 @dataclass
@@ -73,9 +75,7 @@ def recording(card=H100):
 
 def build(folder, device="meta", dtype=torch.bfloat16, layers=None):
     """The full-size network, or its first `layers` blocks, with no values in it."""
-    config = zoo.models.Config.read(folder)
-    config = dataclasses.replace(config, num_hidden_layers=layers or config.num_hidden_layers)
-    network = zoo.from_config(config, device="meta", dtype=dtype, kernels="triton").network
+    network = zoo.from_config(config_of(folder, layers), device="meta", dtype=dtype, kernels="triton").network
     for module in network.modules() if device != "meta" else ():
         for tensors in (module._parameters, module._buffers):
             tensors.update({name: torch.empty_like(t, device=device) for name, t in tensors.items() if t is not None})
@@ -89,12 +89,13 @@ def step(network, counts, past=0, sampling=None):
     if past:
         pool.reserve(histories, [past] * len(counts))
         for history in histories:
-            history.advance(past, history.cursor)
+            pool.advance(history, past, history.cursor)
     segments, stored = Segments.of(counts, device=device), pool.reserve(histories, counts)
     ids, rows = (torch.zeros(size, dtype=torch.int64, device=device) for size in (sum(counts), len(counts)))
     positions = torch.zeros(3, sum(counts), dtype=torch.int64, device=device)
+    rolls = torch.ones(len(counts), dtype=torch.float64, device=device)
     samplers = [Sampler(sampling or Sampling(), [1], network.config.vocab_size - 9, device) for _ in counts]
-    return lambda: next_tokens(network, ids, zoo.models.Batch(segments, positions, stored), rows, samplers)
+    return lambda: next_tokens(network, ids, zoo.models.Batch(segments, positions, stored), rows, rolls, samplers)
 
 
 def without_cache(network, lengths, parents=None):

@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 pytest.importorskip("triton")
 
 import zoo
-from tests.gpu.recording import MODELS, build, look, recording, step, without_cache
+from tests.gpu.recording import DENSE, build, look, recording, step, without_cache
+from zoo.kernels.compare import relative_error
 
 
 class PyTorchLaunches(TorchDispatchMode):
@@ -33,20 +34,38 @@ def launches_in_a_decode_step(folder, layers, rows):
     return len(ours) + len(theirs.names)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", DENSE)
 @pytest.mark.parametrize("rows", [1, 16])
 def test_a_dense_layer_decodes_in_nine_launches(metadata, name, rows):
     two, three = (launches_in_a_decode_step(metadata(name), layers, rows) for layers in (2, 3))
     assert three - two == 9
 
 
+@pytest.mark.parametrize(
+    ("name", "block", "most"),
+    [
+        ("Qwen3-30B-A3B", 3, 12),
+        *((f"Qwen3.5-{size}", *kind) for size in ("35B-A3B", "397B-A17B") for kind in ((3, 14), (4, 15))),
+    ],
+)
+def test_a_layer_with_experts_decodes_in_few_launches(metadata, name, block, most):
+    def count(rows):
+        return launches_in_a_decode_step(metadata(name), block, rows) - launches_in_a_decode_step(
+            metadata(name), block - 1, rows
+        )
+
+    assert count(1) == count(16) == most
+
+
 def test_the_rest_of_a_greedy_step_takes_few_launches(metadata):
     assert launches_in_a_decode_step(metadata("Qwen3-0.6B"), 28, 1) <= 28 * 9 + 20
 
 
-@pytest.mark.parametrize("name", ["Qwen3-32B", "Qwen3-VL-8B-Instruct"])
+@pytest.mark.parametrize(
+    "name", ["Qwen3-32B", "Qwen3-VL-8B-Instruct", "Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Qwen3.5-397B-A17B"]
+)
 def test_new_lengths_compile_nothing_new_and_grids_stay_in_range(metadata, name):
-    network = build(metadata(name), layers=1)
+    network = build(metadata(name), layers=4 if "3.5" in name else 1)
 
     def specialisations(lengths):
         with recording() as launches:
@@ -59,14 +78,15 @@ def test_new_lengths_compile_nothing_new_and_grids_stay_in_range(metadata, name)
         assert all(size <= 65_535 for launch in launches for size in launch.grid[1:])
         return {launch.specialisation() for launch in launches}
 
-    few = specialisations([1, 2, 17])
+    few = specialisations([1, 2, 9, 17, 100, 2000])
     assert specialisations([*range(1, 301), 5000, 70_000]) == few
     assert max(collections.Counter(key[0] for key in few).values()) <= 9
 
 
-def test_many_sequences_keep_the_grids_in_range(metadata):
+@pytest.mark.parametrize("name", ["Qwen3-0.6B", "Qwen3.5-35B-A3B"])
+def test_many_sequences_keep_the_grids_in_range(metadata, name):
     with recording() as launches:
-        without_cache(build(metadata("Qwen3-0.6B"), layers=1), [1] * 70_000)
+        without_cache(build(metadata(name), layers=4), [1] * 70_000)
     assert max(size for launch in launches for size in launch.grid[1:]) <= 65_535
 
 
@@ -121,3 +141,18 @@ def test_offsets_past_two_to_the_31(backend):
         atol=5e-3,
         rtol=0,
     )
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="relies on memory that is only taken when touched")
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_experts_past_two_to_the_31(backend, tokens):
+    torch.use_deterministic_algorithms(False)
+    memory = torch.empty(2**31 + 1024, dtype=torch.float16)
+    stacks = [memory.as_strided((3, 16, 16), (2**30, 16, 1), 256 * part).normal_(std=0.3) for part in range(3)]
+    x, routing = torch.randn(tokens, 16).half(), (torch.ones(tokens, 1), torch.full((tokens, 1), 2, dtype=torch.int32))
+    ours, expected = (
+        zoo.kernels.experts.using(side)(x, zoo.kernels.ExpertWeights(*stacks), *routing)
+        for side in (backend, "reference")
+    )
+    assert relative_error(ours, expected) < 2e-3

@@ -33,7 +33,7 @@ class DeviceOnly(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(
-    ("rows", "sampling"), [(1, Sampling()), (3, EVERY_FILTER), (20, Sampling(temperature=1, top_p=0.9, seed=0))]
+    ("rows", "sampling"), [(1, Sampling()), (3, EVERY_FILTER), (70, Sampling(temperature=1, top_p=0.9, seed=0))]
 )
 def test_a_decode_step_never_touches_the_host(metadata, name, rows, sampling):
     with recording() as launches, FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():

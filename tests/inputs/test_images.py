@@ -53,7 +53,12 @@ def test_every_exif_orientation_comes_out_upright(orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
     data = encoded(Image.fromarray(STORED[orientation](PIXELS)), exif=exif)
-    for source in (data, Image.open(io.BytesIO(data))):
+    for source in (
+        data,
+        Image.open(io.BytesIO(data)),
+        read_image(data),
+        encoded(Image.open(io.BytesIO(data)), "TIFF", exif=exif),
+    ):
         assert np.array_equal(read_image(source), PIXELS)
 
 
@@ -130,3 +135,18 @@ def test_a_slow_picture_gets_one_hint_unless_its_budget_was_chosen(copy_of, capl
     (hint,) = caplog.messages
     assert "2,500 tokens" in hint
     assert "max_pixels=64000" in hint
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF"])
+def test_a_damaged_file_is_read_or_refused_and_never_crashes(kind):
+    exif, rng, outcomes = Image.Exif(), np.random.default_rng(0), set()
+    exif.update({0x0112: 6, 0x010F: "Camera", 0x011A: 72.0})
+    for _ in range(200):
+        data = bytearray(encoded(Image.fromarray(PIXELS), kind, exif=exif))
+        data[rng.integers(min(300, len(data)))] = rng.integers(256)
+        try:
+            outcomes.add(read_image(data).mode)
+        except zoo.InputError:
+            outcomes.add("refused")
+    assert "refused" in outcomes <= {"RGB", "refused"}

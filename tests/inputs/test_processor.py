@@ -109,7 +109,7 @@ def test_the_processor_pickles_small_and_collates_in_a_worker(vision_model):
         ([], {}, "empty"),
         ([{"role": "user", "content": None}], {}, "empty"),
         (None, {}, "not NoneType"),
-        (["a", "b"], {}, "generate_batch takes several"),
+        (["a", "b"], {}, "use generate_batch"),
         ([1, 288], {}, "token id 288 is out of range"),
         ([-1], {}, "token id -1 is out of range"),
         ([ID["<|image_pad|>"]], {}, "image tokens and no image"),

@@ -67,10 +67,32 @@ def random_cases(rng):
     )
 
 
-def test_sizes_around_every_tile_edge(backend, device):
+def random_expert_and_hybrid_cases(rng):
+    def size():
+        return rng.choice([1, 2, 3, 5, 6, 15, 17, 18, 19, 33, 47, 49, 63, 64, 65, 97])
+
+    def coin():
+        return rng.random() < 0.5
+
+    experts = rng.choice([1, 2, 7, 17])
+    routing = {"experts": experts, "top_k": rng.randint(1, min(experts, 3))}
+    yield Case("route", "", partial(cases.run_route, tokens=rng.randint(1, 40), renormalize=coin(), **routing))
+    shape = {"tokens": size(), "width": size(), "inner": size(), "transposed": coin(), "extras": coin()}
+    yield Case("experts", "", partial(cases.run_experts, **routing, **shape))
+    yield Case("output_gate", "", partial(cases.run_output_gate, tokens=2, heads=rng.randint(1, 5), dim=size()))
+    parents = rng.choice([None, [None, 0], [1, None]])
+    scan = {"lengths": [size(), size()], "parents": parents, "stored": coin(), "snapshots": rng.random() < 0.1}
+    yield Case("causal_conv", "", partial(cases.run_causal_conv, channels=size(), taps=rng.randint(2, 4), **scan))
+    key_heads = rng.randint(1, 2)
+    heads = {"heads": key_heads * rng.randint(1, 2), "key_heads": key_heads, "key_dim": size() + 2, "value_dim": size()}
+    yield Case("delta_rule", "", partial(cases.run_delta_rule, **heads, **scan))
+
+
+@pytest.mark.parametrize("draw", [random_cases, random_expert_and_hybrid_cases])
+def test_sizes_around_every_tile_edge(backend, device, draw):
     rng = random.Random(0)
     for _ in range(150 if backend == "cpu" else 8):
-        for case in random_cases(rng):
+        for case in draw(rng):
             assert_matches(case, backend, device)
 
 
@@ -118,6 +140,35 @@ def test_the_cpu_kernels_round_into_a_16_bit_cache_as_pytorch_does(dtype):
     torch.testing.assert_close(pages.values[0, 0, 3], v[0, 0].to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
+def test_routing_breaks_ties_downwards_and_does_not_hide_nan(backend, device):
+    logits = torch.tensor([[1.0, 3, 3, 0, 3], [0, math.nan, 0, 0, 0], [-math.inf, 0, -math.inf, 0, 0]], device=device)
+    shares, chosen = kernels.route.using(backend)(logits, 2)
+    assert (chosen[::2].tolist(), shares[::2].tolist()) == ([[1, 2], [1, 3]], [[0.5, 0.5]] * 2)
+    assert shares[1].isnan().all()
+    assert set(chosen[1].tolist()) <= set(range(5))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_experts_that_no_token_chose_are_never_read(backend, device, transposed):
+    stacks = torch.randn(3, 5, 24, 24, device=device)
+    stacks[:, [0, 2, 3]] = math.nan
+    weights = kernels.ExpertWeights(*(stacks.mT if transposed else stacks))
+    for tokens in (1, 40):
+        x, shares = torch.randn(tokens, 24, device=device), torch.rand(tokens, 2, device=device)
+        chosen = torch.tensor([[4, 1]] * tokens, dtype=torch.int32, device=device)
+        ours, expected = (kernels.experts.using(side)(x, weights, shares, chosen) for side in (backend, "reference"))
+        assert relative_error(ours, expected) < 1e-5
+
+
+def test_one_plus_a_16_bit_weight_is_formed_in_fp32(backend, device):
+    weight = torch.full((16,), 2.0**-12, dtype=F16 if backend == "triton" else BF16, device=device)
+    ones, expected = torch.ones(1, 16, device=device), torch.full((1, 16), 1 + 2.0**-12)
+    assert relative_error(kernels.rms_norm.using(backend)(ones, weight, 0.0, zero_centered=True), expected) < 1e-6
+    options = {"q_weight": weight, "k_weight": weight, "eps": 0.0, "zero_centered": True}
+    for turned in kernels.rotary.using(backend)(ones[None], ones[None], ones[:, :2], 0 * ones[:, :2], **options):
+        assert relative_error(turned[0], expected) < 1e-6
+
+
 def test_transposed_and_empty_inputs(backend, device):
     x, weight = torch.randn(24, 5, device=device).T, torch.randn(24, 7, device=device).T
     assert relative_error(kernels.project.using(backend)(x, [weight])[0], x @ weight.T) < 1e-5
@@ -128,6 +179,16 @@ def test_transposed_and_empty_inputs(backend, device):
 
 
 X, HEADS, SEGMENTS = torch.ones(3, 8), torch.ones(3, 4, 8), kernels.Segments.of([3])
+PAGES = kernels.Pages(*torch.zeros(2, 2, 4, 16, 8))
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
 
 
 @pytest.mark.parametrize(
@@ -149,6 +210,16 @@ X, HEADS, SEGMENTS = torch.ones(3, 8), torch.ones(3, 4, 8), kernels.Segments.of(
         (lambda: kernels.attention(HEADS, HEADS[:, :3], HEADS[:, :3], SEGMENTS), "shared evenly"),
         (lambda: kernels.attention(*[torch.ones(3, 1, 512)] * 3, SEGMENTS), "heads of up to 256"),
         (lambda: kernels.Segments.of([1, 1, 1], [None, 0, 1]), "has no parent"),
+        (
+            lambda: kernels.rotary(HEADS, HEADS, X[:, :4], X[:, :4], v=HEADS, pages=PAGES, slots=ints(0, 1, 32)),
+            "below 32",
+        ),
+        (
+            lambda: kernels.paged_attention(HEADS, PAGES, kernels.PageTable(ints([2]), ints(3)), SEGMENTS),
+            "pages from 0 to 1",
+        ),
+        (lambda: kernels.paged_attention(HEADS, PAGES, kernels.PageTable(ints([0]), ints(17)), SEGMENTS), "must hold"),
+        (lambda: kernels.rms_norm(X, freed(torch.ones(8)), 1e-6), "no memory behind it"),
         (lambda: kernels.Segments.of([2, 0]), "each needs a token"),
         (lambda: kernels.swiglu.using("tritn"), "did you mean triton"),
     ],

@@ -41,14 +41,14 @@ def test_random_forks_extensions_and_drops_stay_right_and_leak_nothing(checkpoin
             live[index] = live[index][0], torch.cat([live[index][1], new], dim=1)
             assert_equal(model(new, cache=live[index][0]).logits, model(live[index][1]).logits[:, -new.shape[1] :])
     live.clear()
-    assert model._engine.pool.pages_in_use == 0
+    assert model._engine.pool.pages.in_use == model._engine.pool.states.in_use == 0
 
 
 def test_a_fork_shares_its_pages(text_model):
     cache = text_model.new_cache()
     text_model(random_ids(1, 4 * PAGE_SIZE), cache=cache)
     forks = [cache.fork() for _ in range(10)]
-    assert (text_model._engine.pool.pages_in_use, forks[9].lengths) == (4, [4 * PAGE_SIZE])
+    assert (text_model._engine.pool.pages.in_use, forks[9].lengths) == (4, [4 * PAGE_SIZE])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -110,3 +110,23 @@ def test_a_cache_is_refused_where_it_does_not_belong(text_model, vision_model):
         text_model.requires_grad_()(random_ids(2, 3), cache=cache)
     with pytest.raises(zoo.InputError, match="before the model was moved"):
         text_model.requires_grad_(False).half()(random_ids(2, 3), cache=cache)
+
+
+def test_a_hybrid_keeps_states_and_pages_within_cache_memory(checkpoint):
+    state_bytes = 2 * 4 * (3 * 80 + 2 * 16 * 24)
+    model = zoo.load(checkpoint("qwen3_5"), device="cpu", cache_memory=16 * state_bytes)
+    prompts = [random_ids(5 + i, seed=i).tolist() for i in range(5)]
+    unlimited = zoo.load(checkpoint("qwen3_5"), device="cpu").generate_batch(prompts, max_tokens=4)
+    assert model.generate_batch(prompts, max_tokens=4) == unlimited
+    pool = model._engine.pool
+    assert sum(tensor.nbytes for tensor in (*pool.pages.tensors, *pool.states.tensors)) <= 16 * state_bytes
+    with pytest.raises(zoo.CacheFullError, match="5 recurrent states"):
+        model(random_ids(5, 3), cache=model.new_cache())
+
+
+def test_the_recurrent_state_of_a_16_bit_model_is_fp32(checkpoint):
+    model = zoo.load(checkpoint("qwen3_5"), device="cpu").bfloat16()
+    model.generate([1, 2, 3], max_tokens=2)
+    pool = model._engine.pool
+    assert {tensor.dtype for tensor in pool.pages.tensors} == {torch.bfloat16}
+    assert {tensor.dtype for tensor in pool.states.tensors} == {torch.float32}

@@ -1,3 +1,6 @@
+import contextlib
+import dataclasses
+
 import pytest
 import torch
 
@@ -49,7 +52,7 @@ def test_each_op_can_be_replaced_in_one_model_alone(checkpoint, op):
         calls.append(op)
         return OPS[op].using("reference")(*args, **kwargs)
 
-    folder = checkpoint("qwen3_vl")
+    folder = checkpoint("qwen3_5_moe")
     changed, plain = (
         zoo.load(folder, device="cpu", kernels=choice) for choice in ({op: mine, "default": "cpu"}, "auto")
     )
@@ -61,7 +64,9 @@ def test_each_op_can_be_replaced_in_one_model_alone(checkpoint, op):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_is_a_plain_module_that_takes_transformers_state_dict(checkpoint, oracle, family):
-    config = zoo.models.Config.read(checkpoint(family))
+    config = zoo.load(checkpoint(family)).config
+    if config.moe:  # As transformers holds them in memory.
+        config = dataclasses.replace(config, moe=dataclasses.replace(config.moe, layout="fused"))
     network = type(zoo.from_config(config, device="meta").network)(config)
     state = oracle(family).state_dict()
     if config.tie_word_embeddings:
@@ -69,3 +74,41 @@ def test_a_family_is_a_plain_module_that_takes_transformers_state_dict(checkpoin
     network.load_state_dict(state)
     assert type(network).__name__ in zoo.models.__all__
     assert_equal(network.logits(network(IDS[0], zoo.models.Batch.pack([7]))), oracle(family)(IDS).logits[0])
+
+
+class Doubled(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return 2 * self.inner(x)
+
+
+@pytest.mark.parametrize(
+    "name", ["self_attn.v_proj", "self_attn.q_norm", "self_attn.o_proj", "mlp", "mlp.up_proj", "mlp.down_proj"]
+)
+@pytest.mark.parametrize("how", ["replaced", "patched", "global hook"])
+def test_a_changed_module_is_called_however_it_was_changed(text_model, oracle, name, how):
+    with oracle("qwen3").model.layers[1].get_submodule(name).register_forward_hook(lambda module, args, out: 2 * out):
+        expected = oracle("qwen3")(IDS).logits
+    target = text_model.layers[1].get_submodule(name)
+    with contextlib.ExitStack() as stack:
+        if how == "replaced":
+            text_model.layers[1].set_submodule(name, Doubled(target))
+        elif how == "patched":
+            target.forward = lambda x: 2 * type(target).forward(target, x)
+        else:
+            register = torch.nn.modules.module.register_module_forward_hook
+            stack.enter_context(register(lambda module, args, out: 2 * out if module is target else None))
+        assert_equal(text_model(IDS).logits, expected)
+
+
+def test_autocast_changes_nothing_and_fp32_steering_keeps_a_16_bit_model_narrow(checkpoint):
+    model = zoo.load(checkpoint("qwen3_vl"), device="cpu", kernels="reference")
+    inputs = model.processor("Hi", images=[picture(8, 8)])
+    expected = model(**inputs).logits
+    with torch.autocast("cpu"):
+        assert_equal(model(**inputs).logits, expected)
+    model.half().layers[0].register_forward_hook(lambda module, args, hidden: hidden + torch.zeros(48))
+    assert model(**inputs).logits.dtype == torch.float16

@@ -1,6 +1,7 @@
 """Against the small files of the published checkpoints."""
 
 import copy
+import dataclasses
 import functools
 import json
 import math
@@ -16,14 +17,27 @@ import zoo
 from scripts import published
 from tests.tiny import picture, turn
 
-INDEXED = ["Qwen3-1.7B", "Qwen3-4B", "Qwen3-8B", "Qwen3-32B", "Qwen3-VL-4B-Instruct"]
-DENSE = [
+INDEXED = [
+    "Qwen3-1.7B",
+    "Qwen3-4B",
+    "Qwen3-8B",
+    "Qwen3-32B",
+    "Qwen3-VL-4B-Instruct",
+    "Qwen3-30B-A3B",
+    "Qwen3-VL-30B-A3B-Thinking",
+]
+TABULATED = ["Qwen3.5-0.8B", "Qwen3.5-35B-A3B", "Qwen3.6-35B-A3B"]
+UNQUANTISED = [
     *INDEXED,
     "Qwen3-0.6B",
     "Qwen3-4B-Instruct-2507",
     "Qwen3-Embedding-0.6B",
     "Qwen3-VL-2B-Instruct",
     "Qwen3-VL-8B-Instruct",
+    "Qwen3-235B-A22B",
+    "Qwen3-VL-30B-A3B-Instruct",
+    *TABULATED,
+    *(f"Qwen3.5-{size}" for size in ("2B", "4B", "9B", "27B", "122B-A10B", "397B-A17B")),
 ]
 PHOTOGRAPHS = Path(skimage.__file__).parent / "data"
 
@@ -32,7 +46,7 @@ def shapes(module):
     return {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
 
 
-@pytest.mark.parametrize("name", DENSE)
+@pytest.mark.parametrize("name", UNQUANTISED)
 def test_configs_build_with_transformers_names_and_shapes(metadata, name):
     config = transformers.AutoConfig.from_pretrained(metadata(name))
     kind = (
@@ -42,7 +56,26 @@ def test_configs_build_with_transformers_names_and_shapes(metadata, name):
     )
     with torch.device("meta"):
         theirs = kind.from_config(config)
-    assert shapes(zoo.from_config(metadata(name), device="meta").network) == shapes(theirs)
+    ours = zoo.models.Config.read(metadata(name))
+    if ours.moe:  # As transformers holds them in memory.
+        ours = dataclasses.replace(ours, moe=dataclasses.replace(ours.moe, layout="fused"))
+    assert shapes(zoo.from_config(ours, device="meta").network) == shapes(theirs)
+
+
+def test_no_unquantised_config_is_left_out():
+    if published.metadata_root() is None:
+        pytest.skip("set ZOO_QWEN_METADATA")
+    names = {path.parent.name for path in published.metadata_root().glob("*/config.json")}
+    assert {name for name in names if not name.endswith("FP8")} <= set(UNQUANTISED)
+
+
+@pytest.mark.parametrize("name", TABULATED)
+def test_parameters_match_the_tensor_table(metadata, name):
+    if not (path := metadata(name) / "tensors.derived.json").exists():
+        pytest.skip("the tables are not on the hub; set ZOO_QWEN_METADATA")
+    table = {key: tuple(entry["shape"]) for key, entry in json.loads(path.read_text()).items()}
+    ours = shapes(zoo.from_config(metadata(name), device="meta").network)
+    assert ours == {key: shape for key, shape in table.items() if not key.startswith("mtp.")}
 
 
 @pytest.mark.parametrize("name", INDEXED)
@@ -61,8 +94,6 @@ def folders(metadata, tmp_path_factory):
     def complete(name):
         folder = tmp_path_factory.mktemp("published")
         published.copy_metadata(metadata(name), folder)
-        if name == "Qwen3-VL-30B-A3B-Thinking":  # Only its template is wanted.
-            (folder / "config.json").write_bytes((metadata("Qwen3-VL-4B-Instruct") / "config.json").read_bytes())
         return folder
 
     return complete
@@ -110,7 +141,7 @@ CHATS = {
         {"role": "tool", "content": "rain"},
     ],
 }
-TEMPLATES = ["Qwen3-0.6B", "Qwen3-VL-4B-Instruct", "Qwen3-VL-30B-A3B-Thinking"]
+TEMPLATES = ["Qwen3-0.6B", "Qwen3-VL-4B-Instruct", "Qwen3-VL-30B-A3B-Thinking", "Qwen3.5-0.8B", "Qwen3.5-35B-A3B"]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -123,11 +154,30 @@ def test_prompts_render_to_the_same_ids(ours, theirs, name, chat, tools, opening
     assert ids.tolist() == theirs(name)(text=[text])["input_ids"]
 
 
+@pytest.mark.parametrize("name", ["Qwen3-0.6B", "Qwen3.5-0.8B", "Qwen3.5-35B-A3B"])
 @pytest.mark.parametrize("thinking", [True, False])
-def test_the_thinking_switch_renders_to_the_same_ids(ours, theirs, thinking):
+def test_the_thinking_switch_renders_to_the_same_ids(ours, theirs, name, thinking):
     chat = CHATS["history"]
-    expected = theirs("Qwen3-0.6B").apply_chat_template(chat, add_generation_prompt=True, enable_thinking=thinking)
-    assert ours("Qwen3-0.6B")(chat, thinking=thinking)["input_ids"][0].tolist() == expected["input_ids"]
+    text = theirs(name).apply_chat_template(chat, add_generation_prompt=True, enable_thinking=thinking, tokenize=False)
+    assert ours(name)(chat, thinking=thinking)["input_ids"].tolist() == theirs(name)(text=[text])["input_ids"]
+
+
+@pytest.mark.parametrize(("name", "thinks"), [("Qwen3.5-0.8B", False), ("Qwen3.5-35B-A3B", True)])
+@pytest.mark.parametrize("end", [248_044, 248_046])
+def test_qwen3_5_stops_at_either_end_token_and_keeps_cut_off_thinking_apart(folders, name, thinks, end):
+    config = published.config_of(folders(name), layers=1)
+    config["text_config"] |= {"hidden_size": 16, "num_experts": 8}
+    config["vision_config"]["out_hidden_size"], config["tie_word_embeddings"] = 16, False
+    config["text_config"]["tie_word_embeddings"] = False
+    (path := folders(name) / "narrow.json").write_text(json.dumps(config))
+    model = zoo.from_config(path, device="cpu", vision=False)
+    script = iter([*model.processor.encode("Hm"), end])
+    model.network.lm_head.register_forward_hook(
+        lambda module, args, out: out.index_fill(1, torch.tensor(next(script)), 1e4)
+    )
+    reply = model.generate("Hi", max_tokens=9)
+    assert (reply.finish_reason, reply.tokens[-1]) == ("stop", end)
+    assert (reply.reasoning, reply.text) == (("Hm", "") if thinks else ("", "Hm"))
 
 
 def test_a_template_that_always_thinks_is_closed_and_one_that_never_does_is_refused(ours):

@@ -1,15 +1,18 @@
 import itertools
+import statistics
 
 import pytest
 import torch
 
 import zoo
-from tests.tiny import FAMILIES, assert_equal, load_oracle, random_ids
+from scripts.benchmark import load_peer
+from tests.tiny import CONFIGS, FAMILIES, assert_equal, load_oracle, random_ids
+from zoo.kernels.compare import relative_error
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_yarn", "qwen3_vl_yarn"])
+@pytest.mark.parametrize("family", CONFIGS)
 def test_logits_and_every_layer_equal_transformers(load, oracle, family):
     ids = random_ids(2, 70)
     expected = oracle(family)(ids, output_hidden_states=True)
@@ -91,15 +94,33 @@ def test_16_bit_weights_on_a_cpu_equal_transformers_in_fp32(copy_of, dtype):
         assert_equal(model(random_ids(1, length)).logits, theirs(random_ids(1, length)).logits)
 
 
-@every_family
+def fp16_logits(folder, backend, device, ids):
+    model = zoo.load(folder, kernels=backend, device=device, dtype="float16")
+    cache = model.new_cache()
+    logits = torch.cat([model(chunk, cache=cache).logits for chunk in ids.split([ids.shape[1] - 1, 1], dim=1)], dim=1)
+    assert logits.dtype == torch.float16
+    return logits
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama", "qwen3_vl"])
 @pytest.mark.slow_interpreted
 def test_fp16_activations_stay_near_fp32(checkpoint, oracle, backend, device, family):
     ids = random_ids(1, 20)
-    model = zoo.load(checkpoint(family), kernels=backend, device=device, dtype="float16")
-    cache = model.new_cache()
-    logits = torch.cat([model(chunk, cache=cache).logits for chunk in ids.split([19, 1], dim=1)], dim=1)
-    assert logits.dtype == torch.float16
-    assert_equal(logits, oracle(family)(ids).logits, tolerance=1e-2)
+    assert_equal(fp16_logits(checkpoint(family), backend, device, ids), oracle(family)(ids).logits, tolerance=1e-2)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"])
+@pytest.mark.slow_interpreted
+def test_fp16_experts_and_states_round_like_transformers(checkpoint, oracle, backend, device, family):
+    """By the median token: rounding can change the experts that one token gets, in any implementation."""
+    ids, peer = random_ids(1, 40), load_peer(checkpoint(family), torch.float16)
+    peer.set_experts_implementation("eager")
+    exact = oracle(family)(ids).logits[0]
+    ours, theirs = (
+        statistics.median(map(relative_error, logits[0], exact))
+        for logits in (fp16_logits(checkpoint(family), backend, device, ids), peer(ids).logits)
+    )
+    assert ours <= 1.5 * theirs
 
 
 @pytest.mark.parametrize(

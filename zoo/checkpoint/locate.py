@@ -35,13 +35,17 @@ def find_local(name: str) -> Path | None:
     return next(iter(exact + alike), None)
 
 
+def is_checkpoint(path: str | Path) -> bool:
+    return bool(path) and os.path.isfile(Path(path, "config.json"))  # noqa: PTH113  # Path's raises for a long name.
+
+
 def locate(source: str | os.PathLike[str], revision: str | None, approve: Callable[[Config], None]) -> Path:
     """The checkpoint's folder. `approve` sees its config first, and can raise before any weights are downloaded."""
     if not isinstance(source, (str, os.PathLike)) or not str(source).strip():
         raise InputError(f'a model is a name such as "Qwen3-0.6B", a hub id or a folder, not {source!r}')
     name = os.fspath(source).strip()
     path = Path(os.path.expanduser(name))  # noqa: PTH111  # Path.expanduser raises for an unknown user.
-    if os.path.isfile(path / "config.json"):  # noqa: PTH113  # Path.is_file raises for an overlong name.
+    if is_checkpoint(path):
         if revision is not None:
             raise InputError(f"revision= chooses a version on the hub, and {path} is a folder")
         folder: Path | None = path

@@ -21,7 +21,9 @@ class _Commands(click.Group):
                 return super().invoke(ctx)
         except ZooError as error:
             raise click.ClickException(str(error)) from error
-        except (MemoryError, torch.OutOfMemoryError) as error:
+        except (MemoryError, RuntimeError) as error:
+            if not isinstance(error, (MemoryError, torch.OutOfMemoryError)) and "allocate memory" not in str(error):
+                raise
             raise click.ClickException(
                 "out of memory; use a smaller model, a shorter prompt or --max-pixels"
             ) from error

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -38,7 +39,11 @@ def chat(name: str | None, **flags: Any) -> None:
             elif command == "/image":
                 if model.config.vision is None:
                     raise InputError("this model reads only text")
+                if not argument:
+                    raise InputError("/image needs a path or URL")
                 pictures.append({"type": "image", "image": read_image(argument.strip().strip("'\""))})
+            elif re.fullmatch("/[a-z]+", line):
+                raise InputError(f"there is no command {line}. {_HELP}")
             else:
                 turn, pictures = {"role": "user", "content": [*pictures, line]}, []
                 messages += [turn, show(model.stream([*messages, turn], **settings.options)).message]

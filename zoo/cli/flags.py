@@ -38,6 +38,7 @@ _FLAGS = [
     click.option("--stop", multiple=True, help="End the answer before this text. Repeatable."),
     click.option("--ignore-eos", is_flag=True, help="Go on past the end of the turn."),
     click.option("--max-pixels", type=int, help="Scale images down to this many pixels; 1024 make a token."),
+    click.option("--vision/--no-vision", default=True, help="Load the vision tower."),
     device_flag,
     dtype_flag,
     kernels_flag,
@@ -62,6 +63,7 @@ class Settings:
     device: str | None
     dtype: str | None
     kernels: str
+    vision: bool
     cache_memory: str | None
     cache_dtype: str | None
     revision: str | None
@@ -80,6 +82,8 @@ class Settings:
     def load(self, name: str | None, *, needs_vision: bool = False) -> Model:
         """The named model. Only when none is named can another stand in."""
         if needs_vision:
+            if not self.vision:
+                raise InputError("--image needs the tower, which --no-vision leaves out")
             if name is None:
                 raise InputError("--image needs a vision model; name one first, such as Qwen3-VL-2B")
             locate(name, self.revision, _require_vision)
@@ -93,7 +97,8 @@ class Settings:
 
     def _load(self, name: str) -> Model:
         return load(
-            name, device=self.device, dtype=self.dtype, kernels=self.kernels, max_pixels=self.max_pixels,
+            name, device=self.device, dtype=self.dtype, kernels=self.kernels, vision=self.vision,
+            max_pixels=self.max_pixels,
             cache_memory=self.cache_memory, cache_dtype=self.cache_dtype, revision=self.revision,
         )  # fmt: skip
 

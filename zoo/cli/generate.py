@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from zoo.checkpoint.locate import find_local, is_checkpoint
 from zoo.checkpoint.names import hub_id_of
 from zoo.cli.console import show
 from zoo.cli.flags import DEFAULT_MODEL, Settings, generation_flags
@@ -21,7 +22,7 @@ def generate(words: tuple[str, ...], images: tuple[str, ...], **flags: Any) -> N
     """Answer one prompt. A PROMPT of - is read from standard input."""
     if len(words) > 2:
         raise click.UsageError("Expected a model and a prompt, and got more; put the prompt in quotes.")
-    if not words or (len(words) == 1 and hub_id_of(words[0])):
+    if not words or (len(words) == 1 and (hub_id_of(words[0]) or find_local(words[0]) or is_checkpoint(words[0]))):
         raise click.UsageError("Give a prompt, or - to read it from standard input.")
     settings, prompt = Settings.of(flags), _read_input() if words[-1] == "-" else words[-1]
     if not (prompt if flags["raw"] else prompt.strip()) and not images:

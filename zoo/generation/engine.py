@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.errors import NumericalError
+from zoo.errors import InputError, NumericalError
 from zoo.generation.options import Defaults, Sampling
 from zoo.generation.reply import Piece
 from zoo.generation.sampler import NOT_FINITE, Sampler
@@ -73,6 +73,8 @@ class Engine:
     def run(self, prompts: Sequence[Prepared], settings: Sampling) -> Iterator[tuple[int, Piece]]:
         """Each piece with its prompt's index. Bad requests raise now; the work is done as the pieces are taken."""
         self.network.require_head()
+        if self.network.device.type == "meta":
+            raise InputError("a model on the meta device has no weights to generate with")
         pool = self.pool
         for prompt in prompts:
             pool.require_room(len(prompt.ids))
@@ -80,7 +82,8 @@ class Engine:
 
     def _request(self, index: int, prompt: Prepared, settings: Sampling) -> Request:
         config, vocabulary = self.network.config, self.reader.vocabulary
-        limit = min(settings.max_tokens, config.context_length - len(prompt.ids) + 1)  # The last token is never read.
+        room = int(min(config.context_length, self.pool.most_tokens))
+        limit = min(settings.max_tokens, room - len(prompt.ids) + 1)  # The last token is never read.
         eos_ids = {*config.eos_token_ids, *self.defaults.eos_ids, *self.reader.eos_ids}
         size = min(config.vocab_size, vocabulary.size) if vocabulary else config.vocab_size
         return Request(
@@ -148,6 +151,7 @@ class Engine:
                 torch.tensor(ids, device=device),
                 Batch(Segments.of(counts, device=device), positions, stored, visual),
                 torch.tensor(list(last_rows.values()), dtype=torch.int64, device=device),
+                torch.tensor([request.sampler.roll() for request in last_rows], dtype=torch.float64, device=device),
                 [request.sampler for request in last_rows],
             ).tolist()
         if NOT_FINITE in chosen:
@@ -158,16 +162,20 @@ class Engine:
             )
             raise NumericalError(f"the model's logits are NaN or infinite; {cure}")
         for request, count, placement in zip(requests, counts, placements, strict=True):
-            request.history.advance(count, placement.after)
+            pool.advance(request.history, count, placement.after)
             if request.unread:
                 _logger.info(f"read {request.history.length:,} of {len(request.prompt):,} prompt tokens")
         return list(zip(last_rows, chosen, strict=True))
 
 
-def next_tokens(network: Network, ids: Tensor, batch: Batch, rows: Tensor, samplers: Sequence[Sampler]) -> Tensor:
+def next_tokens(
+    network: Network, ids: Tensor, batch: Batch, rows: Tensor, rolls: Tensor, samplers: Sequence[Sampler]
+) -> Tensor:
     """The device's part of a step, which never waits for it: a token for each of `rows` of the batch."""
     hidden = network(ids, batch)
     if not samplers:
         return rows
     logits = network.logits(hidden.index_select(0, rows))
-    return torch.cat([sampler.choose(row) for sampler, row in zip(samplers, logits.unbind(), strict=True)])
+    return torch.cat(
+        [sampler.choose(*row) for sampler, *row in zip(samplers, logits.unbind(), rolls.unbind(), strict=True)]
+    )

@@ -29,8 +29,12 @@ class Sampler:
         if settings.presence_penalty:
             self._generated = torch.zeros(size, dtype=torch.bool, device=device)
 
-    def choose(self, logits: Tensor) -> Tensor:
-        """Logits [vocabulary] to a token [1], or to NOT_FINITE."""
+    def roll(self) -> float:
+        """The random number for the next token. It is an input of the step, so that a captured step could take it."""
+        return max(self._random.random(), math.ulp(1.0))
+
+    def choose(self, logits: Tensor, roll: Tensor) -> Tensor:
+        """Logits [vocabulary] and a `roll` to a token [1], or to NOT_FINITE."""
         scores = logits.narrow(0, 0, self._size).float()
         finite = scores.amax().isfinite()  # The maximum is NaN if any logit is. Some may be -inf.
         if self._seen is not None:
@@ -38,13 +42,13 @@ class Sampler:
             scores = torch.where(self._seen, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
         if self._generated is not None:
             scores = scores - self._settings.presence_penalty * self._generated
-        token = self._draw(scores) if self._settings.temperature else scores.argmax(0, keepdim=True)
+        token = self._draw(scores, roll) if self._settings.temperature else scores.argmax(0, keepdim=True)
         for marks in (self._seen, self._generated):
             if marks is not None:
                 marks.index_fill_(0, token, True)
         return torch.where(finite, token, NOT_FINITE)
 
-    def _draw(self, scores: Tensor) -> Tensor:
+    def _draw(self, scores: Tensor, roll: Tensor) -> Tensor:
         settings, ids = self._settings, None
         if 0 < settings.top_k < self._size:
             scores, ids = scores.topk(settings.top_k)
@@ -56,6 +60,5 @@ class Sampler:
         if settings.min_p:
             weights = weights * (weights >= settings.min_p)
         running = weights.cumsum(0, dtype=torch.float64)
-        target = running.amax() * max(self._random.random(), math.ulp(1.0))
-        index = (running < target).sum(0, keepdim=True)
+        index = (running < running.amax() * roll).sum(0, keepdim=True)
         return index if ids is None else ids.gather(0, index)

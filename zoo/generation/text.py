@@ -1,6 +1,5 @@
 """Tokens to text as they arrive. Nothing is released that a later token could take back."""
 
-import re
 from collections.abc import Sequence
 
 from zoo.inputs.template import END_THINK, THINK
@@ -28,10 +27,10 @@ class Detokenizer:
 
 
 def opens_thinking(prompt: Sequence[int], vocabulary: Vocabulary) -> bool:
-    """Whether the prompt ends inside a thinking block. One that a user merely mentions lies in an earlier turn."""
+    """Whether the prompt ends inside a thinking block: one that it has just opened, or that begins its last turn."""
     start = next((i for i in reversed(range(len(prompt))) if prompt[i] in vocabulary.control_ids), 0)
     turn = vocabulary.decode(prompt[start:], skip_special_tokens=True)
-    return re.search(f"^{THINK}", turn.rpartition(END_THINK)[2], re.MULTILINE) is not None
+    return turn.rstrip().endswith(THINK) or (turn.startswith(f"assistant\n{THINK}") and END_THINK not in turn)
 
 
 def _certain(text: str, markers: Sequence[str]) -> int:

@@ -3,9 +3,9 @@
 import base64
 import binascii
 import contextlib
-import http.client
 import io
 import os
+import struct
 import urllib.parse
 import urllib.request
 import warnings
@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from zoo.errors import InputError
 from zoo.sizes import format_size
@@ -27,6 +27,8 @@ MAX_DOWNLOAD = 100_000_000
 _TIMEOUT = 30
 # Pillow's other formats include ones that start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000", "ICO", "HEIF")
+_TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
+_UPRIGHT = {orientation: Image.Transpose[name] for orientation, name in enumerate(_TURNS, start=2)}
 
 
 def describe(source: ImageSource) -> str:
@@ -51,13 +53,13 @@ def read_image(source: ImageSource) -> Image.Image:
 def _explained(source: ImageSource) -> Iterator[None]:
     try:
         yield
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
         raise InputError(f"{describe(source)} has over {MAX_SOURCE_PIXELS:,} pixels; scale it down") from error
     except Image.UnidentifiedImageError as error:
         raise InputError(f"{describe(source)} is not a picture that zoo reads; use JPEG, PNG or WebP") from error
-    except (OSError, ValueError, SyntaxError, EOFError, http.client.HTTPException) as error:
+    except Exception as error:  # Decoders raise all kinds for a damaged file.
         raise InputError(f"cannot read {describe(source)}: {getattr(error, 'strerror', None) or error}") from error
 
 
@@ -109,16 +111,28 @@ def _from_array(source: "np.ndarray[Any, Any] | torch.Tensor") -> Image.Image:
     return Image.fromarray((array if top == 255 else np.rint(array * (255 / top))).astype(np.uint8))
 
 
+def _orientation(image: Image.Image) -> int:
+    """Read alone, because Pillow's `exif_transpose` rewrites every tag and fails if any is damaged."""
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, TypeError, ValueError, struct.error):
+        return 1
+
+
 def _as_seen(image: Image.Image) -> Image.Image:
     if image.width * image.height > MAX_SOURCE_PIXELS:
         raise Image.DecompressionBombError
     if not image.width or not image.height:
         raise InputError("the image has no pixels")
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    if (turn := _UPRIGHT.get(_orientation(image))) is not None:
+        image = image.transpose(turn)
     if image.mode.startswith("I;16"):  # Pillow would clip these, not scale them.
         image = _from_array(np.asarray(image).astype(np.uint16))
     elif image.mode in ("I", "F"):
         image = _from_array(np.asarray(image))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    image = image.convert("RGB")
+    image.info.clear()  # Or reading the result again would turn it again.
+    return image

@@ -45,7 +45,9 @@ def normalise(messages: Sequence[Message]) -> tuple[list[dict[str, Any]], list[I
         if "reasoning_content" not in new and isinstance(new.get("reasoning"), str):
             new["reasoning_content"] = new["reasoning"]
         if calls := new.pop("tool_calls", None):
-            new["tool_calls"] = [_tool_call(call, where) for call in calls]
+            new["tool_calls"] = [
+                _tool_call(call, where) for call in (calls if isinstance(calls, Sequence) else [calls])
+            ]
         plain.append(new)
     if not images and not any(message["content"].strip() or "tool_calls" in message for message in plain):
         raise InputError("the prompt is empty; give some text or an image")

@@ -172,7 +172,7 @@ class PromptReader:
         for token in items:
             if isinstance(token, bool) or not isinstance(token, numbers.Integral):
                 raise InputError(
-                    f"expected one list of token ids and found {token!r:.60}; generate_batch takes several prompts"
+                    f"expected one list of token ids and found {token!r:.60}; for several prompts, use generate_batch"
                 )
             if not 0 <= int(token) < self._config.vocab_size:
                 raise InputError(f"token id {token} is out of range: ids run from 0 to {self._config.vocab_size - 1}")
@@ -185,7 +185,7 @@ class PromptReader:
 
     def require_patcher(self) -> Patcher:
         if self._patcher is None:
-            raise InputError("this model reads only text; for images use a vision model such as Qwen3-VL-2B")
+            raise InputError("this model reads only text; for images load one with a vision tower, such as Qwen3-VL-2B")
         return self._patcher
 
 

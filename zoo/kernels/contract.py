@@ -34,6 +34,8 @@ def expect_packed(name: str, x: Tensor, segments: Segments, *shape: int | None) 
     expect(name, x, segments.tokens, *shape)
     expect("segments.starts", segments.starts, len(segments) + 1, dtype=torch.int32)
     expect("segments.parents", segments.parents, None, dtype=torch.int32)
+    if not (segments.starts.is_contiguous() and segments.parents.is_contiguous()):
+        raise KernelError("the tensors of segments must be contiguous; make them with Segments.of")
 
 
 def expect_states(states: States | None, snapshots: Tensor | None, segments: Segments, *shape: int) -> None:
@@ -45,6 +47,18 @@ def expect_states(states: States | None, snapshots: Tensor | None, segments: Seg
         expect("states.write", states.write, len(segments), dtype=torch.int32)
     if not all(x is None or x.is_contiguous() for x in (snapshots, *state_tensors(states))):
         raise KernelError("states and snapshots must be contiguous")
+
+
+def expect_slots(name: str, slots: Tensor, count: int) -> None:
+    """For the CPU kernels, which can look at indices without waiting for a device. Negative ones mean no slot."""
+    if max(slots.tolist(), default=-1) >= count:
+        raise KernelError(f"{name} must be below {count}")
+
+
+def expect_state_slots(states: States | None) -> None:
+    if states is not None:
+        expect_slots("states.read", states.read, states.initial.shape[0])
+        expect_slots("states.write", states.write, states.final.shape[0])
 
 
 def expect_no_gradient(op: str, tensors: Iterable[Tensor]) -> None:

@@ -1,6 +1,7 @@
 """How tokens lie in a packed tensor, and how stored keys, states and experts lie in memory."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -26,6 +27,7 @@ class Segments:
         cls, lengths: Sequence[int], parents: Sequence[int | None] | None = None, device: torch.device | str = "cpu"
     ) -> Self:
         """Segments of these lengths. `parents[s]` is the segment that `s` continues; a parent has no parent."""
+        lengths = [operator.index(length) for length in lengths]
         if not lengths or min(lengths) < 1:
             raise InputError(f"there must be a segment, and each needs a token; the lengths are {list(lengths)}")
         parents = [None] * len(lengths) if parents is None else parents
@@ -56,7 +58,7 @@ class Pages:
 
 @dataclass(frozen=True)
 class PageTable:
-    """Where each segment's keys and values are stored. The kernels trust its entries, which live on the device."""
+    """Where each segment's keys and values are stored. On a GPU its entries are not checked."""
 
     pages: Tensor  # int32 [S, most pages]: each segment's pages in order; surplus entries are never read
     lengths: Tensor  # int32 [S]: its stored tokens, the last of which are the segment's own
@@ -64,7 +66,7 @@ class PageTable:
 
 @dataclass(frozen=True)
 class States:
-    """Where each segment of a scan finds its first state and leaves its last. The kernels trust the indices.
+    """Where each segment of a scan finds its first state and leaves its last. On a GPU the indices are not checked.
 
     `initial` and `final` may be one tensor, but no slot may be both read and written.
     """

@@ -87,6 +87,9 @@ class Op(Generic[P, R]):
         if function is None:  # Imported only now: numba and Triton each cost time and memory.
             module = importlib.import_module(f"zoo.kernels.ops.{self.name}.{_FILES[resolve_backend(backend, device)]}")
             function = self._found[backend, device] = getattr(module, self.name)
+        if device.type != "meta" and torch.is_autocast_enabled(device.type):  # An op's dtypes are part of its contract.
+            with torch.autocast(device.type, enabled=False):
+                return function(*args, **kwargs)
         return function(*args, **kwargs)
 
 

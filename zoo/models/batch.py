@@ -1,6 +1,6 @@
 """The one description of a packed forward pass: prefill, decode and a shared prefix differ only in this."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -8,17 +8,18 @@ import torch
 from torch import Tensor
 
 from zoo.errors import InputError
-from zoo.kernels import Pages, PageTable, Segments
+from zoo.kernels import Pages, PageTable, Segments, States
 from zoo.models.layers.rope import Rope
 
 
 @dataclass(frozen=True)
 class Stored:
-    """Where the sequences of a batch keep their keys and values."""
+    """Where the sequences of a batch keep what they have read, by block."""
 
-    layers: Sequence[Pages]
+    pages: Mapping[int, Pages]
     table: PageTable
     slots: Tensor  # int32 [T]: where each new token goes
+    states: Mapping[int, tuple[States, States]]  # of the convolution and of the delta rule
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,10 @@ class Batch:
     ) -> Self:
         """Sequences of these lengths. One with a parent (an index into `lengths`) continues that sequence."""
         segments = Segments.of(lengths, parents, device)
-        firsts = [0 if parent is None else lengths[parent] for parent in parents or [None] * len(lengths)]
+        firsts = [
+            0 if parent is None else int(lengths[parent])
+            for parent in ([None] * len(lengths) if parents is None else parents)
+        ]
         steps = [first + i for first, length in zip(firsts, lengths, strict=True) for i in range(length)]
         return cls(segments, torch.tensor(steps, device=device).expand(3, -1))
 

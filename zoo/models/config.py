@@ -3,9 +3,9 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 
@@ -53,6 +53,34 @@ class VisionConfig:
         return self.in_channels * self.temporal_patch_size * self.patch_size**2
 
 
+ExpertLayout = Literal["separate", "fused", "transposed"]
+
+
+@dataclass(frozen=True)
+class MoeConfig:
+    num_experts: int
+    num_experts_per_tok: int
+    moe_intermediate_size: int
+    shared_expert_intermediate_size: int  # 0 for no shared expert
+    norm_topk_prob: bool
+    layers: frozenset[int]  # the blocks that have experts; the others are dense
+    layout: ExpertLayout  # how the experts are stored: see layers/experts.py
+
+
+@dataclass(frozen=True)
+class DeltaConfig:
+    num_key_heads: int
+    num_value_heads: int
+    key_head_dim: int
+    value_head_dim: int
+    conv_kernel_dim: int
+    layers: frozenset[int]  # the blocks that use the delta rule; the others attend
+
+    @property
+    def conv_channels(self) -> int:
+        return 2 * self.num_key_heads * self.key_head_dim + self.num_value_heads * self.value_head_dim
+
+
 @dataclass(frozen=True)
 class Config:
     """A model's sizes, under the names of config.json. A vision model's text sizes are here too, not nested."""
@@ -60,7 +88,7 @@ class Config:
     model_type: str
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
+    intermediate_size: int  # 0 if every block has experts
     num_hidden_layers: int
     num_attention_heads: int
     num_key_value_heads: int
@@ -75,6 +103,8 @@ class Config:
     dtype: torch.dtype | None
     rope: RopeConfig
     vision: VisionConfig | None
+    moe: MoeConfig | None
+    delta: DeltaConfig | None
 
     @property
     def context_length(self) -> int:
@@ -102,14 +132,15 @@ class Config:
             text.refuse("num_key_value_heads", f"a divisor of the {heads} attention heads")
         head_dim = text.integer("head_dim", defaults.head_dim or hidden_size // heads)
         length = text.integer("max_position_embeddings")
-        vocab_size = text.integer("vocab_size")
+        vocab_size, depth = text.integer("vocab_size"), text.integer("num_hidden_layers")
+        moe = _read_moe(text, defaults, depth)
         dtypes = [level.text(key) for level in (top, text) for key in ("dtype", "torch_dtype") if key in level]
         return cls(
             model_type=model_type,
             vocab_size=vocab_size,
             hidden_size=hidden_size,
-            intermediate_size=text.integer("intermediate_size"),
-            num_hidden_layers=text.integer("num_hidden_layers"),
+            intermediate_size=0 if moe and len(moe.layers) == depth else text.integer("intermediate_size"),
+            num_hidden_layers=depth,
             num_attention_heads=heads,
             num_key_value_heads=kv_heads,
             head_dim=head_dim,
@@ -123,6 +154,8 @@ class Config:
             dtype=DTYPES.get(dtypes[0]) if dtypes else None,
             rope=_read_rope(text, defaults, head_dim, length),
             vision=_read_vision(top, hidden_size, vocab_size) if defaults.vision else None,
+            moe=moe,
+            delta=_read_delta(text, depth) if defaults.hybrid else None,
         )
 
 
@@ -134,12 +167,22 @@ class _Defaults:
     rope_theta: float
     mrope_section: tuple[int, ...] = ()
     vision: bool = False
+    rotary_share: float = 1.0
+    hybrid: bool = False
+    experts: ExpertLayout | None = None  # as the family publishes them
 
 
+_QWEN3_5 = _Defaults(256, 10_000, (11, 11, 10), rotary_share=0.25, hybrid=True)
 _DEFAULTS = {
     "llama": _Defaults(None, 10_000),
     "qwen3": _Defaults(128, 10_000),
+    "qwen3_moe": _Defaults(None, 10_000, experts="separate"),
     "qwen3_vl": _Defaults(128, 500_000, (24, 20, 20), vision=True),
+    "qwen3_vl_moe": _Defaults(None, 500_000, (24, 20, 20), vision=True, experts="transposed"),
+    "qwen3_5": replace(_QWEN3_5, vision=True),
+    "qwen3_5_moe": replace(_QWEN3_5, vision=True, experts="fused"),
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": replace(_QWEN3_5, experts="fused"),
 }
 
 
@@ -167,7 +210,9 @@ def _read_rope(text: Fields, defaults: _Defaults, head_dim: int, length: int) ->
         raise UnsupportedError(f'{text.where} asks for rope type "{kind}"; zoo implements "default" and "yarn"')
     if not rope.flag("mrope_interleaved", True):
         raise UnsupportedError(f"{text.where} asks for M-RoPE that is not interleaved, which no Qwen3 model uses")
-    width = int(head_dim * rope.number("partial_rotary_factor", text.number("partial_rotary_factor", 1.0)))
+    width = int(
+        head_dim * rope.number("partial_rotary_factor", text.number("partial_rotary_factor", defaults.rotary_share))
+    )
     if width % 2 or not 0 < width <= head_dim:
         raise CheckpointError(f"{text.where} turns {width} of {head_dim} channels; it must be an even share of them")
     sections = rope.integers("mrope_section", defaults.mrope_section)
@@ -193,6 +238,50 @@ def _read_yarn(rope: Fields, length: int) -> Yarn:
         beta_slow=rope.number("beta_slow", 1),
         truncate=rope.flag("truncate", True),
     )
+
+
+def _read_moe(text: Fields, defaults: _Defaults, depth: int) -> MoeConfig | None:
+    if defaults.experts is None:
+        return None
+    count, top_k = (
+        text.integer("num_local_experts" if "num_local_experts" in text else "num_experts"),
+        text.integer("num_experts_per_tok"),
+    )
+    if top_k > count:
+        text.refuse("num_experts_per_tok", f"at most the {count} experts")
+    step, dense = (
+        (1, ()) if defaults.hybrid else (text.integer("decoder_sparse_step", 1), text.integers("mlp_only_layers"))
+    )
+    return MoeConfig(
+        num_experts=count,
+        num_experts_per_tok=top_k,
+        moe_intermediate_size=text.integer("moe_intermediate_size"),
+        shared_expert_intermediate_size=text.integer("shared_expert_intermediate_size") if defaults.hybrid else 0,
+        norm_topk_prob=defaults.hybrid or defaults.vision or text.flag("norm_topk_prob", False),  # Only Qwen3-MoE asks.
+        layers=frozenset(range(step - 1, depth, step)) - frozenset(dense),
+        layout=defaults.experts,
+    )
+
+
+def _read_delta(text: Fields, depth: int) -> DeltaConfig:
+    linear, full = "linear_attention", "full_attention"
+    interval = text.integer("full_attention_interval", 4)
+    kinds = text.values.get("layer_types") or [linear if (index + 1) % interval else full for index in range(depth)]
+    if not isinstance(kinds, (list, tuple)) or len(kinds) != depth or any(kind not in (linear, full) for kind in kinds):
+        text.refuse("layer_types", f'"{linear}" or "{full}" for each of the {depth} layers')
+    if not text.flag("attn_output_gate", True):
+        raise UnsupportedError(f"{text.where} turns off the gate on attention, which every Qwen3.5 model has")
+    delta = DeltaConfig(
+        num_key_heads=text.integer("linear_num_key_heads"),
+        num_value_heads=text.integer("linear_num_value_heads"),
+        key_head_dim=text.integer("linear_key_head_dim"),
+        value_head_dim=text.integer("linear_value_head_dim"),
+        conv_kernel_dim=text.integer("linear_conv_kernel_dim", least=2),
+        layers=frozenset(index for index, kind in enumerate(kinds) if kind == linear),
+    )
+    if delta.num_value_heads % delta.num_key_heads:
+        text.refuse("linear_num_key_heads", f"a divisor of the {delta.num_value_heads} value heads")
+    return delta
 
 
 def _read_vision(top: Fields, text_width: int, vocab_size: int) -> VisionConfig:

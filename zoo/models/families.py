@@ -3,6 +3,12 @@
 from zoo.models.layers.decoder import Network
 from zoo.models.llama import Llama
 from zoo.models.qwen3 import Qwen3
+from zoo.models.qwen3_5 import Qwen3_5
 from zoo.models.qwen3_vl import Qwen3VL
 
-FAMILIES: dict[str, type[Network]] = {"llama": Llama, "qwen3": Qwen3, "qwen3_vl": Qwen3VL}
+FAMILIES: dict[str, type[Network]] = {
+    "llama": Llama,
+    **dict.fromkeys(["qwen3", "qwen3_moe"], Qwen3),
+    **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe"], Qwen3VL),
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"], Qwen3_5),
+}

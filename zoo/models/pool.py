@@ -1,4 +1,8 @@
-"""The pages that hold keys and values, counted so that sequences can share them."""
+"""What sequences have read: pages of keys and values for attention, and one slot of state for the delta rule.
+
+A fork shares both. A shared page is copied before it is written. A state is never written in place: a pass reads one
+slot and writes another, which replaces the first only if the pass succeeds.
+"""
 
 import math
 import threading
@@ -6,15 +10,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from zoo.errors import CacheFullError
-from zoo.kernels import Pages, PageTable
+from zoo.kernels import Pages, PageTable, States
 from zoo.models.batch import Stored
 from zoo.models.config import Config
 from zoo.models.positions import Cursor
+from zoo.models.store import Store
 from zoo.sizes import format_size
 
 PAGE_SIZE = 16
+_STATE_SHARE = 0.25  # Of a hybrid's cache_memory. Fixed, because a store that has grown never gives memory back.
+_CURE = "raise it, use a 16-bit cache_dtype, or drop caches and streams that are no longer needed"
 
 
 @dataclass
@@ -24,101 +32,131 @@ class History:
     pages: list[int] = field(default_factory=list)
     length: int = 0
     cursor: Cursor = field(default_factory=Cursor)
-
-    def advance(self, count: int, cursor: Cursor) -> None:
-        """Called once a pass has succeeded, so a pass that fails leaves the sequence as it was."""
-        self.length += count
-        self.cursor = cursor
+    state: int | None = None
+    next_state: int | None = None  # the slot that a pass is writing
 
 
 class Pool:
-    """Grows with use, up to `limit` bytes. Hold `lock` from `reserve` until the pass ends: growth moves the pages."""
+    """Grows with use, up to `limit` bytes. Hold `lock` from `reserve` until the pass ends: growth moves the memory."""
 
     def __init__(self, config: Config, device: torch.device, dtype: torch.dtype, limit: int | None) -> None:
         self.device, self.dtype = device, dtype
         self.lock = threading.RLock()
-        empty = torch.empty(0, config.num_key_value_heads, PAGE_SIZE, config.head_dim, device=device, dtype=dtype)
-        self._layers = [Pages(empty, empty)] * config.num_hidden_layers
-        self._page_bytes = 2 * len(self._layers) * empty.shape[1:].numel() * dtype.itemsize
-        self._most_pages = math.inf if limit is None else limit // self._page_bytes
-        self._users: list[int] = []
-        self._free: list[int] = []
+        delta = config.delta
+        self._scanning = sorted(delta.layers) if delta else []
+        self._attending = [index for index in range(config.num_hidden_layers) if index not in self._scanning]
+        page = (config.num_key_value_heads, PAGE_SIZE, config.head_dim)
+        self.pages = Store([page, page] * len(self._attending), device, dtype)
+        shapes: list[tuple[int, ...]] = []
+        if delta:
+            shapes += [(delta.conv_kernel_dim - 1, delta.conv_channels)]
+            shapes += [(delta.num_value_heads, delta.key_head_dim, delta.value_head_dim)]
+        self.states = Store(shapes * len(self._scanning), device, torch.float32)
+
+        if limit is not None and self._scanning:
+            share = limit * _STATE_SHARE if self._attending else limit
+            self.states.most = min(limit // self.states.row_bytes, max(2, int(share // self.states.row_bytes)))
+            limit -= int(self.states.most) * self.states.row_bytes
+        if limit is not None and self._attending:
+            self.pages.most = limit // self.pages.row_bytes
 
     @property
-    def pages_in_use(self) -> int:
-        return len(self._users) - len(self._free)
+    def most_tokens(self) -> float:
+        return self.pages.most * PAGE_SIZE
 
     def fits(self, lengths: Sequence[int]) -> bool:
-        """Whether sequences of these lengths could be held together, were the pool otherwise empty."""
-        return sum(math.ceil(length / PAGE_SIZE) for length in lengths) <= self._most_pages
+        """Whether sequences of these lengths could run together, were the pool otherwise empty."""
+        return sum(map(_pages_for, lengths)) <= self.pages.most and 2 * len(lengths) <= self.states.most
 
     def require_room(self, tokens: int) -> None:
-        if not self.fits([tokens]):
-            size = format_size(math.ceil(tokens / PAGE_SIZE) * self._page_bytes)
-            raise CacheFullError(
-                f"keys and values for {tokens:,} tokens need {size}, which is over cache_memory; "
-                "raise it, use a 16-bit cache_dtype, or drop caches and streams that are no longer needed"
-            )
+        self._require_states(2)
+        self._require_pages(_pages_for(tokens))
 
     def reserve(self, histories: Sequence[History], counts: Sequence[int]) -> Stored:
         """Make room for `counts` more tokens in each history, and describe where everything is."""
         slots, lengths = [], []
         for history, count in zip(histories, counts, strict=True):
-            pages, length = history.pages, history.length + count
-            last = history.length // PAGE_SIZE
-            if history.length % PAGE_SIZE and self._users[pages[last]] > 1:
+            if self._scanning and history.next_state is None:
+                self._require_states(self.states.in_use + 1)
+                (history.next_state,) = self.states.take(1)
+            pages, length, last = history.pages, history.length + count, history.length // PAGE_SIZE
+            if history.length % PAGE_SIZE and self.pages.is_shared(pages[last]):
                 pages[last] = self._private_copy(pages[last])
-            pages += self._take(math.ceil(length / PAGE_SIZE) - len(pages))
+            pages += self._take_pages(_pages_for(length) - len(pages))
             slots += [pages[i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE for i in range(history.length, length)]
             lengths.append(length)
+
         widest = max(len(history.pages) for history in histories)
         rows = [history.pages + [0] * (widest - len(history.pages)) for history in histories]
-        table, lengths_, slots_ = (
-            torch.tensor(x, dtype=torch.int32, device=self.device) for x in (rows, lengths, slots)
-        )
-        return Stored(self._layers, PageTable(table, lengths_), slots_)
+        memory = iter(self.pages.tensors)
+        layers = {index: Pages(next(memory), next(memory)) for index in self._attending}
+        table = PageTable(self._indices(rows), self._indices(lengths))
+        return Stored(layers, table, self._indices(slots), self._states(histories))
+
+    def advance(self, history: History, count: int, cursor: Cursor) -> None:
+        """Called once a pass has succeeded, so a pass that fails leaves the sequence as it was."""
+        with self.lock:
+            self.states.leave(_present(history.state))
+            history.state, history.next_state = history.next_state, None
+            history.length += count
+            history.cursor = cursor
 
     def fork(self, history: History) -> History:
         with self.lock:
-            pages = history.pages[: math.ceil(history.length / PAGE_SIZE)]
-            for page in pages:
-                self._users[page] += 1
-            return History(pages, history.length, history.cursor)
+            twin = History(history.pages[: _pages_for(history.length)], history.length, history.cursor, history.state)
+            self.pages.share(twin.pages)
+            self.states.share(_present(twin.state))
+            return twin
 
     def release(self, histories: Sequence[History]) -> None:
         with self.lock:
             for history in histories:
-                while history.pages:
-                    self._leave(history.pages.pop())
+                self.pages.leave(reversed(history.pages))
+                self.states.leave(_present(history.state, history.next_state))
+                history.pages, history.state, history.next_state = [], None, None
 
-    def _leave(self, page: int) -> None:
-        self._users[page] -= 1
-        if not self._users[page]:
-            self._free.append(page)
+    def _indices(self, values: Sequence[object]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def _states(self, histories: Sequence[History]) -> dict[int, tuple[States, States]]:
+        if not self._scanning:
+            return {}
+        read = self._indices([-1 if history.state is None else history.state for history in histories])
+        write = self._indices([history.next_state for history in histories])
+        each = (States(tensor, tensor, read, write) for tensor in self.states.tensors)
+        return {index: (next(each), next(each)) for index in self._scanning}
 
     def _private_copy(self, shared: int) -> int:
-        (page,) = self._take(1)
-        for layer in self._layers:
-            layer.keys[page], layer.values[page] = layer.keys[shared], layer.values[shared]
-        self._leave(shared)
+        (page,) = self._take_pages(1)
+        for tensor in self.pages.tensors:
+            tensor[page] = tensor[shared]
+        self.pages.leave([shared])
         return page
 
-    def _take(self, count: int) -> list[int]:
-        if count > len(self._free):
-            self._grow(self.pages_in_use + count)
-        pages = [self._free.pop() for _ in range(count)]
-        for page in pages:
-            self._users[page] = 1
-        return pages
+    def _take_pages(self, count: int) -> list[int]:
+        self._require_pages(self.pages.in_use + count)
+        return self.pages.take(count)
 
-    @torch.inference_mode(False)  # Or a pool that grew under inference mode could not be written outside it.
-    def _grow(self, needed: int) -> None:
-        self.require_room(needed * PAGE_SIZE)
-        old = len(self._users)
-        size = int(min(self._most_pages, max(needed, 2 * old)))
-        for index, layer in enumerate(self._layers):  # A layer at a time, so both sizes are never held in full.
-            keys, values = (layer.keys.new_empty(size, *layer.keys.shape[1:]) for _ in range(2))
-            keys[:old], values[:old] = layer.keys[:old], layer.values[:old]
-            self._layers[index] = Pages(keys, values)
-        self._users += [0] * (size - old)
-        self._free[:0] = reversed(range(old, size))
+    def _require_pages(self, count: int) -> None:
+        if count > self.pages.most:
+            size = format_size(count * self.pages.row_bytes)
+            raise CacheFullError(
+                f"keys and values for {count * PAGE_SIZE:,} tokens need {size}, "
+                f"more than cache_memory leaves them; {_CURE}"
+            )
+
+    def _require_states(self, count: int) -> None:
+        if count > self.states.most:
+            size = format_size(count * self.states.row_bytes)
+            raise CacheFullError(
+                f"{count} recurrent states (two for each running sequence) need {size}, "
+                f"and states get a quarter of cache_memory; {_CURE}"
+            )
+
+
+def _pages_for(tokens: int) -> int:
+    return math.ceil(tokens / PAGE_SIZE)
+
+
+def _present(*slots: int | None) -> list[int]:
+    return [slot for slot in slots if slot is not None]

@@ -1,5 +1,6 @@
 """Qwen3: a pre-norm decoder with grouped-query attention, a norm on each query and key head, and SwiGLU.
 
+Qwen3-MoE is the same with experts for its feed-forward block (`layers/feed_forward.py`).
 Activations are packed, [T, H]; `Batch` says which tokens belong together and where their cache is.
 """
 
@@ -10,11 +11,12 @@ from zoo.models.batch import Batch
 from zoo.models.config import Config
 from zoo.models.layers.attend import attend
 from zoo.models.layers.decoder import Decoder, Network
+from zoo.models.layers.feed_forward import feed_forward
 from zoo.models.layers.rope import Rope
-from zoo.models.layers.weights import Branch, Linear, RMSNorm, project, project_swiglu
+from zoo.models.layers.weights import Linear, RMSNorm, add, project
 
 
-class Attention(Branch):
+class Attention(nn.Module):
     def __init__(self, config: Config, kernels: Kernels, rope: Rope, index: int, qk_norm: bool) -> None:
         super().__init__()
         self.kernels, self.rope, self.index, self.head_dim = kernels, rope, index, config.head_dim
@@ -33,19 +35,7 @@ class Attention(Branch):
         q, k, v = (part.view(x.shape[0], -1, self.head_dim) for part in projected)
         norms = (self.q_norm, self.k_norm) if self.qk_norm else None
         mixed = attend(q, k, v, norms, self.rope, batch, self.index, self.kernels)
-        return self.o_proj(mixed.flatten(1), residual=residual)
-
-
-class MLP(Branch):
-    def __init__(self, config: Config, kernels: Kernels) -> None:
-        super().__init__()
-        self.kernels = kernels
-        self.gate_proj = Linear(config.hidden_size, config.intermediate_size, kernels, config.mlp_bias)
-        self.up_proj = Linear(config.hidden_size, config.intermediate_size, kernels, config.mlp_bias)
-        self.down_proj = Linear(config.intermediate_size, config.hidden_size, kernels, config.mlp_bias)
-
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.down_proj(project_swiglu(x, self.gate_proj, self.up_proj, self.kernels), residual=residual)
+        return add(residual, self.o_proj, mixed.flatten(1))
 
 
 class DecoderLayer(nn.Module):
@@ -54,11 +44,11 @@ class DecoderLayer(nn.Module):
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, kernels)
         self.self_attn = Attention(config, kernels, rope, index, qk_norm)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, kernels)
-        self.mlp = MLP(config, kernels)
+        self.mlp = feed_forward(config, kernels, index)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        hidden = self.self_attn(self.input_layernorm(hidden), batch, residual=hidden)
-        return self.mlp(self.post_attention_layernorm(hidden), residual=hidden)
+        hidden = add(hidden, self.self_attn, self.input_layernorm(hidden), batch)
+        return add(hidden, self.mlp, self.post_attention_layernorm(hidden))
 
 
 def build_decoder(config: Config, kernels: Kernels, qk_norm: bool = True) -> Decoder:
@@ -75,7 +65,3 @@ class Qwen3(Network):
     def __init__(self, config: Config, kernels: KernelChoice = "auto") -> None:
         super().__init__(config, kernels)
         self.model = build_decoder(config, self.kernels, self.qk_norm)
-
-    @property
-    def decoder(self) -> Decoder:
-        return self.model

@@ -1,24 +1,14 @@
-"""Qwen3-VL: a vision tower in front of Qwen3's decoder.
+"""Qwen3-VL: a vision tower in front of Qwen3's decoder, dense or with experts.
 
 The tower's features replace the embeddings of the image tokens, and those of three earlier tower blocks are added to
 the same tokens after the decoder's first three blocks (deepstack, in `layers/decoder.py`). Positions have three axes
 (`positions.py`), which the rotary frequencies follow in turn (`layers/rope.py`).
 """
 
-from torch import nn
-
-from zoo.errors import InputError
 from zoo.kernels.table import KernelChoice
 from zoo.models.config import Config
-from zoo.models.layers.decoder import Decoder, Network
-from zoo.models.layers.vision import VisionTower
+from zoo.models.layers.decoder import Network, VisionLanguageModel
 from zoo.models.qwen3 import build_decoder
-
-
-class VisionLanguageModel(nn.Module):
-    def __init__(self, visual: VisionTower, language_model: Decoder) -> None:
-        super().__init__()
-        self.visual, self.language_model = visual, language_model
 
 
 class Qwen3VL(Network):
@@ -26,14 +16,4 @@ class Qwen3VL(Network):
 
     def __init__(self, config: Config, kernels: KernelChoice = "auto") -> None:
         super().__init__(config, kernels)
-        if config.vision is None:
-            raise InputError(f'Qwen3VL needs a config with a vision tower, not one of type "{config.model_type}"')
-        self.model = VisionLanguageModel(VisionTower(config.vision, self.kernels), build_decoder(config, self.kernels))
-
-    @property
-    def decoder(self) -> Decoder:
-        return self.model.language_model
-
-    @property
-    def tower(self) -> VisionTower:
-        return self.model.visual
+        self.model = VisionLanguageModel(config, self.kernels, build_decoder(config, self.kernels))

@@ -97,7 +97,7 @@ def forward(
         )
     scores = packing.spread(network.logits(packing.select(hidden, columns)), columns) if logits else None
     for sequence, length, placement in zip(sequences, packing.lengths, placements, strict=True):
-        sequence.advance(length, placement.after)
+        pool.advance(sequence, length, placement.after)
     return Output(scores, packing.spread(hidden), {name: seen[layer] for name, layer in wanted.items()})
 
 
@@ -121,7 +121,7 @@ def _read_ids(inputs: Inputs, network: Network) -> tuple[Integers | None, tuple[
 def _resolve_layers(capture: Any, depth: int) -> dict[Layer, Layer]:
     """Each name that was asked for, with negative indices counted from the front."""
     resolved: dict[Layer, Layer] = {}
-    for layer in [capture] if isinstance(capture, (str, int)) else () if capture is None else capture:
+    for layer in () if capture is None else [capture] if isinstance(capture, (str, numbers.Number)) else capture:
         if layer in ("embed", "final"):
             resolved[layer] = layer
         elif isinstance(layer, numbers.Integral) and not isinstance(layer, bool) and -depth <= int(layer) < depth:
@@ -193,6 +193,8 @@ def _encode_images(inputs: Inputs, network: Network) -> Iterator[EncodedImage]:
         raise InputError(f"each row of image_grid_thw must be 1 and two positive multiples of {side}: {grids.tolist()}")
     features: Sequence[Tensor | None] = [None] * len(grids)
     if inputs.pixel_values is not None:
+        if not isinstance(inputs.pixel_values, (Tensor, np.ndarray)):
+            raise InputError("pixel_values must be one tensor, with the patches of all images end to end")
         patches, counts = torch.as_tensor(inputs.pixel_values), grids.prod(1)
         expected = [int(counts.sum()), tower.config.patch_values]
         if list(patches.shape) != expected or not patches.is_floating_point():

@@ -129,6 +129,8 @@ class kernel:
                 word, dtype = _BITS.unpack(_FLOAT.pack(argument))[0], None
             else:
                 word, dtype = argument.data_ptr(), argument.dtype
+                if not word and argument.numel():
+                    raise KernelError("a tensor has no memory behind it; was its storage freed or offloaded?")
             words.append(word)
             dtypes.append(dtype)
         key = tuple(dtypes)

@@ -34,6 +34,7 @@ class Decoder(nn.Module):
                 raise InputError(
                     f"a hook on block {index} must return one tensor of shape {list(before.shape)}, or None"
                 )
+            hidden = hidden.to(before.dtype)  # Steering by an fp32 vector widens it.
             observe(index, hidden)
             if visual and index + 1 < visual.features.shape[1]:  # Deepstack: the tower's earlier blocks join in.
                 hidden = hidden.index_add(0, visual.rows, visual.features[:, index + 1])
@@ -42,9 +43,19 @@ class Decoder(nn.Module):
         return hidden
 
 
-class Network(nn.Module):
-    """A family's modules under their published names. A subclass adds them, and says where its decoder is."""
+class VisionLanguageModel(nn.Module):
+    """A decoder and, unless the config leaves it out, a tower."""
 
+    def __init__(self, config: Config, kernels: Kernels, decoder: Decoder) -> None:
+        super().__init__()
+        self.visual = VisionTower(config.vision, kernels) if config.vision else None
+        self.language_model = decoder
+
+
+class Network(nn.Module):
+    """A family's modules under their published names. A subclass sets `model`."""
+
+    model: Decoder | VisionLanguageModel
     lm_head: Linear | None
 
     def __init__(self, config: Config, kernels: KernelChoice) -> None:
@@ -56,11 +67,11 @@ class Network(nn.Module):
 
     @property
     def decoder(self) -> Decoder:
-        raise NotImplementedError
+        return self.model.language_model if isinstance(self.model, VisionLanguageModel) else self.model
 
     @property
     def tower(self) -> VisionTower | None:
-        return None
+        return self.model.visual if isinstance(self.model, VisionLanguageModel) else None
 
     @property
     def device(self) -> torch.device:

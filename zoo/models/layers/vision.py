@@ -12,12 +12,12 @@ from zoo.kernels import Segments
 from zoo.kernels.table import Kernels
 from zoo.models.config import RopeConfig, VisionConfig
 from zoo.models.layers.rope import frequencies
-from zoo.models.layers.weights import Branch, LayerNorm, Linear, PatchProjection, Weighted
+from zoo.models.layers.weights import LayerNorm, Linear, PatchProjection, Weighted, add
 
 Grid = tuple[int, int, int]  # frames, rows and columns of patches
 
 
-class VisionAttention(Branch):
+class VisionAttention(nn.Module):
     def __init__(self, config: VisionConfig, kernels: Kernels) -> None:
         super().__init__()
         self.heads, self.kernels = config.num_heads, kernels
@@ -29,17 +29,17 @@ class VisionAttention(Branch):
     ) -> Tensor:
         q, k, v = self.qkv(x).unflatten(1, (3, self.heads, -1)).unbind(1)
         q, k = self.kernels.rotary(q, k, cos, sin)
-        return self.proj(self.kernels.attention(q, k, v, segments, causal=False).flatten(1), residual=residual)
+        return add(residual, self.proj, self.kernels.attention(q, k, v, segments, causal=False).flatten(1))
 
 
-class VisionMLP(Branch):
+class VisionMLP(nn.Module):
     def __init__(self, config: VisionConfig, kernels: Kernels) -> None:
         super().__init__()
         self.linear_fc1 = Linear(config.hidden_size, config.intermediate_size, kernels, bias=True)
         self.linear_fc2 = Linear(config.intermediate_size, config.hidden_size, kernels, bias=True)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.linear_fc2(F.gelu(self.linear_fc1(x), approximate="tanh"), residual=residual)
+        return add(residual, self.linear_fc2, F.gelu(self.linear_fc1(x), approximate="tanh"))
 
 
 class VisionBlock(nn.Module):
@@ -49,8 +49,8 @@ class VisionBlock(nn.Module):
         self.norm2, self.mlp = LayerNorm(config.hidden_size), VisionMLP(config, kernels)
 
     def forward(self, hidden: Tensor, segments: Segments, cos: Tensor, sin: Tensor) -> Tensor:
-        hidden = self.attn(self.norm1(hidden), segments, cos, sin, residual=hidden)
-        return self.mlp(self.norm2(hidden), residual=hidden)
+        hidden = add(hidden, self.attn, self.norm1(hidden), segments, cos, sin)
+        return add(hidden, self.mlp, self.norm2(hidden))
 
 
 class Merger(nn.Module):

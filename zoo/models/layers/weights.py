@@ -6,34 +6,36 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_backward_hooks, _global_forward_hooks, _global_forward_pre_hooks
 
+from zoo.kernels import Segments, States
 from zoo.kernels.table import Kernels
 
 
-def hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def untouched(module: nn.Module) -> bool:
+    """Whether a kernel may do this module's work without calling it: it is zoo's own, unpatched and unhooked."""
+    return not (
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+        or _global_forward_hooks or _global_forward_pre_hooks or _global_backward_hooks
+        or "forward" in vars(module)
+    ) and type(module).__module__.startswith("zoo.")  # fmt: skip
 
 
-class Branch(nn.Module):
-    """A module that can add a `residual` in its last kernel. While hooked it does not, so hooks see its own output."""
-
-    def __call__(self, *args: Any, residual: Tensor | None = None) -> Tensor:
-        if residual is None:
-            return super().__call__(*args)
-        if hooked(self):
-            return residual + super().__call__(*args)
-        return super().__call__(*args, residual=residual)
+def add(residual: Tensor | None, branch: nn.Module, *args: Any) -> Tensor:
+    """residual + branch(*args), with the sum in the branch's last kernel if nobody is watching the branch."""
+    if residual is None:
+        return branch(*args)
+    return branch(*args, residual=residual) if untouched(branch) else residual + branch(*args)
 
 
-class Weighted(nn.Module):
-    """A weight, and perhaps a bias for its first axis. Both start frozen."""
+class Owner(nn.Module):
+    """A module with parameters of its own. They start frozen."""
 
-    bias: nn.Parameter | None
-
-    def __init__(self, *shape: int, bias: bool = False) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(shape), requires_grad=False)
-        self.register_parameter("bias", nn.Parameter(torch.empty(shape[0]), requires_grad=False) if bias else None)
+    def own(self, **shapes: tuple[int, ...] | None) -> None:
+        for name, shape in shapes.items():
+            self.register_parameter(
+                name, None if shape is None else nn.Parameter(torch.empty(shape), requires_grad=False)
+            )
         self._initialise(0.02)
 
     def allocate(self, device: torch.device, dtype: torch.dtype, std: float) -> None:
@@ -43,20 +45,32 @@ class Weighted(nn.Module):
         self._initialise(std)
 
     def _initialise(self, std: float) -> None:
-        if self.weight.is_meta:  # Nothing to fill, and trying imports PyTorch's compiler.
-            return
-        if self.weight.dim() == 1:
-            self.weight.fill_(1)
+        for name, parameter in self.named_parameters(recurse=False):
+            if not parameter.is_meta:  # There is nothing to fill, and trying imports PyTorch's compiler.
+                self.fill(name, parameter, std)
+
+    def fill(self, name: str, parameter: Tensor, std: float) -> None:
+        if parameter.dim() > 1:
+            parameter.normal_(std=std)
         else:
-            self.weight.normal_(std=std)
-        if self.bias is not None:
-            self.bias.zero_()
+            parameter.fill_(name == "weight")
+
+
+class Weighted(Owner):
+    """A weight, and perhaps a bias for its first axis."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(self, *shape: int, bias: bool = False) -> None:
+        super().__init__()
+        self.own(weight=shape, bias=shape[:1] if bias else None)
 
     def extra_repr(self) -> str:
         return f"{list(self.weight.shape)}, bias={self.bias is not None}"
 
 
-class Linear(Weighted, Branch):
+class Linear(Weighted):
     def __init__(self, inputs: int, outputs: int, kernels: Kernels, bias: bool = False) -> None:
         super().__init__(outputs, inputs, bias=bias)
         self.kernels = kernels
@@ -69,21 +83,16 @@ def _biases(layers: Sequence[Linear]) -> list[Tensor] | None:
     return [bias for layer in layers if (bias := layer.bias) is not None] or None
 
 
-def _fusable(layers: Sequence[Linear]) -> bool:
-    """One launch reads the weights without calling their layers, which would skip a hook or a replacement."""
-    return all(type(layer) is Linear and not hooked(layer) for layer in layers)
-
-
 def project(x: Tensor, layers: Sequence[Linear], kernels: Kernels) -> Sequence[Tensor]:
     """Each layer applied to x."""
-    if _fusable(layers):
+    if all(map(untouched, layers)):
         return kernels.project(x, [layer.weight for layer in layers], _biases(layers))
     return [layer(x) for layer in layers]
 
 
 def project_swiglu(x: Tensor, gate: Linear, up: Linear, kernels: Kernels) -> Tensor:
     """silu(gate(x)) * up(x)."""
-    if kernels.fuses_swiglu and _fusable([gate, up]):
+    if kernels.fuses_swiglu and untouched(gate) and untouched(up):
         return kernels.project(x, [gate.weight, up.weight], _biases([gate, up]), activation="swiglu")[0]
     return kernels.swiglu(*project(x, [gate, up], kernels))
 
@@ -103,12 +112,23 @@ class Embedding(Weighted):
 
 
 class RMSNorm(Weighted):
+    zero_centered = False
+
     def __init__(self, width: int, eps: float, kernels: Kernels) -> None:
         super().__init__(width)
         self.eps, self.kernels = eps, kernels
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.kernels.rms_norm(x, self.weight, self.eps)
+    def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
+        return self.kernels.rms_norm(x, self.weight, self.eps, zero_centered=self.zero_centered, gate=gate)
+
+
+class ZeroCenteredRMSNorm(RMSNorm):
+    """Scales by 1 + weight. The kernels form that sum in fp32: stored in bf16, it would lose most of the weight."""
+
+    zero_centered = True
+
+    def fill(self, name: str, parameter: Tensor, std: float) -> None:
+        parameter.zero_()
 
 
 class LayerNorm(Weighted):
@@ -118,7 +138,7 @@ class LayerNorm(Weighted):
         super().__init__(width, bias=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, self.weight.shape, self.weight.to(x.dtype), self.bias.to(x.dtype), eps=1e-6)
+        return F.layer_norm(x, self.weight.shape, self.weight.to(x.dtype), self.bias.to(x.dtype), eps=1e-6).to(x.dtype)
 
 
 class PatchProjection(Weighted):
@@ -128,3 +148,14 @@ class PatchProjection(Weighted):
 
     def forward(self, patches: Tensor) -> Tensor:
         return self.kernels.patch_embed(patches, self.weight, self.bias)
+
+
+class Convolution(Weighted):
+    """Causal and depthwise, followed by SiLU."""
+
+    def __init__(self, channels: int, taps: int, kernels: Kernels) -> None:
+        super().__init__(channels, 1, taps)
+        self.kernels = kernels
+
+    def forward(self, x: Tensor, segments: Segments, states: States | None) -> Tensor:
+        return self.kernels.causal_conv(x, self.weight, segments, states=states)

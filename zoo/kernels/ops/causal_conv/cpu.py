@@ -8,6 +8,7 @@ import math
 from torch import Tensor
 
 from zoo.errors import KernelError
+from zoo.kernels.contract import expect_state_slots
 from zoo.kernels.cpu.launch import fp32, kernel
 from zoo.kernels.cpu.simd import LANES, Pointer, at, fill, given, inline, load, scratch, sigmoid, store, transpose
 from zoo.kernels.cpu.tile import clear, copy
@@ -68,6 +69,7 @@ def causal_conv(
     wide, (channels, _, taps) = unit_stride(fp32(x)), weight.shape
     if taps > _MAX_TAPS:
         raise KernelError(f'the cpu kernels take up to {_MAX_TAPS} taps, not {taps}; use kernels="reference"')
+    expect_state_slots(states)
     out = wide.new_empty(x.shape)
     _convolve[len(segments) * math.ceil(channels / _CHANNELS)](
         wide, weight.contiguous(), out, segments.starts, segments.parents, *state_tensors(states), snapshots,

@@ -16,6 +16,7 @@ import math
 from torch import Tensor
 
 from zoo.errors import KernelError
+from zoo.kernels.contract import expect_state_slots
 from zoo.kernels.cpu.launch import fp32, kernel
 from zoo.kernels.cpu.simd import (
     LANES,
@@ -229,6 +230,7 @@ def delta_rule(
         raise KernelError(f'the cpu kernels take heads of up to {_MAX_DIM}; use kernels="reference"')
     q, k, v = (unit_stride(fp32(x), 2) for x in (q, k, v))
     gates = [None if x is None else fp32(x).contiguous() for x in (g, beta, A_log, dt_bias)]
+    expect_state_slots(states)
     out = v.new_empty(v.shape)
     handed_on = v.new_empty(len(segments), heads, key_dim, value_dim) if segments.has_parents else None
     for children in range(1 + segments.has_parents):

@@ -5,11 +5,13 @@ owns one key head and one split of the keys, and serves the head's whole group f
 leaves its unnormalised output, peak score and sum of weights, which a second kernel merges.
 """
 
+import itertools
 import math
 
 import torch
 from torch import Tensor
 
+from zoo.errors import KernelError
 from zoo.kernels.cpu.launch import kernel
 from zoo.kernels.cpu.simd import (
     LANES,
@@ -106,7 +108,16 @@ def _merge(segment: int, partials: Pointer, out: Pointer, starts: Pointer, heads
             store(out, (starts[segment] * heads + head) * dim + d, result / weight_sum, dim - d)
 
 
+def _check_table(table: PageTable, segments: Segments, pages: int, page_size: int) -> None:
+    spans = itertools.pairwise(segments.starts.tolist())
+    for row, length, (start, end) in zip(table.pages.tolist(), table.lengths.tolist(), spans, strict=True):
+        used = row[: math.ceil(length / page_size)]
+        if not (end - start <= length <= len(row) * page_size and min(used) >= 0 and max(used) < pages):
+            raise KernelError(f"the table must hold each segment's own tokens, in pages from 0 to {pages - 1}")
+
+
 def paged_attention(q: Tensor, pages: Pages, table: PageTable, segments: Segments) -> Tensor:
+    _check_table(table, segments, pages.keys.shape[0], pages.keys.shape[2])
     queries = prepare_queries(q)
     out = queries.new_empty(q.shape)
     if segments.longest > 1:

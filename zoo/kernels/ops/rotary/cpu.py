@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from zoo.kernels.contract import expect_slots
 from zoo.kernels.cpu.launch import fp32, kernel, real
 from zoo.kernels.cpu.simd import LANES, Pointer, at, given, inline, load, store
 from zoo.kernels.cpu.tile import copy
@@ -65,6 +66,8 @@ def rotary(
     q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
     q_weight, k_weight, slots = (None if x is None else x.contiguous() for x in (q_weight, k_weight, slots))
     keys, values, page_size = (pages.keys, pages.values, pages.keys.shape[2]) if pages else (None, None, 1)
+    if pages and slots is not None:
+        expect_slots("slots", slots, pages.keys.shape[0] * page_size)
     _rotary[tokens](
         q, k, v, cos.contiguous(), sin.contiguous(), q_weight, k_weight, q_out, k_out, keys, values, slots,
         q.stride(0), q.stride(1), k.stride(0), v.stride(0), heads, k.shape[1],

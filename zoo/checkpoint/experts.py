@@ -1,0 +1,72 @@
+"""Which of the three ways a checkpoint stores its experts, and how separate ones make up a stack."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from zoo.checkpoint.tensors import StoredTensor
+from zoo.errors import CheckpointError
+from zoo.models.config import Config, ExpertLayout
+from zoo.models.layers.experts import stack_shapes
+
+_STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+_SEPARATE = re.compile(r".*\.experts\.\d+\.\w+\.weight")
+_STACKED: tuple[ExpertLayout, ...] = ("fused", "transposed")
+
+
+def settle_layout(config: Config, tensors: Mapping[str, StoredTensor]) -> Config:
+    """By names and shapes, whatever the family. A square stack fits either way round, and its partner then decides."""
+    if config.moe is None:
+        return config
+    possible: set[ExpertLayout] = {"separate", *_STACKED}
+    witness = ""
+    for name, tensor in tensors.items():
+        fits: set[ExpertLayout]
+        if stack := _STACK.fullmatch(name):
+            shapes = {layout: stack_shapes(config, layout)[stack[2]] for layout in _STACKED}
+            if not (fits := {layout for layout, shape in shapes.items() if shape == tensor.shape}):
+                raise CheckpointError(
+                    f"{tensor.name} has shape {list(tensor.shape)}, and config.json makes it {list(shapes['fused'])} "
+                    f"or, transposed, {list(shapes['transposed'])}; is that the checkpoint's own config?"
+                )
+        elif _SEPARATE.fullmatch(name):
+            fits = {"separate"}
+        else:
+            continue
+        if not fits & possible:
+            raise CheckpointError(
+                f"{witness} and {tensor.name} store experts in different layouts; save the model again"
+            )
+        if possible - fits:
+            possible, witness = possible & fits, tensor.name
+    # More than one layout is left only when tensors are missing, which is reported by name when they are assigned.
+    layout = config.moe.layout if config.moe.layout in possible else min(possible)
+    return dataclasses.replace(config, moe=dataclasses.replace(config.moe, layout=layout))
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A stored tensor that a parameter needs."""
+
+    name: str
+    shape: tuple[int, ...]
+    place: tuple[int, slice] | None = None  # where in the parameter it goes; None for all of it
+
+
+def pieces(name: str, shape: tuple[int, ...], tensors: Mapping[str, StoredTensor]) -> list[Piece]:
+    """Usually the tensor of the same name. A fused stack can also be made of separate experts."""
+    stack = _STACK.fullmatch(name)
+    if (
+        not stack
+        or name in tensors
+        or not any(f"{stack[1]}.{expert}.up_proj.weight" in tensors for expert in range(shape[0]))
+    ):
+        return [Piece(name, shape)]
+    parts = ["gate_proj", "up_proj"] if stack[2] == "gate_up_proj" else ["down_proj"]
+    rows = shape[1] // len(parts)
+    return [
+        Piece(f"{stack[1]}.{expert}.{part}.weight", (rows, shape[2]), (expert, slice(i * rows, (i + 1) * rows)))
+        for expert in range(shape[0])
+        for i, part in enumerate(parts)
+    ]
