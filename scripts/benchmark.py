@@ -14,7 +14,7 @@ import click
 import torch
 
 import zoo
-from scripts.measure import Figures, compete, machine, medians, peak_memory, read_bandwidth
+from scripts.measure import Figures, block_bytes, compete, machine, medians, peak_memory, read_bandwidth
 from scripts.synthesize import MARKER
 
 ZOO, PEER_BF16, PEER_FP32 = "zoo", "transformers bf16", "transformers fp32"
@@ -93,12 +93,6 @@ def _measure(contender: str, folder: Path, prompt_tokens: int, new_tokens: int) 
     }
 
 
-def bytes_per_token(network: Any) -> int:
-    """The weights that one decoded token reads."""
-    head = network.lm_head or network.decoder.embed_tokens
-    return head.weight.nbytes + sum(weight.nbytes for weight in network.decoder.layers.parameters())
-
-
 @click.command()
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--rounds", default=5, type=click.IntRange(1), show_default=True)
@@ -120,7 +114,7 @@ def main(folder: Path, rounds: int, prompt_tokens: int, new_tokens: int, contend
     bandwidth = max(before, read_bandwidth())
 
     click.echo(f"{folder.name}{' (synthetic)' if (folder / MARKER).exists() else ''} on {machine()}")
-    limit = bandwidth / bytes_per_token(network)
+    limit = bandwidth / ((network.lm_head or network.decoder.embed_tokens).weight.nbytes + block_bytes(network))
     click.echo(f"Read bandwidth {bandwidth / 1e9:.1f} GB/s, which limits decode to {limit:.1f} tokens/s\n")
     click.echo(
         f"| | Decode, tokens/s | Prefill of {prompt_tokens}, tokens/s | Peak memory, GB |\n| --- | --- | --- | --- |"

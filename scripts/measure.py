@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 import torch
@@ -47,6 +48,21 @@ def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def alternate(works: Sequence[Callable[[], object]], rounds: int, calls: int = 1) -> list[float]:
+    """The median seconds of one call of each, taken in turns after a round that is not counted."""
+    times = [[statistics.mean(seconds(work) for _ in range(calls)) for work in works] for _ in range(1 + rounds)]
+    return [statistics.median(own) for own in zip(*times[1:], strict=True)]
+
+
+def block_bytes(network: Any) -> float:
+    """The weights that one token reads in the blocks: of the experts, only those it is routed to."""
+    moe = network.config.moe
+    return sum(
+        weight.nbytes * (moe.num_experts_per_tok / moe.num_experts if ".experts." in name else 1)
+        for name, weight in network.decoder.layers.named_parameters()
+    )
 
 
 def read_bandwidth() -> float:

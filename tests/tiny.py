@@ -64,6 +64,7 @@ HYBRID = {
 HYBRID_MOE = {
     **HYBRID,
     **MOE,
+    "moe_intermediate_size": 16,
     "shared_expert_intermediate_size": 28,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,

@@ -8,13 +8,14 @@ import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tests.gpu.recording import build, look, recording, step, without_cache
+from tests.gpu.recording import look, one_of_each_block, recording, step, without_cache
 from zoo.kernels import cases, compare
 from zoo.kernels.gpu.launch import Card
 from zoo.kernels.table import OPS
@@ -35,7 +36,7 @@ def launches(name, folders):
     half = torch.float16 if name == "sm_75" else torch.bfloat16
     with recording(TARGETS[name][1]) as recorded:
         for folder in folders:
-            network = build(folder, dtype=half, layers=4)
+            network = one_of_each_block(Path(folder), half)
             for counts in ([1], [1] * 8, [1] * 100, [300, 1], [4096]):
                 step(network, counts, past=100)()
             without_cache(network, [300, 20], [None, 0])

@@ -82,6 +82,12 @@ def build(folder, device="meta", dtype=torch.bfloat16, layers=None):
     return network
 
 
+def one_of_each_block(folder, dtype=torch.bfloat16):
+    network = build(folder, dtype=dtype, layers=4)
+    del network.decoder.layers[: 2 if network.config.delta else 3]
+    return network
+
+
 def step(network, counts, past=0, sampling=None):
     """The device's part of an engine step that adds `counts` tokens to sequences of `past`, ready to be called."""
     device, histories = network.device, [History() for _ in counts]

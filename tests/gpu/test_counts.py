@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 pytest.importorskip("triton")
 
 import zoo
-from tests.gpu.recording import DENSE, build, look, recording, step, without_cache
+from tests.gpu.recording import DENSE, build, look, one_of_each_block, recording, step, without_cache
 from zoo.kernels.compare import relative_error
 
 
@@ -45,7 +45,7 @@ def test_a_dense_layer_decodes_in_nine_launches(metadata, name, rows):
     ("name", "block", "most"),
     [
         ("Qwen3-30B-A3B", 3, 12),
-        *((f"Qwen3.5-{size}", *kind) for size in ("35B-A3B", "397B-A17B") for kind in ((3, 14), (4, 15))),
+        *((f"Qwen3.5-{size}", *kind) for size in ("35B-A3B", "397B-A17B") for kind in ((3, 14), (8, 15))),
     ],
 )
 def test_a_layer_with_experts_decodes_in_few_launches(metadata, name, block, most):
@@ -61,11 +61,10 @@ def test_the_rest_of_a_greedy_step_takes_few_launches(metadata):
     assert launches_in_a_decode_step(metadata("Qwen3-0.6B"), 28, 1) <= 28 * 9 + 20
 
 
-@pytest.mark.parametrize(
-    "name", ["Qwen3-32B", "Qwen3-VL-8B-Instruct", "Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Qwen3.5-397B-A17B"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Qwen3-VL-8B-Instruct", "Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Qwen3.5-397B-A17B"])
 def test_new_lengths_compile_nothing_new_and_grids_stay_in_range(metadata, name):
-    network = build(metadata(name), layers=4 if "3.5" in name else 1)
+    network = one_of_each_block(metadata(name))
 
     def specialisations(lengths):
         with recording() as launches:
@@ -80,13 +79,14 @@ def test_new_lengths_compile_nothing_new_and_grids_stay_in_range(metadata, name)
 
     few = specialisations([1, 2, 9, 17, 100, 2000])
     assert specialisations([*range(1, 301), 5000, 70_000]) == few
-    assert max(collections.Counter(key[0] for key in few).values()) <= 9
+    projections = 6 if network.config.delta else 4  # Each for one row and for several; then the head.
+    assert max(collections.Counter(key[0] for key in few).values()) <= 2 * projections + 1
 
 
 @pytest.mark.parametrize("name", ["Qwen3-0.6B", "Qwen3.5-35B-A3B"])
 def test_many_sequences_keep_the_grids_in_range(metadata, name):
     with recording() as launches:
-        without_cache(build(metadata(name), layers=4), [1] * 70_000)
+        without_cache(one_of_each_block(metadata(name)), [1] * 70_000)
     assert max(size for launch in launches for size in launch.grid[1:]) <= 65_535
 
 

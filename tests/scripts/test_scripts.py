@@ -53,6 +53,14 @@ def test_the_benchmark_reports_every_contender(checkpoint):
 
 
 @pytest.mark.slow
+def test_the_benchmark_of_blocks_reports_every_op(checkpoint, tmp_path):
+    synthesize.synthesize(checkpoint("qwen3_5_moe"), tmp_path / "slice", layers=2)
+    report = python("-m", "scripts.benchmark_blocks", tmp_path / "slice", "--rounds=1")
+    assert re.search(r"GB/s: \d+% of", report)
+    assert re.findall(r"^\| ([\w ]+) \| \d+ \|", report, re.MULTILINE) == ["Routing", "Experts", "Delta rule"] * 2
+
+
+@pytest.mark.slow
 def test_a_full_size_qwen3_vl_4b_answers_about_a_photograph_without_transformers(metadata, tmp_path, monkeypatch):
     if shutil.disk_usage(tmp_path).free < 12e9:
         pytest.skip("needs 12 GB of free disk")

@@ -48,7 +48,13 @@ def run_experts(
     shapes = {"shared": (tokens, width), "shared_gate": (tokens, 1), "residual": (tokens, width)}
     added = {name: make.values(*shape) / 4 for name, shape in shapes.items() if extras}
     return [
-        op(make.values(tokens, width), ExpertWeights(*gate_up.chunk(2, dim=1), down), shares, chosen.int(), **added)
+        op(
+            make.values(tokens, width),
+            ExpertWeights(gate_up[:, :inner], gate_up[:, inner:], down),
+            shares,
+            chosen.int(),
+            **added,
+        )
     ]
 
 
