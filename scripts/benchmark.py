@@ -4,7 +4,6 @@ python -m scripts.benchmark weights/Qwen3-0.6B
 """
 
 import json
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -81,21 +80,19 @@ def _measure(contender: str, folder: Path, prompt_tokens: int, new_tokens: int) 
         return torch.randint(vocabulary // 2, (length,), generator=generator).tolist()
 
     generate(prompt(prompt_tokens), 3)  # Touches the weights and compiles the kernels.
-    prefills = []
-    for _ in range(3):
-        ids, start = prompt(prompt_tokens), time.perf_counter()
-        prefills.append(prompt_tokens / (generate(ids, 1)[0] - start))
+    ids, start = prompt(prompt_tokens), time.perf_counter()
+    prefill = prompt_tokens / (generate(ids, 1)[0] - start)
     times = generate(prompt(_SHORT_PROMPT), new_tokens + 1)
     return {
         "decode": (len(times) - 1) / (times[-1] - times[0]),
-        "prefill": statistics.median(prefills),
+        "prefill": prefill,
         "memory": peak_memory(),
     }
 
 
 @click.command()
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--rounds", default=5, type=click.IntRange(1), show_default=True)
+@click.option("--rounds", default=3, type=click.IntRange(1), show_default=True)
 @click.option("--prompt-tokens", default=512, type=click.IntRange(1), show_default=True)
 @click.option("--new-tokens", default=32, type=click.IntRange(1), show_default=True)
 @click.option("--contender", hidden=True)

@@ -16,6 +16,7 @@ import torch
 import zoo
 from scripts.measure import alternate, block_bytes, machine, read_bandwidth, seconds
 from zoo import kernels
+from zoo.kernels.cpu.tape import Tape
 from zoo.models.pool import History, Pool
 
 Work = Callable[[], object]
@@ -23,13 +24,18 @@ _STEPS = 64
 
 
 def _decode_blocks(network: Any) -> float:
-    """Seconds for one token to pass the blocks. Its embedding is random, so its experts are too."""
-    pool, history, times = Pool(network.config, network.device, network.dtype, None), History(), []
-    for position in range(_STEPS):
-        batch = zoo.models.Batch(kernels.Segments.of([1]), torch.full((3, 1), position), pool.reserve([history], [1]))
-        times.append(seconds(partial(network, torch.randn(1, network.config.hidden_size), batch)))
-        pool.advance(history, 1, history.cursor)
-    return statistics.mean(times)
+    """Seconds for one token to pass the blocks, replayed as in generation. It is random, so its experts are too."""
+    pool, history, tape = Pool(network.config, network.device, network.dtype, None), History(), Tape()
+
+    def batch(count: int) -> zoo.models.Batch:
+        positions = torch.arange(history.length, history.length + count).expand(3, -1)
+        return zoo.models.Batch(kernels.Segments.of([count]), positions, pool.reserve([history], [count]))
+
+    network(torch.randn(32, network.config.hidden_size), batch(32))
+    pool.advance(history, 32, history.cursor)
+    token, step = torch.empty(1, network.config.hidden_size), batch(1)
+    tape.record(lambda: network(token.normal_(), step))
+    return statistics.mean(seconds(tape.replay) for _ in range(_STEPS))
 
 
 def _routing(block: Any, peer: Any, x: torch.Tensor) -> tuple[Work, Work]:

@@ -8,9 +8,9 @@ from triton.runtime.jit import JITFunction
 
 import zoo
 from scripts.published import config_of
-from zoo.generation.engine import next_tokens
 from zoo.generation.options import Sampling
 from zoo.generation.sampler import Sampler
+from zoo.generation.step import Stepper
 from zoo.kernels import Segments
 from zoo.kernels.gpu import launch
 from zoo.models.pool import History, Pool
@@ -101,7 +101,9 @@ def step(network, counts, past=0, sampling=None):
     positions = torch.zeros(3, sum(counts), dtype=torch.int64, device=device)
     rolls = torch.ones(len(counts), dtype=torch.float64, device=device)
     samplers = [Sampler(sampling or Sampling(), [1], network.config.vocab_size - 9, device) for _ in counts]
-    return lambda: next_tokens(network, ids, zoo.models.Batch(segments, positions, stored), rows, rolls, samplers)
+    return lambda: Stepper(network).next_tokens(
+        ids, zoo.models.Batch(segments, positions, stored), rows, rolls, samplers
+    )
 
 
 def without_cache(network, lengths, parents=None):

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from zoo.errors import InputError, NumericalError
 from zoo.generation.options import Defaults, Sampling
 from zoo.generation.reply import Piece
 from zoo.generation.sampler import NOT_FINITE, Sampler
+from zoo.generation.step import Stepper
 from zoo.generation.writer import ReplyWriter
 from zoo.inputs.prompts import Prepared, PromptReader
 from zoo.kernels import Segments
@@ -106,6 +106,7 @@ class Engine:
 
     def _drive(self, waiting: deque[Request], pool: Pool) -> Iterator[tuple[int, Piece]]:
         running: list[Request] = []
+        stepper = Stepper(self.network)
         try:
             while waiting or running:
                 # Company is admitted only if all could run to their limits, so no request is starved halfway.
@@ -113,7 +114,7 @@ class Engine:
                     if running and not pool.fits([request.most_stored for request in (*running, waiting[0])]):
                         break
                     running.append(waiting.popleft())
-                for request, token in self._step(running, pool):
+                for request, token in self._step(running, pool, stepper):
                     piece = request.writer.add(token)
                     if piece.reply:
                         running.remove(request)
@@ -123,7 +124,7 @@ class Engine:
             pool.release([request.history for request in running])
 
     @torch.no_grad()
-    def _step(self, running: Sequence[Request], pool: Pool) -> list[tuple[Request, int]]:
+    def _step(self, running: Sequence[Request], pool: Pool, stepper: Stepper) -> list[tuple[Request, int]]:
         device, vision = self.network.device, self.network.config.vision
         room = PREFILL_CHUNK["cpu" if device.type == "cpu" else "gpu"]
         requests, counts, ids, placements = [], [], [], []
@@ -146,8 +147,7 @@ class Engine:
         positions, visual = join(placements, device)
         with pool.lock:
             stored = pool.reserve([request.history for request in requests], counts)
-            chosen = next_tokens(
-                self.network,
+            chosen = stepper.next_tokens(
                 torch.tensor(ids, device=device),
                 Batch(Segments.of(counts, device=device), positions, stored, visual),
                 torch.tensor(list(last_rows.values()), dtype=torch.int64, device=device),
@@ -166,16 +166,3 @@ class Engine:
             if request.unread:
                 _logger.info(f"read {request.history.length:,} of {len(request.prompt):,} prompt tokens")
         return list(zip(last_rows, chosen, strict=True))
-
-
-def next_tokens(
-    network: Network, ids: Tensor, batch: Batch, rows: Tensor, rolls: Tensor, samplers: Sequence[Sampler]
-) -> Tensor:
-    """The device's part of a step, which never waits for it: a token for each of `rows` of the batch."""
-    hidden = network(ids, batch)
-    if not samplers:
-        return rows
-    logits = network.logits(hidden.index_select(0, rows))
-    return torch.cat(
-        [sampler.choose(*row) for sampler, *row in zip(samplers, logits.unbind(), rolls.unbind(), strict=True)]
-    )

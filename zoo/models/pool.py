@@ -21,6 +21,7 @@ from zoo.models.store import Store
 from zoo.sizes import format_size
 
 PAGE_SIZE = 16
+_NARROWEST_TABLE = 8
 _STATE_SHARE = 0.25  # Of a hybrid's cache_memory. Fixed, because a store that has grown never gives memory back.
 _CURE = "raise it, use a 16-bit cache_dtype, or drop caches and streams that are no longer needed"
 
@@ -86,7 +87,8 @@ class Pool:
             slots += [pages[i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE for i in range(history.length, length)]
             lengths.append(length)
 
-        widest = max(len(history.pages) for history in histories)
+        # A power of two, so that the table's shape lasts for many steps.
+        widest = max(_NARROWEST_TABLE, *(1 << (len(history.pages) - 1).bit_length() for history in histories))
         rows = [history.pages + [0] * (widest - len(history.pages)) for history in histories]
         memory = iter(self.pages.tensors)
         layers = {index: Pages(next(memory), next(memory)) for index in self._attending}

@@ -10,7 +10,8 @@ class Store:
     """Row n is index n of every one of `tensors`. They double when they run out, up to `most` rows."""
 
     def __init__(self, shapes: Sequence[tuple[int, ...]], device: torch.device, dtype: torch.dtype) -> None:
-        self.tensors = [torch.empty(0, *shape, device=device, dtype=dtype) for shape in shapes]
+        with torch.inference_mode(False):
+            self.tensors = [torch.empty(0, *shape, device=device, dtype=dtype) for shape in shapes]
         self.row_bytes = sum(map(math.prod, shapes)) * dtype.itemsize
         self.most = math.inf
         self._users: list[int] = []
@@ -45,9 +46,9 @@ class Store:
     def _grow(self, needed: int) -> None:
         old = len(self._users)
         size = int(min(self.most, max(needed, 2 * old)))
-        for index, tensor in enumerate(self.tensors):  # One at a time, so both sizes are never held in full.
+        for tensor in self.tensors:  # One at a time, so both sizes are never held in full.
             grown = tensor.new_empty(size, *tensor.shape[1:])
             grown[:old] = tensor[:old]
-            self.tensors[index] = grown
+            tensor.data = grown  # In place, so that a recorded step that names the tensor does not hold the old memory.
         self._users += [0] * (size - old)
         self._free[:0] = reversed(range(old, size))

@@ -25,6 +25,7 @@ from numba.extending import intrinsic
 
 from zoo.errors import KernelError
 from zoo.kernels.cpu import simd, threads
+from zoo.kernels.cpu.tape import recording
 
 _ELEMENTS = {
     torch.float32: types.float32,
@@ -107,6 +108,11 @@ def _worker() -> Any:
     return _compile(_work, types.CPointer(types.int64))
 
 
+def _start(launch: Any) -> None:
+    launch[0] = 0
+    threads.run(_worker().ctypes, launch, alone=launch[1] <= 1)
+
+
 class kernel:
     """Decorates the function that one program runs. It is compiled once per combination of tensor dtypes."""
 
@@ -135,7 +141,11 @@ class kernel:
             dtypes.append(dtype)
         key = tuple(dtypes)
         compiled = self._compiled.get(key) or self._compiled.setdefault(key, self._specialise(key))
-        threads.run(_worker().ctypes, _Launch(0, programs, compiled.address, *words), alone=programs <= 1)
+        launch = _Launch(0, programs, compiled.address, *words)
+        _start(launch)
+        if tape := recording.tape:
+            tape.steps.append(functools.partial(_start, launch))
+            tape.kept.append(arguments)
 
     def _specialise(self, dtypes: tuple[torch.dtype | None, ...]) -> Any:
         for dtype in dtypes:

@@ -18,7 +18,7 @@ def untouched(module: nn.Module) -> bool:
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
         or _global_forward_hooks or _global_forward_pre_hooks or _global_backward_hooks
         or "forward" in vars(module)
-    ) and type(module).__module__.startswith("zoo.")  # fmt: skip
+    ) and type(module).forward.__module__.startswith("zoo.")  # fmt: skip
 
 
 def add(residual: Tensor | None, branch: nn.Module, *args: Any) -> Tensor:

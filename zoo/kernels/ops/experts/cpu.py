@@ -35,6 +35,7 @@ from zoo.kernels.cpu.simd import (
     sigmoid,
     store,
 )
+from zoo.kernels.cpu.tape import on_host
 from zoo.kernels.cpu.tile import TILE_ROWS, multiply
 from zoo.kernels.layout import ExpertWeights
 from zoo.kernels.ops.project.cpu import FEW_ROWS, column_step, few_rows, project
@@ -183,6 +184,7 @@ def _multiply(x: Tensor, parts: Sequence[Matrices], used: NDArray[np.int64], cou
     return out
 
 
+@on_host
 def experts(
     x: Tensor,
     weights: ExpertWeights,

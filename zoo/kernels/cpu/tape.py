@@ -1,0 +1,97 @@
+"""The CPU's counterpart of a CUDA graph: record what a function does to memory, then do it again without the function.
+
+Python takes a third as long over a decode step of a small model as its kernels do. A tape lists the launches and
+PyTorch's own operations, and keeps their tensors alive. As with a graph, new inputs are written into the old ones, and
+whatever Python decided from their values stays as it was, except inside a function marked `on_host`.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Recording(threading.local):
+    tape: "Tape | None" = None
+
+
+recording = _Recording()
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+
+
+def _refill(results: list[Tensor], compute: Callable[[], Any]) -> None:
+    for old, new in zip(results, _tensors(compute()), strict=True):
+        old.copy_(new)
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.steps: list[Callable[[], object]] = []
+        self.kept: list[object] = []  # what the steps know only by address
+
+    @torch.inference_mode()
+    def record(self, function: Callable[[], R]) -> R:
+        """Run `function`. Each replay renews the tensors that it returned."""
+        recording.tape = self
+        try:
+            with _Listener():
+                return function()
+        finally:
+            recording.tape = None
+
+    @torch.inference_mode()
+    def replay(self) -> None:
+        for step in self.steps:
+            step()
+
+
+class _Listener(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first operation would import PyTorch's compiler: a second, and 120 MB.
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        compute = functools.partial(operation, *args, **kwargs or {})
+        result, tape = compute(), recording.tape
+        if tape is None or "empty" in operation.__name__:
+            return result
+        if operation._schema.is_mutable:
+            tape.steps.append(compute)
+        elif not (operation.is_view and all(_aliases(tensor, args[0]) for tensor in _tensors(result))):
+            tape.steps.append(functools.partial(_refill, _tensors(result), compute))
+        return result
+
+
+def _aliases(view: Tensor, base: Tensor) -> bool:
+    """`reshape`, `to` and their like are declared as views, and sometimes copy."""
+    return view.untyped_storage().data_ptr() == base.untyped_storage().data_ptr()
+
+
+def on_host(function: Callable[P, R]) -> Callable[P, R]:
+    """For a function whose Python depends on the values in its tensors: a replay calls it again."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        tape, recording.tape = recording.tape, None
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            recording.tape = tape
+        if tape is not None:
+            tape.steps.append(
+                functools.partial(_refill, _tensors(result), functools.partial(function, *args, **kwargs))
+            )
+        return result
+
+    return call
