@@ -1,4 +1,4 @@
-"""Qwen3 and Qwen3-VL as plain PyTorch modules on their own kernels.
+"""Qwen3, Qwen3-VL and Qwen3.5 as plain PyTorch modules on their own kernels.
 
     model = zoo.load("Qwen3-VL-4B")
     print(model.generate("What is this?", images=["cat.jpg"]).text)

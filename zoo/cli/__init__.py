@@ -36,4 +36,4 @@ class _Commands(click.Group):
 )
 @click.version_option(__version__, prog_name="zoo")
 def main() -> None:
-    """Run Qwen3 and Qwen3-VL models."""
+    """Run Qwen3, Qwen3-VL and Qwen3.5 models."""
