@@ -33,7 +33,7 @@ TEMPLATE = """
     {{- '<|im_start|>' + message.role + '\\n' }}
     {%- if message.content is string %}{{ message.content }}{% else %}
         {%- for part in message.content %}
-            {{- '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}
+            {{- part.text if part.type == 'text' else '<|vision_start|><|' + part.type + '_pad|><|vision_end|>' }}
         {%- endfor %}
     {%- endif %}
     {{- '<|im_end|>\\n' }}
@@ -139,6 +139,8 @@ def write(family, folder, **changes):
         (folder / "preprocessor_config.json").write_text(
             json.dumps({**images, "image_processor_type": "Qwen2VLImageProcessor"})
         )
+        videos = {**images, "video_processor_type": "Qwen3VLVideoProcessor"}
+        (folder / "video_preprocessor_config.json").write_text(json.dumps(videos))
     return folder
 
 
@@ -176,10 +178,12 @@ def picture(height, width, seed=0):
 
 
 def turn(*parts, role="user"):
-    content = [
-        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part} for part in parts
-    ]
-    return {"role": role, "content": content}
+    """Of texts, pictures and ready content parts."""
+
+    def wrap(part):
+        return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part}
+
+    return {"role": role, "content": [part if isinstance(part, dict) else wrap(part) for part in parts]}
 
 
 def random_ids(*shape, seed=0):

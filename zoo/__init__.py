@@ -16,9 +16,11 @@ from zoo.errors import (
     KernelError,
     ModelNotFoundError,
     NumericalError,
+    StorageError,
     UnsupportedError,
     ZooError,
 )
+from zoo.extraction.stored import StoredFeatures, read_features
 from zoo.generation.reply import Piece, Reply
 from zoo.inputs.processor import Processor
 from zoo.loading import from_config, load
@@ -43,10 +45,13 @@ __all__ = [
     "Piece",
     "Processor",
     "Reply",
+    "StorageError",
+    "StoredFeatures",
     "UnsupportedError",
     "ZooError",
     "from_config",
     "kernels",
     "load",
     "models",
+    "read_features",
 ]

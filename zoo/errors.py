@@ -32,6 +32,10 @@ class UnsupportedError(ZooError):
     """The checkpoint needs an architecture, format or setting that zoo does not implement."""
 
 
+class StorageError(ZooError):
+    """A folder of results cannot be read or written, or holds those of another job."""
+
+
 class KernelError(ZooError):
     """The chosen backend cannot serve this call."""
 

@@ -47,7 +47,7 @@ def load(
     kernels: "auto", "triton", "cpu", "reference", or a mapping from op name (and "default") to one of those or to
         your own function.
     vision: False leaves out the vision tower.
-    max_pixels: images are scaled down to at most this many pixels.
+    max_pixels: images and video frames are scaled down to at most this many pixels.
     cache_memory, cache_dtype: the limit ("4GB") and dtype of stored keys and values.
     revision: a branch, tag or commit on the hub.
     """

@@ -1,6 +1,6 @@
 """The object that `zoo.load` returns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 import torch
@@ -10,11 +10,14 @@ from zoo.errors import InputError
 from zoo.generation.engine import Engine
 from zoo.generation.options import Options, parse_options
 from zoo.generation.reply import Piece, Reply
+from zoo.inputs.frames import VideoSource
 from zoo.inputs.image_files import ImageSource
 from zoo.inputs.processor import Processor
-from zoo.inputs.prompts import Prompt, as_prompts
+from zoo.inputs.prompts import Prompt, Rendering, as_prompts
 from zoo.models.cache import Cache
 from zoo.models.config import Config
+from zoo.models.positions import IMAGE, VIDEO
+from zoo.tasks.features import Extractor, Pool, is_processed, split
 from zoo.tasks.forward import Inputs, Layer, Output, forward, refuse_keywords
 
 
@@ -62,26 +65,64 @@ class Model(nn.Module):
         inputs_embeds: Tensor | None = None,
         pixel_values: Tensor | None = None,
         image_grid_thw: Tensor | None = None,
+        pixel_values_videos: Tensor | None = None,
+        video_grid_thw: Tensor | None = None,
         mm_token_type_ids: Tensor | None = None,
         logits_to_keep: int | Tensor = 0,
         cache: Cache | None = None,
         capture: Layer | Sequence[Layer] = (),
         logits: bool = True,
+        hidden: bool = True,
         **unsupported: Any,
     ) -> Output:
         """Run padded [B, T] inputs, with transformers' keywords and shapes.
 
         `cache` is continued and extended. `capture` names layers to return: block indices, "embed" or "final".
-        `logits=False` skips the head.
+        `logits=False` skips the head. With `hidden=False` too, a pass with no cache ends at the deepest captured layer.
         """
         refuse_keywords(unsupported)
-        inputs = Inputs(
-            input_ids, inputs_embeds, attention_mask, position_ids, pixel_values, image_grid_thw, mm_token_type_ids
-        )
-        return forward(self.network, self._engine.pool, inputs, cache, capture, logits, logits_to_keep)
+        media = {IMAGE: (pixel_values, image_grid_thw), VIDEO: (pixel_values_videos, video_grid_thw)}
+        inputs = Inputs(input_ids, inputs_embeds, attention_mask, position_ids, media, mm_token_type_ids)
+        return forward(self.network, self._engine.pool, inputs, cache, capture, logits, hidden, logits_to_keep)
+
+    def features(
+        self,
+        prompts: Prompt | Sequence[Prompt] | Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]],
+        *,
+        layers: Layer | Sequence[Layer] = "final",
+        pool: Pool = "last",
+        batch_tokens: int | None = None,
+        images: Sequence[ImageSource] | None = None,
+        videos: Sequence[VideoSource] | None = None,
+        thinking: bool | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        raw: bool = False,
+        add_generation_prompt: bool = True,
+    ) -> dict[Layer, Any]:
+        """The hidden states of each prompt, by layer. `prompts` may also be outputs of `processor`.
+
+        pool: "last" and "mean" give [prompts, H]. "frames" (the mean of each image or group of frames) and None (every
+            token) give a list with a [count, H] for each prompt.
+        batch_tokens: the most tokens in one pass; a longer prompt runs alone.
+        """
+        extractor, reader = Extractor.of(self, self.network, layers, pool, batch_tokens), self._engine.reader
+        rendering = Rendering(thinking, tools, raw, add_generation_prompt)
+        items: Any = [prompts] if is_processed(prompts) else list(prompts) if isinstance(prompts, Iterator) else prompts
+        if not (isinstance(items, (list, tuple)) and items and all(map(is_processed, items))):
+            return extractor.gather(map(reader.row, reader.prepare_each(as_prompts(items), rendering, images, videos)))
+        if rendering != Rendering() or images is not None or videos is not None:
+            raise InputError(
+                "these prompts are already processed; give images, videos and prompt options to the processor"
+            )
+        return extractor.gather(row for inputs in items for row in split(inputs, self.network))
 
     def generate(
-        self, prompt: Prompt, *, images: Sequence[ImageSource] | None = None, **options: Unpack[Options]
+        self,
+        prompt: Prompt,
+        *,
+        images: Sequence[ImageSource] | None = None,
+        videos: Sequence[VideoSource] | None = None,
+        **options: Unpack[Options],
     ) -> Reply:
         """The reply to a string (one user turn), a list of chat messages or a list of token ids.
 
@@ -89,26 +130,27 @@ class Model(nn.Module):
         `seed`, `stop`, `ignore_eos`; those left out come from the checkpoint.
         The prompt: `thinking`, `tools`, `raw`, `add_generation_prompt`.
         """
-        (reply,) = (piece.reply for piece in self.stream(prompt, images=images, **options) if piece.reply)
+        (reply,) = (
+            piece.reply for piece in self.stream(prompt, images=images, videos=videos, **options) if piece.reply
+        )
         return reply
 
     def stream(
-        self, prompt: Prompt, *, images: Sequence[ImageSource] | None = None, **options: Unpack[Options]
+        self,
+        prompt: Prompt,
+        *,
+        images: Sequence[ImageSource] | None = None,
+        videos: Sequence[VideoSource] | None = None,
+        **options: Unpack[Options],
     ) -> Iterator[Piece]:
         """`generate`, a piece at a time. The last piece carries the whole reply. Drop the iterator to stop."""
         settings, rendering = parse_options(options, self._engine.defaults.sampling)
-        return (
-            piece for _, piece in self._engine.run([self._engine.reader.prepare(prompt, rendering, images)], settings)
-        )
+        prepared = self._engine.reader.prepare(prompt, rendering, images, videos)
+        return (piece for _, piece in self._engine.run([prepared], settings))
 
     def generate_batch(self, prompts: Sequence[Prompt], **options: Unpack[Options]) -> list[Reply]:
         """A reply to each prompt, in order, computed together. Takes the options of `generate`."""
         settings, rendering = parse_options(options, self._engine.defaults.sampling)
-        prepared = []
-        for index, prompt in enumerate(as_prompts(prompts)):
-            try:
-                prepared.append(self._engine.reader.prepare(prompt, rendering))
-            except InputError as error:
-                raise InputError(f"prompt {index}: {error}") from error
+        prepared = list(self._engine.reader.prepare_each(as_prompts(prompts), rendering))
         replies = {index: piece.reply for index, piece in self._engine.run(prepared, settings) if piece.reply}
         return [replies[index] for index in range(len(prepared))]

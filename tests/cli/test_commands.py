@@ -8,6 +8,7 @@ import torch
 from click.testing import CliRunner
 
 import zoo
+from tests import clips
 from tests.tiny import picture, turn
 from zoo.cli import main
 from zoo.kernels import cases
@@ -40,6 +41,19 @@ def test_text_goes_to_stdout_and_speed_to_stderr(checkpoint, tmp_path):
     assert (result.exit_code, printed(result)) == (0, reply.text + "\n")
     assert f"{reply.prompt_tokens} prompt tokens" in result.stderr
     assert "9 generated at" in result.stderr
+
+
+def test_a_video_is_taken_with_its_frame_flags_by_generate_and_chat(checkpoint, tmp_path):
+    folder, clip, flags = (
+        checkpoint("qwen3_vl"),
+        clips.write(tmp_path / "a.mp4"),
+        ["--max-tokens=9", "--indices=0,7,-1"],
+    )
+    reply = zoo.load(folder).generate("Hi", videos=[{"video": clip, "indices": [0, 7, 29]}], max_tokens=9)
+    assert printed(run("generate", folder, "Hi", "--video", clip, *flags)) == reply.text + "\n"
+    assert printed(run("chat", folder, *flags, typed=f"/video {clip}\nHi\n")) == reply.text + "\n"
+    assert "need --video" in run("generate", folder, "Hi", *flags).stderr
+    assert "no frame 70" in run("generate", "no such model", "Hi", "--video", clip, "--indices=70").stderr
 
 
 def test_thinking_goes_to_stderr_and_a_prompt_can_be_piped(checkpoint):

@@ -89,7 +89,7 @@ def main(name, *folders):
                 re.search(r"wgmma|mma\.sync|tcgen05\.mma|v_mfma", compiled.asm.get("ptx") or compiled.asm["amdgcn"])
             ),
         }
-        print(json.dumps(report), flush=True)
+        print(json.dumps(report, default=str), flush=True)
 
 
 if __name__ == "__main__":

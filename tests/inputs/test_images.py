@@ -10,7 +10,7 @@ from PIL import Image
 
 import zoo
 from tests.tiny import picture
-from zoo.inputs import image_files
+from zoo.inputs import sources
 from zoo.inputs.image_files import read_image
 
 PIXELS = np.array(picture(10, 14))
@@ -106,7 +106,7 @@ def test_a_missing_or_huge_download_says_why(hub, tmp_path, monkeypatch):
     hub.repositories["my/site"] = tmp_path
     with pytest.raises(zoo.InputError, match="404"):
         read_image(f"{hub.url}/my/site/resolve/main/b.png")
-    monkeypatch.setattr(image_files, "MAX_DOWNLOAD", 100)
+    monkeypatch.setattr(sources, "MAX_DOWNLOAD", 100)
     with pytest.raises(zoo.InputError, match="over 100 bytes"):
         read_image(f"{hub.url}/my/site/resolve/main/a.png")
 

@@ -71,7 +71,7 @@ def test_ids_under_the_padding_are_not_read(text_model):
         ({"attention_mask": MASK * 2}, "only 0 and 1"),
         ({"attention_mask": MASK * torch.tensor([[1], [0]])}, "a row is empty"),
         ({"position_ids": torch.zeros(2, 2, 6).long()}, "position_ids must have shape"),
-        ({"capture": [3]}, "no layer 3; capture takes -3 to 2"),
+        ({"capture": [3]}, "no layer 3; the layers are -3 to 2"),
         ({"capture": ["last"]}, "no layer 'last'"),
         ({"logits_to_keep": -1}, "logits_to_keep must be"),
         ({"past_key_values": object()}, r"cache=model.new_cache\(\)"),

@@ -22,13 +22,14 @@ from zoo.errors import (
 )
 from zoo.models.config import Config
 
-_SMALL_FILES = [
+SMALL_FILES = [
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
     "chat_template.json",
     "preprocessor_config.json",
+    "video_preprocessor_config.json",
     "processor_config.json",
     INDEX,
 ]
@@ -43,7 +44,7 @@ def cached(hub_id: str, revision: str | None = None) -> Path | None:
     return folder if all((folder / name).exists() for name in shard_names(folder)) else None
 
 
-def fetch(hub_id: str, revision: str | None, approve: Callable[[Config], None]) -> Path:
+def fetch(hub_id: str, revision: str | None, approve: Callable[[Config], object]) -> Path:
     """A complete cached copy is used without asking the hub, unless `revision` asks for what a branch holds now."""
     with _explained(hub_id):
         folder = cached(hub_id, revision)
@@ -63,7 +64,7 @@ def _has_inputs(folder: Path) -> bool:
     return pictures and (folder / "tokenizer.json").exists()
 
 
-def _download(hub_id: str, revision: str | None, approve: Callable[[Config], None]) -> Path:
+def _download(hub_id: str, revision: str | None, approve: Callable[[Config], object]) -> Path:
     with _explained(hub_id):
         folder = Path(huggingface_hub.hf_hub_download(hub_id, "config.json", revision=revision)).parent
     approve(Config.read(folder))
@@ -77,7 +78,7 @@ def _download(hub_id: str, revision: str | None, approve: Callable[[Config], Non
         present = {file.rfilename for file in huggingface_hub.model_info(hub_id, revision=revision).siblings or ()}
         if not present & {SINGLE, INDEX}:
             raise UnsupportedError(f"{hub_id} has no {SINGLE} and no {INDEX}; zoo reads only safetensors")
-        get([name for name in _SMALL_FILES if name in present])
+        get([name for name in SMALL_FILES if name in present])
         get([SINGLE] if SINGLE in present else shard_names(folder))  # Last, so that whole weights mean a whole copy.
     return folder
 

@@ -39,7 +39,7 @@ def is_checkpoint(path: str | Path) -> bool:
     return bool(path) and os.path.isfile(Path(path, "config.json"))  # noqa: PTH113  # Path's raises for a long name.
 
 
-def locate(source: str | os.PathLike[str], revision: str | None, approve: Callable[[Config], None]) -> Path:
+def locate(source: str | os.PathLike[str], revision: str | None, approve: Callable[[Config], object]) -> Path:
     """The checkpoint's folder. `approve` sees its config first, and can raise before any weights are downloaded."""
     if not isinstance(source, (str, os.PathLike)) or not str(source).strip():
         raise InputError(f'a model is a name such as "Qwen3-0.6B", a hub id or a folder, not {source!r}')

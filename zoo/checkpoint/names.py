@@ -18,6 +18,7 @@ MODELS = {
         *(f"Qwen3-{size}-{kind}-2507" for size in ("4B", "30B-A3B", "235B-A22B") for kind in ("Instruct", "Thinking"))
     ),
     **_qwen(*(f"Qwen3-{size}-Base" for size in ("0.6B", "1.7B", "4B", "8B", "14B", "30B-A3B"))),
+    **_qwen(*(f"Qwen3-Embedding-{size}" for size in ("0.6B", "4B", "8B"))),
     **_instruct("Qwen", *_VL),
     **_qwen(*(f"{name}-Thinking" for name in _VL)),
     **_qwen(*(f"Qwen3.5-{size}" for size in ("0.8B", "2B", "4B", "9B", "27B", "35B-A3B", "122B-A10B", "397B-A17B"))),

@@ -9,6 +9,7 @@ from zoo import __version__
 from zoo.cli.chat import chat
 from zoo.cli.check import check
 from zoo.cli.console import status_line
+from zoo.cli.features import features
 from zoo.cli.generate import generate
 from zoo.cli.list_models import list_models
 from zoo.errors import ZooError
@@ -31,7 +32,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[generate, chat, list_models, check],
+    commands=[generate, chat, features, list_models, check],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="zoo")

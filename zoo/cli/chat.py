@@ -14,7 +14,7 @@ from zoo.cli.flags import Settings, generation_flags
 from zoo.errors import InputError, ZooError
 from zoo.inputs.image_files import read_image
 
-_HELP = "/image PATH adds a picture to your next message, /clear starts again, /exit or Ctrl-D leaves."
+_HELP = "/image PATH and /video PATH add to your next message, /clear starts again, /exit or Ctrl-D leaves."
 
 
 @click.command(epilog=_HELP)
@@ -36,12 +36,15 @@ def chat(name: str | None, **flags: Any) -> None:
                 messages, pictures = settings.opening(), []
             elif command == "/help":
                 note(_HELP)
-            elif command == "/image":
+            elif command in ("/image", "/video"):
                 if model.config.vision is None:
                     raise InputError("this model reads only text")
                 if not argument:
-                    raise InputError("/image needs a path or URL")
-                pictures.append({"type": "image", "image": read_image(argument.strip().strip("'\""))})
+                    raise InputError(f"{command} needs a path or URL")
+                path = argument.strip().strip("'\"")
+                pictures.append(
+                    settings.video_part(path) if command == "/video" else {"type": "image", "image": read_image(path)}
+                )
             elif re.fullmatch("/[a-z]+", line):
                 raise InputError(f"there is no command {line}. {_HELP}")
             else:

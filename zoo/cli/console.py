@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 
 import click
@@ -14,6 +15,10 @@ from zoo.generation.reply import Piece, Reply
 _ERASE_LINE = "\r\x1b[K"
 # A model can be led to write escape sequences, which a terminal would obey.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def note(message: str) -> None:
@@ -37,7 +42,9 @@ def status_line() -> Iterator[None]:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+            yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
@@ -52,7 +59,7 @@ def _erase_status() -> None:
 def _write(text: str, *, thinking: bool) -> None:
     stream = sys.stderr if thinking else sys.stdout
     if stream.isatty():
-        text = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+        text = printable(text)
         text = click.style(text, dim=True) if thinking else text
     encoding = stream.encoding or "utf-8"
     stream.write(text.encode(encoding, "replace").decode(encoding))

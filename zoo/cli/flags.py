@@ -1,7 +1,8 @@
 """The flags that several commands share, and the model that they name."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar, cast
 
@@ -10,7 +11,10 @@ import click
 from zoo.checkpoint.locate import locate
 from zoo.cli.console import note
 from zoo.errors import HubRefusedError, InputError
+from zoo.extraction.manifest import parse_option
 from zoo.generation.options import Options, Sampling, parse_options
+from zoo.inputs.frames import SELECTORS, FrameRate, Selection, choose
+from zoo.inputs.sources import describe, explained, resolve
 from zoo.kernels.op import BACKENDS
 from zoo.loading import load
 from zoo.model import Model
@@ -23,10 +27,26 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 device_flag = click.option("--device", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")
 kernels_flag = click.option("--kernels", type=click.Choice(BACKENDS), default="auto", show_default=True)
 dtype_flag = click.option("--dtype", help="float32, float16 or bfloat16, for weights and activations.")
+revision_flag = click.option("--revision", help="A branch, tag or commit on the hub.")
+vision_flag = click.option("--vision/--no-vision", default=True, help="Load the vision tower.")
+max_pixels_flag = click.option(
+    "--max-pixels", type=int, help="Scale images and frames down to this many pixels; 1024 make a token."
+)
+system_flag = click.option("--system", help="A system message.")
+thinking_flag = click.option(
+    "--thinking/--no-thinking", default=None, help="Think before answering.  [default: the model's]"
+)
 
+_VIDEO_FLAGS = [
+    click.option("--fps", type=float, help="Take this many frames a second of video.  [default: 2]"),
+    click.option("--num-frames", type=int, help="Take this many frames, evenly spread."),
+    click.option("--indices", help="Take these frames, such as 0,12,-1."),
+    click.option("--times", help="Take the frames shown at these seconds, such as 0,1.5."),
+    click.option("--total-pixels", type=click.IntRange(1), help="The most pixels in all frames of a video together."),
+]
 _FLAGS = [
-    click.option("--system", help="A system message."),
-    click.option("--thinking/--no-thinking", default=None, help="Think before answering.  [default: the model's]"),
+    system_flag,
+    thinking_flag,
     click.option("--max-tokens", type=int, help=f"The most tokens to generate.  [default: {Sampling.max_tokens}]"),
     click.option("--temperature", type=float, help="0 is greedy.  [default for all sampling flags: the model's]"),
     click.option("--top-k", type=int, help="Sample among this many tokens; 0 for all."),
@@ -37,21 +57,31 @@ _FLAGS = [
     click.option("--seed", type=int, help="Makes sampling repeatable."),
     click.option("--stop", multiple=True, help="End the answer before this text. Repeatable."),
     click.option("--ignore-eos", is_flag=True, help="Go on past the end of the turn."),
-    click.option("--max-pixels", type=int, help="Scale images down to this many pixels; 1024 make a token."),
-    click.option("--vision/--no-vision", default=True, help="Load the vision tower."),
+    *_VIDEO_FLAGS,
+    max_pixels_flag,
+    vision_flag,
     device_flag,
     dtype_flag,
     kernels_flag,
     click.option("--cache-memory", help="The limit for keys and values, such as 4GB."),
     click.option("--cache-dtype", help="The dtype of keys and values."),
-    click.option("--revision", help="A branch, tag or commit on the hub."),
+    revision_flag,
 ]
 
 
-def generation_flags(command: Command) -> Command:
-    for flag in reversed(_FLAGS):
-        command = flag(command)
-    return command
+def _together(flags: list[Any]) -> Callable[[Command], Command]:
+    return lambda command: functools.reduce(lambda decorated, flag: flag(decorated), reversed(flags), command)
+
+
+generation_flags, video_flags = _together(_FLAGS), _together(_VIDEO_FLAGS)
+
+
+def video_options(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """What `video_flags` collected, as the keys of a video part."""
+    names = (*SELECTORS, "total_pixels")
+    options = {name: None if flags[name] is None else parse_option(name, flags[name]) for name in names}
+    Selection(*map(options.get, SELECTORS))
+    return options
 
 
 @dataclass(frozen=True)
@@ -67,25 +97,34 @@ class Settings:
     cache_memory: str | None
     cache_dtype: str | None
     revision: str | None
+    video: Mapping[str, Any]
     options: Options
 
     @classmethod
     def of(cls, flags: dict[str, Any]) -> Self:
         own = {field.name: flags[field.name] for field in dataclasses.fields(cls) if field.name in flags}
-        options = {name: value for name, value in flags.items() if name not in own}
+        video = video_options(flags)
+        options = {name: value for name, value in flags.items() if name not in own and name not in video}
         parse_options(options, Sampling())  # A bad flag should not have to wait for a download.
-        return cls(**own, options=cast(Options, options))
+        return cls(**own, video=video, options=cast(Options, options))
 
     def opening(self) -> list[dict[str, Any]]:
         return [{"role": "system", "content": self.system}] if self.system else []
+
+    def video_part(self, source: str) -> dict[str, Any]:
+        """The video is opened now, so that a bad one does not wait for a model."""
+        with explained(describe(source, "video")):
+            file = resolve(source)
+        choose(file, Selection(*map(self.video.get, SELECTORS)), FrameRate())
+        return {"type": "video", "video": file, **self.video}
 
     def load(self, name: str | None, *, needs_vision: bool = False) -> Model:
         """The named model. Only when none is named can another stand in."""
         if needs_vision:
             if not self.vision:
-                raise InputError("--image needs the tower, which --no-vision leaves out")
+                raise InputError("--image and --video need the tower, which --no-vision leaves out")
             if name is None:
-                raise InputError("--image needs a vision model; name one first, such as Qwen3-VL-2B")
+                raise InputError("an image or video needs a vision model; name one first, such as Qwen3-VL-2B")
             locate(name, self.revision, _require_vision)
         try:
             return self._load(DEFAULT_MODEL if name is None else name)
@@ -105,4 +144,4 @@ class Settings:
 
 def _require_vision(config: Config) -> None:
     if config.vision is None:
-        raise InputError("this model reads only text; for --image use a vision model such as Qwen3-VL-2B")
+        raise InputError("this model reads only text; for --image or --video use a vision model such as Qwen3-VL-2B")

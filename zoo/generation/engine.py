@@ -20,7 +20,7 @@ from zoo.kernels import Segments
 from zoo.models.batch import Batch
 from zoo.models.layers.decoder import Network
 from zoo.models.pool import History, Pool
-from zoo.models.positions import EncodedImage, join, place
+from zoo.models.positions import NOUNS, TEXT, Encoded, join, place, split_features, token_kinds
 
 MAX_RUNNING = 32
 # Prompt tokens in one step. Enough to keep the matrix products efficient; activations grow with it.
@@ -34,7 +34,7 @@ class Request:
     index: int
     prompt: list[int]
     most_stored: int  # the tokens that its cache can come to hold
-    images: Iterator[EncodedImage]
+    media: Iterator[Encoded]
     sampler: Sampler
     writer: ReplyWriter
     history: History = field(default_factory=History)
@@ -95,14 +95,15 @@ class Engine:
             ReplyWriter(prompt.ids, settings, limit, eos_ids, vocabulary),
         )
 
-    def _encode(self, prompt: Prepared) -> Iterator[EncodedImage]:
-        """One picture at a time, when the prefill reaches it."""
+    def _encode(self, prompt: Prepared) -> Iterator[Encoded]:
+        """One image or video at a time, when the prefill reaches it."""
         for picture in prompt.pictures:
-            patcher, tower = self.reader.require_patcher(), self.network.require_tower()
-            _logger.info(f"looking at a picture of {picture.tokens:,} tokens")
-            features = tower(patcher.patches(picture).to(self.network.device, self.network.dtype), [picture.grid])
-            _, height, width = (size // patcher.vision.spatial_merge_size for size in picture.grid)
-            yield EncodedImage(height, width, features)
+            tower, noun = self.network.require_tower(), "video" if picture.times else "picture"
+            _logger.info(f"looking at a {noun} of {picture.grid[0] * picture.tokens:,} tokens")
+            features = tower(
+                self.reader.patches(picture).values.to(self.network.device, self.network.dtype), [picture.grid]
+            )
+            yield from split_features(features, [picture.grid], tower.config.spatial_merge_size)
 
     def _drive(self, waiting: deque[Request], pool: Pool) -> Iterator[tuple[int, Piece]]:
         running: list[Request] = []
@@ -130,17 +131,17 @@ class Engine:
         requests, counts, ids, placements = [], [], [], []
         for request in running:
             if not request.unread:
-                new, is_image = request.writer.tokens[-1:], np.zeros(1, bool)  # Text, even if it is the image token.
+                new, kinds = request.writer.tokens[-1:], np.full(1, TEXT)  # Even if it is the image token.
             elif room:
                 new = request.prompt[request.history.length : request.history.length + room]
-                is_image = np.equal(new, vision.image_token_id if vision else -1)
+                kinds = token_kinds(np.array(new), vision)
                 room -= len(new)
             else:
                 continue
             requests.append(request)
             counts.append(len(new))
             ids += new
-            placements.append(place(is_image, request.history.cursor, request.images))
+            placements.append(place(kinds, request.history.cursor, dict.fromkeys(NOUNS, request.media)))
 
         ends = zip(requests, counts, np.cumsum(counts).tolist(), strict=True)
         last_rows = {request: end - 1 for request, count, end in ends if count >= request.unread}

@@ -10,6 +10,7 @@ from typing import Any, Self, TypedDict
 
 from zoo.errors import CheckpointError, InputError, suggestion
 from zoo.fields import Fields
+from zoo.inputs.frames import SELECTORS
 from zoo.inputs.prompts import Rendering
 
 
@@ -47,8 +48,9 @@ _ELSEWHERE = {
     "max_new_tokens": "use max_tokens",
     "do_sample": "temperature=0 is greedy, and any other temperature samples",
     "enable_thinking": "use thinking",
-    "max_pixels": "give it to zoo.load, or put it in an image part",
-    "images": "in a batch, put each image in its message's content",
+    "max_pixels": "give it to zoo.load, or put it in an image or video part",
+    **dict.fromkeys(["images", "videos"], "in a batch, put each in its message's content"),
+    **dict.fromkeys(SELECTORS, 'it goes with its video: videos=[{"video": path, "fps": 1}]'),
 }
 
 

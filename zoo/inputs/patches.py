@@ -1,4 +1,4 @@
-"""From a picture to the vision tower's input, with the same pixels as transformers' processor."""
+"""From an image or a video to the vision tower's input, with the same pixels as transformers' processor."""
 
 import math
 from dataclasses import dataclass
@@ -8,42 +8,54 @@ from typing import Self
 import numpy as np
 import torch
 import torch.nn.functional as F
-from einops import repeat
+from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
 from zoo.errors import InputError, UnsupportedError
 from zoo.fields import Fields
+from zoo.inputs.frames import Clip, FrameRate
+from zoo.inputs.video_files import Pixels
 from zoo.models.config import VisionConfig
 from zoo.models.layers.vision import Grid
 
 MAX_RATIO = 200
+# The file with the settings, and the pixel limits of every published checkpoint.
+_PUBLISHED = {
+    "image": ("preprocessor_config.json", 256 * 256, 4096 * 4096),
+    "video": ("video_preprocessor_config.json", 64 * 64, 24 * 1024 * 1024),
+}
 
 
 @dataclass(frozen=True)
 class Picture:
-    """A picture at the size that the model sees. As patches it would take eight times the memory."""
+    """An image or a video at the size that the model sees. As patches it would take four or eight times the memory."""
 
-    pixels: Tensor  # uint8 [3, height, width]
+    pixels: Tensor  # uint8 [frames, 3, height, width]: one frame, or whole groups of them
     grid: Grid
-    tokens: int
+    tokens: int  # of each group
+    times: tuple[float, ...] = ()  # of each group of a video
 
 
 @dataclass(frozen=True)
 class Patcher:
-    """The defaults are those of every published Qwen3-VL checkpoint."""
+    """The settings for images or for videos, whose pixel limits are for all frames together."""
 
     vision: VisionConfig
-    min_pixels: int = 256 * 256
-    max_pixels: int = 4096 * 4096
-    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
-    std: tuple[float, ...] = (0.5, 0.5, 0.5)
+    min_pixels: int
+    max_pixels: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    rate: FrameRate
 
     @classmethod
-    def read(cls, folder: Path, vision: VisionConfig) -> Self:
-        fields = Fields.read(folder / "processor_config.json", optional=True).section("image_processor")
-        if not fields.values:
-            fields = Fields.read(folder / "preprocessor_config.json", optional=True)
+    def read(cls, folder: Path | None, vision: VisionConfig, noun: str) -> Self:
+        file, least, most = _PUBLISHED[noun]
+        fields = Fields({}, "the defaults")
+        if folder:
+            fields = Fields.read(folder / "processor_config.json", optional=True).section(f"{noun}_processor")
+            if not fields.values:
+                fields = Fields.read(folder / file, optional=True)
         sizes = {
             "patch_size": vision.patch_size,
             "temporal_patch_size": vision.temporal_patch_size,
@@ -64,61 +76,83 @@ class Patcher:
                 raise UnsupportedError(f'"{key}" in {fields.where} is {fields.values[key]!r}; zoo implements {value!r}')
 
         def channels(key: str) -> tuple[float, ...]:
-            values = fields.values.get(key) or cls.mean
+            values = fields.values.get(key) or (0.5, 0.5, 0.5)
             if not isinstance(values, (list, tuple)) or [type(value) in (int, float) for value in values] != [True] * 3:
                 fields.refuse(key, "three numbers")
             return tuple(values)
 
         size = fields.section("size")
-        least = fields.integer("min_pixels", size.integer("shortest_edge", size.integer("min_pixels", cls.min_pixels)))
-        most = fields.integer("max_pixels", size.integer("longest_edge", size.integer("max_pixels", cls.max_pixels)))
-        return cls(vision, least, most, channels("image_mean"), channels("image_std"))
+        least = size.integer("shortest_edge", size.integer("min_pixels", least))
+        most = size.integer("longest_edge", size.integer("max_pixels", most))
+        if noun == "image":  # transformers reads these two for images alone.
+            least, most = fields.integer("min_pixels", least), fields.integer("max_pixels", most)
+        frames = fields.integer("min_frames", FrameRate.least), fields.integer("max_frames", FrameRate.most)
+        rate = FrameRate(fields.number("fps", FrameRate.fps), *frames)
+        return cls(vision, least, most, channels("image_mean"), channels("image_std"), rate)
 
     @property
     def token_side(self) -> int:
         return self.vision.patch_size * self.vision.spatial_merge_size
 
-    def check_budget(self, max_pixels: object) -> int:
-        if (
-            isinstance(max_pixels, bool)
-            or not isinstance(max_pixels, (int, np.integer))
-            or max_pixels < self.token_side**2
-        ):
+    def check_budget(self, pixels: object, option: str = "max_pixels") -> int:
+        if isinstance(pixels, bool) or not isinstance(pixels, (int, np.integer)) or pixels < self.token_side**2:
             raise InputError(
-                f"max_pixels must be an integer of at least {self.token_side**2} (one token), not {max_pixels!r}"
+                f"{option} must be an integer of at least {self.token_side**2} (one token), not {pixels!r}"
             )
-        return int(max_pixels)
+        return int(pixels)
 
-    def fit(self, height: int, width: int, max_pixels: int) -> tuple[int, int]:
-        """The nearest size in whole tokens that keeps the proportions and lies within the pixel limits."""
+    def fit(self, height: int, width: int, max_pixels: int, frames: int = 1) -> tuple[int, int]:
+        """The nearest size in whole tokens that keeps the proportions and all frames within the pixel limits."""
         if max(height, width) > MAX_RATIO * min(height, width):
             raise InputError(
                 f"an image of {width} x {height} is too thin: the limit is {MAX_RATIO} to 1; crop or pad it"
             )
         side, least = self.token_side, min(self.min_pixels, max_pixels)
-        rows, columns = round(height / side), round(width / side)
-        if rows * columns * side**2 < least:
-            growth = math.sqrt(least / (height * width))
+        if frames > 1 and min(height, width) < side:
+            growth = side / min(height, width)
+            height, width = int(height * growth), int(width * growth)
+        rows, columns, area = round(height / side), round(width / side), frames * height * width
+        if frames * rows * columns * side**2 < least:
+            growth = math.sqrt(least / area)
             rows, columns = math.ceil(height * growth / side), math.ceil(width * growth / side)
-        if rows * columns * side**2 > max_pixels:
-            excess, tokens = math.sqrt(height * width / max_pixels), max_pixels // side**2
-            rows, columns = (min(tokens, max(1, math.floor(length / excess / side))) for length in (height, width))
+        if frames * rows * columns * side**2 > max_pixels:
+            excess, tokens = math.sqrt(area / max_pixels), max_pixels // (frames * side**2)
+            rows, columns = (max(1, min(tokens, math.floor(length / excess / side))) for length in (height, width))
         return rows * side, columns * side
 
-    def resize(self, image: Image.Image, max_pixels: int) -> Picture:
-        height, width = self.fit(image.height, image.width, max_pixels)
-        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)
-        if (height, width) != (image.height, image.width):  # On uint8, as transformers does. Pillow rounds otherwise.
-            pixels = F.interpolate(pixels[None], (height, width), mode="bicubic", antialias=True)[0]
-        patch = self.vision.patch_size
-        return Picture(pixels, (1, height // patch, width // patch), height * width // self.token_side**2)
+    def image(self, image: Image.Image, max_pixels: int) -> Picture:
+        return self._picture(_resize(np.asarray(image), self.fit(image.height, image.width, max_pixels))[None], ())
+
+    def video(self, clip: Clip, frame_pixels: int | None, total_pixels: int) -> Picture:
+        """Each frame is scaled as it is decoded. The last is repeated to fill its group."""
+        group = self.vision.temporal_patch_size
+        short = -len(clip.indices) % group
+        indices, times = clip.indices + clip.indices[-1:] * short, clip.times + clip.times[-1:] * short
+        budget = min(total_pixels, frame_pixels * len(indices)) if frame_pixels else total_pixels
+        wanted, size, scaled = sorted(set(indices)), None, {}
+        for index, frame in zip(wanted, clip.read(wanted), strict=True):
+            size = size or self.fit(frame.shape[0], frame.shape[1], budget, len(indices))
+            scaled[index] = _resize(frame, size)
+        middles = tuple((times[first] + times[first + group - 1]) / 2 for first in range(0, len(times), group))
+        return self._picture(torch.stack([scaled[index] for index in indices]), middles)
+
+    def _picture(self, pixels: Tensor, times: tuple[float, ...]) -> Picture:
+        (height, width), patch = pixels.shape[2:], self.vision.patch_size
+        grid = (len(times) or 1, height // patch, width // patch)
+        return Picture(pixels, grid, height * width // self.token_side**2, times)
 
     def patches(self, picture: Picture) -> Tensor:
         """fp32 [patches, values], square by square. A still picture fills every frame of a patch."""
         mean, std = (torch.tensor(x, device="cpu")[:, None, None] * 255 for x in (self.mean, self.std))
-        side, patch = self.vision.spatial_merge_size, self.vision.patch_size
-        return repeat(
-            (picture.pixels.float() - mean) / std,
-            "c (h y p) (w x q) -> (h w y x) (c t p q)",
-            y=side, x=side, p=patch, q=patch, t=self.vision.temporal_patch_size,
+        side, patch, group = self.vision.spatial_merge_size, self.vision.patch_size, self.vision.temporal_patch_size
+        return rearrange(
+            picture.pixels.float().sub_(mean).div_(std).expand(picture.grid[0] * group, -1, -1, -1),
+            "(g t) c (h y p) (w x q) -> (g h w y x) (c t p q)",
+            t=group, y=side, x=side, p=patch, q=patch,
         )  # fmt: skip
+
+
+def _resize(frame: Pixels, size: tuple[int, int]) -> Tensor:
+    """On uint8, as transformers does. Pillow rounds otherwise."""
+    pixels = torch.from_numpy(np.array(frame, order="C")).permute(2, 0, 1)
+    return pixels if size == frame.shape[:2] else F.interpolate(pixels[None], size, mode="bicubic", antialias=True)[0]

@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from zoo.errors import InputError
+from zoo.inputs.frames import VideoSource
 from zoo.inputs.image_files import ImageSource
 from zoo.inputs.prompts import Prompt, PromptReader, Rendering, as_prompts
+from zoo.inputs.rows import collate
 
 
 class Processor:
@@ -22,30 +23,20 @@ class Processor:
         prompts: Prompt | Sequence[Prompt],
         *,
         images: Sequence[ImageSource] | None = None,
+        videos: Sequence[VideoSource] | None = None,
         thinking: bool | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         raw: bool = False,
         add_generation_prompt: bool = True,
     ) -> dict[str, Tensor]:
-        """`input_ids` and `attention_mask`, padded on the right, and the pixels and grids of any images."""
+        """`input_ids` and `attention_mask`, padded on the right, and the pixels and grids of images and videos."""
         batch = as_prompts(prompts)
         if not batch:
             raise InputError("there are no prompts")
-        if images is not None and len(batch) > 1:
-            raise InputError("images= goes with a single prompt; in a batch, put each image in its message's content")
-        rendering = Rendering(thinking, tools, raw, add_generation_prompt)
-        rows = [self._reader.prepare(prompt, rendering, images) for prompt in batch]
-        longest = max(len(row.ids) for row in rows)
-        inputs = {
-            "input_ids": torch.tensor([row.ids + [self._reader.pad_id] * (longest - len(row.ids)) for row in rows]),
-            "attention_mask": torch.tensor([[1] * len(row.ids) + [0] * (longest - len(row.ids)) for row in rows]),
-        }
-        if pictures := [picture for row in rows for picture in row.pictures]:
-            patcher = self._reader.require_patcher()
-            inputs["pixel_values"] = torch.cat([patcher.patches(picture) for picture in pictures])
-            inputs["image_grid_thw"] = torch.tensor([picture.grid for picture in pictures])
-            inputs["mm_token_type_ids"] = (inputs["input_ids"] == patcher.vision.image_token_id).long()
-        return inputs
+        prepared = self._reader.prepare_each(
+            batch, Rendering(thinking, tools, raw, add_generation_prompt), images, videos
+        )
+        return collate([self._reader.row(prompt) for prompt in prepared], self._reader.pad_id, self._reader.vision)
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text` alone: no template, nothing added, and control tokens in it are recognised."""

@@ -2,26 +2,33 @@
 
 import logging
 import numbers
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from zoo.errors import CheckpointError, InputError
 from zoo.fields import Fields
-from zoo.inputs.image_files import ImageSource, describe, read_image
-from zoo.inputs.messages import ImagePart, Message, normalise
+from zoo.inputs.frames import choose
+from zoo.inputs.image_files import read_image
+from zoo.inputs.messages import MediaPart, Message, normalise
 from zoo.inputs.patches import Patcher, Picture
+from zoo.inputs.rows import Patches, Row
+from zoo.inputs.sources import describe
 from zoo.inputs.template import ChatTemplate, named_tokens
 from zoo.inputs.vocabulary import Vocabulary
 from zoo.models.config import Config
+from zoo.models.positions import IMAGE, VIDEO
 
 Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
 
 _SLOW_TOKENS = 2000  # A full-HD frame. The tower's attention grows with the square of this.
+_VISION_START, _VISION_END = "<|vision_start|>", "<|vision_end|>"
 _logger = logging.getLogger("zoo")
 
 
@@ -45,7 +52,7 @@ class Rendering:
 
 @dataclass(frozen=True)
 class Prepared:
-    """One prompt, with as many image tokens as its pictures need."""
+    """One prompt, with as many image and video tokens as its pictures need."""
 
     ids: list[int]
     pictures: Sequence[Picture] = ()
@@ -61,15 +68,16 @@ def as_prompts(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
 
 
 class PromptReader:
-    """A checkpoint's tokenizer, chat template and image settings, any of which it may lack."""
+    """A checkpoint's tokenizer, chat template and pixel settings, any of which it may lack."""
 
     def __init__(self, config: Config, folder: Path | None, max_pixels: int | None = None) -> None:
         self._config, self._max_pixels, self._hinted = config, max_pixels, False
-        self._patcher: Patcher | None = None
-        if config.vision:
-            self._patcher = Patcher.read(folder, config.vision) if folder else Patcher(config.vision)
+        self.vision = config.vision
+        self._patchers = {
+            noun: Patcher.read(folder, config.vision, noun) for noun in ("image", "video") if config.vision
+        }
         if max_pixels is not None:
-            self.require_patcher().check_budget(max_pixels)
+            self._require_patcher("image").check_budget(max_pixels)
 
         self.vocabulary: Vocabulary | None = None
         self._template: ChatTemplate | None = None
@@ -84,13 +92,13 @@ class PromptReader:
             )
             self.eos_ids, self.pad_id = () if eos_id is None else (eos_id,), pad_id or 0
 
-    def prepare(self, prompt: Any, rendering: Rendering, images: Any = None) -> Prepared:
+    def prepare(self, prompt: Any, rendering: Rendering, images: Any = None, videos: Any = None) -> Prepared:
         if isinstance(prompt, (Tensor, np.ndarray)):
             prompt = prompt.tolist()
         if not isinstance(prompt, Sequence) or isinstance(prompt, (bytes, bytearray)):
             raise InputError(f"a prompt is a string, a list of messages or a list of ids, not {type(prompt).__name__}")
-        if images is not None and (images := images if isinstance(images, (list, tuple)) else [images]):
-            prompt = _with_images(prompt, images)
+        if parts := _shorthand(images, videos):
+            prompt = _with_media(prompt, parts)
         if not prompt:
             raise InputError("the prompt is empty; give some text or an image")
 
@@ -116,9 +124,8 @@ class PromptReader:
             raise CheckpointError(
                 f"the tokenizer gave id {max(prepared.ids)}, which the model lacks; is it this model's?"
             )
-        vision = self._config.vision
-        if vision and not prepared.pictures and vision.image_token_id in prepared.ids:
-            raise InputError("the prompt has image tokens and no image; put the image in a message's content")
+        if self.vision and not prepared.pictures and set(self.vision.placeholders) & set(prepared.ids):
+            raise InputError("the prompt has image tokens and no image or video; put it in a message's content")
         return prepared
 
     def _chat(self, messages: Sequence[Message], rendering: Rendering) -> Prepared:
@@ -127,44 +134,79 @@ class PromptReader:
             raise InputError("this checkpoint has no chat template; pass raw=True to continue plain text")
         plain, parts = normalise(messages)
         if parts:
-            self.require_patcher()
+            self._require_patcher(parts[0].noun)
         text = self._template.render(
             vocabulary.as_text(plain),
             vocabulary.as_text(rendering.tools),
             rendering.thinking,
             rendering.add_generation_prompt,
         )
-        ids = vocabulary.encode_rendered(text)
-        if not parts:
-            return Prepared(ids)
+        return self._with_pictures(text, parts) if parts else Prepared(vocabulary.encode_rendered(text))
 
-        placeholder = self.require_patcher().vision.image_token_id
-        if ids.count(placeholder) != len(parts):
-            raise CheckpointError(f"the chat template marked {ids.count(placeholder)} places for {len(parts)} images")
-        pictures: list[Picture] = []
-        expanded = []
-        for token in ids:
-            if token == placeholder:
-                pictures.append(self._picture(parts[len(pictures)]))
-                expanded += [token] * pictures[-1].tokens
-                if len(expanded) > self._config.context_length:
-                    break  # The prompt will be refused: decode no more pictures for it.
-            else:
-                expanded.append(token)
-        return Prepared(expanded, pictures)
-
-    def _picture(self, part: ImagePart) -> Picture:
-        patcher = self.require_patcher()
-        chosen = self._max_pixels if part.max_pixels is None else part.max_pixels
-        budget = patcher.max_pixels if chosen is None else patcher.check_budget(chosen)
-        picture = patcher.resize(read_image(part.source), budget)
-        if chosen is None and picture.tokens > _SLOW_TOKENS and not self._hinted:
-            self._hinted = True
-            _logger.warning(
-                f"{describe(part.source)} becomes {picture.tokens:,} tokens, which is slow; "
-                f"max_pixels={1000 * patcher.token_side**2} (--max-pixels) would keep it within 1,000"
+    def _with_pictures(self, text: str, parts: Sequence[MediaPart]) -> Prepared:
+        """Timestamps go in as text, because they can join the text before them in one token."""
+        vocabulary, vision = self.require_vocabulary(), self._require_patcher("image").vision
+        image, video = (vocabulary.decode([index], skip_special_tokens=False) for index in vision.placeholders)
+        marks = [image, f"{_VISION_START}{video}{_VISION_END}", video]
+        first, *rest = re.split(f"({'|'.join(map(re.escape, marks))})", text)
+        if [mark == image for mark in rest[::2]] != [part.noun == "image" for part in parts]:
+            raise CheckpointError(
+                f"the chat template marked {len(rest) // 2} places for {len(parts)} images and videos"
             )
+        pieces, pictures, sizes = [first], [], []
+        for part, after in zip(parts, rest[1::2], strict=True):
+            picture = self._picture(part)
+            groups = "".join(f"<{time:.1f} seconds>{marks[1]}" for time in picture.times)
+            pieces += groups or image, after
+            pictures.append(picture)
+            sizes += [picture.tokens] * picture.grid[0]
+            if sum(sizes) > self._config.context_length:
+                break  # The prompt will be refused: decode no more for it.
+        counts, ids = iter(sizes), []
+        for token in vocabulary.encode_rendered("".join(pieces)):
+            ids += [token] * (next(counts) if token in vision.placeholders else 1)
+        return Prepared(ids, pictures)
+
+    def _picture(self, part: MediaPart) -> Picture:
+        patcher = self._require_patcher(part.noun)
+        chosen = self._max_pixels if part.max_pixels is None else patcher.check_budget(part.max_pixels)
+        if part.noun == "image":
+            picture = patcher.image(read_image(part.source), chosen or patcher.max_pixels)
+            cure = f"max_pixels={1000 * patcher.token_side**2} (--max-pixels) would keep it within 1,000"
+        else:
+            total = patcher.max_pixels
+            if part.total_pixels is not None:
+                total = patcher.check_budget(part.total_pixels, "total_pixels")
+            picture = patcher.video(choose(part.source, part.selection, patcher.rate), chosen, total)
+            cure = "max_pixels (--max-pixels) or num_frames (--num-frames) would make it smaller"
+        tokens = picture.tokens * picture.grid[0]
+        if chosen is None and part.total_pixels is None and tokens > _SLOW_TOKENS and not self._hinted:
+            self._hinted = True
+            _logger.warning(f"{describe(part.source, part.noun)} becomes {tokens:,} tokens, which is slow; {cure}")
         return picture
+
+    def patches(self, picture: Picture) -> Patches:
+        noun, kind = ("video", VIDEO) if picture.times else ("image", IMAGE)
+        return Patches(kind, self._require_patcher(noun).patches(picture), picture.grid)
+
+    def row(self, prepared: Prepared) -> Row:
+        return Row(torch.tensor(prepared.ids, device="cpu"), [self.patches(picture) for picture in prepared.pictures])
+
+    def prepare_each(
+        self, prompts: Sequence[Any], rendering: Rendering, images: Any = None, videos: Any = None
+    ) -> Iterator[Prepared]:
+        """One at a time. Among several, an error says which."""
+        if len(prompts) > 1 and (images is not None or videos is not None):
+            raise InputError(
+                "images= and videos= go with a single prompt; in a batch, put each in its message's content"
+            )
+        for index, prompt in enumerate(prompts):
+            try:
+                yield self.prepare(prompt, rendering, images, videos)
+            except InputError as error:
+                if len(prompts) == 1:
+                    raise
+                raise InputError(f"prompt {index}: {error}") from error
 
     def checked_ids(self, ids: Any) -> list[int]:
         items = ids.tolist() if isinstance(ids, (Tensor, np.ndarray)) else ids
@@ -183,16 +225,29 @@ class PromptReader:
             raise InputError("this model has no tokenizer.json, so it takes token ids and no text")
         return self.vocabulary
 
-    def require_patcher(self) -> Patcher:
-        if self._patcher is None:
-            raise InputError("this model reads only text; for images load one with a vision tower, such as Qwen3-VL-2B")
-        return self._patcher
+    def _require_patcher(self, noun: str) -> Patcher:
+        if not self._patchers:
+            raise InputError(
+                f"this model reads only text; for {noun}s load one with a vision tower, such as Qwen3-VL-2B"
+            )
+        return self._patchers[noun]
 
 
-def _with_images(prompt: Sequence[Any], images: Sequence[ImageSource]) -> list[Message]:
+def _shorthand(images: Any, videos: Any) -> list[dict[str, Any]]:
+    """A video may be a content part, so that it can carry its options."""
+    images, videos = (
+        [] if given is None else given if isinstance(given, (list, tuple)) else [given] for given in (images, videos)
+    )
+    parts = [{"type": "image", "image": image} for image in images]
+    return parts + [
+        {"type": "video", **(video if isinstance(video, Mapping) else {"video": video})} for video in videos
+    ]
+
+
+def _with_media(prompt: Sequence[Any], parts: Sequence[Message]) -> list[Message]:
     turn = {"role": "user", "content": prompt} if isinstance(prompt, str) else prompt[0] if len(prompt) == 1 else None
     if not (isinstance(turn, Mapping) and turn.get("role") == "user" and isinstance(turn.get("content"), str)):
         raise InputError(
-            "images= goes with one turn of text; in a conversation, put each image in its message's content"
+            "images= and videos= go with one turn of text; in a conversation, put each in its message's content"
         )
-    return [{**turn, "content": [*({"type": "image", "image": image} for image in images), turn["content"]]}]
+    return [{**turn, "content": [*parts, turn["content"]]}]

@@ -47,6 +47,11 @@ class VisionConfig:
     deepstack_visual_indexes: tuple[int, ...]
     rope_theta: float
     image_token_id: int
+    video_token_id: int
+
+    @property
+    def placeholders(self) -> tuple[int, int]:
+        return self.image_token_id, self.video_token_id
 
     @property
     def patch_values(self) -> int:
@@ -302,6 +307,7 @@ def _read_vision(top: Fields, text_width: int, vocab_size: int) -> VisionConfig:
         deepstack_visual_indexes=fields.integers("deepstack_visual_indexes"),
         rope_theta=fields.section("rope_parameters").number("rope_theta", 10_000),
         image_token_id=top.integer("image_token_id", least=0),
+        video_token_id=top.integer("video_token_id", top.integer("image_token_id", least=0) + 1, least=0),
     )
     if vision.out_hidden_size != text_width:
         fields.refuse("out_hidden_size", f"the text model's hidden size, {text_width}")
@@ -311,6 +317,7 @@ def _read_vision(top: Fields, text_width: int, vocab_size: int) -> VisionConfig:
         fields.refuse("num_position_embeddings", "a square number")
     if any(index >= vision.depth for index in vision.deepstack_visual_indexes):
         fields.refuse("deepstack_visual_indexes", f"blocks of the tower, 0 to {vision.depth - 1}")
-    if vision.image_token_id >= vocab_size:
-        top.refuse("image_token_id", f"below the vocabulary's size, {vocab_size}")
+    for key in ("image_token_id", "video_token_id"):
+        if getattr(vision, key) >= vocab_size:
+            top.refuse(key, f"below the vocabulary's size, {vocab_size}")
     return vision

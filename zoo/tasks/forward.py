@@ -4,13 +4,12 @@ import contextlib
 import dataclasses
 import itertools
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from zoo.errors import InputError
@@ -19,7 +18,8 @@ from zoo.models.batch import Batch
 from zoo.models.cache import Cache, histories_of
 from zoo.models.layers.decoder import Network
 from zoo.models.pool import History, Pool
-from zoo.models.positions import Cursor, EncodedImage, Placement, join, place
+from zoo.models.positions import NOUNS, TEXT, Placement, join, place, token_kinds
+from zoo.tasks.media import encode
 from zoo.tasks.packing import Integers, Packing, integers, pack, read_mask
 
 Layer = int | str
@@ -33,6 +33,7 @@ _ZOO_WAY = {
     "return_dict": "the output is always a dataclass",
     "num_logits_to_keep": "pass logits_to_keep",
     "token_type_ids": "leave it out",
+    "video_metadata": "leave it out: the timestamps are in the ids",
     "rope_deltas": "a cache knows its own positions",
 }
 
@@ -42,7 +43,7 @@ class Output:
     """What `model(...)` returns. Padded places hold zeros."""
 
     logits: Tensor | None  # [B, T, vocabulary]; None with `logits=False`
-    hidden: Tensor  # [B, T, H], after the final norm
+    hidden: Tensor | None  # [B, T, H], after the final norm; None with `hidden=False`
     captured: dict[Layer, Tensor]  # [B, T, H] for each layer, under the name it was asked for by
 
 
@@ -52,8 +53,7 @@ class Inputs:
     inputs_embeds: Tensor | None
     attention_mask: Any
     position_ids: Any
-    pixel_values: Any
-    image_grid_thw: Any
+    media: Mapping[int, tuple[Any, Any]]  # the pixels and the grids of each kind
     mm_token_type_ids: Any
 
 
@@ -64,15 +64,19 @@ def refuse_keywords(keywords: Mapping[str, Any]) -> None:
 
 def forward(
     network: Network, pool: Pool, inputs: Inputs, cache: Cache | None,
-    capture: Layer | Sequence[Layer], logits: bool, logits_to_keep: int | Tensor,
+    capture: Layer | Sequence[Layer], logits: bool, final: bool, logits_to_keep: int | Tensor,
 ) -> Output:  # fmt: skip
     ids, shape = _read_ids(inputs, network)
-    wanted, columns = _resolve_layers(capture, len(network.decoder.layers)), _kept_columns(logits_to_keep, shape[1])
+    depth = len(network.decoder.layers)
+    wanted, columns = resolve_layers(capture, depth), _kept_columns(logits_to_keep, shape[1])
+    until: Layer = "final"
+    if not (final or logits or cache is not None):
+        until = max(wanted.values(), key=["embed", *range(depth), "final"].index, default="embed")
     if logits:
         network.require_head()
     histories = None if cache is None else histories_of(cache, shape[0], pool)
     if cache is not None and torch.is_grad_enabled():
-        tensors = (inputs.inputs_embeds, inputs.pixel_values, *network.parameters())
+        tensors = (inputs.inputs_embeds, *(pixels for pixels, _ in inputs.media.values()), *network.parameters())
         if any(getattr(tensor, "requires_grad", False) for tensor in tensors):
             raise InputError("gradients cannot flow through a cache; call without one, or under torch.no_grad()")
 
@@ -93,12 +97,17 @@ def forward(
     with contextlib.nullcontext() if cache is None else pool.lock:
         stored = None if cache is None else pool.reserve(sequences, packing.lengths)
         hidden = network(
-            tokens, Batch(Segments.of(packing.lengths, device=network.device), positions, stored, visual), observe
+            tokens,
+            Batch(Segments.of(packing.lengths, device=network.device), positions, stored, visual),
+            observe,
+            until,
         )
     scores = packing.spread(network.logits(packing.select(hidden, columns)), columns) if logits else None
     for sequence, length, placement in zip(sequences, packing.lengths, placements, strict=True):
         pool.advance(sequence, length, placement.after)
-    return Output(scores, packing.spread(hidden), {name: seen[layer] for name, layer in wanted.items()})
+    return Output(
+        scores, packing.spread(hidden) if final else None, {name: seen[layer] for name, layer in wanted.items()}
+    )
 
 
 def _read_ids(inputs: Inputs, network: Network) -> tuple[Integers | None, tuple[int, int]]:
@@ -118,16 +127,19 @@ def _read_ids(inputs: Inputs, network: Network) -> tuple[Integers | None, tuple[
     return ids, (shape[0], shape[1])
 
 
-def _resolve_layers(capture: Any, depth: int) -> dict[Layer, Layer]:
+def resolve_layers(capture: Any, depth: int) -> dict[Layer, Layer]:
     """Each name that was asked for, with negative indices counted from the front."""
     resolved: dict[Layer, Layer] = {}
-    for layer in () if capture is None else [capture] if isinstance(capture, (str, numbers.Number)) else capture:
-        if layer in ("embed", "final"):
+    names = capture.tolist() if isinstance(capture, (Tensor, np.ndarray)) else () if capture is None else capture
+    for layer in names if isinstance(names, Iterable) and not isinstance(names, str) else [names]:
+        if isinstance(layer, str) and layer in ("embed", "final"):
             resolved[layer] = layer
         elif isinstance(layer, numbers.Integral) and not isinstance(layer, bool) and -depth <= int(layer) < depth:
             resolved[int(layer)] = int(layer) % depth
         else:
-            raise InputError(f'there is no layer {layer!r}; capture takes {-depth} to {depth - 1}, "embed" and "final"')
+            raise InputError(
+                f'there is no layer {layer!r}; the layers are {-depth} to {depth - 1}, "embed" and "final"'
+            )
     return resolved
 
 
@@ -162,66 +174,40 @@ def _packed_tokens(ids: Integers | None, embeds: Tensor | None, packing: Packing
     return torch.from_numpy(real).to(network.device)
 
 
-def _image_tokens(inputs: Inputs, ids: Integers | None, packing: Packing, network: Network) -> NDArray[np.bool_]:
+def _kinds(inputs: Inputs, ids: Integers | None, packing: Packing, network: Network) -> Integers:
     vision, mask = network.config.vision, packing.mask
     types = None
     if inputs.mm_token_type_ids is not None:
         types = integers("mm_token_type_ids", inputs.mm_token_type_ids, mask.shape)[mask]
-        if (types > 1).any():
-            raise InputError("mm_token_type_ids marks video tokens, and zoo reads text and images")
-    laid_out_by_caller = (
-        inputs.inputs_embeds is not None and packing.positions is not None and inputs.image_grid_thw is None
-    )
-    if vision and not laid_out_by_caller:
+        if not np.isin(types, (TEXT, *NOUNS)).all():
+            raise InputError("mm_token_type_ids must hold 0 for text, 1 for images and 2 for video")
+    no_grids = all(grids is None for _, grids in inputs.media.values())
+    if vision and not (inputs.inputs_embeds is not None and packing.positions is not None and no_grids):
         if ids is not None:
-            return ids[mask] == vision.image_token_id
+            return token_kinds(ids[mask], vision)
         if types is not None:
-            return types == 1
-    return np.zeros(mask.sum(), bool)
-
-
-def _encode_images(inputs: Inputs, network: Network) -> Iterator[EncodedImage]:
-    """The tower runs when the first image is taken, once for all of them."""
-    if inputs.pixel_values is None and inputs.image_grid_thw is None:
-        return
-    tower = network.require_tower()
-    side = tower.config.spatial_merge_size
-    if inputs.image_grid_thw is None or (inputs.pixel_values is None and inputs.inputs_embeds is None):
-        raise InputError("pixel_values and image_grid_thw go together")
-    grids = integers("image_grid_thw", inputs.image_grid_thw, (None, 3))
-    if not len(grids) or (grids[:, 0] != 1).any() or (grids < 1).any() or (grids[:, 1:] % side).any():
-        raise InputError(f"each row of image_grid_thw must be 1 and two positive multiples of {side}: {grids.tolist()}")
-    features: Sequence[Tensor | None] = [None] * len(grids)
-    if inputs.pixel_values is not None:
-        if not isinstance(inputs.pixel_values, (Tensor, np.ndarray)):
-            raise InputError("pixel_values must be one tensor, with the patches of all images end to end")
-        patches, counts = torch.as_tensor(inputs.pixel_values), grids.prod(1)
-        expected = [int(counts.sum()), tower.config.patch_values]
-        if list(patches.shape) != expected or not patches.is_floating_point():
-            raise InputError(
-                f"pixel_values must be floats of shape {expected} for these grids, not {list(patches.shape)}"
-            )
-        features = tower(patches.to(network.device, network.dtype), grids.tolist()).split((counts // side**2).tolist())
-    for (_, height, width), own in zip(grids.tolist(), features, strict=True):
-        yield EncodedImage(height // side, width // side, own)
+            return types
+    return np.full(mask.sum(), TEXT)
 
 
 def _place(
     inputs: Inputs, ids: Integers | None, packing: Packing, sequences: list[History], network: Network, resumable: bool
 ) -> list[Placement]:
-    is_image, images = _image_tokens(inputs, ids, packing, network), _encode_images(inputs, network)
+    kinds, embedded = _kinds(inputs, ids, packing, network), inputs.inputs_embeds is not None
+    media = {kind: encode(kind, *given, network, embedded=embedded) for kind, given in inputs.media.items()}
     placements = []
     spans = itertools.pairwise([0, *itertools.accumulate(packing.lengths)])
     for sequence, (start, end) in zip(sequences, spans, strict=True):
-        placement = place(is_image[start:end], sequence.cursor, images)
-        if placement.after.image and not resumable:
-            raise InputError("a sequence ends in the middle of an image; was it truncated?")
+        placement = place(kinds[start:end], sequence.cursor, media)
+        if (placement.after.image or placement.after.later) and not resumable:
+            raise InputError("a sequence ends in the middle of an image or video; was it truncated?")
         if packing.positions is not None:
             given, after = packing.positions[:, start:end], placement.after
             if after.image is None:
-                after = Cursor(int(given[:, -1].max()) + 1)
+                after = dataclasses.replace(after, position=int(given[:, -1].max()) + 1)
             placement = dataclasses.replace(placement, positions=given, after=after)
         placements.append(placement)
-    if next(images, None):
-        raise InputError("there are more images than runs of image tokens; pass each image once, with its first token")
+    for kind, noun in NOUNS.items():
+        if next(media[kind], None):
+            raise InputError(f"there are more {noun}s than runs of {noun} tokens; pass each once, with its first token")
     return placements

@@ -27,7 +27,7 @@ _ATTENTION = {
     # A100: 163 kB. Keys pass through registers, so 128 queries would spill.
     160_000: {128: Tile(128, 64, 8, 3), 256: Tile(64, 32, 4, 3), 512: Tile(64, 32, 8, 2), 1024: Tile(16, 16, 8, 2)},
     # Ampere, Ada and Blackwell desktop cards: 99 kB.
-    99_000: {128: Tile(128, 64, 8, 2), 256: Tile(64, 32, 4, 2), 512: Tile(32, 32, 8, 2), 1024: Tile(16, 16, 8, 1)},
+    99_000: {128: Tile(128, 64, 8, 2), 256: Tile(64, 32, 8, 2), 512: Tile(32, 16, 8, 2), 1024: Tile(16, 16, 8, 1)},
     # Turing and AMD: 64 kB.
     0: {128: Tile(64, 32, 4, 1), 256: Tile(32, 32, 4, 1), 512: Tile(16, 16, 4, 1), 1024: Tile(16, 16, 8, 1)},
 }

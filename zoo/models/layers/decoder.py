@@ -22,12 +22,14 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(layers)
         self.norm = norm
 
-    def forward(self, tokens: Tensor, batch: Batch, observe: Observer) -> Tensor:
+    def forward(self, tokens: Tensor, batch: Batch, observe: Observer, until: int | str = "final") -> Tensor:
         hidden = tokens if tokens.is_floating_point() else self.embed_tokens(tokens)
         visual = batch.visual
         if visual:
             hidden = hidden.index_copy(0, visual.rows, visual.features[:, 0])
         observe("embed", hidden)
+        if until == "embed":
+            return hidden
         for index, layer in enumerate(self.layers):
             before, hidden = hidden, layer(hidden, batch)
             if not isinstance(hidden, Tensor) or hidden.shape != before.shape:
@@ -36,6 +38,8 @@ class Decoder(nn.Module):
                 )
             hidden = hidden.to(before.dtype)  # Steering by an fp32 vector widens it.
             observe(index, hidden)
+            if until == index:
+                return hidden
             if visual and index + 1 < visual.features.shape[1]:  # Deepstack: the tower's earlier blocks join in.
                 hidden = hidden.index_add(0, visual.rows, visual.features[:, index + 1])
         hidden = self.norm(hidden)
@@ -82,12 +86,15 @@ class Network(nn.Module):
         """The dtype of the activations."""
         return self.decoder.embed_tokens.activations.dtype
 
-    def forward(self, tokens: Tensor, batch: Batch, observe: Observer | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, batch: Batch, observe: Observer | None = None, until: int | str = "final"
+    ) -> Tensor:
         """Token ids [T] or embeddings [T, H] to the final hidden states [T, H].
 
-        `observe(layer, hidden)` is called with "embed", each block's index and "final".
+        `observe(layer, hidden)` is called with "embed", each block's index and "final". The pass ends at the layer
+        `until`, and returns that.
         """
-        return self.decoder(tokens, batch, observe or (lambda layer, hidden: None))
+        return self.decoder(tokens, batch, observe or (lambda layer, hidden: None), until)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Final hidden states [T, H] to [T, vocabulary]."""

@@ -1,11 +1,12 @@
-"""The vision tower: patches in, one token for every 2 x 2 of them out. Each picture attends only to itself."""
+"""The vision tower: patches in, one token for every 2 x 2 of them out. A picture or group attends only to itself."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange, repeat
+from einops import rearrange
 from torch import Tensor, nn
 
 from zoo.kernels import Segments
@@ -14,7 +15,10 @@ from zoo.models.config import RopeConfig, VisionConfig
 from zoo.models.layers.rope import frequencies
 from zoo.models.layers.weights import LayerNorm, Linear, PatchProjection, Weighted, add
 
-Grid = tuple[int, int, int]  # frames, rows and columns of patches
+Grid = tuple[int, int, int]  # groups of frames, rows and columns of patches
+Size = tuple[int, int]  # of one group
+
+_PASS_PATCHES = {"cpu": 2048, "gpu": 65_536}  # Groups are independent, so a long video needs no more memory than this.
 
 
 class VisionAttention(nn.Module):
@@ -90,12 +94,24 @@ class VisionTower(nn.Module):
 
     def forward(self, patches: Tensor, grids: Sequence[Grid]) -> Tensor:
         """Patches [N, values] to features [N / 4, levels, H]: the merger's output, then each deepstack level."""
+        passes: list[list[Size]] = [[]]
+        for size in ((rows, columns) for frames, rows, columns in grids for _ in range(frames)):
+            if (
+                passes[-1]
+                and sum(map(math.prod, [*passes[-1], size])) > _PASS_PATCHES["cpu" if patches.is_cpu else "gpu"]
+            ):
+                passes.append([])
+            passes[-1].append(size)
+        parts = patches.split([sum(map(math.prod, sizes)) for sizes in passes])
+        return torch.cat([self._encode(part, sizes) for part, sizes in zip(parts, passes, strict=True)])
+
+    def _encode(self, patches: Tensor, sizes: Sequence[Size]) -> Tensor:
+        learned, angles = functools.cache(self._learned_positions), functools.cache(self._turns)
         hidden = self.patch_embed["proj"](patches)
-        hidden = hidden + torch.cat([self._learned_positions(grid) for grid in grids]).to(hidden.dtype)
-        turns = torch.cat([self._turns(grid) for grid in grids]).to(hidden.device)
+        hidden = hidden + torch.cat([learned(size) for size in sizes]).to(hidden.dtype)
+        turns = torch.cat([angles(size) for size in sizes]).to(hidden.device)
         cos, sin = turns.cos(), turns.sin()
-        lengths = [rows * columns for frames, rows, columns in grids for _ in range(frames)]
-        segments = Segments.of(lengths, device=hidden.device)
+        segments = Segments.of([math.prod(size) for size in sizes], device=hidden.device)
 
         mergers = dict(zip(self.config.deepstack_visual_indexes, self.deepstack_merger_list, strict=True))
         levels = []
@@ -105,19 +121,19 @@ class VisionTower(nn.Module):
                 levels.append(mergers[index](hidden))
         return torch.stack([self.merger(hidden), *levels], dim=1)
 
-    def _learned_positions(self, grid: Grid) -> Tensor:
+    def _learned_positions(self, size: Size) -> Tensor:
         """The learned square of position embeddings, stretched over this grid."""
         side = math.isqrt(self.config.num_position_embeddings)
         square = rearrange(self.pos_embed.weight.float(), "(h w) c -> 1 c h w", h=side)
-        return self._in_patch_order(F.interpolate(square, grid[1:], mode="bilinear", align_corners=True)[0], grid)
+        return self._in_patch_order(F.interpolate(square, size, mode="bilinear", align_corners=True)[0])
 
-    def _turns(self, grid: Grid) -> Tensor:
+    def _turns(self, size: Size) -> Tensor:
         """Rotary angles: half of a head's frequencies follow a patch's row, and half its column."""
         speeds = frequencies(RopeConfig(self.config.rope_theta, self.config.hidden_size // self.config.num_heads // 2))
-        places = torch.meshgrid([torch.arange(size, device="cpu") for size in grid[1:]], indexing="ij")
-        return (self._in_patch_order(torch.stack(places), grid)[:, :, None] * speeds).flatten(1)
+        places = torch.meshgrid([torch.arange(length, device="cpu") for length in size], indexing="ij")
+        return (self._in_patch_order(torch.stack(places))[:, :, None] * speeds).flatten(1)
 
-    def _in_patch_order(self, planes: Tensor, grid: Grid) -> Tensor:
+    def _in_patch_order(self, planes: Tensor) -> Tensor:
         """Patches come square by square, so that the merger joins neighbouring rows of the tensor."""
         side = self.config.spatial_merge_size
-        return repeat(planes, "c (h y) (w x) -> (t h w y x) c", t=grid[0], y=side, x=side)
+        return rearrange(planes, "c (h y) (w x) -> (h w y x) c", y=side, x=side)

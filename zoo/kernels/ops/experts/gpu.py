@@ -158,6 +158,6 @@ def experts(
     extras = (None if extra is None else extra.contiguous() for extra in (shared, shared_gate, residual))
     launch(
         _combine, (tokens, triton.cdiv(width, _BLOCK)), results, shares.contiguous(), *extras, out,
-        TOP_K=chosen.shape[1], WIDTH=width, BLOCK=_BLOCK,
+        TOP_K=chosen.shape[1], WIDTH=width, BLOCK=_BLOCK, num_warps=8,
     )  # fmt: skip
     return out

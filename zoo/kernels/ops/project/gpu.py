@@ -93,7 +93,7 @@ def _few_rows(
         while columns > 2 and sum(widths) < 2 * columns * card(x.device).multiprocessors:
             columns //= 2
     else:
-        rows, columns, step = _FEW_ROWS, MIN_DOT, 32 if scalar_dots(x) else 64 if gated else 128
+        rows, columns, step = _FEW_ROWS, MIN_DOT, 32 if scalar_dots(x) else 64
 
     def filled(tensors: Sequence[Tensor] | None) -> list[Tensor | None]:
         return [tensors[min(i, len(tensors) - 1)].contiguous() if tensors else None for i in range(_MAX_WEIGHTS)]

@@ -1,0 +1,124 @@
+"""Features of 8-frame clips on the CPU, beside transformers in bf16 and fp32; and the patch embedding alone.
+
+python -m scripts.benchmark_features weights/Qwen3-VL-2B
+"""
+
+import json
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import av
+import click
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import zoo
+from scripts.benchmark import PEER_BF16, PEER_FP32, ZOO, load_peer
+from scripts.measure import Figures, alternate, compete, machine, medians, peak_memory, seconds
+
+FRAMES, SIDE, TEXT = 8, 224, "Describe this clip."
+
+# Gives the last token's final hidden state for each of these files.
+Extract = Callable[[Sequence[str]], torch.Tensor]
+
+
+def _write_clip(path: Path, seed: int) -> str:
+    """Two seconds of H.264."""
+    texture = (
+        np.random.default_rng(seed).integers(0, 256, (SIDE // 8, SIDE // 8, 3), np.uint8).repeat(8, 0).repeat(8, 1)
+    )
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", rate=30)
+        stream.width = stream.height = SIDE
+        for index in range(60):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(texture, index, 1), format="rgb24")))
+        container.mux(stream.encode())
+    return str(path)
+
+
+def _chats(files: Sequence[str], **options: int) -> list[list[dict[str, object]]]:
+    parts = ([{"type": "video", "video": file, **options}, {"type": "text", "text": TEXT}] for file in files)
+    return [[{"role": "user", "content": content}] for content in parts]
+
+
+def _zoo(folder: Path) -> Extract:
+    model = zoo.load(folder, device="cpu")
+    return lambda files: model.features(_chats(files, num_frames=FRAMES))["final"]
+
+
+def _peer(folder: Path, dtype: torch.dtype) -> Extract:
+    import transformers
+    from transformers.video_utils import load_video
+
+    model, processor = load_peer(folder, dtype).model, transformers.AutoProcessor.from_pretrained(folder)  # No head.
+
+    def sample(metadata: object, **_: object) -> object:
+        return processor.video_processor.sample_frames(metadata, num_frames=FRAMES)
+
+    def extract(files: Sequence[str]) -> torch.Tensor:
+        videos, metadata = zip(*(load_video(f, backend="pyav", sample_indices_fn=sample) for f in files), strict=True)
+        text = processor.apply_chat_template(_chats(files), add_generation_prompt=True, tokenize=False)
+        options = {"do_sample_frames": False, "cap_pixels_per_frame": False, "return_tensors": "pt"}
+        inputs = processor(text=text, videos=list(videos), video_metadata=list(metadata), **options)
+        return model(**inputs, use_cache=False).last_hidden_state[:, -1]
+
+    return extract
+
+
+def _measure(contender: str, folder: Path, clips: int) -> Figures:
+    extract = (
+        _zoo(folder) if contender == ZOO else _peer(folder, torch.bfloat16 if contender == PEER_BF16 else torch.float32)
+    )
+    clips = 1 if contender == PEER_BF16 else clips  # It can take a minute a clip, and gains nothing from a batch.
+    with tempfile.TemporaryDirectory() as scratch:
+        files = [_write_clip(Path(scratch, f"{index}.mp4"), index) for index in range(clips)]
+        if contender != PEER_BF16:
+            extract(files[:1])  # Touches the weights and compiles the kernels.
+        return {"clips": clips / seconds(partial(extract, files)), "memory": peak_memory()}
+
+
+def _patch_embedding(folder: Path) -> dict[str, float]:
+    """Seconds for the patches of one clip."""
+    tower = zoo.load(folder, device="cpu").network.require_tower()
+    layer, config = tower.patch_embed["proj"], tower.config
+    patches = torch.randn(FRAMES // config.temporal_patch_size * (SIDE // config.patch_size) ** 2, config.patch_values)
+    works: dict[str, Callable[[], object]] = {ZOO: partial(layer, patches)}
+    for name, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32)):
+        x, weight, bias = (tensor.to(dtype) for tensor in (patches, *layer.parameters()))
+        works[f"Conv3d {name}"] = partial(F.conv3d, x.view(-1, *weight.shape[1:]), weight, bias, weight.shape[2:])
+        works[f"F.linear {name}"] = partial(F.linear, x, weight.flatten(1), bias)
+    return dict(zip(works, alternate(list(works.values()), rounds=5), strict=True))
+
+
+@click.command()
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--rounds", default=3, type=click.IntRange(1), show_default=True)
+@click.option("--clips", default=4, type=click.IntRange(1), show_default=True)
+@click.option("--contender", hidden=True)
+@torch.no_grad()
+def main(folder: Path, rounds: int, clips: int, contender: str | None) -> None:
+    """Benchmark the vision checkpoint in FOLDER. Figures are medians over the rounds, and include decoding."""
+    if contender:
+        click.echo(json.dumps(_measure(contender, folder, clips)))
+        return
+    try:
+        embedding = _patch_embedding(folder)
+    except zoo.ZooError as error:
+        raise click.ClickException(str(error)) from error
+    arguments = [str(folder), f"--clips={clips}"]
+    figures = medians(compete("scripts.benchmark_features", arguments, [ZOO, PEER_BF16, PEER_FP32], rounds))
+    click.echo(f"{folder.name} on {machine()}\n\n| | Clips/s | Peak memory, GB |\n| --- | --- | --- |")
+    for name, row in figures.items():
+        click.echo(f"| {name} | {row['clips']:.3f} | {row['memory'] / 1e9:.2f} |")
+    click.echo()
+    for name in (PEER_BF16, PEER_FP32):
+        speed, memory = (figures[ZOO][key] / figures[name][key] for key in ("clips", "memory"))
+        click.echo(f"{speed:.2f}x the speed of {name}, in {memory:.0%} of its memory")
+    click.echo("Patch embedding, ms: " + ", ".join(f"{name} {time * 1e3:.1f}" for name, time in embedding.items()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+import json
+import unicodedata
+
+import pytest
+
+import zoo
+from zoo.extraction.manifest import find, read_manifest
+
+ROWS = [
+    {"id": "007", "text": 'Two lines,\n"quoted"; é', "images": ["a b.png", "été/c.png"], "max_pixels": 4096},
+    {"id": 8, "video": "v.mp4", "fps": 0.5},
+    {"id": "x", "text": "=1+1", "video": "v.mp4", "indices": [0, -1]},
+]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = """id,text,images,video,fps,indices,max_pixels
+007,"Two lines,
+""quoted""; é",a b.png|été/c.png,,,,4096
+8,,,v.mp4,0.5,,
+x,=1+1,,v.mp4,,0 -1
+"""
+EUROPEAN = """sep=;
+My clips;;
+
+ ID ;Text;Image Paths;Video;FPS;Indices;Max Pixels;Label;
+007;"Two lines,
+""quoted""; é";"[""a b.png"", ""été/c.png""]";;;;4096,0;cat;
+;;;;;;;;
+8;;; v.mp4 ;0,5;;;dog;
+x;=1+1;;v.mp4;;0,-1;;;
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(content, name="rows.csv", encoding="utf-8", newline="\n"):
+        (tmp_path / name).write_text(content, encoding, newline=newline)
+        return read_manifest(tmp_path / name)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "content",
+    [JSONL, f"\n{JSONL}\n \n", CSV, EUROPEAN, EUROPEAN.replace(";", "\t").replace("\t é", "; é")],
+    ids=range(5),
+)
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
+)
+def test_manifests_as_people_save_them_give_the_same_rows(read, content, encoding, newline):
+    entries = read(content, encoding=encoding, newline=newline)
+    assert [(entry.id, entry.text, entry.images, entry.video, entry.options, entry.fault) for entry in entries] == [
+        ("007", 'Two lines,\n"quoted"; é', ["a b.png", "été/c.png"], None, {"max_pixels": 4096}, None),
+        ("8", "", [], "v.mp4", {"fps": 0.5}, None),
+        ("x", "=1+1", [], "v.mp4", {"indices": [0, -1]}, None),
+    ]
+
+
+def test_lines_are_those_of_the_file_and_unused_columns_are_named(read, caplog):
+    assert [entry.line for entry in read(EUROPEAN)] == [5, 8, 9]
+    assert "not using 'Label'" in caplog.text
+
+
+def test_text_stays_text(read):
+    text = " a\u2028b\x0c" + "long " * 50_000
+    assert read(f'id,text\n1,"{text}"\n2, NA\n')[0].text == text
+    assert read(json.dumps({"id": 1, "text": text}, ensure_ascii=False))[0].text == text
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_a_path_is_found_however_its_accents_and_slashes_are_written(tmp_path, form):
+    (path := tmp_path / unicodedata.normalize(form, "mes étés/a.mp4")).parent.mkdir()
+    path.touch()
+    for written in ("mes étés/a.mp4", ".\\mes e\u0301te\u0301s\\a.mp4", str(path)):
+        assert find(written, tmp_path).samefile(path)
+
+
+def test_a_row_that_chooses_frames_sets_the_flags_aside(read, tmp_path):
+    flags = {"num_frames": 8, "max_pixels": 900}
+    own, plain = (entry.content(tmp_path, flags)[0] for entry in read("id,video,fps\n1,a,3\n2,a,\n"))
+    part = {"type": "video", "video": tmp_path / "a"}
+    assert (own, plain) == (part | {"fps": 3, "max_pixels": 900}, part | flags)
+
+
+@pytest.mark.parametrize(
+    ("content", "fault"),
+    [
+        ('{"id": 1, "text": "a"}\n{"id": 2, "text": "b"', "not valid JSON"),
+        ('{"id": 1, "text": "a"}\n"b"', "not a JSON object"),
+        ('{"id": 1, "text": "a"}\n{"id": "1", "text": "b"}', "line 1 has the same id"),
+        ('\n{"text": "a"}', '"id" must be'),
+        ('\n{"id": 1, "text": 5}', '"text" must be a string'),
+        ('\n{"id": 1, "images": [3]}', "a list of paths"),
+        ('\n{"id": 1}', "no text, image or video"),
+        ("id,text\n1,a,b", "3 cells under 2 columns"),
+        ("id;video;max_pixels\n1;a;50.176", "whole numbers with no separators, not '50.176'"),
+        ("id;video;times\n1;a;0,5", "decimal"),
+        ("id,video,fps\n1,a,fast", "fps takes numbers"),
+        ("id,video,fps\n1,a,nan", "fps must be a positive number"),
+    ],
+)
+def test_a_bad_row_keeps_its_line_and_cause(read, content, fault):
+    entry = read(content)[-1]
+    assert entry.line == 2
+    assert fault in entry.fault
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding", "message"),
+    [
+        ("id,text\n1,a\n2,é", "cp1252", "line 3: this is not UTF-8"),
+        ('id,text\n1,a\n2,"b\n3,c', "utf-8", "line 3: a quote is not closed"),
+        ("name,caption\n1,a", "utf-8", "line 1: there is no header with \"id\".*'name,caption'"),
+        ("id,text,vidoe\n1,a,b", "utf-8", "line 2: there is no column 'vidoe'; write video"),
+        ("id,text,Prompt\n1,a,b", "utf-8", "line 2: two columns give text"),
+        ('[{"id": 1}]', "utf-8", "one JSON array"),
+        ("PK\x03\x04", "utf-8", "workbook"),
+        ("id,text\n", "utf-8", "has no rows"),
+    ],
+)
+def test_a_file_that_cannot_be_read_names_the_line_and_cause(read, content, encoding, message):
+    with pytest.raises(zoo.InputError, match=message):
+        read(content, encoding=encoding)

@@ -1,0 +1,135 @@
+"""`zoo features`."""
+
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+from tqdm import tqdm
+
+from zoo.checkpoint.locate import locate
+from zoo.cli.console import note, printable
+from zoo.cli.flags import (
+    device_flag,
+    dtype_flag,
+    kernels_flag,
+    max_pixels_flag,
+    revision_flag,
+    system_flag,
+    thinking_flag,
+    video_flags,
+    video_options,
+    vision_flag,
+)
+from zoo.extraction.digests import of_checkpoint
+from zoo.extraction.job import Job, Recipe, remaining
+from zoo.extraction.manifest import Entry, read_manifest
+from zoo.extraction.stored import Index
+from zoo.extraction.writer import Writer, claim
+from zoo.inputs.prompts import Rendering
+from zoo.loading import load
+from zoo.sizes import parse_size
+from zoo.tasks.features import BATCH_TOKENS, Extractor
+from zoo.tasks.forward import resolve_layers
+
+SOME_ROWS_FAILED = 3
+
+
+@click.command(
+    epilog=f"The exit status is {SOME_ROWS_FAILED} if some rows failed. Read the results with zoo.read_features."
+)
+@click.argument("name", metavar="MODEL")
+@click.argument("manifest", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="The folder to fill.")
+@click.option("--layers", multiple=True, help="Blocks, embed or final, such as 11,-1,final.  [default: final]")
+@click.option(
+    "--pool",
+    type=click.Choice(["last", "mean", "frames", "none"], case_sensitive=False),
+    default="last",
+    show_default=True,
+)
+@video_flags
+@max_pixels_flag
+@system_flag
+@thinking_flag
+@click.option("--raw", is_flag=True, help="Take each text as it is, with no chat template.")
+@click.option(
+    "--add-generation-prompt/--no-add-generation-prompt",
+    default=True,
+    help="End with the opening of the assistant's turn.",
+)
+@click.option(
+    "--batch-tokens",
+    type=click.IntRange(1),
+    help=f"Tokens in a pass.  [default: {BATCH_TOKENS['cpu']}; {BATCH_TOKENS['gpu']} on a GPU]",
+)
+@click.option("--workers", type=click.IntRange(1), help="Threads that decode.  [default: half the cores, up to 8]")
+@click.option(
+    "--shard-size", default="32MB", show_default=True, help="A shard is written at this size, or after a minute."
+)
+@vision_flag
+@device_flag
+@dtype_flag
+@kernels_flag
+@revision_flag
+def features(name: str, manifest: Path, out: Path, **flags: Any) -> None:
+    """Store the hidden states of every row of a JSON Lines or CSV MANIFEST. Run it again to resume."""
+    if flags["raw"] and (flags["system"] or flags["thinking"] is not None):
+        raise click.UsageError("--system and --thinking need the chat template, which --raw leaves out.")
+    words = re.findall(r"[^\s,]+", " ".join(flags["layers"]).lower()) or ["final"]
+    layers = [int(word) if re.fullmatch(r"-?\d+", word) else word for word in words]
+    options = {**video_options(flags), "max_pixels": flags["max_pixels"]}
+    shard_bytes, entries = parse_size(flags["shard_size"], "--shard-size"), read_manifest(manifest)
+
+    folder = locate(name, flags["revision"], lambda config: resolve_layers(layers, config.num_hidden_layers))
+    model = load(folder, **{key: flags[key] for key in ("device", "dtype", "kernels", "vision", "max_pixels")})
+    pool = None if flags["pool"] == "none" else flags["pool"]
+    extractor, reader = Extractor.of(model, model.network, layers, pool, flags["batch_tokens"]), model._engine.reader
+    reader.prepare("Hello", Rendering(flags["thinking"], raw=flags["raw"]))  # What fails here would fail every row.
+    prompting = {key: flags[key] for key in ("system", "thinking", "raw", "add_generation_prompt")}
+    dtype = str(model.dtype).removeprefix("torch.")
+    recipe = Recipe(of_checkpoint(folder), dtype, extractor.layers, pool, **prompting, options=options)
+
+    with claim(out) as found:
+        index = found if found and found.shards else Index({"model": name, **recipe.as_settings()})
+        left = remaining(entries, manifest.parent, recipe, index, out)
+        writer = Writer(out, index, [entry.id for entry in entries if entry.id], shard_bytes)
+        # In a log, a line a minute is enough.
+        with tqdm(
+            total=len(entries),
+            initial=len(entries) - len(left),
+            unit="row",
+            smoothing=0,
+            mininterval=0.1 if sys.stderr.isatty() else 60,
+        ) as bar:
+
+            def report(entry: Entry, reason: str | None) -> None:
+                if reason:
+                    bar.write(printable(f"{manifest.name}, line {entry.line}: {reason}"), file=sys.stderr)
+                bar.update()
+
+            workers = flags["workers"] or min(8, max(1, (os.cpu_count() or 1) // 2))
+            _run_until_told_to_stop(Job(recipe, manifest.parent, reader, extractor, writer, report), left, workers)
+
+    failed, before = len(writer.failed), len(entries) - len(left)
+    resumed = f", {before:,} of them from before" if before else ""
+    note(
+        f"{len(entries) - failed:,} rows are in {out}{resumed}."
+        + (f" {failed:,} failed; run again to retry them." if failed else "")
+    )
+    if failed:
+        sys.exit(SOME_ROWS_FAILED)
+
+
+@torch.no_grad()
+def _run_until_told_to_stop(job: Job, entries: list[Entry], workers: int) -> None:
+    """A scheduler's SIGTERM acts like Ctrl-C, so the rows that are done are saved."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        job.run(entries, workers)
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,122 @@
+"""One run over a manifest: what is left to do, and doing it."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from zoo.errors import InputError, StorageError
+from zoo.extraction.digests import Origin
+from zoo.extraction.manifest import Entry
+from zoo.extraction.prefetch import prefetch
+from zoo.extraction.stored import Index
+from zoo.extraction.writer import Writer
+from zoo.inputs.prompts import Prepared, PromptReader, Rendering
+from zoo.inputs.rows import Row
+from zoo.tasks.features import Extractor, Pool
+from zoo.tasks.forward import Layer
+
+_Decoded = tuple[Entry, tuple[Origin, Prepared] | str]  # or the reason why not
+
+_NEW_FOLDER = "or give --out a new folder"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides the features of a row, besides the row."""
+
+    checkpoint: str
+    dtype: str
+    layers: Sequence[Layer]
+    pool: Pool
+    system: str | None
+    thinking: bool | None
+    raw: bool
+    add_generation_prompt: bool
+    options: Mapping[str, Any]  # for rows that have none of their own
+
+    def as_settings(self) -> dict[str, Any]:
+        values = json.loads(json.dumps(dataclasses.asdict(self)))
+        return values.pop("options") | values
+
+
+def remaining(entries: Sequence[Entry], source: Path, recipe: Recipe, index: Index, out: Path) -> list[Entry]:
+    """The entries that have no features yet. Raises if those that have would now get others."""
+    for name, value in recipe.as_settings().items():
+        if (stored := index.settings.get(name)) != value:
+            other = "another checkpoint" if name == "checkpoint" else f"{name}={stored!r}, and this run has {value!r}"
+            raise StorageError(f"{out} was made with {other}; use the same settings, {_NEW_FOLDER}")
+    origins = {row["id"]: Origin(*row["origin"]) for _, _, row in index.rows(out)}
+    left = []
+    for entry in entries:
+        if (origin := origins.pop(entry.id, None)) is None:
+            left.append(entry)
+        elif change := origin.change(entry, source):
+            raise StorageError(
+                f"line {entry.line} (id {entry.id!r}) has changed in {change} since it went to {out}; "
+                f"undo that, {_NEW_FOLDER}"
+            )
+    for name in origins:
+        raise StorageError(f"{out} holds the id {name!r}, which the manifest no longer has; put it back, {_NEW_FOLDER}")
+    return left
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    source: Path  # the folder that paths start from
+    reader: PromptReader
+    extractor: Extractor
+    writer: Writer
+    report: Callable[[Entry, str | None], None]  # called once for each row, with the reason if it failed
+
+    def run(self, entries: Sequence[Entry], workers: int) -> None:
+        for entry in entries:
+            if entry.fault:
+                self._fail(entry, entry.fault)
+        sound = (entry for entry in entries if not entry.fault)
+        decoded = prefetch(self._prepare, sound, _tokens, self.extractor.budget, workers)
+        with contextlib.closing(decoded):
+            try:
+                for (entry, origin), features in self.extractor.run(self._rows(decoded)):
+                    if all(tensor.isfinite().all() for tensor in features.values()):
+                        self.writer.add(entry, origin, features)
+                        self.report(entry, None)
+                    else:
+                        self._fail(entry, "its features are NaN or infinite; in float16, try another --dtype")
+            except BaseException:
+                with contextlib.suppress(StorageError):  # The first fault is the one to report.
+                    self.writer.save()
+                raise
+        self.writer.save(complete=True)
+
+    def _prepare(self, entry: Entry) -> _Decoded:
+        recipe = self.recipe
+        prompt: Any = entry.text
+        if entry.sources or not recipe.raw:
+            prompt = [{"role": "system", "content": recipe.system}] if recipe.system else []
+            prompt.append({"role": "user", "content": entry.content(self.source, recipe.options)})
+        try:
+            origin = Origin.of(entry, self.source)
+            rendering = Rendering(recipe.thinking, None, recipe.raw, recipe.add_generation_prompt)
+            return entry, (origin, self.reader.prepare(prompt, rendering))
+        except InputError as error:
+            return entry, str(error)
+
+    def _rows(self, decoded: Iterator[_Decoded]) -> Iterator[tuple[tuple[Entry, Origin], Row]]:
+        for entry, outcome in decoded:
+            if isinstance(outcome, str):
+                self._fail(entry, outcome)
+            else:
+                yield (entry, outcome[0]), self.reader.row(outcome[1])
+
+    def _fail(self, entry: Entry, reason: str) -> None:
+        self.writer.fail(entry, reason)
+        self.report(entry, reason)
+
+
+def _tokens(decoded: _Decoded) -> int:
+    return 0 if isinstance(outcome := decoded[1], str) else len(outcome[1].ids)

@@ -1,0 +1,98 @@
+"""The records of a JSON Lines or CSV file, as editors and spreadsheets save them, each with its line."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from zoo.errors import InputError
+
+_DELIMITERS = ",;\t|"
+
+
+@dataclass(frozen=True)
+class Record:
+    line: int
+    fields: Sequence[tuple[str, Any]]
+    fault: str | None = None
+    delimiter: str | None = None  # of a table, whose values are all text
+
+
+def read_records(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Record]:
+    """A table's header is its first row that `is_header` accepts; a title may stand above it."""
+    text = _read(path)
+    if re.match(r"\s*\[\s*[{\]]", text):
+        raise InputError(f"{path}, line 1: this is one JSON array; write an object on each line (JSON Lines)")
+    if re.match(r"\s*\{", text) or path.suffix.lower() in (".jsonl", ".ndjson"):
+        return _objects(text)
+    return _table(path, text, is_header)
+
+
+def _read(path: Path) -> str:
+    try:
+        raw = path.read_bytes()
+        if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x1f\x8b")):
+            raise InputError(f"{path} is a workbook, an archive or Parquet; save it as CSV or JSON Lines, in UTF-8")
+        return re.sub("\r+\n|\r", "\n", raw.decode(json.detect_encoding(raw)))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f'{path}, line {line}: this is not UTF-8; save it as UTF-8 ("CSV UTF-8" in Excel)') from error
+
+
+def _objects(text: str) -> Iterator[Record]:
+    for line, content in enumerate(text.split("\n"), start=1):
+        if not (content := content.lstrip("\ufeff").rstrip()):  # Files that were joined have a mark for each.
+            continue
+        try:
+            value = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            place = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            yield Record(line, (), f"this is not valid JSON ({place}); each line must hold one whole object")
+        else:
+            yield (
+                Record(line, list(value.items()))
+                if isinstance(value, dict)
+                else Record(line, (), "this is not a JSON object")
+            )
+
+
+def _table(path: Path, text: str, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Record]:
+    lines = io.StringIO(text)
+    headers = (
+        (line, delimiter, cells)
+        for line, content in enumerate(lines, start=1)
+        for delimiter in _DELIMITERS
+        if len(content) < 10_000
+        and is_header(cells := next(csv.reader([content], delimiter=delimiter, skipinitialspace=True), []))
+    )
+    first, delimiter, header = next(headers, (0, "", []))
+    if not header:
+        found = text.strip().partition("\n")[0]
+        raise InputError(
+            f'{path}, line 1: there is no header with "id" and "text", "images" or "video"; found {found!r:.80}'
+        )
+    limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    spaced = f"{delimiter} " in text.split("\n", first)[first - 1]  # Typed as `id, text`, and the rows likewise.
+    rows, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True), first + 1
+    try:
+        for cells in rows:
+            if any(map(str.strip, cells)) and [cell.lstrip("\ufeff") for cell in cells] != header:
+                fault = None
+                if any(map(str.strip, cells[len(header) :])):
+                    fault = (
+                        f"there are {len(cells)} cells under {len(header)} columns; quote text that holds {delimiter!r}"
+                    )
+                yield Record(line, list(zip(header, cells, strict=False)), fault, delimiter)
+            line = first + rows.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f'{path}, line {line}: a quote is not closed ({error}); within quotes, write " as ""'
+        ) from error
+    finally:
+        csv.field_size_limit(limit)

@@ -1,0 +1,43 @@
+"""One prompt as tensors, and several as the keywords of a forward pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from zoo.models.config import VisionConfig
+from zoo.models.layers.vision import Grid
+from zoo.models.positions import IMAGE, VIDEO, token_kinds
+
+# The keywords that carry each kind's patches and grids.
+KEYWORDS = {IMAGE: ("pixel_values", "image_grid_thw"), VIDEO: ("pixel_values_videos", "video_grid_thw")}
+
+
+@dataclass(frozen=True)
+class Patches:
+    """One image or video."""
+
+    kind: int
+    values: Tensor
+    grid: Grid
+
+
+@dataclass(frozen=True)
+class Row:
+    ids: Tensor  # int64 [T], on the host
+    media: Sequence[Patches] = ()  # in the order of their tokens
+
+
+def collate(rows: Sequence[Row], pad_id: int, vision: VisionConfig | None) -> dict[str, Tensor]:
+    """Padded on the right."""
+    ids = pad_sequence([row.ids for row in rows], batch_first=True, padding_value=pad_id)
+    mask = pad_sequence([torch.ones_like(row.ids) for row in rows], batch_first=True)
+    inputs = {"input_ids": ids, "attention_mask": mask}
+    for kind, (values, grids) in KEYWORDS.items():
+        if media := [item for row in rows for item in row.media if item.kind == kind]:
+            inputs[values] = torch.cat([item.values for item in media])
+            inputs[grids] = torch.tensor([item.grid for item in media], device="cpu")
+            inputs["mm_token_type_ids"] = torch.from_numpy(token_kinds(ids.numpy(), vision)) * mask
+    return inputs

@@ -1,0 +1,166 @@
+"""The frames of a video file: when each is shown, and the upright RGB pixels of those that are asked for.
+
+A first pass reads the packets and decodes none. A second decodes only from each wanted frame's keyframe up to that
+frame. It skips packets by count and never seeks, because many containers seek inexactly.
+"""
+
+import bisect
+import contextlib
+import io
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zoo.errors import InputError
+from zoo.inputs.image_files import MAX_SOURCE_PIXELS
+from zoo.inputs.sources import FileSource, describe, explained, resolve
+
+Pixels = NDArray[np.uint8]  # [height, width, 3]
+
+# FFmpeg's other formats include playlists, which would have it open further files and URLs.
+_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,mxf,gif,apng,h264,hevc,m4v,mpegvideo,ivf,yuv4mpegpipe"
+_STATE_THEIR_LENGTH = ("mov", "matroska", "avi")
+_SLACK = 0.5  # Seconds by which a whole file may fall short of the length in its header.
+
+
+class VideoFile:
+    """`times` are in seconds from the first frame. `rate` is in frames a second, and None if it varies."""
+
+    times: NDArray[np.float64]
+    rate: float | None
+
+    def __init__(self, source: FileSource) -> None:
+        self.name = describe(source, "video")
+        self._stamps: list[int] = []  # of the frames in the order shown; empty if the file has none to trust
+        self._packets: list[int] = []  # the packet of each frame
+        self._keyframes: list[tuple[int, int]] = []  # stamp and packet
+        with explained(self.name):
+            self._file = resolve(source)
+            with self._open() as (container, stream):
+                self._index(container, stream)
+                nominal, tick = float(stream.guessed_rate or stream.average_rate or 25), stream.time_base
+            count = len(self._stamps) or sum(1 for _ in self._decode([(0, None)]))
+        if not count:
+            raise InputError(f"{self.name} has no frames")
+        self.times, self.rate = np.arange(count) / nominal, nominal
+        if self._stamps:
+            stated = (np.array(self._stamps) - self._stamps[0]) * tick.numerator / tick.denominator
+            if abs(stated - self.times).max() > 0.0015:  # Matroska rounds times to milliseconds.
+                self.times, self.rate = stated, None
+
+    @property
+    def duration(self) -> float:
+        count = len(self.times)
+        return count / self.rate if self.rate else float(self.times[-1]) * count / (count - 1)
+
+    def frames(self, indices: Sequence[int]) -> Iterator[Pixels]:
+        """These frames, which must be in rising order. One is held at a time."""
+        from av.video.reformatter import VideoReformatter
+
+        converter = VideoReformatter()  # PyAV's shared one keeps threads, which a forked worker would wait for.
+        with explained(self.name):
+            if self._stamps:
+                decoded = ((frame.pts, frame) for frame in self._decode(self._spans(indices)))
+                chosen = _shown_at([self._stamps[index] for index in indices], decoded)
+            else:
+                chosen = _shown_at(indices, enumerate(self._decode([(0, None)])))
+            for frame in chosen:
+                if frame is None or frame.is_corrupt:
+                    raise InputError(f"{self.name} has a damaged frame; copy it again")
+                yield _upright(converter.reformat(frame, format="rgb24").to_ndarray(), frame)
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[tuple[Any, Any]]:
+        try:
+            import av
+        except ImportError as error:
+            raise InputError("reading a video file needs PyAV: pip install av") from error
+        if isinstance(self._file, Path) and self._file.exists() and not self._file.is_file():
+            raise InputError(f"{self.name} is not a file; give a video file, or a list of frames")
+        file = io.BytesIO(self._file) if isinstance(self._file, bytes) else f"file:{self._file}"
+        try:
+            container = av.open(file, options={"format_whitelist": _FORMATS}, metadata_errors="ignore")
+        except (ValueError, EOFError) as error:
+            raise InputError(
+                f"{self.name} is cut short, or not a video that zoo reads; use MP4, MKV or WebM"
+            ) from error
+        with container:
+            stream: Any = container.streams.best("video")
+            if stream is None or stream.codec_context is None:
+                raise InputError(f"{self.name} has no video that FFmpeg can decode")
+            if stream.codec_context.width * stream.codec_context.height > MAX_SOURCE_PIXELS:
+                raise InputError(f"the frames of {self.name} have over {MAX_SOURCE_PIXELS:,} pixels; scale it down")
+            yield container, stream
+
+    def _index(self, container: Any, stream: Any) -> None:
+        shown, numbers, reached = [], itertools.count(), 0.0
+        kind = container.format.name.partition(",")[0]
+        # AVI has only the order of decoding, and a bare stream not even that.
+        trusted = not (kind in ("avi", "h264", "hevc") and stream.codec_context.has_b_frames)
+        for packet in container.demux():
+            if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+                reached = max(reached, float((stamp + (packet.duration or 0)) * packet.time_base))
+            if packet.stream.index != stream.index or not packet.size:
+                continue
+            if packet.is_corrupt:
+                raise InputError(f"{self.name} is cut short or damaged at {reached:.1f} s; copy it again")
+            number, trusted = next(numbers), trusted and packet.pts is not None
+            if trusted and packet.is_keyframe:
+                self._keyframes.append((packet.pts, number))
+            # Frames from before the first keyframe cannot be decoded, and an edit may have trimmed others.
+            if trusted and self._keyframes and packet.pts >= self._keyframes[0][0] and not packet.is_discard:
+                shown.append((packet.pts, number))
+        promised = (container.duration or 0) / 1e6
+        if kind in _STATE_THEIR_LENGTH and reached < promised - _SLACK:
+            raise InputError(f"{self.name} ends after {reached:.1f} s of {promised:.1f} s; copy it again")
+        if trusted and len(dict(shown)) == len(shown) and self._keyframes == sorted(self._keyframes):
+            shown.sort()
+            self._stamps, self._packets = [stamp for stamp, _ in shown], [number for _, number in shown]
+
+    def _spans(self, indices: Sequence[int]) -> list[tuple[int, int]]:
+        """The first and last packet of each run that has to be decoded."""
+        spans: list[tuple[int, int]] = []
+        for index in indices:
+            keyframe = bisect.bisect_right(self._keyframes, self._stamps[index], key=lambda pair: pair[0]) - 1
+            first, last = self._keyframes[keyframe][1], self._packets[index]
+            if spans and first <= spans[-1][1]:
+                first, earlier = spans.pop()
+                last = max(last, earlier)
+            spans.append((first, last))
+        return spans
+
+    def _decode(self, spans: Sequence[tuple[int, int | None]]) -> Iterator[Any]:
+        with self._open() as (container, stream):
+            packets, decoder, read = (
+                (packet for packet in container.demux(stream) if packet.size),
+                stream.codec_context,
+                0,
+            )
+            for first, last in spans:
+                for packet in itertools.islice(packets, first - read, None if last is None else last + 1 - read):
+                    yield from decoder.decode(packet)
+                yield from decoder.decode(None)
+                decoder.flush_buffers()
+                read = (last or 0) + 1
+
+
+def _upright(pixels: Any, frame: Any) -> Pixels:
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return pixels
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()  # (x, y) goes to (ax + cy, bx + dy).
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+
+
+def _shown_at(stamps: Sequence[int], decoded: Iterator[tuple[int, Any]]) -> Iterator[Any]:
+    """For each stamp, the last frame not after it: some codecs have packets that show no frame of their own."""
+    current, coming = None, next(decoded, None)
+    for stamp in stamps:
+        while coming is not None and coming[0] <= stamp:
+            current, coming = coming[1], next(decoded, None)
+        yield current

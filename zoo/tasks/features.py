@@ -1,0 +1,138 @@
+"""Pooled hidden states of many prompts, packed into passes of a bounded number of tokens."""
+
+import math
+import numbers
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zoo.errors import InputError
+from zoo.inputs.rows import KEYWORDS, Patches, Row, collate
+from zoo.models.layers.decoder import Network
+from zoo.models.positions import token_kinds
+from zoo.tasks.forward import Layer, Output, resolve_layers
+from zoo.tasks.media import read_media
+from zoo.tasks.packing import integers, read_mask
+
+Pool = Literal["last", "mean", "frames"] | None
+Item = TypeVar("Item")
+
+POOLS = ("last", "mean", "frames", None)
+RAGGED = ("frames", None)
+BATCH_TOKENS = {"cpu": 1024, "gpu": 16_384}
+_PADDING = 4  # Results come back padded, and may take this many times the budget.
+_KEYS = {"input_ids", "attention_mask", *(name for names in KEYWORDS.values() for name in names)}
+_UNUSED_KEYS = {"mm_token_type_ids", "labels", "video_metadata"}
+
+
+@dataclass(frozen=True)
+class Extractor:
+    call: Callable[..., Output]  # the model itself, so that its hooks and wrappers act
+    network: Network
+    layers: list[Layer]
+    pool: Pool
+    budget: int
+
+    @classmethod
+    def of(cls, call: Callable[..., Output], network: Network, layers: Any, pool: Pool, budget: int | None) -> Self:
+        if not (names := list(resolve_layers(layers, len(network.decoder.layers)))):
+            raise InputError("layers is empty; name at least one")
+        if pool not in POOLS:
+            raise InputError(f'pool must be "last", "mean", "frames" or None, not {pool!r}')
+        if pool == "frames" and network.tower is None:
+            raise InputError('pool="frames" needs a model with a vision tower')
+        if budget is None:
+            budget = BATCH_TOKENS["cpu" if network.device.type == "cpu" else "gpu"]
+        if isinstance(budget, bool) or not isinstance(budget, numbers.Integral) or budget < 1:
+            raise InputError(f"batch_tokens must be a positive integer, not {budget!r}")
+        return cls(call, network, names, pool, budget)
+
+    def gather(self, rows: Iterable[Row]) -> dict[Layer, Any]:
+        each = [features for _, features in self.run((None, row) for row in rows)]
+        gathered: dict[Layer, Any] = {layer: [features[layer] for features in each] for layer in self.layers}
+        if self.pool in RAGGED:
+            return gathered
+        return {layer: torch.stack(own) if own else self._no_vectors() for layer, own in gathered.items()}
+
+    def run(self, rows: Iterable[tuple[Item, Row]]) -> Iterator[tuple[Item, dict[Layer, Tensor]]]:
+        """Each row's features, in order and with what it came with. Rows are taken as passes need them."""
+        batch: list[tuple[Item, Row]] = []
+        tokens = longest = 0
+        for item, row in rows:
+            size = len(row.ids)
+            if batch and (
+                tokens + size > self.budget or max(longest, size) * (len(batch) + 1) > _PADDING * self.budget
+            ):
+                yield from self._pass(batch)
+                batch, tokens, longest = [], 0, 0
+            batch.append((item, row))
+            tokens, longest = tokens + size, max(longest, size)
+        if batch:
+            yield from self._pass(batch)
+
+    def _pass(self, batch: Sequence[tuple[Item, Row]]) -> Iterator[tuple[Item, dict[Layer, Tensor]]]:
+        inputs = collate([row for _, row in batch], 0, self.network.config.vision)
+        captured = self.call(**inputs, capture=self.layers, logits=False, hidden=False).captured
+        for index, (item, row) in enumerate(batch):
+            yield item, {layer: self._pooled(hidden[index, : len(row.ids)], row) for layer, hidden in captured.items()}
+
+    def _pooled(self, hidden: Tensor, row: Row) -> Tensor:
+        if self.pool == "mean":
+            return _mean(hidden)
+        if self.pool != "frames":
+            return (hidden[-1] if self.pool == "last" else hidden).clone()  # A view would hold the whole pass.
+        vision = self.network.require_tower().config
+        sizes = [
+            math.prod(item.grid[1:]) // vision.spatial_merge_size**2 for item in row.media for _ in range(item.grid[0])
+        ]
+        places = torch.from_numpy(np.flatnonzero(token_kinds(row.ids.numpy(), vision))).to(hidden.device)
+        return torch.stack([_mean(part) for part in hidden[places].split(sizes)]) if sizes else self._no_vectors()
+
+    def _no_vectors(self) -> Tensor:
+        return torch.empty(0, self.network.config.hidden_size, device=self.network.device, dtype=self.network.dtype)
+
+
+def _mean(hidden: Tensor) -> Tensor:
+    return hidden.mean(0, dtype=torch.float32).to(hidden.dtype)
+
+
+def is_processed(value: object) -> bool:
+    return isinstance(value, Mapping) and "input_ids" in value
+
+
+def split(inputs: Mapping[str, Any], network: Network) -> list[Row]:
+    """The rows of a processor's output."""
+    for name in inputs.keys() - _KEYS - _UNUSED_KEYS:
+        raise InputError(f"features takes what a processor returns, and {name} is not part of that")
+    ids = integers("input_ids", inputs["input_ids"], (None, None))
+    mask = read_mask(inputs.get("attention_mask"), (ids.shape[0], ids.shape[1]), None)
+    waiting = {
+        kind: _media(kind, inputs.get(pixels), inputs.get(grids), network) for kind, (pixels, grids) in KEYWORDS.items()
+    }
+    vision, rows = network.config.vision, []
+    for real in (row[own] for row, own in zip(ids, mask, strict=True)):
+        kinds, media = token_kinds(real, vision), []
+        kinds = kinds[kinds > 0]
+        while len(kinds) and vision and waiting[kinds[0]]:  # Tokens that are left over are refused by the pass.
+            media.append(waiting[kinds[0]].popleft())
+            kinds = kinds[math.prod(media[-1].grid) // vision.spatial_merge_size**2 :]
+        rows.append(Row(torch.from_numpy(real), media))
+    if any(waiting.values()):
+        raise InputError("there are more images or videos than runs of their tokens; was a prompt truncated?")
+    return rows
+
+
+def _media(kind: int, pixels: Any, grids: Any, network: Network) -> deque[Patches]:
+    if pixels is None and grids is None:
+        return deque()
+    if pixels is None or grids is None:
+        raise InputError(" and ".join(KEYWORDS[kind]) + " go together")
+    patches, sizes = read_media(kind, pixels, grids, network.require_tower().config)
+    assert patches is not None
+    parts = patches.split([math.prod(grid) for grid in sizes])
+    return deque(Patches(kind, part, grid) for part, grid in zip(parts, sizes, strict=True))

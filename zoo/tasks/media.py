@@ -1,0 +1,47 @@
+"""transformers' pixel keywords, checked and run through the tower."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zoo.errors import InputError
+from zoo.inputs.rows import KEYWORDS
+from zoo.models.config import VisionConfig
+from zoo.models.layers.decoder import Network
+from zoo.models.layers.vision import Grid
+from zoo.models.positions import IMAGE, Encoded, split_features
+from zoo.tasks.packing import integers
+
+
+def read_media(kind: int, pixels: Any, grids: Any, vision: VisionConfig) -> tuple[Tensor | None, list[Grid]]:
+    (pixels_name, grids_name), side = KEYWORDS[kind], vision.spatial_merge_size
+    sizes = integers(grids_name, grids, (None, 3))
+    if not len(sizes) or (sizes < 1).any() or (sizes[:, 1:] % side).any() or (kind == IMAGE and sizes[:, 0].max() > 1):
+        first = "1" if kind == IMAGE else "a count of groups of frames"
+        raise InputError(
+            f"each row of {grids_name} must be {first} and two positive multiples of {side}: {sizes.tolist()}"
+        )
+    if pixels is not None:
+        if not isinstance(pixels, (Tensor, np.ndarray)):
+            raise InputError(f"{pixels_name} must be one tensor, with all the patches end to end")
+        pixels, expected = torch.as_tensor(pixels), [int(sizes.prod(1).sum()), vision.patch_values]
+        if list(pixels.shape) != expected or not pixels.is_floating_point():
+            raise InputError(
+                f"{pixels_name} must be floats of shape {expected} for these grids, not {list(pixels.shape)}"
+            )
+    return pixels, [(frames, rows, columns) for frames, rows, columns in sizes.tolist()]
+
+
+def encode(kind: int, pixels: Any, grids: Any, network: Network, *, embedded: bool) -> Iterator[Encoded]:
+    """The tower runs when the first is taken, once for all. With `embedded` inputs, grids alone give the layout."""
+    if pixels is None and grids is None:
+        return
+    tower = network.require_tower()
+    if grids is None or (pixels is None and not embedded):
+        raise InputError(" and ".join(KEYWORDS[kind]) + " go together")
+    patches, sizes = read_media(kind, pixels, grids, tower.config)
+    features = None if patches is None else tower(patches.to(network.device, network.dtype), sizes)
+    yield from split_features(features, sizes, tower.config.spatial_merge_size)
