@@ -66,7 +66,9 @@ def _write_shard(
                 progress.update(file.write(values.bfloat16().view(torch.uint8).numpy().data))
 
 
-def synthesize(source: Path, target: Path, seed: int = 0, layers: int | None = None) -> None:
+def synthesize(
+    source: Path, target: Path, seed: int = 0, layers: int | None = None, inputs: Path | None = None
+) -> None:
     """The folder appears whole or not at all."""
     if target.exists():
         raise click.ClickException(f"{target} exists; remove it, or choose another folder")
@@ -92,7 +94,7 @@ def synthesize(source: Path, target: Path, seed: int = 0, layers: int | None = N
         tqdm(total=_bytes(shapes), unit="B", unit_scale=True, disable=None) as progress,
     ):
         folder = Path(scratch, "partial", "checkpoint")  # Too deep for `zoo list` to find.
-        copy_metadata(source, folder)
+        copy_metadata(inputs or source, folder)
         (folder / "config.json").write_text(json.dumps(config, indent=2))
         (folder / MARKER).write_text(f"The weights here are random (seed {seed}). Only the sizes are a real model's.\n")
         for name, shard in zip(names, shards, strict=True):
@@ -108,10 +110,14 @@ def synthesize(source: Path, target: Path, seed: int = 0, layers: int | None = N
 @click.argument("target", type=click.Path(path_type=Path))
 @click.option("--seed", default=0)
 @click.option("--layers", type=click.IntRange(1), help="Keep only this many blocks of the decoder.")
-def main(source: str, target: Path, seed: int, layers: int | None) -> None:
+@click.option("--inputs-from", help="Take the tokenizer, template and pixel settings from this other source.")
+def main(source: str, target: Path, seed: int, layers: int | None, inputs_from: str | None) -> None:
     """SOURCE is the name of a Qwen repository, or a folder with a config.json."""
     try:
-        synthesize(Path(source) if Path(source).is_dir() else metadata(source), target, seed, layers)
+        own, inputs = (
+            Path(name) if Path(name).is_dir() else metadata(name) for name in (source, inputs_from or source)
+        )
+        synthesize(own, target, seed, layers, inputs)
     except (Unavailable, zoo.ZooError, OSError) as error:
         raise click.ClickException(str(error)) from error
 

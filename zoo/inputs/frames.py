@@ -124,10 +124,9 @@ def _from_frames(frames: Any, selection: Selection) -> Clip:
     chosen = _from_the_front(indices, total, "the video") if indices else _evenly(selection.num_frames or total, total)
 
     def read(wanted: Sequence[int]) -> Iterator[Pixels]:
-        first = None
+        first = read_image(frames[wanted[0]])
         for index in wanted:
-            image = read_image(frames[index])
-            first = first or image
+            image = first if index == wanted[0] else read_image(frames[index])
             if image.size != first.size:
                 raise InputError(
                     f"frame {index} is {image.width} x {image.height}, and the first {first.width} x {first.height}"
