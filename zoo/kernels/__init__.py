@@ -5,6 +5,7 @@ definition, and `op.using("triton")` or `op.using("cpu")` one backend.
 """
 
 from zoo.kernels.layout import ExpertWeights, Pages, PageTable, Segments, States
+from zoo.kernels.quantized import Quantized, quantize
 from zoo.kernels.table import (
     attention,
     causal_conv,
@@ -24,6 +25,7 @@ __all__ = [
     "ExpertWeights",
     "PageTable",
     "Pages",
+    "Quantized",
     "Segments",
     "States",
     "attention",
@@ -34,6 +36,7 @@ __all__ = [
     "paged_attention",
     "patch_embed",
     "project",
+    "quantize",
     "rms_norm",
     "rotary",
     "route",

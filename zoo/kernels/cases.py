@@ -10,6 +10,7 @@ from torch import Tensor
 
 from zoo.kernels.compare import Case, Inputs
 from zoo.kernels.layout import ExpertWeights, Pages, PageTable, Segments, States
+from zoo.kernels.quantized import FORMATS
 
 
 def run_patch_embed(op: Callable[..., Any], make: Inputs, count: int, width: int, patch: int) -> list[Tensor]:
@@ -35,27 +36,20 @@ def run_route(
 
 def run_experts(
     op: Callable[..., Any], make: Inputs, tokens: int, experts: int, top_k: int, width: int, inner: int,
-    transposed: bool = False, extras: bool = False,
+    transposed: bool = False, extras: bool = False, format: str | None = None,
 ) -> list[Tensor]:  # fmt: skip
     gate_up, down = (
-        make.weight(experts * rows, depth).view(experts, rows, depth)
-        for rows, depth in ((2 * inner, width), (width, inner))
+        make.matrix(experts, *shape[:: -1 if transposed else 1], format=format)
+        for shape in ((2 * inner, width), (width, inner))
     )
     if transposed:
-        gate_up, down = (stack.mT.contiguous().mT for stack in (gate_up, down))
+        gate_up, down = gate_up.mT, down.mT
+    weights = ExpertWeights(gate_up.narrow(-2, 0, inner), gate_up.narrow(-2, inner, inner), down)
     logits = make.values(tokens, experts).float() + torch.linspace(3, -3, experts, device=make.device)  # Some get none.
     shares, chosen = logits.softmax(1).topk(top_k)
     shapes = {"shared": (tokens, width), "shared_gate": (tokens, 1), "residual": (tokens, width)}
     added = {name: make.values(*shape) / 4 for name, shape in shapes.items() if extras}
-    return [
-        op(
-            make.values(tokens, width),
-            ExpertWeights(gate_up[:, :inner], gate_up[:, inner:], down),
-            shares,
-            chosen.int(),
-            **added,
-        )
-    ]
+    return [op(make.values(tokens, width), weights, shares, chosen.int(), **added)]
 
 
 def _scan_options(
@@ -103,11 +97,11 @@ def run_swiglu(op: Callable[..., Any], make: Inputs, rows: int, width: int) -> l
 
 def run_project(
     op: Callable[..., Any], make: Inputs, rows: int, depth: int, widths: Sequence[int],
-    bias: bool = False, activation: str | None = None, residual: bool = False,
+    bias: bool = False, activation: str | None = None, residual: bool = False, format: str | None = None,
 ) -> Sequence[Tensor]:  # fmt: skip
     return op(
         make.values(rows, depth),
-        [make.weight(width, depth) for width in widths],
+        [make.matrix(width, depth, format=format) for width in widths],
         [make.weight(width) for width in widths] if bias else None,
         activation=activation,
         residual=make.values(rows, widths[0]) if residual else None,
@@ -164,7 +158,7 @@ def run_paged_attention(
 
 def cases() -> list[Case]:
     """The published head sizes, and sizes that are no multiple of any tile."""
-    return [*_dense_cases(), *_expert_cases(), *_hybrid_cases()]
+    return [*_dense_cases(), *_expert_cases(), *_hybrid_cases(), *_quantized_cases()]
 
 
 def _dense_cases() -> Iterator[Case]:
@@ -214,3 +208,18 @@ def _hybrid_cases() -> Iterator[Case]:
         yield Case(op, "prefill", partial(run, lengths=(130, 1, 2)))
         yield Case(op, "parents", partial(run, lengths=(3, 2, 70, 9), parents=(1, None, None, 2), stored=False))
         yield Case(op, "snapshots", partial(run, lengths=(1, 4), parents=(None, 0), snapshots=True))
+
+
+def _quantized_cases() -> Iterator[Case]:
+    for format in FORMATS.values():
+        project = partial(run_project, depth=300, format=format)
+        experts = partial(run_experts, experts=3, top_k=2, width=144, inner=128, format=format)
+        for rows in (1, 7, 150):
+            shape: dict[str, Any] = (
+                {"widths": (130, 130), "activation": "swiglu"} if rows == 7 else {"widths": (130, 36)}
+            )
+            yield Case("project", f"{rows} x {format}", partial(project, rows=rows, **shape))
+        for tokens in (1, 40):
+            yield Case("experts", f"{tokens} x {format}", partial(experts, tokens=tokens))
+            if format == "fp8":
+                yield Case("experts", f"{tokens} x fp8, transposed", partial(experts, tokens=tokens, transposed=True))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zoo.kernels.quantized import Matrix, Quantized, quantize, stored_shapes
 from zoo.kernels.table import OPS
 
 # Relative RMS error. In 16 bits both sides round their result, so this is a few units in the last place.
@@ -38,6 +39,16 @@ class Inputs:
     def weight(self, *shape: int) -> Tensor:
         scaled = torch.randn(shape, generator=self.generator) / math.sqrt(math.prod(shape[1:]))
         return scaled.to(self.device, self.weight_dtype)
+
+    def matrix(self, *shape: int, format: str | None) -> Matrix:
+        """[..., N, K]. An fp8 one holds every finite code, and scales that differ from block to block."""
+        weight = self.weight(math.prod(shape[:-1]), shape[-1]).view(shape)
+        if format != "fp8":
+            return weight if format is None else quantize(weight, format)
+        signs, magnitudes = (torch.randint(top, shape, generator=self.generator) for top in (2, 127))
+        values = (signs * 128 + magnitudes).to(torch.uint8).view(torch.float8_e4m3fn)
+        scales = torch.rand(stored_shapes(shape, format)[1], generator=self.generator) / (50 * math.sqrt(shape[-1]))
+        return Quantized(values, scales, shape[-1]).to(self.device)
 
     def order(self, count: int) -> Tensor:
         return torch.randperm(count, generator=self.generator).to(self.device, torch.int32)

@@ -7,20 +7,32 @@ from torch import Tensor
 
 from zoo.errors import KernelError
 from zoo.kernels.layout import Pages, Segments, States, state_tensors
+from zoo.kernels.quantized import Matrix
 
 
 def expect(name: str, tensor: Tensor | None, *shape: int | None, dtype: torch.dtype | None = None) -> None:
     """Require this shape (None is any size) and `dtype` (by default any float) of a tensor that is given."""
     if tensor is None:
         return
-    actual = tensor.shape
+    _expect_shape(name, tensor.shape, shape)
+    if not (tensor.is_floating_point() and tensor.itemsize > 1 if dtype is None else tensor.dtype == dtype):
+        raise KernelError(f"{name} must be {dtype or 'floating point, in 16 bits or more'}, not {tensor.dtype}")
+
+
+def _expect_shape(name: str, actual: torch.Size, shape: tuple[int | None, ...]) -> None:
     if actual != shape and (
         len(actual) != len(shape) or any(size not in (None, real) for size, real in zip(shape, actual, strict=True))
     ):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise KernelError(f"{name} must have shape [{wanted}], not {list(actual)}")
-    if not (tensor.is_floating_point() if dtype is None else tensor.dtype == dtype):
-        raise KernelError(f"{name} must be {dtype or 'floating point'}, not {tensor.dtype}")
+
+
+def expect_matrix(name: str, weight: Matrix, *shape: int | None) -> None:
+    if isinstance(weight, Tensor):
+        expect(name, weight, *shape)
+    else:
+        weight.check()
+        _expect_shape(name, weight.shape, shape)
 
 
 def expect_pages(pages: Pages, kv_heads: int | None, dim: int) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from zoo.errors import InputError
+from zoo.kernels.quantized import Matrix
 
 
 @dataclass(frozen=True)
@@ -84,9 +85,9 @@ class ExpertWeights:
     Only the experts that tokens are routed to are looked at. The Triton kernels take stacks only.
     """
 
-    gate: Tensor | Sequence[Tensor]  # [E, I, H]
-    up: Tensor | Sequence[Tensor]  # [E, I, H]
-    down: Tensor | Sequence[Tensor]  # [E, H, I]
+    gate: Matrix | Sequence[Matrix]  # [E, I, H]
+    up: Matrix | Sequence[Matrix]  # [E, I, H]
+    down: Matrix | Sequence[Matrix]  # [E, H, I]
 
 
 def state_tensors(states: States | None) -> tuple[Tensor | None, ...]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from zoo.errors import InputError, KernelError, suggestion
 from zoo.kernels.contract import expect_no_gradient
 from zoo.kernels.layout import ExpertWeights, Pages, PageTable, Segments, States
+from zoo.kernels.quantized import Quantized
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -46,7 +47,7 @@ def _tensors(arguments: Iterable[Any]) -> list[Tensor]:
             found.append(argument)
         elif isinstance(argument, (tuple, list)):
             found += _tensors(argument)
-        elif isinstance(argument, (Segments, Pages, PageTable, States, ExpertWeights)):
+        elif isinstance(argument, (Segments, Pages, PageTable, States, ExpertWeights, Quantized)):
             found += _tensors(vars(argument).values())
     return found
 

@@ -31,6 +31,9 @@ _ELEMENTS = {
     torch.float32: types.float32,
     torch.bfloat16: simd.type_of_bfloat16,
     torch.float16: simd.type_of_float16,
+    torch.float8_e4m3fn: simd.type_of_float8,
+    torch.int8: types.int8,
+    torch.uint8: simd.type_of_int4,
     torch.int32: types.int32,
     torch.int64: types.int64,
 }

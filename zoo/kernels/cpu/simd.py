@@ -1,7 +1,8 @@
 """Vectors of fp32 and raw pointers for numba, as LLVM IR that compiles to whatever the processor has.
 
 A pointer's element type says how it is stored: `uint16` holds bfloat16 and `int16` holds float16, since numba has
-neither. Loads widen to fp32 and stores round from it, so one kernel source serves all three formats.
+neither. Loads widen to fp32 and stores round from it, so one kernel source serves all three formats. The
+codes of quantised weights can only be loaded: `boolean` holds float8, and `uint8` two int4, counted singly.
 Vectors take `+ - * /` with each other and with scalars, and `a * b + c` becomes one fused instruction.
 """
 
@@ -17,6 +18,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 type_of_bfloat16, type_of_float16 = types.uint16, types.int16
+type_of_float8, type_of_int4 = types.boolean, types.uint8
+PLAIN, FP8, INT8, INT4 = range(4)
+_CODES = {type_of_float8: FP8, types.int8: INT8, type_of_int4: INT4}
 
 # Numba values have no Python classes. These names are for the reader.
 Pointer = Any
@@ -82,7 +86,25 @@ def _widen(builder: Any, raw: Any, stored: types.Type) -> Any:
         )
     if stored == type_of_float16:
         return builder.fpext(builder.bitcast(raw, ir.VectorType(ir.HalfType(), lanes)), floats)
+    if stored == types.int8:
+        return builder.sitofp(raw, floats)
+    if stored == type_of_float8:  # Its bits, moved up, are the value / 256 in float16, also when it is subnormal.
+        shifted = builder.shl(builder.sext(raw, ir.VectorType(_I16, lanes)), _all(_I16, lanes, 7))
+        halves = builder.and_(shifted, _all(_I16, lanes, ~0x4000))
+        return builder.fmul(_widen(builder, halves, type_of_float16), _all(_F32, lanes, 256.0))
     return raw
+
+
+def _read_int4(builder: Any, pointer: Any, offset: Any, lanes: int) -> Any:
+    """Each lane takes its word and shifts its own code to the top. Rows are padded, so nothing is masked."""
+    address = builder.gep(pointer, [builder.ashr(offset, _I64(1))])
+    kind = ir.VectorType(_I32 if lanes >= 8 else _I16, max(1, lanes // 8))
+    words = builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
+    spread = builder.zext(
+        _pick(builder, words, words, [lane // 8 for lane in range(lanes)]), ir.VectorType(_I32, lanes)
+    )
+    top = builder.shl(spread, ir.Constant(spread.type, [28 - lane % 8 * 4 for lane in range(lanes)]))
+    return builder.sitofp(builder.ashr(top, _all(_I32, lanes, 28)), ir.VectorType(_F32, lanes))
 
 
 def _narrow(builder: Any, value: Any, stored: types.Type) -> Any:
@@ -105,7 +127,7 @@ def _access(builder: Any, pointer: Any, count: Any, lanes: int) -> tuple[Any, An
     address = builder.bitcast(pointer, ir.VectorType(element, lanes).as_pointer())
     order = ir.Constant(ir.VectorType(_I32, lanes), list(range(lanes)))
     mask = builder.icmp_signed("<", order, _repeat(builder, builder.trunc(count, _I32), lanes))
-    suffix = f"v{lanes}{'f32' if element == _F32 else 'i16'}.p0"
+    suffix = f"v{lanes}{'f32' if element == _F32 else element}.p0"
     return address, builder.icmp_signed(">=", count, _I64(lanes)), mask, suffix
 
 
@@ -128,6 +150,8 @@ def _loader(lanes: int) -> Callable[..., Floats]:
         """The first `count` values at `pointer + offset`, at most a vector's worth. Other lanes are 0."""
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            if pointer.dtype == type_of_int4:
+                return _read_int4(builder, args[0], args[1], lanes)
             return _read(builder, builder.gep(args[0], [args[1]]), args[2], pointer.dtype, lanes)
 
         return Vector(lanes)(pointer, types.int64, types.int64), emit
@@ -146,6 +170,33 @@ def _filler(lanes: int) -> Callable[..., Floats]:
 
 load, load_wide = _loader(LANES), _loader(WIDE)
 fill, fill_wide = _filler(LANES), _filler(WIDE)
+
+
+@intrinsic
+def splat(_: Any, pointer: Any, offset: Any) -> Any:
+    """The one value at `pointer + offset` in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _widen(builder, _repeat(builder, builder.load(builder.gep(args[0], [args[1]])), LANES), pointer.dtype)
+
+    return Vector(LANES)(pointer, types.int64), emit
+
+
+@intrinsic
+def scalar(_: Any, pointer: Any, offset: Any) -> Any:
+    """The one value at `pointer + offset`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        raw = _repeat(builder, builder.load(builder.gep(args[0], [args[1]])), 1)
+        return builder.extract_element(_widen(builder, raw, pointer.dtype), _I32(0))
+
+    return types.float32(pointer, types.int64), emit
+
+
+@intrinsic
+def format_of(_: Any, pointer: Any) -> Any:
+    """PLAIN, FP8, INT8 or INT4, as a constant."""
+    return types.int64(pointer), lambda context, builder, signature, args: _I64(_CODES.get(pointer.dtype, PLAIN))
 
 
 @intrinsic

@@ -9,6 +9,7 @@ and the rows of the experts in use. One program owns a block of one expert's out
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,21 +17,25 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from zoo.errors import KernelError
-from zoo.kernels.contract import expect, expect_no_gradient
+from zoo.kernels.contract import expect, expect_matrix, expect_no_gradient
 from zoo.kernels.cpu.launch import fp32, kernel
 from zoo.kernels.cpu.simd import (
     LANES,
+    PLAIN,
     WIDE,
+    Floats,
     Pointer,
     at,
     fill,
     fill_wide,
+    format_of,
     given,
     inline,
     load,
     load_wide,
     pointer_to,
     prefetch,
+    scalar,
     scratch,
     sigmoid,
     store,
@@ -40,79 +45,83 @@ from zoo.kernels.cpu.tile import TILE_ROWS, multiply
 from zoo.kernels.layout import ExpertWeights
 from zoo.kernels.ops.project.cpu import FEW_ROWS, column_step, few_rows, project
 from zoo.kernels.ops.swiglu.cpu import gate_values
+from zoo.kernels.quantized import BLOCK, Matrix, Quantized, parts
 
 # The block that one program takes at a time from weights of [in, out].
 _ROWS, _COLUMNS, _DEPTH = 8 * TILE_ROWS, 512, 32
 _SUMS, _PANELS = _ROWS * _COLUMNS, _DEPTH * _COLUMNS
 
-Matrices = Tensor | Sequence[Tensor]
+# A row of the table: the addresses of an expert's values and scales, then of its up projection's, and its rows of x.
+_ENTRY, _START, _COUNT = 6, 4, 5
+
+Matrices = Matrix | Sequence[Matrix]
 
 
 @kernel
 def _row_major(
-    program: int, x: Pointer, like: Pointer, table: Pointer, out: Pointer,
+    program: int, x: Pointer, like: Pointer, scales_like: Pointer, table: Pointer, out: Pointer,
     width: int, depth: int, gated: int, step: int,
 ) -> None:  # fmt: skip
-    entry, block = divmod(program, (width + step - 1) // step)
-    weight, up, start, rows = table[4 * entry], table[4 * entry + 1], table[4 * entry + 2], table[4 * entry + 3]
-    nothing = pointer_to(0, x)
+    index, block = divmod(program, (width + step - 1) // step)
+    entry, nothing = at(table, index * _ENTRY), pointer_to(0, x)
     few_rows(
-        at(x, start * depth), pointer_to(weight, like), pointer_to(up, like), nothing, nothing, at(out, start * width),
-        rows, width, depth, gated, block * step, step,
+        at(x, entry[_START] * depth), pointer_to(entry[0], like), pointer_to(entry[1], scales_like),
+        pointer_to(entry[2], like), pointer_to(entry[3], scales_like), nothing, nothing, at(out, entry[_START] * width),
+        entry[_COUNT], width, depth, gated, block * step, step,
     )  # fmt: skip
 
 
 @inline
-def _scale_and_add(x: Pointer, rows: int, weight: Pointer, columns: int, depth: int, pitch: int, sums: Pointer) -> None:
+def _read_across(weight: Pointer, scales: Pointer, k: int, n: int, left: int, pitch: int, scale_pitch: int) -> Floats:
+    for line in range(0, WIDE, 32):
+        prefetch(weight, (k + 4) * pitch + n + line)
+    if format_of(weight) == PLAIN:
+        return load_wide(weight, k * pitch + n, left)
+    return load_wide(weight, k * pitch + n, left) * scalar(scales, k // BLOCK * scale_pitch + n // BLOCK)
+
+
+@inline
+def _scale_and_add(
+    x: Pointer, rows: int, weight: Pointer, scales: Pointer, columns: int, depth: int,
+    pitch: int, scale_pitch: int, sums: Pointer,
+) -> None:  # fmt: skip
     """sums[n // WIDE, row, n % WIDE] = the sum over k of x[row, k] * weight[k * pitch + n]."""
     if rows == 1:
         for n in range(0, columns, WIDE):
             store(sums, n * _ROWS, fill_wide(0.0), WIDE)
         for k in range(depth):
             for n in range(0, columns, WIDE):
-                for line in range(0, WIDE, 32):
-                    prefetch(weight, (k + 4) * pitch + n + line)
-                store(
-                    sums,
-                    n * _ROWS,
-                    load_wide(sums, n * _ROWS, WIDE) + x[k] * load_wide(weight, k * pitch + n, columns - n),
-                    WIDE,
-                )
+                values = _read_across(weight, scales, k, n, columns - n, pitch, scale_pitch)
+                store(sums, n * _ROWS, load_wide(sums, n * _ROWS, WIDE) + x[k] * values, WIDE)
         return
     panels = scratch(_PANELS)
     for k in range(0, depth, _DEPTH):
         span = min(_DEPTH, depth - k)
         for i in range(span):
             for n in range(0, columns, WIDE):
-                for line in range(0, WIDE, 32):
-                    prefetch(weight, (k + i + 4) * pitch + n + line)
-                store(panels, n * _DEPTH + i * WIDE, load_wide(weight, (k + i) * pitch + n, columns - n), WIDE)
+                values = _read_across(weight, scales, k + i, n, columns - n, pitch, scale_pitch)
+                store(panels, n * _DEPTH + i * WIDE, values, WIDE)
         for n in range(0, columns, WIDE):
             for row in range(0, rows, TILE_ROWS):
-                multiply(
-                    at(x, row * depth + k),
-                    depth,
-                    1,
-                    at(panels, n * _DEPTH),
-                    span,
-                    at(sums, n * _ROWS + row * WIDE),
-                    k > 0,
-                )
+                target = at(sums, n * _ROWS + row * WIDE)
+                multiply(at(x, row * depth + k), depth, 1, at(panels, n * _DEPTH), span, target, k > 0)
 
 
 @kernel
 def _column_major(
-    program: int, x: Pointer, like: Pointer, table: Pointer, out: Pointer,
-    width: int, depth: int, gated: int, pitch: int,
+    program: int, x: Pointer, like: Pointer, scales_like: Pointer, table: Pointer, out: Pointer,
+    width: int, depth: int, gated: int, pitch: int, scale_pitch: int,
 ) -> None:  # fmt: skip
-    entry, block = divmod(program, (width + _COLUMNS - 1) // _COLUMNS)
-    first, end = block * _COLUMNS, table[4 * entry + 2] + table[4 * entry + 3]
-    columns, sums, up_sums = min(_COLUMNS, width - first), scratch(_SUMS), scratch(_SUMS)
-    for start in range(table[4 * entry + 2], end, _ROWS):
+    index, block = divmod(program, (width + _COLUMNS - 1) // _COLUMNS)
+    entry, first = at(table, index * _ENTRY), block * _COLUMNS
+    end, columns = entry[_START] + entry[_COUNT], min(_COLUMNS, width - first)
+    sums, up_sums = scratch(_SUMS), scratch(_SUMS)
+    for start in range(entry[_START], end, _ROWS):
         rows = min(_ROWS, end - start)
         for part in range(1 + gated):
-            weight = at(pointer_to(table[4 * entry + part], like), first)
-            _scale_and_add(at(x, start * depth), rows, weight, columns, depth, pitch, up_sums if part else sums)
+            weight = at(pointer_to(entry[2 * part], like), first)
+            scales, target = at(pointer_to(entry[2 * part + 1], scales_like), first // BLOCK), up_sums if part else sums
+            _scale_and_add(at(x, start * depth), rows, weight, scales, columns, depth, pitch, scale_pitch, target)
         for row in range(rows):
             for n in range(0, columns, WIDE):
                 value = load_wide(sums, n * _ROWS + row * WIDE, WIDE)
@@ -138,47 +147,51 @@ def _combine(
         store(out, token * width + i, value, left)
 
 
-def _addresses(matrices: Matrices, used: NDArray[np.int64], like: Tensor) -> NDArray[np.int64] | list[int]:
-    """Where these experts' matrices begin. Each must lie in memory as `like` does."""
-    stacked = isinstance(matrices, Tensor)
-    looked_at = [matrices[0]] if stacked else [matrices[expert] for expert in used.tolist()]
-    for matrix in looked_at:
-        if (matrix.shape, matrix.stride(), matrix.dtype, matrix.is_cpu) != (
-            like.shape,
-            like.stride(),
-            like.dtype,
-            True,
-        ):
-            raise KernelError("the cpu kernels need all experts on the CPU, with one shape, dtype and layout")
-    expect_no_gradient("experts", looked_at)
-    if isinstance(matrices, Tensor):
-        return matrices.data_ptr() + used * (matrices.stride(0) * matrices.element_size())
-    return [matrix.data_ptr() for matrix in looked_at]
+def _form(matrix: Matrix) -> list[object]:
+    return [None if part is None else (part.shape, part.stride(), part.dtype, part.is_cpu) for part in parts(matrix)]
 
 
-def _multiply(x: Tensor, parts: Sequence[Matrices], used: NDArray[np.int64], counts: NDArray[np.int64]) -> Tensor:
-    """The next `counts[i]` rows of x times the matrix of expert `used[i]`, or with two parts their SwiGLU."""
-    like, gated = parts[0][int(used[0])], len(parts) - 1
-    expect("an expert's weight", like, None, x.shape[1])
-    width, depth = like.shape
-    table = np.empty((len(used), 4), np.int64)
-    table[:, 0], table[:, 1] = _addresses(parts[0], used, like), _addresses(parts[-1], used, like) if gated else 0
-    table[:, 2], table[:, 3] = counts.cumsum() - counts, counts
+def _addresses(matrices: Matrices, used: NDArray[np.int64], like: Matrix) -> Any:
+    """[used, 2]: where these experts' values and scales begin. Each must lie in memory as `like` does."""
+    stack = matrices if isinstance(matrices, (Tensor, Quantized)) else None
+    looked_at, form = [matrices[expert] for expert in (used.tolist() if stack is None else [0])], _form(like)
+    if not parts(like)[0].is_cpu or any(_form(matrix) != form for matrix in looked_at):
+        raise KernelError("the cpu kernels need all experts on the CPU, with one shape, dtype and layout")
+    expect_no_gradient("experts", (parts(matrix)[0] for matrix in looked_at))
+    starts = [[0 if part is None else part.data_ptr() for part in parts(matrix)] for matrix in looked_at]
+    if stack is None:
+        return starts
+    return starts + np.outer(used, [0 if part is None else part.stride(0) * part.itemsize for part in parts(stack)])
+
+
+def _multiply(x: Tensor, weights: Sequence[Matrices], used: NDArray[np.int64], counts: NDArray[np.int64]) -> Tensor:
+    """The next `counts[i]` rows of x times the matrix of expert `used[i]`, or with two weights their SwiGLU."""
+    like, gated = weights[0][int(used[0])], len(weights) - 1
+    expect_matrix("an expert's weight", like, None, x.shape[1])
+    (width, depth), (values, scales) = like.shape, parts(like)
+    table = np.zeros((len(used), _ENTRY), np.int64)
+    for index, matrices in enumerate(weights):
+        table[:, 2 * index : 2 * index + 2] = _addresses(matrices, used, like)
+    table[:, _START], table[:, _COUNT] = counts.cumsum() - counts, counts
     out = x.new_empty(x.shape[0], width)
     out.numpy()[-TILE_ROWS:] = 0
-    if like.is_contiguous():
+    if values.is_contiguous() and (scales is None or scales.is_contiguous()):
         many = counts > FEW_ROWS
-        for expert, (start, count) in zip(used[many].tolist(), table[many, 2:].tolist(), strict=True):
-            rows, matrices = slice(start, start + count), [part[expert] for part in parts]
-            out[rows] = project(x[rows], matrices, activation="swiglu" if gated else None)[0]
+        for expert, (start, count) in zip(used[many].tolist(), table[many, _START:].tolist(), strict=True):
+            rows, own = slice(start, start + count), [matrices[expert] for matrices in weights]
+            out[rows] = project(x[rows], own, activation="swiglu" if gated else None)[0]
         table = table[~many]
         step = column_step(width * len(table))
-        _row_major[len(table) * math.ceil(width / step)](
-            x, like, torch.from_numpy(table), out, width, depth, gated, step
+        programs = len(table) * math.ceil(width / step)
+        _row_major[programs](x, values, scales, torch.from_numpy(table), out, width, depth, gated, step)
+    elif values.stride(0) == 1 and (
+        scales is None or (values.is_floating_point() and 1 in (scales.stride(0), len(scales)))
+    ):
+        programs, pitches = (
+            len(table) * math.ceil(width / _COLUMNS),
+            (values.stride(1), 0 if scales is None else scales.stride(1)),
         )
-    elif like.stride(0) == 1:
-        programs = len(table) * math.ceil(width / _COLUMNS)
-        _column_major[programs](x, like, torch.from_numpy(table), out, width, depth, gated, like.stride(1))
+        _column_major[programs](x, values, scales, torch.from_numpy(table), out, width, depth, gated, *pitches)
     else:
         raise KernelError("the cpu kernels need each expert's matrix contiguous, or transposed with adjacent outputs")
     return out

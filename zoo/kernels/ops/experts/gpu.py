@@ -13,10 +13,12 @@ from torch import Tensor
 
 from zoo.errors import KernelError
 from zoo.kernels.gpu.launch import launch
+from zoo.kernels.gpu.matrix import layout, load_tile, pointers
 from zoo.kernels.gpu.tiles import MIN_DOT, padded, scalar_dots
 from zoo.kernels.layout import ExpertWeights
 from zoo.kernels.ops.project.gpu import accumulate
 from zoo.kernels.ops.swiglu.gpu import gate_values, sigmoid
+from zoo.kernels.quantized import Matrix, Quantized, parts
 
 _BLOCK = 1024
 
@@ -39,10 +41,10 @@ def _sort(chosen: tl.tensor, order: tl.tensor, counts: tl.tensor, pairs: tl.tens
 
 @triton.jit
 def _multiply(
-    x: tl.tensor, weight: tl.tensor, up_weight: tl.tensor, out: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, up_weight: tl.tensor, up_scales: tl.tensor, out: tl.tensor,
     chosen: tl.tensor, order: tl.tensor, counts: tl.tensor,
     EXPERTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
-    EXPERT_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, IN_STRIDE: tl.constexpr,
+    EXPERT_STRIDE: tl.constexpr, SCALE_STRIDE: tl.constexpr, FORMAT: tl.constexpr, STRIDES: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     across = (WIDTH + COLUMNS - 1) // COLUMNS
@@ -64,17 +66,22 @@ def _multiply(
 
     inputs = x + (pair // PAIRS_PER_ROW)[:, None] * DEPTH
     weight += expert.to(tl.int64) * EXPERT_STRIDE
+    if up_weight is not None:
+        up_weight += expert.to(tl.int64) * EXPERT_STRIDE
+    if scales is not None:
+        scales += expert.to(tl.int64) * SCALE_STRIDE
+    if up_scales is not None:
+        up_scales += expert.to(tl.int64) * SCALE_STRIDE
     sums = tl.zeros((COLUMNS, STEP), tl.float32) if ROWS == 1 else tl.zeros((ROWS, COLUMNS), tl.float32)
     up = tl.zeros_like(sums)
     for start in range(0, DEPTH, STEP):
         k = start + tl.arange(0, STEP)[None, :]
         values = tl.load(inputs + k, live[:, None] & (k < DEPTH), 0.0)
-        place, inside = columns[:, None] * OUT_STRIDE + k * IN_STRIDE, (columns[:, None] < WIDTH) & (k < DEPTH)
-        sums = accumulate(values, tl.load(weight + place, inside, 0.0), sums, ROWS)
+        gates = load_tile(weight, scales, columns, start, columns < WIDTH, DEPTH, STRIDES, FORMAT, STEP)
+        sums = accumulate(values, gates, sums, ROWS)
         if up_weight is not None:
-            up = accumulate(
-                values, tl.load(up_weight + expert.to(tl.int64) * EXPERT_STRIDE + place, inside, 0.0), up, ROWS
-            )
+            ups = load_tile(up_weight, up_scales, columns, start, columns < WIDTH, DEPTH, STRIDES, FORMAT, STEP)
+            up = accumulate(values, ups, up, ROWS)
     if ROWS == 1:
         result, up_result = tl.sum(sums, 1)[None, :], tl.sum(up, 1)[None, :]
     else:
@@ -105,11 +112,13 @@ def _combine(
 
 
 def _product(
-    x: Tensor, weight: Tensor, up: Tensor | None, chosen: Tensor, order: Tensor | None, counts: Tensor | None
+    x: Tensor, weight: Matrix, up: Matrix | None, chosen: Tensor, order: Tensor | None, counts: Tensor | None
 ) -> Tensor:
-    (experts, width, depth), pairs = weight.shape, chosen.numel()
+    (experts, width, depth), pairs, (values, scales) = weight.shape, chosen.numel(), parts(weight)
+    if isinstance(weight, Quantized) and weight.format == "int4" and values.stride(2) != 1:
+        raise KernelError("the rows of int4 weights must be contiguous")
     if order is None:  # Sixteen sums a thread, in runs along whichever axis is dense.
-        rows, tiles, step = 1, pairs, min(512 if weight.stride(2) == 1 else 64, padded(depth))
+        rows, tiles, step = 1, pairs, min(512 if values.stride(2) == 1 else 64, padded(depth))
         columns = 2048 // step
     else:  # Rows to suit an expert's average share. Three stages of these tiles take at most 60 kB.
         rows = MIN_DOT if scalar_dots(x) or pairs <= MIN_DOT * experts else 64
@@ -120,9 +129,12 @@ def _product(
         )
     out = x.new_empty(pairs, width)
     launch(
-        _multiply, (tiles * triton.cdiv(width, columns),), x, weight, up, out, chosen, order, counts,
+        _multiply, (tiles * triton.cdiv(width, columns),),
+        x, *pointers(values, scales), *((None, None) if up is None else pointers(*parts(up))),
+        out, chosen, order, counts,
         EXPERTS=experts, WIDTH=width, DEPTH=depth, PAIRS_PER_ROW=pairs // x.shape[0],
-        EXPERT_STRIDE=weight.stride(0), OUT_STRIDE=weight.stride(1), IN_STRIDE=weight.stride(2),
+        EXPERT_STRIDE=values.stride(0), SCALE_STRIDE=0 if scales is None else scales.stride(0),
+        **layout(values, scales),
         ROWS=rows, COLUMNS=columns, STEP=step, EXPERT_BLOCK=triton.next_power_of_2(experts), num_warps=4, num_stages=3,
     )  # fmt: skip
     return out
@@ -139,13 +151,13 @@ def experts(
     residual: Tensor | None = None,
 ) -> Tensor:
     gate, up, down = weights.gate, weights.up, weights.down
-    if not (
-        isinstance(gate, Tensor)
-        and isinstance(up, Tensor)
-        and isinstance(down, Tensor)
-        and gate.stride() == up.stride()
+    if not (isinstance(gate, Matrix) and isinstance(up, Matrix) and isinstance(down, Matrix)):
+        raise KernelError("the triton kernels take stacked experts; load the model with device= set")
+    if any(
+        a is not None and b is not None and a.stride() != b.stride()
+        for a, b in zip(parts(gate), parts(up), strict=True)
     ):
-        raise KernelError("the triton kernels take stacked experts, gate and up alike; load the model with device= set")
+        raise KernelError("the triton kernels need gate and up to lie alike in memory")
     (tokens, width), count, chosen = x.shape, gate.shape[0], chosen.contiguous()
     if not tokens:
         return x.clone()

@@ -2,9 +2,10 @@ import torch
 from torch import Tensor
 
 from zoo.errors import KernelError
-from zoo.kernels.contract import expect
+from zoo.kernels.contract import expect, expect_matrix
 from zoo.kernels.layout import ExpertWeights
 from zoo.kernels.ops.project.reference import project
+from zoo.kernels.quantized import Quantized, storage
 
 
 def experts(
@@ -54,9 +55,9 @@ def check(
     count = len(weights.gate)
     if not 0 < count == len(weights.up) == len(weights.down):
         raise KernelError("gate, up and down must hold the same number of experts, and at least one")
-    first = weights.gate if isinstance(weights.gate, Tensor) else weights.gate[0].unsqueeze(0)
-    expect("weights.gate", first, None, None, width)
-    inner = first.shape[1]
-    for name, matrices, shape in (("up", weights.up, (inner, width)), ("down", weights.down, (width, inner))):
-        if isinstance(matrices, Tensor):
-            expect(f"weights.{name}", matrices, count, *shape, dtype=first.dtype)
+    inner = weights.gate[0].shape[0]
+    for name, shape in (("gate", (inner, width)), ("up", (inner, width)), ("down", (width, inner))):
+        if isinstance(matrices := getattr(weights, name), (Tensor, Quantized)):
+            expect_matrix(f"weights.{name}", matrices, count, *shape)
+    if storage(weights.gate[0]) != storage(weights.up[0]):
+        raise KernelError("gate and up must be stored in one format")

@@ -15,8 +15,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from zoo.errors import KernelError
 from zoo.kernels.cpu.launch import fp32, kernel
+from zoo.kernels.cpu.matrix import dot, prefetch_column, read, row_of
 from zoo.kernels.cpu.simd import (
     LANES,
     WIDE,
@@ -24,23 +24,20 @@ from zoo.kernels.cpu.simd import (
     Pointer,
     at,
     fill,
-    fill_wide,
     given,
     inline,
     load,
-    load_wide,
-    prefetch,
     scratch,
     store,
     total,
     transpose,
 )
-from zoo.kernels.cpu.tile import TILE_ROWS, clear, copy, multiply
+from zoo.kernels.cpu.tile import TILE_ROWS, clear, multiply
 from zoo.kernels.ops.swiglu.cpu import gate_values
+from zoo.kernels.quantized import Matrix, dense_parts
 
 FEW_ROWS = WIDE // 2  # Past half a panel, the register tile wins in spite of its empty lanes.
 _FEW_COLUMNS = 256
-_AHEAD = 1024  # Weights to prefetch ahead: the hardware stops at the end of each page.
 _MANY_ROWS = 512
 _MANY_COLUMNS = 96  # A multiple of TILE_ROWS and of LANES, also when gate and up take half each.
 _DEPTH = 128  # A panel of this depth fits the first-level cache.
@@ -78,53 +75,46 @@ def _finish(
 
 
 @inline
-def _one_by_one(x: Pointer, weight: Pointer, columns: int, depth: int, sums: Pointer) -> None:
-    for n in range(columns):
-        row, result = at(weight, n * depth), fill_wide(0.0)
-        for k in range(0, depth, WIDE):
-            for line in range(0, WIDE, 32):
-                prefetch(row, k + line + _AHEAD)
-            result += load_wide(x, k, depth - k) * load_wide(row, k, depth - k)
-        sums[n] = total(result)
-
-
-@inline
-def _four_by_two(x: Pointer, rows: int, weight: Pointer, columns: int, depth: int, sums: Pointer) -> None:
+def _four_by_two(
+    x: Pointer, rows: int, weight: Pointer, scales: Pointer, first: int, columns: int, depth: int, sums: Pointer
+) -> None:
     half = (columns + 1) // 2
     for n0 in range(half):
         n1 = min(n0 + half, columns - 1)
-        w0, w1 = at(weight, n0 * depth), at(weight, n1 * depth)
+        w0, w1 = row_of(weight, scales, first + n0, depth), row_of(weight, scales, first + n1, depth)
         for row in range(0, rows, 4):
             x0, x1 = at(x, row * depth), at(x, min(row + 1, rows - 1) * depth)
             x2, x3 = at(x, min(row + 2, rows - 1) * depth), at(x, min(row + 3, rows - 1) * depth)
             a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = fill(0.0)
             for k in range(0, depth, LANES):
                 left = depth - k
-                prefetch(w0, k + depth)
-                prefetch(w1, k + depth)
-                a, b = load(w0, k, left), load(w1, k, left)
+                prefetch_column(w0, k + depth)
+                prefetch_column(w1, k + depth)
+                a, b = read(w0, k, left), read(w1, k, left)
                 v0, v1, v2, v3 = load(x0, k, left), load(x1, k, left), load(x2, k, left), load(x3, k, left)
                 a0, a1, a2, a3 = a0 + a * v0, a1 + a * v1, a2 + a * v2, a3 + a * v3
                 b0, b1, b2, b3 = b0 + b * v0, b1 + b * v1, b2 + b * v2, b3 + b * v3
-            for i, (first, second) in enumerate(((a0, b0), (a1, b1), (a2, b2), (a3, b3))):
-                sums[(row + i) * _FEW_COLUMNS + n0] = total(first)
-                sums[(row + i) * _FEW_COLUMNS + n1] = total(second)
+            for i, (one, other) in enumerate(((a0, b0), (a1, b1), (a2, b2), (a3, b3))):
+                sums[(row + i) * _FEW_COLUMNS + n0] = total(one)
+                sums[(row + i) * _FEW_COLUMNS + n1] = total(other)
 
 
 @inline
 def few_rows(
-    x: Pointer, weight: Pointer, up: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
+    x: Pointer, weight: Pointer, scales: Pointer, up: Pointer, up_scales: Pointer,
+    bias: Pointer, residual: Pointer, out: Pointer,
     rows: int, width: int, depth: int, gated: int, first: int, step: int,
 ) -> None:  # fmt: skip
     """Up to FEW_ROWS rows of the output, in the `step` columns from `first`."""
     columns = min(step, width - first)
     sums, up_sums = scratch(_FEW_SUMS), scratch(_FEW_SUMS)
     for part in range(1 + gated):
-        source, target = at(up if part else weight, first * depth), up_sums if part else sums
+        source, factors, target = (up, up_scales, up_sums) if part else (weight, scales, sums)
         if rows == 1:
-            _one_by_one(x, source, columns, depth, target)
+            for n in range(columns):
+                target[n] = dot(x, row_of(source, factors, first + n, depth), depth)
         else:
-            _four_by_two(x, rows, source, columns, depth, target)
+            _four_by_two(x, rows, source, factors, first, columns, depth, target)
     for row in range(rows):
         for n in range(0, columns, LANES):
             value = load(sums, row * _FEW_COLUMNS + n, columns - n)
@@ -134,10 +124,10 @@ def few_rows(
 
 @kernel
 def _few_rows(
-    program: int, x: Pointer, weight: Pointer, up: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
-    rows: int, width: int, depth: int, gated: int, step: int,
+    program: int, x: Pointer, weight: Pointer, scales: Pointer, up: Pointer, up_scales: Pointer,
+    bias: Pointer, residual: Pointer, out: Pointer, rows: int, width: int, depth: int, gated: int, step: int,
 ) -> None:  # fmt: skip
-    few_rows(x, weight, up, bias, residual, out, rows, width, depth, gated, program * step, step)
+    few_rows(x, weight, scales, up, up_scales, bias, residual, out, rows, width, depth, gated, program * step, step)
 
 
 def column_step(columns: int) -> int:
@@ -157,7 +147,8 @@ def _make_panels(panel: int, x: Pointer, panels: Pointer, rows: int, depth: int,
 
 @kernel
 def _many_rows(
-    program: int, panels: Pointer, weight: Pointer, up: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
+    program: int, panels: Pointer, weight: Pointer, scales: Pointer, up: Pointer, up_scales: Pointer,
+    bias: Pointer, residual: Pointer, out: Pointer,
     rows: int, width: int, depth: int, gated: int, padded_depth: int, row_step: int,
 ) -> None:  # fmt: skip
     step = _MANY_COLUMNS >> gated
@@ -172,10 +163,11 @@ def _many_rows(
         span = min(_DEPTH, depth - k)
         for part in range(1 + gated):
             for n in range(columns):
-                source = at(up if part else weight, (first + n) * depth + k)
-                copy(source, at(widened, (part * step + n) * _PITCH), span)
-                for ahead in range(_DEPTH, 2 * _DEPTH, 32):
-                    prefetch(source, ahead)
+                source = row_of(up if part else weight, up_scales if part else scales, first + n, depth)
+                for i in range(0, span, LANES):
+                    store(widened, (part * step + n) * _PITCH + i, read(source, k + i, span - i), LANES)
+                for ahead in range(k + _DEPTH, k + 2 * _DEPTH, 32):
+                    prefetch_column(source, ahead)
         for row in range(0, owned_rows, WIDE):
             panel = at(panels, (first_row + row) * padded_depth + k * WIDE)
             for n in range(0, gated * step + columns, TILE_ROWS):
@@ -198,7 +190,7 @@ def _many_rows(
 
 def project(
     x: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Matrix],
     biases: Sequence[Tensor] | None = None,
     *,
     activation: str | None = None,
@@ -215,13 +207,11 @@ def project(
 
     outs = []
     for i in range(len(weights) - gated):
-        weight, up = weights[i].contiguous(), weights[i + gated].contiguous()
-        if up.dtype != weight.dtype:
-            raise KernelError(f"gate and up must have one dtype, not {weight.dtype} and {up.dtype}")
+        weight, up = dense_parts(weights[i]), dense_parts(weights[i + gated])
         bias = fp32(torch.cat(tuple(biases[i : i + 1 + gated]))) if biases else None
-        width = weight.shape[0]
+        width = weight[0].shape[0]
         out = x.new_empty(rows, width)
-        shared = (weight, up, bias, residual, out, rows, width, depth, gated)
+        shared = (*weight, *up, bias, residual, out, rows, width, depth, gated)
         if rows > FEW_ROWS:
             programs = math.ceil(rows / row_step) * math.ceil(width / (_MANY_COLUMNS >> gated))
             _many_rows[programs](panels, *shared, panels.shape[1], row_step)

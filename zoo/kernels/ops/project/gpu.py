@@ -3,20 +3,23 @@
 Up to 16 rows are bound by reading the weights, and take one launch for up to four of them. One program owns COLUMNS
 rows of one weight (when gated, the same rows of both) and streams them once. A single row multiplies on the scalar
 units, which allows narrow programs and so enough of them to fill the card; more rows use the matrix units.
-Above 16 rows the product is an ordinary large GEMM, and goes to the vendor's library.
+Above 16 rows the product is an ordinary large GEMM, and goes to the vendor's library, unless the weights are
+quantised: then the same kernel runs with larger tiles, and ROWS rows of x to a program.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from zoo.errors import KernelError
 from zoo.kernels.gpu.launch import card, launch
+from zoo.kernels.gpu.matrix import layout, load_tile, pointers
 from zoo.kernels.gpu.tiles import MIN_DOT, padded, scalar_dots
 from zoo.kernels.ops.project import reference
 from zoo.kernels.ops.swiglu.gpu import gate_values, swiglu
+from zoo.kernels.quantized import Matrix, dense_parts, storage
 
 _FEW_ROWS = MIN_DOT
 _MAX_WEIGHTS = 4
@@ -35,8 +38,10 @@ def accumulate(x: tl.tensor, w: tl.tensor, sums: tl.tensor, ROWS: tl.constexpr) 
 def _project(
     x: tl.tensor, out: tl.tensor, residual: tl.tensor, count: tl.tensor,
     w0: tl.tensor, w1: tl.tensor, w2: tl.tensor, w3: tl.tensor,
+    s0: tl.tensor, s1: tl.tensor, s2: tl.tensor, s3: tl.tensor,
     b0: tl.tensor, b1: tl.tensor, b2: tl.tensor, b3: tl.tensor,
     N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr, DEPTH: tl.constexpr,
+    FORMAT: tl.constexpr, STRIDES: tl.constexpr,
     GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     # Find this program's weight. The outputs lie one after another in `out`, each of them dense.
@@ -49,18 +54,20 @@ def _project(
     width = tl.where(in0, N0, tl.where(in1, N1, tl.where(in2, N2, N3)))
     offset = tl.where(in0, 0, tl.where(in1, N0, tl.where(in2, N0 + N1, N0 + N1 + N2)))
     block -= tl.where(in0, 0, tl.where(in1, end0, tl.where(in2, end1, end2)))
+    scales = None if s0 is None else tl.where(in0, s0, tl.where(in1, s1, tl.where(in2, s2, s3)))
 
     rows, columns = tl.arange(0, ROWS)[:, None], block * COLUMNS + tl.arange(0, COLUMNS)
-    weight_rows = columns.to(tl.int64)[:, None] * DEPTH
+    first = tl.program_id(1).to(tl.int64) * ROWS
+    n, live, left = columns.to(tl.int64), columns < width, count - tl.program_id(1) * ROWS
+    x += first * DEPTH
     sums = tl.zeros((COLUMNS, STEP), tl.float32) if ROWS == 1 else tl.zeros((ROWS, COLUMNS), tl.float32)
     up = tl.zeros_like(sums)
     for start in range(0, DEPTH, STEP):
         k = start + tl.arange(0, STEP)[None, :]
-        inputs = tl.load(x + rows * DEPTH + k, (rows < count) & (k < DEPTH), 0.0)
-        inside = (columns[:, None] < width) & (k < DEPTH)
-        sums = accumulate(inputs, tl.load(weight + weight_rows + k, inside, 0.0), sums, ROWS)
+        inputs = tl.load(x + rows * DEPTH + k, (rows < left) & (k < DEPTH), 0.0)
+        sums = accumulate(inputs, load_tile(weight, scales, n, start, live, DEPTH, STRIDES, FORMAT, STEP), sums, ROWS)
         if GATED:
-            up = accumulate(inputs, tl.load(w1 + weight_rows + k, inside, 0.0), up, ROWS)
+            up = accumulate(inputs, load_tile(w1, s1, n, start, live, DEPTH, STRIDES, FORMAT, STEP), up, ROWS)
     if ROWS == 1:
         result, up_result = tl.sum(sums, 1)[None, :], tl.sum(up, 1)[None, :]
     else:
@@ -73,54 +80,69 @@ def _project(
             up_result += tl.load(b1 + columns, columns < width, 0.0).to(tl.float32)[None, :]
     if GATED:
         result = gate_values(result, up_result)
-    places, stored = offset * count + rows * width + columns[None, :], (rows < count) & (columns[None, :] < width)
+    places, stored = (
+        offset.to(tl.int64) * count + (first + rows) * width + columns[None, :],
+        (rows < left) & live[None, :],
+    )
     if residual is not None:
         result += tl.load(residual + places, stored, 0.0).to(tl.float32)
     tl.store(out + places, result, stored)
 
 
-def _few_rows(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor] | None, gated: bool, residual: Tensor | None
-) -> tuple[Tensor, ...]:
-    if len(weights) > _MAX_WEIGHTS or any(len({t.dtype for t in group}) > 1 for group in (weights, biases or ())):
-        raise KernelError(f"the triton projection takes up to {_MAX_WEIGHTS} weights, all of one dtype")
+def _launch(
+    x: Tensor, weights: Sequence[Matrix], biases: Sequence[Tensor] | None, gated: bool, residual: Tensor | None
+) -> list[Tensor]:
     count, depth = x.shape
     widths = [weight.shape[0] for weight in weights[: 1 if gated else None]]
-    out = x.new_empty(count * sum(widths))
+    out, warps = x.new_empty(count * sum(widths)), 4
     if count == 1:  # Narrower programs until there are two for every multiprocessor.
         rows, step = 1, min(512, padded(depth))
         columns = 2048 // step  # Sixteen sums a thread.
         while columns > 2 and sum(widths) < 2 * columns * card(x.device).multiprocessors:
             columns //= 2
-    else:
+    elif count <= _FEW_ROWS:
         rows, columns, step = _FEW_ROWS, MIN_DOT, 32 if scalar_dots(x) else 64
+    else:  # Tall tiles, so that many rows share the work of widening each weight.
+        rows, columns, step, warps = (32, 32, 16, 4) if scalar_dots(x) else (128, 64, 32, 8)
 
-    def filled(tensors: Sequence[Tensor] | None) -> list[Tensor | None]:
-        return [tensors[min(i, len(tensors) - 1)].contiguous() if tensors else None for i in range(_MAX_WEIGHTS)]
-
+    places = [min(i, len(weights) - 1) for i in range(_MAX_WEIGHTS)]
+    stored = [dense_parts(weight) for weight in weights]
+    values, scales = zip(*(pointers(*stored[i]) for i in places), strict=True)
     n0, n1, n2, n3 = widths + [0] * (_MAX_WEIGHTS - len(widths))
     launch(
-        _project, (sum(triton.cdiv(width, columns) for width in widths),),
-        x.contiguous(), out, None if residual is None else residual.contiguous(),
-        count, *filled(weights), *filled(biases),
+        _project, (sum(triton.cdiv(width, columns) for width in widths), triton.cdiv(count, rows)),
+        x.contiguous(), out, None if residual is None else residual.contiguous(), count,
+        *values, *scales, *(biases[i].contiguous() if biases else None for i in places), **layout(*stored[0]),
         N0=n0, N1=n1, N2=n2, N3=n3, DEPTH=depth, GATED=gated, ROWS=rows, COLUMNS=columns, STEP=min(step, padded(depth)),
-        num_warps=4, num_stages=3,
+        num_warps=warps, num_stages=3,
     )  # fmt: skip
     parts = out.split([count * width for width in widths])
-    return tuple(part.view(count, width) for part, width in zip(parts, widths, strict=True))
+    return [part.view(count, width) for part, width in zip(parts, widths, strict=True)]
 
 
 def project(
     x: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Matrix],
     biases: Sequence[Tensor] | None = None,
     *,
     activation: str | None = None,
     residual: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    if x.shape[0] <= _FEW_ROWS:
-        return _few_rows(x, weights, biases, activation is not None, residual)
-    outs = reference.project(x, weights, biases)
-    if activation:
-        outs = (swiglu(*outs),)
-    return outs if residual is None else (outs[0].add_(residual),)
+    def launch_key(i: int) -> object:
+        return storage(weights[i]), i // _MAX_WEIGHTS, biases[i].dtype if biases and not activation else None
+
+    outs: list[Tensor] = []
+    for _, group in itertools.groupby(range(len(weights)), launch_key):  # Neighbours of one format share a launch.
+        indices = list(group)
+        own, own_biases = (
+            [weights[i] for i in indices],
+            [biases[i].to(biases[indices[0]].dtype) for i in indices] if biases else None,
+        )
+        if x.shape[0] <= _FEW_ROWS or not isinstance(own[0], Tensor):
+            outs += _launch(x, own, own_biases, activation is not None, residual)
+            continue
+        products = reference.project(x, own, own_biases)
+        if activation:
+            products = (swiglu(*products),)
+        outs += products if residual is None else [products[0].add_(residual)]
+    return tuple(outs)

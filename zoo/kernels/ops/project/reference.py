@@ -4,13 +4,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zoo.errors import KernelError
-from zoo.kernels.contract import expect
+from zoo.kernels.contract import expect, expect_matrix
 from zoo.kernels.ops.swiglu.reference import swiglu
+from zoo.kernels.quantized import Matrix, Quantized, storage
 
 
 def project(
     x: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Matrix],
     biases: Sequence[Tensor] | None = None,
     *,
     activation: str | None = None,
@@ -18,12 +19,14 @@ def project(
 ) -> tuple[Tensor, ...]:
     """x @ weight.T + bias for several weights at once, which need not be neighbours in memory.
 
-    x: [T, K]; weights: each [N_i, K], in any float dtype; biases: each [N_i]. Returns each [T, N_i] in x's dtype.
+    x: [T, K]; weights: each [N_i, K], in any float dtype or `Quantized`; biases: each [N_i].
+    Returns each [T, N_i] in x's dtype.
     `activation="swiglu"` takes two weights, gate and up, and returns the one tensor silu(gate) * up.
     `residual` [T, N] is added last, to a call that returns one tensor.
     """
+    plain = (weight if isinstance(weight, Tensor) else weight.dequantize() for weight in weights)
     outs = tuple(
-        F.linear(x, weight.to(x.dtype), biases[i].to(x.dtype) if biases else None) for i, weight in enumerate(weights)
+        F.linear(x, weight.to(x.dtype), biases[i].to(x.dtype) if biases else None) for i, weight in enumerate(plain)
     )
     if activation:
         outs = (swiglu(*outs),)
@@ -32,22 +35,24 @@ def project(
 
 def check(
     x: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Matrix],
     biases: Sequence[Tensor] | None = None,
     *,
     activation: str | None = None,
     residual: Tensor | None = None,
 ) -> None:
     expect("x", x, None, None)
-    if isinstance(weights, Tensor) or not weights or (biases is not None and len(biases) != len(weights)):
+    if isinstance(weights, (Tensor, Quantized)) or not weights or (biases is not None and len(biases) != len(weights)):
         raise KernelError("project takes a list of weights, and either no biases or one for each")
     rows, depth = x.shape
     for i, weight in enumerate(weights):
-        expect("a weight", weight, weight.shape[0], depth)
+        expect_matrix("a weight", weight, weight.shape[0], depth)
         if biases is not None:
             expect("a bias", biases[i], weight.shape[0])
     if activation is not None and (activation != "swiglu" or len(weights) != 2 or weights[0].shape != weights[1].shape):
         raise KernelError('the only activation is "swiglu", and it takes two weights of one shape')
+    if activation and storage(weights[0]) != storage(weights[1]):
+        raise KernelError("gate and up must be stored in one format")
     if residual is not None and len(weights) > 1 and not activation:
         raise KernelError("a residual can only be added to a single output")
     expect("residual", residual, rows, weights[0].shape[0], dtype=x.dtype)
