@@ -80,7 +80,7 @@ def test_the_main_job_needs_no_peer_and_no_triton(checkpoint, vision_model, tmp_
     picture(24, 32).save(tmp_path / "photo.png")
     program = f"""
 import sys
-sys.modules.update(dict.fromkeys(["transformers", "torchvision", "triton", "safetensors"]))
+sys.modules.update(dict.fromkeys(["transformers", "torchvision", "triton", "av"]))
 import zoo
 assert "numba" not in sys.modules
 model = zoo.load({str(checkpoint("qwen3_vl"))!r}, device="cpu")

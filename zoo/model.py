@@ -1,6 +1,6 @@
 """The object that `zoo.load` returns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 import torch
@@ -17,7 +17,7 @@ from zoo.inputs.prompts import Prompt, Rendering, as_prompts
 from zoo.models.cache import Cache
 from zoo.models.config import Config
 from zoo.models.positions import IMAGE, VIDEO
-from zoo.tasks.features import Extractor, Pool, is_processed, split
+from zoo.tasks.features import Extractor, Pool, peek_processed, split
 from zoo.tasks.forward import Inputs, Layer, Output, forward, refuse_keywords
 
 
@@ -87,7 +87,7 @@ class Model(nn.Module):
 
     def features(
         self,
-        prompts: Prompt | Sequence[Prompt] | Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]],
+        prompts: Prompt | Sequence[Prompt] | Mapping[str, Tensor] | Iterable[Mapping[str, Tensor]],
         *,
         layers: Layer | Sequence[Layer] = "final",
         pool: Pool = "last",
@@ -107,8 +107,8 @@ class Model(nn.Module):
         """
         extractor, reader = Extractor.of(self, self.network, layers, pool, batch_tokens), self._engine.reader
         rendering = Rendering(thinking, tools, raw, add_generation_prompt)
-        items: Any = [prompts] if is_processed(prompts) else list(prompts) if isinstance(prompts, Iterator) else prompts
-        if not (isinstance(items, (list, tuple)) and items and all(map(is_processed, items))):
+        processed, items = peek_processed(prompts)
+        if not processed:
             return extractor.gather(map(reader.row, reader.prepare_each(as_prompts(items), rendering, images, videos)))
         if rendering != Rendering() or images is not None or videos is not None:
             raise InputError(

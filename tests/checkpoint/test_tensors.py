@@ -134,12 +134,14 @@ def test_pickles_are_not_read_and_an_index_cannot_leave_its_folder(copy_of):
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe"])
-@pytest.mark.parametrize("how", ["asked for", "stored"])
+@pytest.mark.parametrize("how", ["asked for", "stored", "not configured"])
 def test_without_its_tower_a_model_reads_text_alike_and_refuses_images(copy_of, checkpoint, family, how):
     copy = copy_of(family)
-    if how == "stored":
+    if how == "not configured":
+        copy.edit(vision_config=None)
+    if how != "asked for":
         copy.store({name: tensor for name, tensor in copy.tensors().items() if "visual" not in name})
-    model = zoo.load(copy, device="cpu", vision=how == "stored")
+    model = zoo.load(copy, device="cpu", vision=how != "asked for")
     assert not [name for name in model.state_dict() if "visual" in name]
     assert torch.equal(model(IDS).logits, logits(checkpoint(family)))
     with pytest.raises(zoo.InputError, match="reads only text"):

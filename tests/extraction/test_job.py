@@ -84,7 +84,7 @@ def test_stored_features_equal_the_models(data, vision_model, pool, shard_size):
         turn(video(clip, num_frames=4), "What moves?"),
         turn(ROWS[1]["text"]),
         turn({"type": "image", "image": image, "max_pixels": 256}, video(clip, indices=[0, 29], max_pixels=256)),
-        turn(video([image] * 3, times=[0, 1, 5])),
+        turn(video([image] * 3, times=[0, 1, 5], num_frames=4)),
     ]
     expected = vision_model.features(
         [[turn("Look.", role="system"), own] for own in turns], layers=[0, "final"], pool=pool
@@ -101,11 +101,17 @@ def test_stored_features_equal_the_models(data, vision_model, pool, shard_size):
 def test_bad_rows_are_recorded_the_rest_finish_and_mended_ones_are_retried(data):
     expected = data.clean_result()
     (data.media / "a.png").rename(data.media / "away.png")
-    data.write([*ROWS, {"id": "long", "text": "x" * 2000}, {"text": "no id"}])
+    data.write([*ROWS, {"id": "long", "text": "x" * 2000}, {"text": "no id"}, {"id": "name", "video": "x" * 300}])
     assert "rows.jsonl, line 3: cannot read" in data.run(status=3)
     stored = zoo.read_features(data.out)
     assert list(stored) == ["clip", "text"]
-    assert [(row["id"], row["line"]) for row in stored.failed] == [("both", 3), ("frames", 4), ("long", 5), (None, 6)]
+    assert [(row["id"], row["line"]) for row in stored.failed] == [
+        ("both", 3),
+        ("frames", 4),
+        ("long", 5),
+        (None, 6),
+        ("name", 7),
+    ]
     assert "context holds 1,024" in stored.failed[2]["reason"]
     (data.media / "away.png").rename(data.media / "a.png")
     data.write(ROWS[::-1])
@@ -133,6 +139,12 @@ def test_a_finished_job_runs_nothing_again_even_when_all_has_moved(data, tmp_pat
     assert data.files() == before
 
 
+def remove_one_file_and_change_another(data):
+    data.write([ROWS[2], *ROWS[:2], ROWS[3]])
+    (data.media / "a.png").unlink()
+    clips.write(data.media / "été 1.mp4", seed=1)
+
+
 def retrain(data):
     data.model = shutil.copytree(data.model, data.out.with_name("tuned"))
     weights = bytearray((data.model / "model.safetensors").read_bytes())
@@ -149,6 +161,7 @@ def retrain(data):
         ("--max-pixels=100", "max_pixels=None"),
         ("--dtype=bf16", "dtype='float32'"),
         ("--no-add-generation-prompt", "add_generation_prompt=True"),
+        (remove_one_file_and_change_another, "(id 'both') has changed in the contents of été 1.mp4"),
         (retrain, "another checkpoint"),
         (
             lambda data: data.write([ROWS[0] | {"text": "Why?"}, *ROWS[1:]]),
@@ -244,6 +257,7 @@ def test_a_folder_that_is_in_use_or_someone_elses_is_left_alone(data):
     ("flag", "message"),
     [
         ("--layers=9", "no layer 9"),
+        ("--fps=1", "fps and num_frames cannot"),
         ("--fps=-1", "fps must be"),
         ("--indices=a", "whole numbers"),
         ("--max-pixels=1", "at least 64"),

@@ -14,9 +14,9 @@ ROWS = [
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 CSV = """id,text,images,video,fps,indices,max_pixels
 007,"Two lines,
-""quoted""; é",a b.png|été/c.png,,,,4096
+""quoted""; é","['a b.png', 'été/c.png']",,,,4096
 8,,,v.mp4,0.5,,
-x,=1+1,,v.mp4,,0 -1
+x,=1+1,,v.mp4,,0 -1,
 """
 EUROPEAN = """sep=;
 My clips;;
@@ -82,6 +82,16 @@ def test_a_row_that_chooses_frames_sets_the_flags_aside(read, tmp_path):
     assert (own, plain) == (part | {"fps": 3, "max_pixels": 900}, part | flags)
 
 
+def test_a_row_that_chooses_among_its_frames_keeps_the_flag_that_times_them(read, tmp_path):
+    (part, _) = read("id,video,num_frames,uid\n1,a|b,1,7\n")[0].content(tmp_path, {"fps": 1, "indices": [0]})
+    assert part == {"type": "video", "video": [tmp_path / "a", tmp_path / "b"], "fps": 1, "num_frames": 1}
+
+
+def test_rows_swallowed_by_a_stray_quote_are_pointed_out(read, caplog):
+    read('id,text,video\na,"12 inch,x.mp4\nb,hi,y.mp4\nc,a 5",z.mp4\n')
+    assert "line 2: a cell holds lines that look like rows" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("content", "fault"),
     [
@@ -93,6 +103,9 @@ def test_a_row_that_chooses_frames_sets_the_flags_aside(read, tmp_path):
         ('\n{"id": 1, "images": [3]}', "a list of paths"),
         ('\n{"id": 1}', "no text, image or video"),
         ("id,text\n1,a,b", "3 cells under 2 columns"),
+        ("id,text,video\n1,a", "2 cells under 3 columns"),
+        ('id,text,label\n1, "a, b"', "a space stands before a quote"),
+        ('id,video,times\n1,a,"0,5 1,5"', "decimal"),
         ("id;video;max_pixels\n1;a;50.176", "whole numbers with no separators, not '50.176'"),
         ("id;video;times\n1;a;0,5", "decimal"),
         ("id,video,fps\n1,a,fast", "fps takes numbers"),

@@ -1,5 +1,7 @@
 """Decode steps that are replayed must equal those that run in Python."""
 
+import functools
+
 import pytest
 import torch
 
@@ -65,10 +67,21 @@ def test_a_change_between_two_pieces_acts_at_once(checkpoint, replays, change):
     assert replays
 
 
+def test_replaced_experts_act_at_once(checkpoint, replays):
+    def generate():
+        model = zoo.load(checkpoint("qwen3_moe"), device="cpu")
+        for index, _ in enumerate(model.stream(PROMPT, max_tokens=7, ignore_eos=True)):
+            if index == 3:
+                model.layers[0].mlp.experts = model.layers[2].mlp.experts
+
+    assert torch.equal(logits_of(generate, replayed=True), logits_of(generate, replayed=False))
+    assert replays
+
+
 def test_a_patched_class_runs_at_every_step(text_model, monkeypatch):
     kind, calls = type(text_model.layers[0]), []
     forward = kind.forward
-    monkeypatch.setattr(kind, "forward", lambda *args: (calls.append(1), forward(*args))[1])
+    monkeypatch.setattr(kind, "forward", functools.wraps(forward)(lambda *args: (calls.append(1), forward(*args))[1]))
     text_model.generate(PROMPT, max_tokens=5, ignore_eos=True)
     assert len(calls) == 5 * 3
 

@@ -47,6 +47,7 @@ def see(processor):
     [
         ("a.mp4", {}),
         ("open groups.mp4", {"options": {"x264-params": "b-adapt=0:open-gop=1"}}),
+        ("intra refresh.mp4", {"size": (96, 224), "options": {"x264-params": "intra-refresh=1:keyint=12", "bf": "0"}}),
         ("fragments.mp4", {"movflags": "frag_keyframe+empty_moov"}),
         ("ntsc.mov", {"rate": Fraction(30000, 1001)}),
         ("a.mkv", {}),
@@ -114,6 +115,23 @@ def test_a_variable_frame_rate_is_sampled_in_time_and_stamped_truly(see, tmp_pat
         path = clips.write(tmp_path / name, times=times)
         assert see(path, indices=[0, 10, 52, 55])[0] == [0.1, 4.5]
         assert see(path, num_frames=4) == see(path, times=[0, 2.9, 4, 6]) == see(path, indices=[0, 51, 53, 55])
+
+
+@pytest.mark.parametrize("b_frames", ["0", "2"])
+def test_an_avi_with_dropped_frames_keeps_its_times(see, tmp_path, b_frames):
+    path = clips.write(
+        tmp_path / "a.avi", times=[index / 10 + 5 * (index >= 30) for index in range(50)], options={"bf": b_frames}
+    )
+    assert see(path, indices=[0, 2, 47, 49])[0] == [0.1, 9.8]
+
+
+@pytest.mark.parametrize(("name", "muxing"), [("a.mp4", {"movflags": "faststart"}), ("a.mkv", {}), ("a.avi", {})])
+def test_a_file_cut_between_two_late_frames_is_refused(see, tmp_path, name, muxing):
+    path = clips.write(tmp_path / name, 150, **muxing)
+    with av.open(str(path)) as container:
+        end = [packet.pos for packet in container.demux() if packet.size][143]
+    with pytest.raises(zoo.InputError, match=r"cut short|ends after"):
+        see(path.read_bytes()[: end - 8 * (name == "a.avi")])
 
 
 @pytest.mark.parametrize("degrees", [0, 90, 180, -90])
@@ -185,6 +203,7 @@ def test_a_playlist_does_not_open_other_files(see, tmp_path):
         (None, {"indices": []}, "indices must be a list"),
         (None, {"indices": [0, 331]}, "no frame 331: .* has 331"),
         (None, {"times": [-1]}, "seconds from 0"),
+        (None, {"times": [2, 1]}, "rising order"),
         (None, {"times": [12]}, "times reach 12 s, and .* lasts 11.03"),
         (None, {"total_pixels": 3}, "total_pixels must be an integer of at least 64"),
         ("missing.mp4", {}, "missing.mp4: No such file"),

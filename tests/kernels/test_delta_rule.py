@@ -51,6 +51,16 @@ def test_the_ends_of_the_gate_range_match_a_float64_loop(backend, device, gates,
         assert relative_error(ours, expected) < tolerance
 
 
+@pytest.mark.parametrize("gates", GATES)
+def test_the_references_gradients_at_the_ends_of_the_gate_range_match_a_float64_loop(gates):
+    inputs = [*torch.randn(3, 130, 1, 32), torch.tensor(GATES[gates] * 130)[:130, None], torch.rand(130, 1)]
+    inputs = [x.clone().requires_grad_() for x in inputs]
+    out = kernels.delta_rule.using("reference")(*inputs, kernels.Segments.of([130]))
+    ours, expected = (torch.autograd.grad(y.square().sum(), inputs) for y in (out, token_loop(*inputs)[0]))
+    for a, b in zip(ours, expected, strict=True):
+        torch.testing.assert_close(a, b, rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("tokens", [3, 130])
 @pytest.mark.parametrize("A_log", [-12.0, 0.0, 12.0])
 def test_fp16_inputs_near_300_stay_finite_and_right(backend, device, tokens, A_log):

@@ -120,8 +120,12 @@ def test_a_hybrid_keeps_states_and_pages_within_cache_memory(checkpoint):
     assert model.generate_batch(prompts, max_tokens=4) == unlimited
     pool = model._engine.pool
     assert sum(tensor.nbytes for tensor in (*pool.pages.tensors, *pool.states.tensors)) <= 16 * state_bytes
-    with pytest.raises(zoo.CacheFullError, match="5 recurrent states"):
-        model(random_ids(5, 3), cache=model.new_cache())
+    refused, held = model.new_cache(), model.new_cache()
+    with pytest.raises(zoo.CacheFullError, match=r"5 recurrent states.*cache_memory of 161\.3 kB"):
+        model(random_ids(5, 3), cache=refused)
+    assert pool.states.in_use == pool.pages.in_use == 0
+    model(random_ids(1, 3), cache=held)
+    assert model.generate_batch(prompts, max_tokens=4) == unlimited
 
 
 def test_the_recurrent_state_of_a_16_bit_model_is_fp32(checkpoint):

@@ -112,3 +112,19 @@ def test_autocast_changes_nothing_and_fp32_steering_keeps_a_16_bit_model_narrow(
         assert_equal(model(**inputs).logits, expected)
     model.half().layers[0].register_forward_hook(lambda module, args, hidden: hidden + torch.zeros(48))
     assert model(**inputs).logits.dtype == torch.float16
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe"])
+def test_a_hook_on_the_experts_acts_as_in_transformers(checkpoint, oracle, family):
+    model, theirs = zoo.load(checkpoint(family), device="cpu"), oracle(family)
+    model.layers[0].mlp.experts.register_forward_hook(lambda module, args, out: -out)
+    with theirs.model.language_model.layers[0].mlp.experts.register_forward_hook(lambda module, args, out: -out):
+        assert_equal(model(IDS).logits, theirs(IDS).logits)
+
+
+def test_a_hook_on_a_single_expert_is_refused(checkpoint):
+    model = zoo.load(checkpoint("qwen3_moe"), device="cpu")
+    for expert in model.layers[0].mlp.experts:
+        expert.down_proj.register_forward_hook(lambda module, args, out: -out)
+    with pytest.raises(zoo.InputError, match="cannot be hooked or replaced"):
+        model(IDS)

@@ -90,9 +90,10 @@ def test_features_take_what_dataloader_workers_return(vision_model, prompts, sta
     loader = DataLoader(
         prompts, 3, collate_fn=vision_model.processor, num_workers=1, multiprocessing_context=start, timeout=120
     )
-    batches = list(loader)
-    assert_same(vision_model.features(batches, pool="frames", batch_tokens=60), expected)
-    assert_same(vision_model.features(batches[1], pool="frames"), {"final": expected["final"][3:]})
+    assert_same(vision_model.features(loader, pool="frames", batch_tokens=60), expected)
+    assert_same(
+        vision_model.features(vision_model.processor(prompts[3:]), pool="frames"), {"final": expected["final"][3:]}
+    )
 
 
 def test_features_take_a_left_padded_batch_from_transformers(text_model, checkpoint):

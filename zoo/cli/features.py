@@ -30,6 +30,7 @@ from zoo.extraction.job import Job, Recipe, remaining
 from zoo.extraction.manifest import Entry, read_manifest
 from zoo.extraction.stored import Index
 from zoo.extraction.writer import Writer, claim
+from zoo.inputs.frames import SELECTORS, Selection
 from zoo.inputs.prompts import Rendering
 from zoo.loading import load
 from zoo.sizes import parse_size
@@ -84,6 +85,10 @@ def features(name: str, manifest: Path, out: Path, **flags: Any) -> None:
     layers = [int(word) if re.fullmatch(r"-?\d+", word) else word for word in words]
     options = {**video_options(flags), "max_pixels": flags["max_pixels"]}
     shard_bytes, entries = parse_size(flags["shard_size"], "--shard-size"), read_manifest(manifest)
+    if flags["raw"] and (visual := next((entry for entry in entries if entry.sources), None)):
+        raise click.UsageError(f"Line {visual.line} has an image or video, which needs the template that --raw omits.")
+    if any(isinstance(entry.video, str) and not entry.options.keys() & SELECTORS for entry in entries):
+        Selection(*map(options.get, SELECTORS)).check_for_file()
 
     folder = locate(name, flags["revision"], lambda config: resolve_layers(layers, config.num_hidden_layers))
     model = load(folder, **{key: flags[key] for key in ("device", "dtype", "kernels", "vision", "max_pixels")})

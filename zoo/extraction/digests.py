@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -38,23 +39,20 @@ class Origin:
     """A row as it was when its features were computed."""
 
     row: str
-    stamps: str  # the sizes and times of its files, which spare reading them again
-    contents: str
+    files: Sequence[tuple[str, str]]  # the size and time of each, which spare reading it again, and its contents
 
     @classmethod
     def of(cls, entry: Entry, folder: Path) -> Self:
-        files = [path for path in _files(entry, folder) if path.is_file()]
-        with explained("a file of the row"):
-            return cls(_of_row(entry), _stamps(files), _contents(files))
+        files = [(_stamp(path), _contents(path)) if path else ("", "") for path in _files(entry, folder)]
+        return cls(_of_row(entry), files)
 
     def change(self, entry: Entry, folder: Path) -> str | None:
         """What differs now. Files that have since been removed are taken on trust."""
         if entry.fault or _of_row(entry) != self.row:
             return "its text, paths or options"
-        files = _files(entry, folder)
-        with explained(f"a file of line {entry.line}"):
-            if all(map(Path.is_file, files)) and _stamps(files) != self.stamps and _contents(files) != self.contents:
-                return "the contents of its files"
+        for path, (stamp, contents) in zip(_files(entry, folder), self.files, strict=True):
+            if path and _stamp(path) != stamp and _contents(path) != contents:
+                return f"the contents of {path.name}"
         return None
 
 
@@ -62,13 +60,18 @@ def _of_row(entry: Entry) -> str:
     return _digest([entry.text, entry.images, entry.video, entry.options])
 
 
-def _files(entry: Entry, folder: Path) -> list[Path]:
-    return [path for source in entry.sources if isinstance(path := find(source, folder), Path)]
+def _files(entry: Entry, folder: Path) -> list[Path | None]:
+    """None for a URL, and for what is not there."""
+    found = (find(source, folder) for source in entry.sources)
+    return [path if isinstance(path, Path) and os.path.isfile(path) else None for path in found]  # noqa: PTH113
 
 
-def _stamps(files: Sequence[Path]) -> str:
-    return _digest([(status.st_size, status.st_mtime_ns) for status in map(Path.stat, files)])
+def _stamp(path: Path) -> str:
+    with explained(str(path)):
+        status = path.stat()
+    return f"{status.st_size}:{status.st_mtime_ns}"
 
 
-def _contents(files: Sequence[Path]) -> str:
-    return _digest([_of_file(path) for path in files])
+def _contents(path: Path) -> str:
+    with explained(str(path)):
+        return _of_file(path)[:16]

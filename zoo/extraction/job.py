@@ -96,7 +96,7 @@ class Job:
     def _prepare(self, entry: Entry) -> _Decoded:
         recipe = self.recipe
         prompt: Any = entry.text
-        if entry.sources or not recipe.raw:
+        if not recipe.raw:
             prompt = [{"role": "system", "content": recipe.system}] if recipe.system else []
             prompt.append({"role": "user", "content": entry.content(self.source, recipe.options)})
         try:

@@ -1,5 +1,6 @@
 """A manifest's rows as prompts. A row that cannot be one keeps its line and the reason."""
 
+import ast
 import difflib
 import functools
 import json
@@ -42,11 +43,10 @@ class Entry:
         return [*self.images, *([self.video] if isinstance(self.video, str) else self.video or ())]
 
     def content(self, folder: Path, flags: Mapping[str, Any]) -> list[Any]:
-        """The parts of its turn. A row that chooses frames in any way sets aside the flags that do."""
-        own_choice = self.options.keys() & SELECTORS
-        options = {name: value for name, value in flags.items() if not (own_choice and name in SELECTORS)} | dict(
-            self.options
-        )
+        """The parts of its turn. A row's own option sets aside the flags that it could not be combined with."""
+        rivals = [SELECTORS] if isinstance(self.video, str) else [("fps", "times"), ("num_frames", "indices")]
+        replaced = {name for names in rivals if self.options.keys() & names for name in names}
+        options = {name: value for name, value in flags.items() if name not in replaced} | dict(self.options)
         budget = options.get("max_pixels")
         parts = [{"type": "image", "image": find(image, folder), "max_pixels": budget} for image in self.images]
         if video := self.video:
@@ -110,7 +110,9 @@ def _named(record: Record, path: Path, ignored: set[str]) -> dict[str, Any]:
         if column:
             fields[column] = value
         elif name not in ignored:
-            for near in difflib.get_close_matches(_spelling(name), _COLUMNS, n=1, cutoff=0.8):
+            present = {_COLUMNS.get(_spelling(other)) for other, _ in record.fields}
+            absent = [known for known, meaning in _COLUMNS.items() if meaning not in present]
+            for near in difflib.get_close_matches(_spelling(name), absent, n=1, cutoff=0.8):
                 raise InputError(
                     f"{path}, line {record.line}: there is no column {name!r}; write {near}, or something unlike it"
                 )
@@ -131,12 +133,12 @@ def _entry(record: Record, name: str, fields: Mapping[str, Any]) -> Entry:
 
 
 def _paths(column: str, value: Any) -> list[str]:
-    """A cell holds a JSON list, or paths parted by | or line breaks."""
-    if isinstance(value, str) and re.match(r'\s*\[\s*["\]]', value):
+    """A cell holds a list as JSON or pandas writes it, or paths parted by | or line breaks."""
+    if isinstance(value, str) and re.match(r"""\s*\[\s*["'\]]""", value):
         try:
-            value = json.loads(value)
-        except ValueError as error:
-            raise InputError(f'"{column}" is not a valid JSON list: {value!r:.60}') from error
+            value = json.loads(value) if '["' in value.replace(" ", "") else ast.literal_eval(value.strip())
+        except (ValueError, SyntaxError) as error:
+            raise InputError(f'"{column}" is not a valid list: {value!r:.60}') from error
     if isinstance(value, str):
         value = [part for part in re.split(r"[|\n]", value) if part.strip()]
     if not (isinstance(value, list) and all(isinstance(path, str) and path.strip() for path in value)):
@@ -150,7 +152,11 @@ def parse_option(name: str, value: Any, delimiter: str | None = None) -> Any:
     if name not in ("indices", "times"):
         return _number(name, value, decimal_comma)
     if isinstance(value, str):
-        if name == "times" and decimal_comma and re.search(r"\d,\d", value) and not re.search(r"[.\[]", value):
+        if (
+            name == "times"
+            and (decimal_comma or re.search(r"\d[\s;|]+\d", value))
+            and re.fullmatch(r"[^.\[]*\d,\d[^.]*", value)
+        ):
             raise InputError(f"times is {value!r}, where a comma could be a decimal one; write as 0.5 1.5")
         value = re.findall(r"[^\s,;|\[\]]+", value)
     return [_number(name, item, False) for item in (value if isinstance(value, list) else [value])]

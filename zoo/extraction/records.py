@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any
 from zoo.errors import InputError
 
 _DELIMITERS = ",;\t|"
+_logger = logging.getLogger("zoo")
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,16 @@ def _table(path: Path, text: str, is_header: Callable[[Sequence[str]], bool]) ->
                 if any(map(str.strip, cells[len(header) :])):
                     fault = (
                         f"there are {len(cells)} cells under {len(header)} columns; quote text that holds {delimiter!r}"
+                    )
+                elif any(map(str.strip, header[len(cells) :])):
+                    fault = f"there are {len(cells)} cells under {len(header)} columns; write the empty ones too"
+                elif any(re.fullmatch(r' +"[^"]*', cell) for cell in cells):
+                    fault = "a space stands before a quote, which then does not open a cell; remove the space"
+                elif any(
+                    part.count(delimiter) == len(header) - 1 > 1 for cell in cells for part in cell.split("\n")[1:-1]
+                ):
+                    _logger.warning(
+                        f"{path.name}, line {line}: a cell holds lines that look like rows; is a quote astray?"
                     )
                 yield Record(line, list(zip(header, cells, strict=False)), fault, delimiter)
             line = first + rows.line_num + 1

@@ -60,7 +60,7 @@ class Writer:
         self._bytes, self._saved_at = 0, time.monotonic()
         self.failed: list[Mapping[str, Any]] = []
         self.save()
-        self._write(ROWS, json.dumps(ids).encode())
+        self._write(ROWS, json.dumps(list(dict.fromkeys(ids))).encode())
 
     def add(self, entry: Entry, origin: Origin, features: Mapping[Layer, Tensor]) -> None:
         vectors = {layer: torch.atleast_2d(tensor.cpu()) for layer, tensor in features.items()}

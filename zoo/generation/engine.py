@@ -112,7 +112,8 @@ class Engine:
             while waiting or running:
                 # Company is admitted only if all could run to their limits, so no request is starved halfway.
                 while waiting and len(running) < MAX_RUNNING:
-                    if running and not pool.fits([request.most_stored for request in (*running, waiting[0])]):
+                    lengths = [request.most_stored for request in (*running, waiting[0])]
+                    if running and not pool.fits(lengths, [request.history for request in running]):
                         break
                     running.append(waiting.popleft())
                 for request, token in self._step(running, pool, stepper):
@@ -146,8 +147,7 @@ class Engine:
         ends = zip(requests, counts, np.cumsum(counts).tolist(), strict=True)
         last_rows = {request: end - 1 for request, count, end in ends if count >= request.unread}
         positions, visual = join(placements, device)
-        with pool.lock:
-            stored = pool.reserve([request.history for request in requests], counts)
+        with pool.extending([request.history for request in requests], counts) as stored:
             chosen = stepper.next_tokens(
                 torch.tensor(ids, device=device),
                 Batch(Segments.of(counts, device=device), positions, stored, visual),

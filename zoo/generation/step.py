@@ -64,7 +64,8 @@ class Stepper:
         for module in _modules(network, network.tower):
             if type(module).forward is not nn.Module.forward and not untouched(module):  # Containers are never called.
                 return None
-            key += module, *(weight.data_ptr() for weight in module._parameters.values() if weight is not None)
+            tensors = (*module._parameters.values(), *module._buffers.values())
+            key += module, *(tensor.data_ptr() for tensor in tensors if tensor is not None)
         return key
 
 
@@ -72,8 +73,8 @@ def _modules(root: nn.Module, left_out: nn.Module | None) -> Iterator[nn.Module]
     """Those that a decode step uses. Separate experts are too many to walk, and a replay looks them up anew."""
     waiting: list[nn.Module | None] = [root]
     for module in waiting:
-        if module is not None and module is not left_out and not isinstance(module, SeparateExperts):
-            waiting += module._modules.values()
+        if module is not None and module is not left_out:
+            waiting += () if isinstance(module, SeparateExperts) else module._modules.values()
             yield module
 
 

@@ -49,6 +49,8 @@ class Selection:
             raise InputError(f"num_frames must be an integer from 1 to {MAX_FRAMES:,}, not {self.num_frames!r}")
         self._check_list("indices", "integers", lambda index: _is(index, numbers.Integral))
         self._check_list("times", "seconds from 0", lambda time: _is(time, numbers.Real) and 0 <= time < math.inf)
+        if self.times and self.times != sorted(self.times):
+            raise InputError(f"times must be in rising order, not {self.times!r:.80}")
         self._at_most_one("fps", "times")
         self._at_most_one("num_frames", "indices")
 
@@ -117,7 +119,8 @@ def _from_frames(frames: Any, selection: Selection) -> Clip:
     if times and len(times) != total:
         raise InputError(f"times must have one entry for each of the {total} frames, not {len(times)}")
     if indices and selection.fps and len(indices) == total <= max(indices) and min(indices) >= 0:
-        indices, times = None, [index / selection.fps for index in indices]  # Their numbers in the video they are from.
+        times = [index / selection.fps for index in indices]  # Their numbers in the video they are from.
+        indices = None
     if not (times or selection.fps or total == 1):
         message = f"a video's frames have no timing, so the model is told {_UNTIMED_FPS} a second; give fps or times"
         warnings.warn(message, stacklevel=1)

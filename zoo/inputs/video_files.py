@@ -24,7 +24,8 @@ Pixels = NDArray[np.uint8]  # [height, width, 3]
 # FFmpeg's other formats include playlists, which would have it open further files and URLs.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,mxf,gif,apng,h264,hevc,m4v,mpegvideo,ivf,yuv4mpegpipe"
 _STATE_THEIR_LENGTH = ("mov", "matroska", "avi")
-_SLACK = 0.5  # Seconds by which a whole file may fall short of the length in its header.
+_INTRA = 1  # FFmpeg's number for an I-frame.
+_SLACK = 0.5  # Seconds by which a whole file with sound may fall short of the length in its header.
 
 
 class VideoFile:
@@ -41,14 +42,14 @@ class VideoFile:
         with explained(self.name):
             self._file = resolve(source)
             with self._open() as (container, stream):
-                self._index(container, stream)
+                stamps = self._index(container, stream)
                 nominal, tick = float(stream.guessed_rate or stream.average_rate or 25), stream.time_base
             count = len(self._stamps) or sum(1 for _ in self._decode([(0, None)]))
         if not count:
             raise InputError(f"{self.name} has no frames")
         self.times, self.rate = np.arange(count) / nominal, nominal
-        if self._stamps:
-            stated = (np.array(self._stamps) - self._stamps[0]) * tick.numerator / tick.denominator
+        if len(stamps) == count:
+            stated = (np.array(stamps) - stamps[0]) * tick.numerator / tick.denominator
             if abs(stated - self.times).max() > 0.0015:  # Matroska rounds times to milliseconds.
                 self.times, self.rate = stated, None
 
@@ -63,15 +64,31 @@ class VideoFile:
 
         converter = VideoReformatter()  # PyAV's shared one keeps threads, which a forked worker would wait for.
         with explained(self.name):
-            if self._stamps:
-                decoded = ((frame.pts, frame) for frame in self._decode(self._spans(indices)))
-                chosen = _shown_at([self._stamps[index] for index in indices], decoded)
-            else:
-                chosen = _shown_at(indices, enumerate(self._decode([(0, None)])))
-            for frame in chosen:
+            for frame in self._chosen(indices):
                 if frame is None or frame.is_corrupt:
                     raise InputError(f"{self.name} has a damaged frame; copy it again")
                 yield _upright(converter.reformat(frame, format="rgb24").to_ndarray(), frame)
+
+    def _chosen(self, indices: Sequence[int]) -> Iterator[Any]:
+        if not self._stamps:
+            yield from _shown_at(indices, enumerate(self._decode([(0, None)])))
+            return
+        stamps, whole = [self._stamps[index] for index in indices], set()
+
+        def noted(frame: Any) -> tuple[int, Any]:
+            if frame.pict_type == _INTRA:
+                whole.add(frame.pts)
+            return frame.pts, frame
+
+        for done, frame in enumerate(_shown_at(stamps, map(noted, self._decode(self._spans(indices))))):
+            if frame is None or frame.pts != stamps[done] or self._keyframe(frame.pts)[0] not in whole:
+                # With intra refresh, a keyframe is only where the picture begins to build up.
+                yield from _shown_at(stamps[done:], map(noted, self._decode([(self._keyframes[0][1], None)])))
+                return
+            yield frame
+
+    def _keyframe(self, stamp: int) -> tuple[int, int]:
+        return self._keyframes[bisect.bisect_right(self._keyframes, stamp, key=lambda pair: pair[0]) - 1]
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[tuple[Any, Any]]:
@@ -96,8 +113,9 @@ class VideoFile:
                 raise InputError(f"the frames of {self.name} have over {MAX_SOURCE_PIXELS:,} pixels; scale it down")
             yield container, stream
 
-    def _index(self, container: Any, stream: Any) -> None:
-        shown, numbers, reached = [], itertools.count(), 0.0
+    def _index(self, container: Any, stream: Any) -> list[int]:
+        """Returns the times at which frames are shown, in the stream's ticks, if the file has them."""
+        shown, slots, numbers, reached = [], [], itertools.count(), 0.0
         kind = container.format.name.partition(",")[0]
         # AVI has only the order of decoding, and a bare stream not even that.
         trusted = not (kind in ("avi", "h264", "hevc") and stream.codec_context.has_b_frames)
@@ -109,24 +127,30 @@ class VideoFile:
             if packet.is_corrupt:
                 raise InputError(f"{self.name} is cut short or damaged at {reached:.1f} s; copy it again")
             number, trusted = next(numbers), trusted and packet.pts is not None
+            if kind == "avi" and packet.dts is not None:
+                slots.append(packet.dts)
             if trusted and packet.is_keyframe:
                 self._keyframes.append((packet.pts, number))
             # Frames from before the first keyframe cannot be decoded, and an edit may have trimmed others.
             if trusted and self._keyframes and packet.pts >= self._keyframes[0][0] and not packet.is_discard:
                 shown.append((packet.pts, number))
         promised = (container.duration or 0) / 1e6
-        if kind in _STATE_THEIR_LENGTH and reached < promised - _SLACK:
+        if kind == "avi":  # FFmpeg shortens its duration to suit the size of the file.
+            promised = max(promised, float(stream.frames * stream.time_base))
+        longest = np.diff(slots or sorted(stamp for stamp, _ in shown)).max(initial=0) * float(stream.time_base)
+        slack = max(2.5 * longest or _SLACK, _SLACK if len(container.streams) > 1 else 0)
+        if kind in _STATE_THEIR_LENGTH and reached < promised - slack:
             raise InputError(f"{self.name} ends after {reached:.1f} s of {promised:.1f} s; copy it again")
         if trusted and len(dict(shown)) == len(shown) and self._keyframes == sorted(self._keyframes):
             shown.sort()
             self._stamps, self._packets = [stamp for stamp, _ in shown], [number for _, number in shown]
+        return self._stamps or sorted(set(slots))
 
     def _spans(self, indices: Sequence[int]) -> list[tuple[int, int]]:
         """The first and last packet of each run that has to be decoded."""
         spans: list[tuple[int, int]] = []
         for index in indices:
-            keyframe = bisect.bisect_right(self._keyframes, self._stamps[index], key=lambda pair: pair[0]) - 1
-            first, last = self._keyframes[keyframe][1], self._packets[index]
+            first, last = self._keyframe(self._stamps[index])[1], self._packets[index]
             if spans and first <= spans[-1][1]:
                 first, earlier = spans.pop()
                 last = max(last, earlier)

@@ -158,7 +158,7 @@ class Config:
             eos_token_ids=tuple(dict.fromkeys(top.integers("eos_token_id") + text.integers("eos_token_id"))),
             dtype=DTYPES.get(dtypes[0]) if dtypes else None,
             rope=_read_rope(text, defaults, head_dim, length),
-            vision=_read_vision(top, hidden_size, vocab_size) if defaults.vision else None,
+            vision=_read_vision(top, hidden_size, vocab_size) if defaults.vision and "vision_config" in top else None,
             moe=moe,
             delta=_read_delta(text, depth) if defaults.hybrid else None,
         )

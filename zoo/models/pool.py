@@ -4,9 +4,10 @@ A fork shares both. A shared page is copied before it is written. A state is nev
 slot and writes another, which replaces the first only if the pass succeeds.
 """
 
+import contextlib
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -38,7 +39,7 @@ class History:
 
 
 class Pool:
-    """Grows with use, up to `limit` bytes. Hold `lock` from `reserve` until the pass ends: growth moves the memory."""
+    """Grows with use, up to `limit` bytes. Growth moves the memory, so passes take turns under `lock`."""
 
     def __init__(self, config: Config, device: torch.device, dtype: torch.dtype, limit: int | None) -> None:
         self.device, self.dtype = device, dtype
@@ -65,9 +66,13 @@ class Pool:
     def most_tokens(self) -> float:
         return self.pages.most * PAGE_SIZE
 
-    def fits(self, lengths: Sequence[int]) -> bool:
-        """Whether sequences of these lengths could run together, were the pool otherwise empty."""
-        return sum(map(_pages_for, lengths)) <= self.pages.most and 2 * len(lengths) <= self.states.most
+    def fits(self, lengths: Sequence[int], running: Sequence[History]) -> bool:
+        """Whether sequences of these lengths could run together, beside what others than `running` hold."""
+        pages = self.pages.in_use - sum(len(history.pages) for history in running)
+        states = self.states.in_use - sum(len(_present(history.state, history.next_state)) for history in running)
+        return (
+            pages + sum(map(_pages_for, lengths)) <= self.pages.most and states + 2 * len(lengths) <= self.states.most
+        )
 
     def require_room(self, tokens: int) -> None:
         self._require_states(2)
@@ -94,6 +99,20 @@ class Pool:
         layers = {index: Pages(next(memory), next(memory)) for index in self._attending}
         table = PageTable(self._indices(rows), self._indices(lengths))
         return Stored(layers, table, self._indices(slots), self._states(histories))
+
+    @contextlib.contextmanager
+    def extending(self, histories: Sequence[History], counts: Sequence[int]) -> Iterator[Stored]:
+        """`reserve` for the length of a pass. If that fails, what it took is given back."""
+        with self.lock:
+            try:
+                yield self.reserve(histories, counts)
+            except BaseException:
+                for history in histories:
+                    kept = _pages_for(history.length)
+                    self.pages.leave(history.pages[kept:])
+                    self.states.leave(_present(history.next_state))
+                    history.pages, history.next_state = history.pages[:kept], None
+                raise
 
     def advance(self, history: History, count: int, cursor: Cursor) -> None:
         """Called once a pass has succeeded, so a pass that fails leaves the sequence as it was."""
@@ -149,10 +168,10 @@ class Pool:
 
     def _require_states(self, count: int) -> None:
         if count > self.states.most:
-            size = format_size(count * self.states.row_bytes)
+            size = format_size(math.ceil(count * self.states.row_bytes / _STATE_SHARE))
             raise CacheFullError(
-                f"{count} recurrent states (two for each running sequence) need {size}, "
-                f"and states get a quarter of cache_memory; {_CURE}"
+                f"{count} recurrent states (two for each running sequence) need a cache_memory of {size}, "
+                "of which they get a quarter; raise it, or drop caches and streams that are no longer needed"
             )
 
 

@@ -1,5 +1,6 @@
 """Pooled hidden states of many prompts, packed into passes of a bounded number of tokens."""
 
+import itertools
 import math
 import numbers
 from collections import deque
@@ -101,12 +102,21 @@ def _mean(hidden: Tensor) -> Tensor:
     return hidden.mean(0, dtype=torch.float32).to(hidden.dtype)
 
 
-def is_processed(value: object) -> bool:
-    return isinstance(value, Mapping) and "input_ids" in value
+def peek_processed(prompts: Any) -> tuple[bool, Any]:
+    """Whether these are outputs of a processor, and then an iterator over them; otherwise the prompts."""
+    if isinstance(prompts, Mapping):
+        return (True, [prompts]) if "input_ids" in prompts else (False, prompts)
+    if isinstance(prompts, (str, bytes, Tensor, np.ndarray)) or not hasattr(prompts, "__iter__"):
+        return False, prompts
+    rest = iter(prompts)
+    first = list(itertools.islice(rest, 1))
+    return any(isinstance(item, Mapping) and "input_ids" in item for item in first), itertools.chain(first, rest)
 
 
 def split(inputs: Mapping[str, Any], network: Network) -> list[Row]:
     """The rows of a processor's output."""
+    if not (isinstance(inputs, Mapping) and "input_ids" in inputs):
+        raise InputError("give either prompts or outputs of the processor, not some of each")
     for name in inputs.keys() - _KEYS - _UNUSED_KEYS:
         raise InputError(f"features takes what a processor returns, and {name} is not part of that")
     ids = integers("input_ids", inputs["input_ids"], (None, None))

@@ -94,15 +94,14 @@ def forward(
         if layer in wanted.values():
             seen[layer] = packing.spread(hidden.clone())  # A later hook may edit the original in place.
 
-    with contextlib.nullcontext() if cache is None else pool.lock:
-        stored = None if cache is None else pool.reserve(sequences, packing.lengths)
+    with contextlib.nullcontext() if cache is None else pool.extending(sequences, packing.lengths) as stored:
         hidden = network(
             tokens,
             Batch(Segments.of(packing.lengths, device=network.device), positions, stored, visual),
             observe,
             until,
         )
-    scores = packing.spread(network.logits(packing.select(hidden, columns)), columns) if logits else None
+        scores = packing.spread(network.logits(packing.select(hidden, columns)), columns) if logits else None
     for sequence, length, placement in zip(sequences, packing.lengths, placements, strict=True):
         pool.advance(sequence, length, placement.after)
     return Output(

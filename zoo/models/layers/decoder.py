@@ -79,7 +79,7 @@ class Network(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.decoder.embed_tokens.weight.device
+        return self.decoder.embed_tokens.activations.device
 
     @property
     def dtype(self) -> torch.dtype:
@@ -101,7 +101,7 @@ class Network(nn.Module):
         self.require_head()
         if self.lm_head is not None:
             return self.lm_head(hidden)
-        return self.kernels.project(hidden, [self.decoder.embed_tokens.weight])[0]
+        return self.kernels.project(hidden, [self.decoder.embed_tokens.matrix()])[0]
 
     def require_tower(self) -> VisionTower:
         if self.tower is None:
@@ -109,8 +109,8 @@ class Network(nn.Module):
         return self.tower
 
     def require_head(self) -> None:
-        if self.lm_head is None and not self.config.tie_word_embeddings:
+        if self.lm_head is None and (not self.config.tie_word_embeddings or self.decoder.embed_tokens.weight is None):
             raise CheckpointError(
-                "the checkpoint has no lm_head.weight and does not tie it to the embedding, so it gives hidden states "
+                "the checkpoint has no lm_head.weight and no embedding tied to it, so it gives hidden states "
                 '(logits=False) but no logits; set "tie_word_embeddings" in config.json if it should be tied'
             )

@@ -12,9 +12,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from zoo.errors import InputError
 from zoo.kernels import ExpertWeights
+from zoo.kernels.quantized import Matrix
+from zoo.kernels.table import Kernels
 from zoo.models.config import Config, ExpertLayout
-from zoo.models.layers.weights import Owner, Weighted
+from zoo.models.layers.weights import Linear, Owner, changed
+
+STACKS = ("gate_up_proj", "down_proj")
 
 
 def stack_shapes(config: Config, layout: ExpertLayout) -> dict[str, tuple[int, ...]]:
@@ -25,33 +30,43 @@ def stack_shapes(config: Config, layout: ExpertLayout) -> dict[str, tuple[int, .
     return {"gate_up_proj": (count, 2 * inner, width), "down_proj": (count, width, inner)}
 
 
-class StackedExperts(Owner):
-    gate_up_proj: nn.Parameter
-    down_proj: nn.Parameter
+class Experts(nn.Module):
+    """Called with each token's chosen experts and their shares. The keywords are added in the same kernel."""
 
-    def __init__(self, config: Config, layout: ExpertLayout) -> None:
+    kernels: Kernels
+
+    def weights(self) -> ExpertWeights:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor, **added: Tensor | None) -> Tensor:
+        return self.kernels.experts(x, self.weights(), shares, chosen, **added)
+
+
+class StackedExperts(Owner, Experts):
+    def __init__(self, config: Config, layout: ExpertLayout, kernels: Kernels) -> None:
         super().__init__()
-        self.transposed = layout == "transposed"
+        self.transposed, self.kernels = layout == "transposed", kernels
         self.own(**stack_shapes(config, layout))
 
     def weights(self) -> ExpertWeights:
-        gate_up, down = (stack.mT if self.transposed else stack for stack in (self.gate_up_proj, self.down_proj))
-        gate, up = gate_up.chunk(2, dim=1)
-        return ExpertWeights(gate, up, down)
+        gate_up, down = (self.matrix(name).mT if self.transposed else self.matrix(name) for name in STACKS)
+        inner = down.shape[2]
+        return ExpertWeights(gate_up.narrow(-2, 0, inner), gate_up.narrow(-2, inner, inner), down)
 
 
-class SeparateExperts(nn.ModuleList):
-    def __init__(self, count: int, width: int, inner: int) -> None:
-        shapes = {"gate_proj": (inner, width), "up_proj": (inner, width), "down_proj": (width, inner)}
+class SeparateExperts(Experts, nn.ModuleList):
+    def __init__(self, count: int, width: int, inner: int, kernels: Kernels) -> None:
+        shapes = {"gate_proj": (width, inner), "up_proj": (width, inner), "down_proj": (inner, width)}
         super().__init__(
-            nn.ModuleDict({name: Weighted(*shape) for name, shape in shapes.items()}) for _ in range(count)
+            nn.ModuleDict({name: Linear(*shape, kernels) for name, shape in shapes.items()}) for _ in range(count)
         )
+        self.kernels = kernels
 
     def weights(self) -> ExpertWeights:
         return ExpertWeights(*(_Matrices(self, name) for name in ("gate_proj", "up_proj", "down_proj")))
 
 
-class _Matrices(Sequence[Tensor]):
+class _Matrices(Sequence[Matrix]):
     """One matrix of every expert, looked up on demand: a token needs eight of hundreds."""
 
     def __init__(self, experts: Any, name: str) -> None:
@@ -61,4 +76,9 @@ class _Matrices(Sequence[Tensor]):
         return len(self._experts)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._experts[index][self._name].weight
+        expert = self._experts[index]
+        if changed(expert) or changed(layer := expert[self._name]) or type(layer) is not Linear:
+            raise InputError(
+                f"one kernel runs all experts, so expert {index} cannot be hooked or replaced; use mlp.experts"
+            )
+        return layer.matrix()

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from zoo.kernels.table import Kernels
 from zoo.models.config import Config, MoeConfig
 from zoo.models.layers.experts import SeparateExperts, StackedExperts
-from zoo.models.layers.weights import Linear, add, project, project_swiglu
+from zoo.models.layers.weights import Linear, add, project, project_swiglu, untouched
 
 
 class MLP(nn.Module):
@@ -28,9 +28,9 @@ class SparseMoeBlock(nn.Module):
         self.moe, self.kernels, width = moe, kernels, config.hidden_size
         self.gate = Linear(width, moe.num_experts, kernels)
         self.experts = (
-            SeparateExperts(moe.num_experts, width, moe.moe_intermediate_size)
+            SeparateExperts(moe.num_experts, width, moe.moe_intermediate_size, kernels)
             if moe.layout == "separate"
-            else StackedExperts(config, moe.layout)
+            else StackedExperts(config, moe.layout, kernels)
         )
         if moe.shared_expert_intermediate_size:
             self.shared_expert = MLP(width, moe.shared_expert_intermediate_size, kernels)
@@ -43,9 +43,12 @@ class SparseMoeBlock(nn.Module):
         else:
             logits, shared_gate, shared = self.gate(x), None, None
         shares, chosen = self.kernels.route(logits, self.moe.num_experts_per_tok, renormalize=self.moe.norm_topk_prob)
-        return self.kernels.experts(
-            x, self.experts.weights(), shares, chosen, shared=shared, shared_gate=shared_gate, residual=residual
-        )
+        if untouched(self.experts):
+            return self.experts(x, chosen, shares, shared=shared, shared_gate=shared_gate, residual=residual)
+        out = self.experts(x, chosen, shares)
+        if shared is not None and shared_gate is not None:
+            out = out + shared * shared_gate.sigmoid()
+        return out if residual is None else out + residual
 
 
 def feed_forward(config: Config, kernels: Kernels, index: int) -> nn.Module:

@@ -1,24 +1,33 @@
 """The few layer types that own weights. Weights keep their stored dtype; outputs take the activations'."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import _global_backward_hooks, _global_forward_hooks, _global_forward_pre_hooks
 
+from zoo.errors import InputError
 from zoo.kernels import Segments, States
+from zoo.kernels.quantized import Matrix, Quantized, parts
 from zoo.kernels.table import Kernels
+
+SCALES = "_scale_inv"  # After a weight's name, as in the published FP8 checkpoints.
+
+
+def changed(module: nn.Module) -> bool:
+    """Whether this one module is hooked or patched."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks) or "forward" in vars(module)
 
 
 def untouched(module: nn.Module) -> bool:
     """Whether a kernel may do this module's work without calling it: it is zoo's own, unpatched and unhooked."""
-    return not (
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-        or _global_forward_hooks or _global_forward_pre_hooks or _global_backward_hooks
-        or "forward" in vars(module)
-    ) and type(module).forward.__module__.startswith("zoo.")  # fmt: skip
+    if _global_forward_hooks or _global_forward_pre_hooks or _global_backward_hooks or changed(module):
+        return False
+    # By the function's globals, which `functools.wraps` does not copy.
+    return getattr(type(module).forward, "__globals__", {}).get("__name__", "").startswith("zoo.")
 
 
 def add(residual: Tensor | None, branch: nn.Module, *args: Any) -> Tensor:
@@ -30,6 +39,27 @@ def add(residual: Tensor | None, branch: nn.Module, *args: Any) -> Tensor:
 
 class Owner(nn.Module):
     """A module with parameters of its own. They start frozen."""
+
+    _depths: Mapping[str, int] = {}  # of the weights that are quantised
+
+    def matrix(self, name: str = "weight") -> Matrix:
+        values = getattr(self, name)
+        return Quantized(values, getattr(self, name + SCALES), self._depths[name]) if name in self._depths else values
+
+    def hold(self, name: str, weight: Matrix) -> None:
+        """Codes and scales become buffers, which nothing trains."""
+        if isinstance(weight, Tensor):
+            setattr(self, name, nn.Parameter(weight, requires_grad=False))
+            return
+        delattr(self, name)
+        self.register_buffer(name, weight.values)
+        self.register_buffer(name + SCALES, weight.scales)
+        self._depths = {**self._depths, name: weight.depth}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to` moves codes and scales, and does not cast them."""
+        fixed = {id(part) for name in self._depths for part in parts(self.matrix(name))}
+        return super()._apply(lambda x: x.to(fn(x.new_empty(0)).device) if id(x) in fixed else fn(x), recurse)
 
     def own(self, **shapes: tuple[int, ...] | None) -> None:
         for name, shape in shapes.items():
@@ -67,7 +97,7 @@ class Weighted(Owner):
         self.own(weight=shape, bias=shape[:1] if bias else None)
 
     def extra_repr(self) -> str:
-        return f"{list(self.weight.shape)}, bias={self.bias is not None}"
+        return "" if self.weight is None else f"{list(self.matrix().shape)}, bias={self.bias is not None}"
 
 
 class Linear(Weighted):
@@ -76,7 +106,7 @@ class Linear(Weighted):
         self.kernels = kernels
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.kernels.project(x, [self.weight], _biases([self]), residual=residual)[0]
+        return self.kernels.project(x, [self.matrix()], _biases([self]), residual=residual)[0]
 
 
 def _biases(layers: Sequence[Linear]) -> list[Tensor] | None:
@@ -86,14 +116,14 @@ def _biases(layers: Sequence[Linear]) -> list[Tensor] | None:
 def project(x: Tensor, layers: Sequence[Linear], kernels: Kernels) -> Sequence[Tensor]:
     """Each layer applied to x."""
     if all(map(untouched, layers)):
-        return kernels.project(x, [layer.weight for layer in layers], _biases(layers))
+        return kernels.project(x, [layer.matrix() for layer in layers], _biases(layers))
     return [layer(x) for layer in layers]
 
 
 def project_swiglu(x: Tensor, gate: Linear, up: Linear, kernels: Kernels) -> Tensor:
     """silu(gate(x)) * up(x)."""
-    if kernels.fuses_swiglu and untouched(gate) and untouched(up):
-        return kernels.project(x, [gate.weight, up.weight], _biases([gate, up]), activation="swiglu")[0]
+    if kernels.fuses_swiglu and untouched(gate) and untouched(up) and gate.weight.dtype == up.weight.dtype:
+        return kernels.project(x, [gate.matrix(), up.matrix()], _biases([gate, up]), activation="swiglu")[0]
     return kernels.swiglu(*project(x, [gate, up], kernels))
 
 
@@ -101,6 +131,7 @@ class Embedding(Weighted):
     """Activations begin here, so this layer decides their dtype."""
 
     activations: Tensor
+    fetch: Callable[[Tensor], Tensor] | None = None  # reads the rows from elsewhere than `weight`
 
     def __init__(self, count: int, width: int) -> None:
         super().__init__(count, width)
@@ -108,7 +139,15 @@ class Embedding(Weighted):
         self.register_buffer("activations", torch.empty(0), persistent=False)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.weight).to(self.activations.dtype)
+        table, activations = self.matrix(), self.activations
+        if table is None:
+            raise InputError("the checkpoint has no token embedding, so the model takes inputs_embeds and no ids")
+        if self.fetch is not None:
+            return self.fetch(ids).to(activations.device, activations.dtype)
+        if isinstance(table, Tensor):
+            return F.embedding(ids, table).to(activations.dtype)
+        rows = Quantized(table.values[ids.flatten()], table.scales[ids.flatten()], table.depth)
+        return rows.dequantize().view(*ids.shape, -1).to(activations.dtype)
 
 
 class RMSNorm(Weighted):
