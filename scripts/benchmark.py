@@ -23,8 +23,7 @@ _SHORT_PROMPT = 16
 Generator = Callable[[list[int], int], list[float]]
 
 
-def _zoo(folder: Path) -> Generator:
-    model = zoo.load(folder, device="cpu")
+def of_zoo(model: zoo.Model) -> Generator:
     return lambda ids, count: [
         time.perf_counter() for _ in model.stream(ids, max_tokens=count, temperature=0, ignore_eos=True)
     ]
@@ -41,17 +40,15 @@ class _Clock:
         del self.times[0]  # The first call announced the prompt.
 
 
-def load_peer(folder: Path, dtype: torch.dtype) -> Any:
+def load_peer(folder: Path, dtype: torch.dtype, **options: Any) -> Any:
     import transformers
 
     vision = zoo.models.Config.read(folder).vision
     kind = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
-    return kind.from_pretrained(folder, dtype=dtype).eval()
+    return kind.from_pretrained(folder, dtype=dtype, **options).eval()
 
 
-def _peer(folder: Path, dtype: torch.dtype) -> Generator:
-    model = load_peer(folder, dtype)
-
+def of_peer(model: Any) -> Generator:
     def generate(ids: list[int], count: int) -> list[float]:
         clock, inputs = _Clock(), torch.tensor([ids])
         mask = torch.ones_like(inputs)
@@ -69,25 +66,20 @@ def _peer(folder: Path, dtype: torch.dtype) -> Generator:
     return generate
 
 
-def _measure(contender: str, folder: Path, prompt_tokens: int, new_tokens: int) -> Figures:
-    generate = (
-        _zoo(folder) if contender == ZOO else _peer(folder, torch.bfloat16 if contender == PEER_BF16 else torch.float32)
-    )
+def speeds(generate: Generator, folder: Path, prompt_tokens: int | None, new_tokens: int) -> Figures:
     generator = torch.Generator().manual_seed(0)
     vocabulary = zoo.models.Config.read(folder).vocab_size
 
     def prompt(length: int) -> list[int]:
         return torch.randint(vocabulary // 2, (length,), generator=generator).tolist()
 
-    generate(prompt(prompt_tokens), 3)  # Touches the weights and compiles the kernels.
-    ids, start = prompt(prompt_tokens), time.perf_counter()
-    prefill = prompt_tokens / (generate(ids, 1)[0] - start)
+    generate(prompt(prompt_tokens or _SHORT_PROMPT), 3)  # Touches the weights and compiles the kernels.
+    figures = {}
+    if prompt_tokens:
+        ids, start = prompt(prompt_tokens), time.perf_counter()
+        figures["prefill"] = prompt_tokens / (generate(ids, 1)[0] - start)
     times = generate(prompt(_SHORT_PROMPT), new_tokens + 1)
-    return {
-        "decode": (len(times) - 1) / (times[-1] - times[0]),
-        "prefill": prefill,
-        "memory": peak_memory(),
-    }
+    return figures | {"decode": (len(times) - 1) / (times[-1] - times[0]), "memory": peak_memory()}
 
 
 @click.command()
@@ -99,7 +91,9 @@ def _measure(contender: str, folder: Path, prompt_tokens: int, new_tokens: int) 
 def main(folder: Path, rounds: int, prompt_tokens: int, new_tokens: int, contender: str | None) -> None:
     """Benchmark the checkpoint in FOLDER. Figures are medians over the rounds."""
     if contender:
-        click.echo(json.dumps(_measure(contender, folder, prompt_tokens, new_tokens)))
+        dtype = torch.bfloat16 if contender == PEER_BF16 else torch.float32
+        generate = of_zoo(zoo.load(folder, device="cpu")) if contender == ZOO else of_peer(load_peer(folder, dtype))
+        click.echo(json.dumps(speeds(generate, folder, prompt_tokens, new_tokens)))
         return
     try:
         network = zoo.load(folder, device="cpu").network

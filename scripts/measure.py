@@ -37,6 +37,17 @@ def peak_memory() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def run_measured(command: Sequence[str]) -> tuple[subprocess.CompletedProcess[str], float]:
+    """A command's outcome and its peak resident bytes, as Linux tells a parent that is itself small."""
+    parent = (
+        "import resource, subprocess, sys; status = subprocess.call(sys.argv[1:]); "
+        "print('', resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, end=''); sys.exit(status)"
+    )
+    run = subprocess.run([sys.executable, "-c", parent, *command], capture_output=True, text=True)
+    run.stdout, _, peak = run.stdout.rpartition(" ")
+    return run, int(peak) * 1024
+
+
 def available_memory() -> float:
     """Bytes that this process could still take, or 0 where the system does not say."""
     free = int((_status("/proc/meminfo", "MemAvailable") or "0").split()[0]) * 1024

@@ -2,7 +2,7 @@
 
     python -m scripts.synthesize Qwen3-VL-4B-Instruct weights/Qwen3-VL-4B
 
-It measures speed and memory; what it writes is noise. No more than a few megabytes are held at a time.
+It measures speed and memory; what it writes is noise. No more than a hundred megabytes are held at a time.
 """
 
 import json
@@ -57,13 +57,16 @@ def _write_shard(
         }
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
+    # Windows onto one stretch of noise: drawing every value would take ten times as long as writing it.
+    noise = torch.normal(0, 0.02, (16 * _CHUNK,), generator=generator).bfloat16()
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name, shape in shapes.items():
             mean = _centre(name, network.get_submodule(name.rpartition(".")[0]))
             for done in range(0, math.prod(shape), _CHUNK):
-                values = torch.normal(mean, 0.02, (min(_CHUNK, math.prod(shape) - done),), generator=generator)
-                progress.update(file.write(values.bfloat16().view(torch.uint8).numpy().data))
+                start = int(torch.randint(len(noise) - _CHUNK, (), generator=generator))
+                values = noise[start : start + min(_CHUNK, math.prod(shape) - done)] + mean
+                progress.update(file.write(values.view(torch.uint8).numpy().data))
 
 
 def synthesize(

@@ -100,6 +100,8 @@ CONFIGS = {
 VISION_FAMILIES = ["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
 FAMILIES = ["qwen3", "llama", "qwen3_moe", *VISION_FAMILIES]
 
+_PARTS = ("gate_proj", "up_proj", "down_proj")
+
 
 def write(family, folder, **changes):
     import transformers
@@ -171,6 +173,37 @@ class Copy:
         (self.folder / "model.safetensors").unlink()
         save_file(tensors, self.folder / "model.safetensors", {"format": "pt"})
         return self
+
+    def shard(self, choose):
+        """`choose(name)` is the number of a tensor's shard."""
+        tensors = self.tensors()
+        where = {name: f"model-{choose(name):05}.safetensors" for name in tensors}
+        (self.folder / "model.safetensors").unlink()
+        for file in set(where.values()):
+            save_file({name: tensors[name] for name in tensors if where[name] == file}, self.folder / file)
+        return self.edit("model.safetensors.index.json", weight_map=where)
+
+
+def experts_as(tensors, layout, hidden):
+    """The same tensors with their experts in this layout, from any."""
+    result = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
+    for block in {name.partition(".experts.")[0] + ".experts" for name in tensors.keys() - result.keys()}:
+        if f"{block}.down_proj" in tensors:
+            gate_up, down = tensors[f"{block}.gate_up_proj"], tensors[f"{block}.down_proj"]
+            gate_up, down = (gate_up, down) if down.shape[1] == hidden else (gate_up.mT, down.mT)
+        else:
+            count = sum(name.startswith(f"{block}.") for name in tensors) // 3
+            gate, up, down = (
+                torch.stack([tensors[f"{block}.{i}.{part}.weight"] for i in range(count)]) for part in _PARTS
+            )
+            gate_up = torch.cat([gate, up], dim=1)
+        if layout == "separate":
+            for part, stack in zip(_PARTS, (*gate_up.chunk(2, dim=1), down), strict=True):
+                result |= {f"{block}.{i}.{part}.weight": own.contiguous().clone() for i, own in enumerate(stack)}
+        else:
+            for name, stack in (("gate_up_proj", gate_up), ("down_proj", down)):
+                result[f"{block}.{name}"] = (stack.mT if layout == "transposed" else stack).contiguous()
+    return result
 
 
 def picture(height, width, seed=0):

@@ -14,6 +14,7 @@ from zoo.errors import (
     HubUnreachableError,
     InputError,
     KernelError,
+    MemoryBudgetError,
     ModelNotFoundError,
     NumericalError,
     StorageError,
@@ -23,7 +24,8 @@ from zoo.errors import (
 from zoo.extraction.stored import StoredFeatures, read_features
 from zoo.generation.reply import Piece, Reply
 from zoo.inputs.processor import Processor
-from zoo.loading import from_config, load
+from zoo.loading.fresh import from_config
+from zoo.loading.stored import load
 from zoo.model import Model
 from zoo.models.cache import Cache
 from zoo.tasks.forward import Output
@@ -38,6 +40,7 @@ __all__ = [
     "HubUnreachableError",
     "InputError",
     "KernelError",
+    "MemoryBudgetError",
     "Model",
     "ModelNotFoundError",
     "NumericalError",

@@ -44,6 +44,14 @@ class CacheFullError(ZooError):
     """Keys and values need more than `cache_memory`."""
 
 
+class MemoryBudgetError(ZooError, MemoryError):
+    """The work does not fit in `max_memory`. `least` is the budget, in bytes, in which it would."""
+
+    def __init__(self, message: str, least: int = 0) -> None:
+        super().__init__(message)
+        self.least = least
+
+
 class NumericalError(ZooError):
     """The model produced logits that are not finite."""
 

@@ -1,7 +1,7 @@
 """The object that `zoo.load` returns."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Unpack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -48,6 +48,14 @@ class Model(nn.Module):
         """The blocks. Each is called as `(hidden, batch)` and returns the residual stream, packed as [T, H]."""
         return self.network.decoder.layers
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self._engine.budget.limit is None:
+            return super()._apply(fn, recurse)
+        moved = fn(self.network.decoder.embed_tokens.activations)
+        if (moved.device, moved.dtype) != (self.device, self.dtype):
+            raise InputError("a model under max_memory cannot be moved or cast; give device= and dtype= to zoo.load")
+        return self
+
     def get_input_embeddings(self) -> nn.Module:
         """The token embedding."""
         return self.network.decoder.embed_tokens
@@ -83,7 +91,9 @@ class Model(nn.Module):
         refuse_keywords(unsupported)
         media = {IMAGE: (pixel_values, image_grid_thw), VIDEO: (pixel_values_videos, video_grid_thw)}
         inputs = Inputs(input_ids, inputs_embeds, attention_mask, position_ids, media, mm_token_type_ids)
-        return forward(self.network, self._engine.pool, inputs, cache, capture, logits, hidden, logits_to_keep)
+        pool, budget = self._engine.pool, self._engine.budget
+        with budget.hold():
+            return forward(self.network, pool, budget, inputs, cache, capture, logits, hidden, logits_to_keep)
 
     def features(
         self,
@@ -105,7 +115,8 @@ class Model(nn.Module):
             token) give a list with a [count, H] for each prompt.
         batch_tokens: the most tokens in one pass; a longer prompt runs alone.
         """
-        extractor, reader = Extractor.of(self, self.network, layers, pool, batch_tokens), self._engine.reader
+        extractor = Extractor.of(self, self.network, self._engine.budget, layers, pool, batch_tokens)
+        reader = self._engine.reader
         rendering = Rendering(thinking, tools, raw, add_generation_prompt)
         processed, items = peek_processed(prompts)
         if not processed:

@@ -1,5 +1,4 @@
 import functools
-import re
 
 import pytest
 import torch
@@ -21,25 +20,11 @@ def twelve_experts(tmp_path_factory):
     )
 
 
-def in_layout(tensors, layout, block=r".*\.experts"):
-    """From separate experts, as transformers writes this family."""
-    if layout == "separate":
-        return tensors
-    for prefix in {match[0] for name in tensors if (match := re.match(block, name))}:
-        gate, up, down = (
-            torch.stack([tensors.pop(f"{prefix}.{expert}.{part}_proj.weight") for expert in range(12)])
-            for part in ("gate", "up", "down")
-        )
-        for name, stack in (("gate_up_proj", torch.cat([gate, up], dim=1)), ("down_proj", down)):
-            tensors[f"{prefix}.{name}"] = stack.mT.contiguous() if layout == "transposed" else stack
-    return tensors
-
-
 @pytest.fixture
 def stored(twelve_experts, tmp_path):
     def make(layout, inner=20):
         copy = tiny.Copy(twelve_experts(inner), tmp_path / layout)
-        return copy.store(in_layout(copy.tensors(), layout))
+        return copy.store(tiny.experts_as(copy.tensors(), layout, 48))
 
     return make
 
@@ -82,6 +67,7 @@ def test_a_stack_that_is_an_expert_short_is_refused(stored):
 @pytest.mark.parametrize(("first", "rest"), [("fused", "separate"), ("transposed", "fused")])
 def test_layouts_that_disagree_are_refused(stored, first, rest):
     copy = stored("separate")
-    tensors = in_layout(in_layout(copy.tensors(), first, BLOCK), rest, r"model\.layers\.2\.mlp\.experts")
+    one, other = (tiny.experts_as(copy.tensors(), layout, 48) for layout in (first, rest))
+    tensors = {name: own[name] for own in (one, other) for name in own if name.startswith(BLOCK) == (own is one)}
     with pytest.raises(zoo.CheckpointError, match="store experts in different layouts"):
         zoo.load(copy.store(tensors))

@@ -112,6 +112,6 @@ def test_an_unknown_revision_a_file_and_a_folder_without_a_config(hub, checkpoin
     with pytest.raises(zoo.ModelNotFoundError, match="no such revision"):
         zoo.load("a/b", revision="v9")
     with pytest.raises(zoo.UnsupportedError, match="is a file"):
-        zoo.load(checkpoint("qwen3") / "model.safetensors")
+        zoo.load(checkpoint("qwen3") / "tokenizer.json")
     with pytest.raises(zoo.CheckpointError, match=r"has no config\.json"):
         zoo.load(tmp_path)

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -176,3 +177,24 @@ def test_a_folder_with_no_prompt_is_not_taken_for_the_prompt(hub, checkpoint):
 def test_running_out_of_memory_is_one_line(checkpoint, monkeypatch):
     monkeypatch.setattr(zoo.Model, "stream", lambda *args, **options: torch.empty(2**60, dtype=torch.uint8))
     assert run("generate", checkpoint("qwen3"), "Hi").stderr.startswith("Error: out of memory")
+
+
+@pytest.mark.parametrize(
+    "options", [{"quantize": "int4"}, {"max_memory": "1TB"}, {"num_layers": 1, "key_prefix": "model"}]
+)
+def test_loading_options_are_flags(copy_of, checkpoint, options):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    foreign = copy_of("qwen3").edit(model_type="robot").folder
+    result = run("generate", foreign, "Hi", "--max-tokens=6", "--config", checkpoint("qwen3"), *flags)
+    assert printed(result) == zoo.load(checkpoint("qwen3"), **options).generate("Hi", max_tokens=6).text + "\n"
+
+
+def test_info_needs_only_the_config(hub, metadata):
+    hub.repositories["Qwen/Qwen3.5-35B-A3B"] = metadata("Qwen3.5-35B-A3B")
+    report = printed(run("info", "qwen3.5-35b-a3b"))
+    assert hub.downloads == ["config.json"]
+    rows = dict(re.split(r"\s{2,}", line.strip(), maxsplit=1) for line in report.splitlines())
+    assert rows["Family"] == "Qwen3_5 (qwen3_5_moe)"
+    assert rows["Parameters"].endswith("(35.11 B)")
+    assert rows["bfloat16 or float16"] == "70.2 GB"
+    assert rows["Cache for a token"].startswith(f"{10 * 2 * 2 * 256 * 2:,} bytes")

@@ -7,7 +7,7 @@ from PIL import Image
 
 import zoo
 from tests.tiny import FAMILIES, ID, TOKENS, VISION_FAMILIES, picture, random_ids, turn
-from zoo.generation import engine
+from zoo.generation import allowance
 
 
 def saying(model, text):
@@ -104,8 +104,8 @@ def test_a_batch_equals_its_solo_runs_in_any_chunking(checkpoint, monkeypatch, f
     if model.config.vision:
         prompts[2:2] = [[turn(picture(16, 40), "a", picture(24, 8))], [turn("b", picture(8, 8))]]
     solo = [model.generate(prompt, max_tokens=10, **options) for prompt in prompts]
-    monkeypatch.setattr(engine, "PREFILL_CHUNK", {"cpu": 7})
-    monkeypatch.setattr(engine, "MAX_RUNNING", 3)
+    monkeypatch.setattr(allowance, "PREFILL_CHUNK", {"cpu": 7})
+    monkeypatch.setattr(allowance, "MAX_RUNNING", 3)
     assert model.generate_batch(prompts, max_tokens=10, **options) == solo
     assert model._engine.pool.pages.in_use == model._engine.pool.states.in_use == 0
 

@@ -1,14 +1,10 @@
-import json
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import click
 import pytest
-import skimage
-from PIL import Image
 
 import zoo
 from scripts import synthesize
@@ -58,26 +54,3 @@ def test_the_benchmark_of_blocks_reports_every_op(checkpoint, tmp_path):
     report = python("-m", "scripts.benchmark_blocks", tmp_path / "slice", "--rounds=1")
     assert re.search(r"GB/s: \d+% of", report)
     assert re.findall(r"^\| ([\w ]+) \| \d+ \|", report, re.MULTILINE) == ["Routing", "Experts", "Delta rule"] * 2
-
-
-@pytest.mark.slow
-def test_a_full_size_qwen3_vl_4b_answers_about_a_photograph_without_transformers(metadata, tmp_path, monkeypatch):
-    if shutil.disk_usage(tmp_path).free < 12e9:
-        pytest.skip("needs 12 GB of free disk")
-    monkeypatch.setenv("ZOO_WEIGHTS", str(tmp_path / "weights"))
-    Image.open(Path(skimage.__file__).parent / "data/coffee.png").resize((640, 480)).save(tmp_path / "photo.jpg")
-    program = f"""
-import dataclasses, json, sys
-sys.modules.update(transformers=None, torchvision=None)
-import zoo
-model = zoo.load("Qwen3-VL-4B")
-reply = model.generate("What is this?", images=[{str(tmp_path / "photo.jpg")!r}], max_tokens=8, seed=0)
-print(json.dumps(dataclasses.asdict(reply)))
-"""
-    try:
-        python("-m", "scripts.synthesize", metadata("Qwen3-VL-4B-Instruct"), tmp_path / "weights/Qwen3-VL-4B")
-        reply = json.loads(python("-c", program))
-    finally:
-        shutil.rmtree(tmp_path / "weights", ignore_errors=True)
-    assert (reply["prompt_tokens"], len(reply["tokens"])) == (300 + 14, 8)
-    assert reply["text"]

@@ -1,98 +1,120 @@
-"""Fill a network built on the meta device. Every parameter is filled once, and every tensor is used or named here."""
+"""Match a network on the meta device with stored tensors. Every parameter has a source, and every tensor a use."""
 
-import dataclasses
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor
 
-from zoo.checkpoint.experts import pieces
+from zoo.checkpoint.experts import Piece, pieces
+from zoo.checkpoint.selection import EMBEDDING, HEAD, bare
 from zoo.checkpoint.tensors import StoredTensor
-from zoo.errors import CheckpointError
-from zoo.models.config import Config
+from zoo.errors import CheckpointError, UnsupportedError
+from zoo.kernels.quantized import BLOCK, Matrix, Quantized, parts, stored_shapes
 from zoo.models.layers.decoder import Network
-
-HEAD, EMBEDDING = "lm_head.weight", "embed_tokens.weight"
-
-# Fine-tunes wrap the decoder in any number of these.
-_WRAPPERS = re.compile(r"^(?:(?:model|language_model)\.)+")
-# Older transformers saved the rotary frequencies, which the config gives. Qwen3.5's `mtp` head only drafts tokens.
-_IGNORED = re.compile(r"(^|\.)(rotary_emb|rotary_pos_emb)\.inv_freq$|^mtp\.")
+from zoo.models.layers.experts import StackedExperts
+from zoo.models.layers.weights import SCALES, Linear, Owner
 
 
-def bare(name: str) -> str:
-    return _WRAPPERS.sub("", name)
+@dataclass(frozen=True)
+class Slot:
+    """One parameter, and the mapped tensors that fill it."""
+
+    owner: Owner
+    attribute: str
+    shape: tuple[int, ...]
+    # All of it; or each of the matrices that make up a stack, with its expert and its rows there.
+    sources: list[tuple[tuple[int, slice] | None, Matrix]]
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return parts(self.sources[0][1])[0].dtype
+
+    def gather(self, device: torch.device, dtype: torch.dtype) -> Matrix:
+        """On a CPU, a whole tensor that keeps its dtype stays mapped. FP8 keeps its own in any case."""
+        place, first = self.sources[0]
+        if place is None:
+            return first.to(device, dtype) if isinstance(first, Tensor) else first.to(device)
+        if isinstance(first, Tensor):
+            stack: Matrix = torch.empty(self.shape, device=device, dtype=dtype)
+        else:
+            shapes = zip(stored_shapes(self.shape, "fp8"), (first.values, first.scales), strict=True)
+            values, scales = (torch.empty(shape, device=device, dtype=like.dtype) for shape, like in shapes)
+            stack = Quantized(values, scales, self.shape[-1])
+        for place, source in self.sources:
+            assert place is not None
+            target = stack[place[0]].narrow(-2, place[1].start, source.shape[0])
+            for into, part in zip(parts(target), parts(source), strict=True):
+                if into is not None and part is not None:
+                    into.copy_(part)
+        return stack
 
 
-def by_bare_name(tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
-    found: dict[str, StoredTensor] = {}
-    for tensor in tensors:
-        if (
-            not _IGNORED.search(bare(tensor.name))
-            and (first := found.setdefault(bare(tensor.name), tensor)) is not tensor
-        ):
-            raise CheckpointError(
-                f"{first.name} in {first.shard.path.name} and {tensor.name} in {tensor.shard.path.name} "
-                "are the same parameter; remove one"
-            )
-    return found
+def match(network: Network, tensors: Mapping[str, StoredTensor], turned: bool = False) -> list[Slot]:
+    """All names and shapes are checked, and no data moves. A head or embedding that is not stored is removed.
 
-
-def settle_head(config: Config, tensors: dict[str, StoredTensor]) -> Config:
-    """A tied checkpoint may ship a head too. A copy is dropped from `tensors`; one that was trained apart is used."""
-    if not (config.tie_word_embeddings and HEAD in tensors):
-        return config
-    if EMBEDDING in tensors and not tensors[HEAD].equals(tensors[EMBEDDING]):
-        return dataclasses.replace(config, tie_word_embeddings=False)
-    tensors.setdefault(EMBEDDING, tensors.pop(HEAD))
-    return config
-
-
-def settle_tower(config: Config, tensors: dict[str, StoredTensor], vision: bool) -> Config:
-    """There is no tower if it is not wanted, or if a text-only fine-tune kept the config and none of its tensors."""
-    tower = [name for name in tensors if name.startswith("visual.")]
-    if vision and tower and (config.vision or not config.model_type.endswith("_text")):
-        return config
-    for name in tower:
-        del tensors[name]
-    return dataclasses.replace(config, vision=None)
-
-
-def assign(
-    network: Network,
-    tensors: Mapping[str, StoredTensor],
-    device: torch.device,
-    convert: Callable[[StoredTensor], torch.dtype],
-) -> None:
-    """All names and shapes are checked before any data moves. On a CPU, a tensor that keeps its dtype never does."""
+    `turned` says that the stacks of experts are stored transposed, and the network's are not.
+    """
     if HEAD not in tensors:
         network.lm_head = None
-    parameters = dict(network.named_parameters())
-    sources = {name: pieces(bare(name), tuple(parameter.shape), tensors) for name, parameter in parameters.items()}
-    wanted = {piece.name: piece.shape for found in sources.values() for piece in found}
+    if EMBEDDING not in tensors:
+        network.decoder.embed_tokens.register_parameter("weight", None)
+    slots: list[tuple[Owner, str, tuple[int, ...], list[Piece]]] = []
+    wanted: dict[str, tuple[int, ...]] = {}
+    for path, owner in network.named_modules():
+        for attribute, parameter in owner.named_parameters(recurse=False):
+            assert isinstance(owner, Owner)
+            found = pieces(bare(f"{path}.{attribute}"), tuple(parameter.shape), tensors, turned)
+            slots.append((owner, attribute, tuple(parameter.shape), found))
+            wanted |= {piece.name: piece.shape for piece in found} | _scales(owner, found, tensors)
+    _check(wanted, tensors)
+
+    def mapped(piece: Piece) -> Matrix:
+        matrix: Matrix = tensors[piece.name].map()
+        if piece.name + SCALES in wanted:
+            matrix = Quantized(parts(matrix)[0], tensors[piece.name + SCALES].map(), piece.shape[-1])
+        return matrix.mT if piece.turned else matrix
+
+    return [
+        Slot(owner, attribute, shape, [(piece.place, mapped(piece)) for piece in found])
+        for owner, attribute, shape, found in slots
+    ]
+
+
+def _scales(owner: Owner, found: list[Piece], tensors: Mapping[str, StoredTensor]) -> dict[str, tuple[int, ...]]:
+    """A tensor's own dtype says whether it has scales. The config's lists of modules are not needed."""
+    stored = [piece for piece in found if piece.name in tensors]
+    narrow = [piece for piece in stored if tensors[piece.name].dtype == torch.float8_e4m3fn]
+    if not narrow:
+        return {}
+    name = tensors[narrow[0].name].name
+    if not isinstance(owner, (Linear, StackedExperts)) or len(narrow[0].shape) < 2:
+        raise UnsupportedError(f"{name} is stored in FP8, which zoo takes only for projections and experts")
+    if len(narrow) < len(stored):
+        raise UnsupportedError(f"{name} is stored in FP8 and other experts of its block are not; store them alike")
+    if isinstance(owner, StackedExperts) and owner.inner % BLOCK:
+        raise UnsupportedError(
+            f"{name} is one of a stack of FP8 experts, whose width must be a multiple of {BLOCK}, not {owner.inner}"
+        )
+    return {piece.name + SCALES: stored_shapes(piece.shape, "fp8")[1] for piece in narrow}
+
+
+def _check(wanted: Mapping[str, tuple[int, ...]], tensors: Mapping[str, StoredTensor]) -> None:
     if missing := [name for name in wanted if name not in tensors]:
         raise CheckpointError(f"the checkpoint lacks {_some(missing)}; is it complete, and is config.json its own?")
     if surplus := sorted(tensors[name].name for name in tensors.keys() - wanted.keys()):
-        raise CheckpointError(f"the model has no place for {_some(surplus)}; is config.json the checkpoint's own?")
+        raise CheckpointError(
+            f"the model has no place for {_some(surplus)}; is config.json the checkpoint's own? "
+            "To take a decoder from among other tensors, give its key_prefix="
+        )
     for name, shape in wanted.items():
         if tensors[name].shape != shape:
             raise CheckpointError(
                 f"{tensors[name].name} has shape {list(tensors[name].shape)}, and config.json makes it {list(shape)}; "
                 "is that the checkpoint's own config?"
             )
-    mapped = {name: tensors[name].map() for name in wanted}
-
-    for name, found in sources.items():
-        dtype = convert(tensors[found[0].name])
-        if found[0].place is None:
-            value = mapped[found[0].name].to(device, dtype)
-        else:
-            value = torch.empty(parameters[name].shape, device=device, dtype=dtype)
-            for piece in found:
-                value[piece.place] = mapped[piece.name]
-        owner, _, attribute = name.rpartition(".")
-        setattr(network.get_submodule(owner), attribute, nn.Parameter(value, requires_grad=False))
+        if name.endswith(SCALES) and tensors[name].dtype.itemsize == 1:
+            raise UnsupportedError(f"{tensors[name].name} is stored in 8 bits; scales must have 16 or 32")
 
 
 def _some(names: list[str]) -> str:

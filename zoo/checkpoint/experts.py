@@ -52,11 +52,14 @@ class Piece:
     name: str
     shape: tuple[int, ...]
     place: tuple[int, slice] | None = None  # where in the parameter it goes; None for all of it
+    turned: bool = False  # whether it has to be transposed
 
 
-def pieces(name: str, shape: tuple[int, ...], tensors: Mapping[str, StoredTensor]) -> list[Piece]:
-    """Usually the tensor of the same name. A fused stack can also be made of separate experts."""
+def pieces(name: str, shape: tuple[int, ...], tensors: Mapping[str, StoredTensor], turned: bool) -> list[Piece]:
+    """Usually the tensor of the same name. A fused stack can also be made of separate experts, or of a `turned` one."""
     stack = _STACK.fullmatch(name)
+    if stack and turned:
+        return [Piece(name, (shape[0], shape[2], shape[1]), turned=True)]
     if (
         not stack
         or name in tensors

@@ -2,13 +2,14 @@
 
 import contextlib
 import errno
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import huggingface_hub
 import huggingface_hub.constants
 import huggingface_hub.errors
 
+from zoo.checkpoint.formats import refuse_other_formats
 from zoo.checkpoint.names import MODELS
 from zoo.checkpoint.tensors import INDEX, SINGLE, shard_names
 from zoo.errors import (
@@ -22,6 +23,7 @@ from zoo.errors import (
 )
 from zoo.models.config import Config
 
+CONFIG = "config.json"
 SMALL_FILES = [
     "generation_config.json",
     "tokenizer.json",
@@ -35,27 +37,51 @@ SMALL_FILES = [
 ]
 
 
-def cached(hub_id: str, revision: str | None = None) -> Path | None:
+def _snapshot(hub_id: str, revision: str | None, names: Sequence[str]) -> Path | None:
+    """The cached folder, if it has any of these files."""
+    found = (huggingface_hub.try_to_load_from_cache(hub_id, name, revision=revision) for name in names)
+    return next((Path(path).parent for path in found if isinstance(path, str)), None)
+
+
+def cached(hub_id: str, revision: str | None = None, *, own_config: bool = True) -> Path | None:
     """The cached snapshot, if it has the config and all the weights."""
-    config = huggingface_hub.try_to_load_from_cache(hub_id, "config.json", revision=revision)
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    return folder if all((folder / name).exists() for name in shard_names(folder)) else None
+    folder = _snapshot(hub_id, revision, [CONFIG] if own_config else [SINGLE, INDEX])
+    return folder if folder and all((folder / name).exists() for name in shard_names(folder)) else None
 
 
-def fetch(hub_id: str, revision: str | None, approve: Callable[[Config], object]) -> Path:
-    """A complete cached copy is used without asking the hub, unless `revision` asks for what a branch holds now."""
+def fetch(hub_id: str, revision: str | None, approve: Callable[[Config], object] | None) -> Path:
+    """The whole checkpoint. `approve` sees its config first; None says that the config is not needed."""
     with _explained(hub_id):
-        folder = cached(hub_id, revision)
-    if folder is None or revision is not None or not _has_inputs(folder):
-        try:
-            return _download(hub_id, revision, approve)
-        except (HubUnreachableError, HubRefusedError):
-            if folder is None:
-                raise
-    approve(Config.read(folder))
+        folder = cached(hub_id, revision, own_config=approve is not None)
+    whole = folder is not None and (approve is None or _has_inputs(folder))
+    folder = _prefer_cache(folder, whole and revision is None, lambda: _download(hub_id, revision, approve, True))
+    if approve:
+        approve(Config.read(folder))
     return folder
+
+
+def fetch_settings(hub_id: str, revision: str | None, *, inputs: bool) -> Path:
+    """The config alone, or with `inputs` everything but the weights."""
+    with _explained(hub_id):
+        folder = _snapshot(hub_id, revision, [CONFIG])
+    whole = folder is not None and (not inputs or _has_inputs(folder))
+    return _prefer_cache(
+        folder,
+        whole and revision is None,
+        lambda: _download(hub_id, revision, lambda config: None, False) if inputs else _get_config(hub_id, revision),
+    )
+
+
+def _prefer_cache(folder: Path | None, enough: bool, download: Callable[[], Path]) -> Path:
+    """A copy that is `enough` is used without asking the hub, and any copy if the hub will not answer."""
+    if folder and enough:
+        return folder
+    try:
+        return download()
+    except (HubUnreachableError, HubRefusedError):
+        if folder is None:
+            raise
+        return folder
 
 
 def _has_inputs(folder: Path) -> bool:
@@ -64,22 +90,42 @@ def _has_inputs(folder: Path) -> bool:
     return pictures and (folder / "tokenizer.json").exists()
 
 
-def _download(hub_id: str, revision: str | None, approve: Callable[[Config], object]) -> Path:
-    with _explained(hub_id):
-        folder = Path(huggingface_hub.hf_hub_download(hub_id, "config.json", revision=revision)).parent
-    approve(Config.read(folder))
-    commit = folder.name  # Every file comes from the commit that gave the config, even if the branch moves meanwhile.
+def _listing(hub_id: str, revision: str | None) -> set[str]:
+    return {file.rfilename for file in huggingface_hub.model_info(hub_id, revision=revision).siblings or ()}
 
-    def get(names: list[str]) -> None:
-        for name in names:
-            huggingface_hub.hf_hub_download(hub_id, name, revision=commit)
+
+def _get_config(hub_id: str, revision: str | None) -> Path:
+    with _explained(hub_id):
+        try:
+            return Path(huggingface_hub.hf_hub_download(hub_id, CONFIG, revision=revision)).parent
+        except huggingface_hub.errors.RemoteEntryNotFoundError:
+            if not (present := _listing(hub_id, revision)) & {SINGLE, INDEX}:
+                refuse_other_formats(present, hub_id)
+            raise
+
+
+def _download(hub_id: str, revision: str | None, approve: Callable[[Config], object] | None, weights: bool) -> Path:
+    folder = None
+    if approve:
+        folder = _get_config(hub_id, revision)
+        approve(Config.read(folder))
+
+    def get(name: str) -> Path:
+        # Every file comes from the commit that gave the first, even if the branch moves meanwhile.
+        return Path(huggingface_hub.hf_hub_download(hub_id, name, revision=folder.name if folder else revision)).parent
 
     with _explained(hub_id):
-        present = {file.rfilename for file in huggingface_hub.model_info(hub_id, revision=revision).siblings or ()}
-        if not present & {SINGLE, INDEX}:
+        present = _listing(hub_id, revision)
+        if weights and not present & {SINGLE, INDEX}:
+            refuse_other_formats(present, hub_id)
             raise UnsupportedError(f"{hub_id} has no {SINGLE} and no {INDEX}; zoo reads only safetensors")
-        get([name for name in SMALL_FILES if name in present])
-        get([SINGLE] if SINGLE in present else shard_names(folder))  # Last, so that whole weights mean a whole copy.
+        for name in SMALL_FILES:
+            if name in present:
+                folder = get(name)
+        if weights:  # Last, so that whole weights mean a whole copy.
+            for name in shard_names(folder) if folder and SINGLE not in present else [SINGLE]:
+                folder = get(name)
+    assert folder
     return folder
 
 

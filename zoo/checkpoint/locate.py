@@ -6,9 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from zoo.checkpoint import hub
+from zoo.checkpoint.formats import refuse_other_formats
 from zoo.checkpoint.names import MODELS, hub_id_of
 from zoo.errors import CheckpointError, InputError, ModelNotFoundError, UnsupportedError, suggestion
 from zoo.models.config import Config
+
+Source = str | os.PathLike[str]
 
 
 def weights_folders() -> list[Path]:
@@ -39,29 +42,60 @@ def is_checkpoint(path: str | Path) -> bool:
     return bool(path) and os.path.isfile(Path(path, "config.json"))  # noqa: PTH113  # Path's raises for a long name.
 
 
-def locate(source: str | os.PathLike[str], revision: str | None, approve: Callable[[Config], object]) -> Path:
-    """The checkpoint's folder. `approve` sees its config first, and can raise before any weights are downloaded."""
-    if not isinstance(source, (str, os.PathLike)) or not str(source).strip():
+def locate(source: Source, revision: str | None, approve: Callable[[Config], object] | None) -> Path:
+    """The checkpoint's folder, or its one file.
+
+    `approve` sees its config first, and can raise before any weights are downloaded. None says that it needs no config.
+    """
+    found = _resolve(source, revision, needs_config=approve is not None)
+    if isinstance(found, str):
+        return hub.fetch(found, revision, approve)
+    if found.is_file() and found.suffix != ".safetensors":
+        refuse_other_formats([found.name], found.parent)
+        raise UnsupportedError(f"{found} is a file; name a folder with config.json and safetensors weights")
+    if approve:
+        if not is_checkpoint(folder_of(found)):
+            raise CheckpointError(f"there is no config.json beside {found}; give one with config=")
+        approve(Config.read(folder_of(found)))
+    return found
+
+
+def locate_config(source: Source, revision: str | None = None, *, inputs: bool) -> Path:
+    """A config's file, from that, or from any name of a model. With `inputs`, its tokenizer is fetched too."""
+    found = _resolve(source, revision, needs_config=True)
+    if isinstance(found, str):
+        found = hub.fetch_settings(found, revision, inputs=inputs)
+    if found.is_file() and found.suffix != ".safetensors":
+        refuse_other_formats([found.name], found.parent)
+        return found
+    return folder_of(found) / hub.CONFIG
+
+
+def folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
+
+
+def _resolve(source: Source, revision: str | None, *, needs_config: bool) -> Path | str:
+    """A path that exists, or a hub id."""
+    if not isinstance(source, (str, os.PathLike)) or not os.fspath(source).strip():
         raise InputError(f'a model is a name such as "Qwen3-0.6B", a hub id or a folder, not {source!r}')
     name = os.fspath(source).strip()
     path = Path(os.path.expanduser(name))  # noqa: PTH111  # Path.expanduser raises for an unknown user.
-    if is_checkpoint(path):
+    is_folder = os.path.isdir(path)  # noqa: PTH112
+    if is_checkpoint(path) or (is_folder and not needs_config) or (os.path.isfile(path) and not hub_id_of(name)):  # noqa: PTH113
         if revision is not None:
-            raise InputError(f"revision= chooses a version on the hub, and {path} is a folder")
-        folder: Path | None = path
-    else:
-        folder = find_local(name) if revision is None else None
-    if folder is not None:
-        approve(Config.read(folder))
-        return folder
-
-    if hub_id := hub_id_of(name):
-        return hub.fetch(hub_id, revision, approve)
-    if os.path.isdir(path):  # noqa: PTH112
+            raise InputError(
+                f"revision= chooses a version on the hub, and {path} is a {'folder' if is_folder else 'file'}"
+            )
+        return path
+    if found := (revision is None and find_local(name)) or hub_id_of(name):
+        return found
+    if is_folder:
+        if any(path.glob("*.safetensors")):
+            raise CheckpointError(f"{path} has no config.json; put it there, or give it with config=")
+        refuse_other_formats((file.name for file in path.iterdir()), path)
         raise CheckpointError(f"{path} has no config.json; name the folder that holds the checkpoint's files")
-    if os.path.exists(path):  # noqa: PTH110
-        raise UnsupportedError(f"{path} is a file; name a folder with config.json and safetensors weights")
     if isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not path.parent.is_dir():
-        return hub.fetch(name, revision, approve)
+        return name
     nearest = suggestion(path.name, [*MODELS, *local_models()])
     raise ModelNotFoundError(f'no model or folder is called "{name}"{nearest}; `zoo list` shows the names')

@@ -23,6 +23,8 @@ MODELS = {
     **_qwen(*(f"{name}-Thinking" for name in _VL)),
     **_qwen(*(f"Qwen3.5-{size}" for size in ("0.8B", "2B", "4B", "9B", "27B", "35B-A3B", "122B-A10B", "397B-A17B"))),
     **_qwen("Qwen3.6-35B-A3B"),
+    **_qwen(*(f"Qwen3-{size}-FP8" for size in ("0.6B", "1.7B", "4B", "8B", "14B", "32B", "30B-A3B", "235B-A22B"))),
+    **_qwen("Qwen3-VL-30B-A3B-Thinking-FP8", "Qwen3.5-27B-FP8", "Qwen3.5-35B-A3B-FP8"),
     **_instruct("HuggingFaceTB", "SmolLM2-135M", "SmolLM2-360M", "SmolLM2-1.7B"),
 }
 

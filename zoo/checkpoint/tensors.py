@@ -6,43 +6,28 @@ RAM, and does not say how a damaged file is damaged.
 
 import json
 import math
-import mmap
-import sys
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from zoo.checkpoint.formats import refuse_other_contents, refuse_other_formats
 from zoo.errors import CheckpointError, UnsupportedError
 from zoo.fields import Fields
+from zoo.mapped import MappedFile
 from zoo.sizes import format_size
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
-_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
 _LARGEST_HEADER = 100_000_000  # The format's own limit.
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
-
-
-@dataclass(frozen=True)
-class Shard:
-    path: Path
-
-    @cached_property
-    def memory(self) -> mmap.mmap:
-        """Private and writable: editing a parameter copies that page, and never reaches the file."""
-        with self.path.open("rb") as file:
-            if sys.platform == "win32":
-                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-            return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
 
 
 @dataclass(frozen=True)
 class StoredTensor:
     name: str
-    shard: Shard
+    shard: MappedFile
     format: str
     shape: tuple[int, ...]
     start: int  # in the file
@@ -54,13 +39,17 @@ class StoredTensor:
             raise UnsupportedError(f"{self.name} is stored as {self.format}; use a checkpoint in {', '.join(_DTYPES)}")
         return _DTYPES[self.format]
 
+    @property
+    def aligned(self) -> bool:
+        return not self.start % self.dtype.itemsize
+
     def map(self) -> Tensor:
         if self.size != math.prod(self.shape) * self.dtype.itemsize:
             raise CheckpointError(
                 f"{self.name} has {self.size} bytes, too few or many for its shape; download it again"
             )
         raw = torch.frombuffer(self.shard.memory, dtype=torch.uint8, count=self.size, offset=self.start)
-        return (raw.clone() if self.start % self.dtype.itemsize else raw).view(self.dtype).view(self.shape)
+        return (raw if self.aligned else raw.clone()).view(self.dtype).view(self.shape)
 
     def equals(self, other: "StoredTensor") -> bool:
         """Compared through reads, which leave no page of either resident."""
@@ -84,15 +73,25 @@ def shard_names(folder: Path) -> list[str]:
     return sorted(set(names))
 
 
-def read_tensors(folder: Path) -> list[StoredTensor]:
+def weight_files(source: Path) -> list[Path]:
+    """Of a checkpoint's folder, or of one that is a single file."""
+    if not source.is_dir():
+        return [source]
+    names = shard_names(source)
+    if names == [SINGLE] and not (source / SINGLE).exists():
+        present = sorted(path.name for path in source.iterdir())
+        if others := [name for name in present if name.endswith(".safetensors")]:
+            raise CheckpointError(
+                f"{source} has neither {SINGLE} nor {INDEX}; if {others[0]} holds the whole model, name that file"
+            )
+        refuse_other_formats(present, source)
+        raise CheckpointError(f"{source} has neither {SINGLE} nor {INDEX}; download the weights")
+    return [source / name for name in names]
+
+
+def read_tensors(source: Path) -> list[StoredTensor]:
     """Every tensor of the checkpoint, from the headers alone."""
-    names = shard_names(folder)
-    if names == [SINGLE] and not (folder / SINGLE).exists():
-        for other in sorted(folder.iterdir()):
-            if other.suffix in (".bin", ".pt", ".pth", ".gguf"):
-                raise UnsupportedError(f"{folder} has {other.name} and no {SINGLE}; zoo reads only safetensors")
-        raise CheckpointError(f"{folder} has neither {SINGLE} nor {INDEX}; download the weights")
-    return [tensor for name in names for tensor in _read_header(folder / name)]
+    return [tensor for path in weight_files(source) for tensor in _read_header(path)]
 
 
 def _read_header(path: Path) -> list[StoredTensor]:
@@ -107,13 +106,14 @@ def _read_header(path: Path) -> list[StoredTensor]:
             prefix = file.read(8)
             if prefix == b"version ":
                 raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
+            refuse_other_contents(prefix, path)
             header_size = int.from_bytes(prefix, "little")
             if header_size > _LARGEST_HEADER:
                 raise ValueError("its header is too long")
             if 8 + header_size > length:
                 raise truncated(8 + header_size)
             header = json.loads(file.read(header_size))
-        shard, tensors = Shard(path), []
+        shard, tensors = MappedFile(path), []
         for name, entry in header.items():
             if name != "__metadata__":
                 begin, end = map(int, entry["data_offsets"])

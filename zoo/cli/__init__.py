@@ -11,6 +11,7 @@ from zoo.cli.check import check
 from zoo.cli.console import status_line
 from zoo.cli.features import features
 from zoo.cli.generate import generate
+from zoo.cli.info import info
 from zoo.cli.list_models import list_models
 from zoo.errors import ZooError
 
@@ -26,13 +27,13 @@ class _Commands(click.Group):
             if not isinstance(error, (MemoryError, torch.OutOfMemoryError)) and "allocate memory" not in str(error):
                 raise
             raise click.ClickException(
-                "out of memory; use a smaller model, a shorter prompt or --max-pixels"
+                "out of memory; use --quantize, --max-memory, a shorter prompt or --max-pixels"
             ) from error
 
 
 @click.group(
     cls=_Commands,
-    commands=[generate, chat, features, list_models, check],
+    commands=[generate, chat, features, list_models, info, check],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="zoo")

@@ -88,6 +88,6 @@ def show(pieces: Iterator[Piece]) -> Reply:
     assert reply is not None and first is not None
     count = len(reply.tokens)
     rate = f" at {(count - 1) / (time.perf_counter() - first):.1f} tokens/s" if count > 1 else ""
-    cut = "; cut off by --max-tokens, the context or --cache-memory" if reply.finish_reason == "length" else ""
+    cut = "; cut off by --max-tokens, the context or a limit on memory" if reply.finish_reason == "length" else ""
     note(f"[{reply.prompt_tokens} prompt tokens in {first - start:.1f} s; {count} generated{rate}{cut}]")
     return reply

@@ -11,20 +11,9 @@ import click
 import torch
 from tqdm import tqdm
 
-from zoo.checkpoint.locate import locate
+from zoo.checkpoint.locate import locate_config
 from zoo.cli.console import note, printable
-from zoo.cli.flags import (
-    device_flag,
-    dtype_flag,
-    kernels_flag,
-    max_pixels_flag,
-    revision_flag,
-    system_flag,
-    thinking_flag,
-    video_flags,
-    video_options,
-    vision_flag,
-)
+from zoo.cli.flags import check_config, load_flags, load_options, system_flag, thinking_flag, video_flags, video_options
 from zoo.extraction.digests import of_checkpoint
 from zoo.extraction.job import Job, Recipe, remaining
 from zoo.extraction.manifest import Entry, read_manifest
@@ -32,7 +21,7 @@ from zoo.extraction.stored import Index
 from zoo.extraction.writer import Writer, claim
 from zoo.inputs.frames import SELECTORS, Selection
 from zoo.inputs.prompts import Rendering
-from zoo.loading import load
+from zoo.loading.stored import load
 from zoo.sizes import parse_size
 from zoo.tasks.features import BATCH_TOKENS, Extractor
 from zoo.tasks.forward import resolve_layers
@@ -54,7 +43,6 @@ SOME_ROWS_FAILED = 3
     show_default=True,
 )
 @video_flags
-@max_pixels_flag
 @system_flag
 @thinking_flag
 @click.option("--raw", is_flag=True, help="Take each text as it is, with no chat template.")
@@ -72,11 +60,7 @@ SOME_ROWS_FAILED = 3
 @click.option(
     "--shard-size", default="32MB", show_default=True, help="A shard is written at this size, or after a minute."
 )
-@vision_flag
-@device_flag
-@dtype_flag
-@kernels_flag
-@revision_flag
+@load_flags
 def features(name: str, manifest: Path, out: Path, **flags: Any) -> None:
     """Store the hidden states of every row of a JSON Lines or CSV MANIFEST. Run it again to resume."""
     if flags["raw"] and (flags["system"] or flags["thinking"] is not None):
@@ -90,14 +74,22 @@ def features(name: str, manifest: Path, out: Path, **flags: Any) -> None:
     if any(isinstance(entry.video, str) and not entry.options.keys() & SELECTORS for entry in entries):
         Selection(*map(options.get, SELECTORS)).check_for_file()
 
-    folder = locate(name, flags["revision"], lambda config: resolve_layers(layers, config.num_hidden_layers))
-    model = load(folder, **{key: flags[key] for key in ("device", "dtype", "kernels", "vision", "max_pixels")})
-    pool = None if flags["pool"] == "none" else flags["pool"]
-    extractor, reader = Extractor.of(model, model.network, layers, pool, flags["batch_tokens"]), model._engine.reader
+    loading = load_options(flags)
+    path = check_config(name, loading, lambda config: resolve_layers(layers, config.num_hidden_layers))
+    del loading["revision"]
+    model = load(path, **loading)
+    pool, reader, budget = (
+        None if flags["pool"] == "none" else flags["pool"],
+        model._engine.reader,
+        model._engine.budget,
+    )
+    extractor = Extractor.of(model, model.network, budget, layers, pool, flags["batch_tokens"])
     reader.prepare("Hello", Rendering(flags["thinking"], raw=flags["raw"]))  # What fails here would fail every row.
     prompting = {key: flags[key] for key in ("system", "thinking", "raw", "add_generation_prompt")}
     dtype = str(model.dtype).removeprefix("torch.")
-    recipe = Recipe(of_checkpoint(folder), dtype, extractor.layers, pool, **prompting, options=options)
+    digest = of_checkpoint(path, flags["config"] and locate_config(flags["config"], inputs=True))
+    shaping = {key: flags[key] for key in ("quantize", "num_layers", "key_prefix")}
+    recipe = Recipe(digest, dtype, extractor.layers, pool, **prompting, **shaping, options=options)
 
     with claim(out) as found:
         index = found if found and found.shards else Index({"model": name, **recipe.as_settings()})
@@ -117,7 +109,7 @@ def features(name: str, manifest: Path, out: Path, **flags: Any) -> None:
                     bar.write(printable(f"{manifest.name}, line {entry.line}: {reason}"), file=sys.stderr)
                 bar.update()
 
-            workers = flags["workers"] or min(8, max(1, (os.cpu_count() or 1) // 2))
+            workers = flags["workers"] or min(1 if flags["max_memory"] else 8, max(1, (os.cpu_count() or 1) // 2))
             _run_until_told_to_stop(Job(recipe, manifest.parent, reader, extractor, writer, report), left, workers)
 
     failed, before = len(writer.failed), len(entries) - len(left)

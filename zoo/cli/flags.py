@@ -1,9 +1,10 @@
 """The flags that several commands share, and the model that they name."""
 
-import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
 import click
@@ -12,13 +13,15 @@ from zoo.checkpoint.locate import locate
 from zoo.cli.console import note
 from zoo.errors import HubRefusedError, InputError
 from zoo.extraction.manifest import parse_option
-from zoo.generation.options import Options, Sampling, parse_options
+from zoo.generation.options import MAX_TOKENS, Options, Sampling, parse_options
 from zoo.inputs.frames import SELECTORS, FrameRate, Selection, choose
 from zoo.inputs.sources import describe, explained, resolve
 from zoo.kernels.op import BACKENDS
-from zoo.loading import load
+from zoo.loading.setup import read_config
+from zoo.loading.stored import load
 from zoo.model import Model
 from zoo.models.config import Config
+from zoo.transforms.quantization import FORMATS
 
 DEFAULT_MODEL, SECOND_CHOICE = "Qwen3-0.6B", "SmolLM2-135M"
 
@@ -28,10 +31,6 @@ device_flag = click.option("--device", help="cpu, cuda or cuda:N.  [default: a G
 kernels_flag = click.option("--kernels", type=click.Choice(BACKENDS), default="auto", show_default=True)
 dtype_flag = click.option("--dtype", help="float32, float16 or bfloat16, for weights and activations.")
 revision_flag = click.option("--revision", help="A branch, tag or commit on the hub.")
-vision_flag = click.option("--vision/--no-vision", default=True, help="Load the vision tower.")
-max_pixels_flag = click.option(
-    "--max-pixels", type=int, help="Scale images and frames down to this many pixels; 1024 make a token."
-)
 system_flag = click.option("--system", help="A system message.")
 thinking_flag = click.option(
     "--thinking/--no-thinking", default=None, help="Think before answering.  [default: the model's]"
@@ -44,10 +43,23 @@ _VIDEO_FLAGS = [
     click.option("--times", help="Take the frames shown at these seconds, such as 0,1.5."),
     click.option("--total-pixels", type=click.IntRange(1), help="The most pixels in all frames of a video together."),
 ]
+_LOAD_FLAGS = [
+    click.option("--max-pixels", type=int, help="Scale images and frames down to this many pixels; 1024 make a token."),
+    click.option("--vision/--no-vision", default=True, help="Load the vision tower."),
+    device_flag,
+    dtype_flag,
+    kernels_flag,
+    click.option("--quantize", type=click.Choice(FORMATS), help="Narrow the weights as they load."),
+    click.option("--max-memory", help="Stay within this much memory, such as 4GB, by streaming the weights."),
+    click.option("--num-layers", type=int, help="Load only the first blocks."),
+    click.option("--config", help="A config.json, or a model that has it, in place of the checkpoint's own."),
+    click.option("--key-prefix", help="The prefix of the decoder's tensors, if the checkpoint has several."),
+    revision_flag,
+]
 _FLAGS = [
     system_flag,
     thinking_flag,
-    click.option("--max-tokens", type=int, help=f"The most tokens to generate.  [default: {Sampling.max_tokens}]"),
+    click.option("--max-tokens", type=int, help=f"The most tokens to generate.  [default: {MAX_TOKENS}]"),
     click.option("--temperature", type=float, help="0 is greedy.  [default for all sampling flags: the model's]"),
     click.option("--top-k", type=int, help="Sample among this many tokens; 0 for all."),
     click.option("--top-p", type=float, help="Sample among the tokens that make up this probability."),
@@ -58,14 +70,9 @@ _FLAGS = [
     click.option("--stop", multiple=True, help="End the answer before this text. Repeatable."),
     click.option("--ignore-eos", is_flag=True, help="Go on past the end of the turn."),
     *_VIDEO_FLAGS,
-    max_pixels_flag,
-    vision_flag,
-    device_flag,
-    dtype_flag,
-    kernels_flag,
+    *_LOAD_FLAGS,
     click.option("--cache-memory", help="The limit for keys and values, such as 4GB."),
     click.option("--cache-dtype", help="The dtype of keys and values."),
-    revision_flag,
 ]
 
 
@@ -73,7 +80,20 @@ def _together(flags: list[Any]) -> Callable[[Command], Command]:
     return lambda command: functools.reduce(lambda decorated, flag: flag(decorated), reversed(flags), command)
 
 
-generation_flags, video_flags = _together(_FLAGS), _together(_VIDEO_FLAGS)
+generation_flags, video_flags, load_flags = _together(_FLAGS), _together(_VIDEO_FLAGS), _together(_LOAD_FLAGS)
+
+
+def load_options(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the flags that are keywords of `load`."""
+    return {name: flags[name] for name in inspect.signature(load).parameters if name in flags}
+
+
+def check_config(name: str, loading: Mapping[str, Any], approve: Callable[[Config], object]) -> Path:
+    """Show `approve` the config before any weights are downloaded. Returns where they are."""
+    if loading["config"] is None:
+        return locate(name, loading["revision"], approve)
+    approve(read_config(loading["config"])[0])
+    return locate(name, loading["revision"], None)
 
 
 def video_options(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,24 +109,16 @@ class Settings:
     """What `generation_flags` collected."""
 
     system: str | None
-    max_pixels: int | None
-    device: str | None
-    dtype: str | None
-    kernels: str
-    vision: bool
-    cache_memory: str | None
-    cache_dtype: str | None
-    revision: str | None
+    loading: Mapping[str, Any]
     video: Mapping[str, Any]
     options: Options
 
     @classmethod
     def of(cls, flags: dict[str, Any]) -> Self:
-        own = {field.name: flags[field.name] for field in dataclasses.fields(cls) if field.name in flags}
-        video = video_options(flags)
-        options = {name: value for name, value in flags.items() if name not in own and name not in video}
+        loading, video = load_options(flags), video_options(flags)
+        options = {name: value for name, value in flags.items() if name not in {"system", *loading, *video}}
         parse_options(options, Sampling())  # A bad flag should not have to wait for a download.
-        return cls(**own, video=video, options=cast(Options, options))
+        return cls(flags["system"], loading, video, cast(Options, options))
 
     def opening(self) -> list[dict[str, Any]]:
         return [{"role": "system", "content": self.system}] if self.system else []
@@ -121,25 +133,18 @@ class Settings:
     def load(self, name: str | None, *, needs_vision: bool = False) -> Model:
         """The named model. Only when none is named can another stand in."""
         if needs_vision:
-            if not self.vision:
+            if not self.loading["vision"]:
                 raise InputError("--image and --video need the tower, which --no-vision leaves out")
             if name is None:
                 raise InputError("an image or video needs a vision model; name one first, such as Qwen3-VL-2B")
-            locate(name, self.revision, _require_vision)
+            check_config(name, self.loading, _require_vision)
         try:
-            return self._load(DEFAULT_MODEL if name is None else name)
+            return load(DEFAULT_MODEL if name is None else name, **self.loading)
         except HubRefusedError:
             if name is not None:
                 raise
         note(f"The hub refused {DEFAULT_MODEL}; using {SECOND_CHOICE}.")
-        return self._load(SECOND_CHOICE)
-
-    def _load(self, name: str) -> Model:
-        return load(
-            name, device=self.device, dtype=self.dtype, kernels=self.kernels, vision=self.vision,
-            max_pixels=self.max_pixels,
-            cache_memory=self.cache_memory, cache_dtype=self.cache_dtype, revision=self.revision,
-        )  # fmt: skip
+        return load(SECOND_CHOICE, **self.loading)
 
 
 def _require_vision(config: Config) -> None:

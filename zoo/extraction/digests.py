@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from zoo.checkpoint.hub import SMALL_FILES
-from zoo.checkpoint.tensors import INDEX, shard_names
+from zoo.checkpoint.hub import CONFIG, SMALL_FILES
+from zoo.checkpoint.locate import folder_of
+from zoo.checkpoint.tensors import INDEX, weight_files
 from zoo.extraction.manifest import Entry, find
 from zoo.inputs.sources import explained
 
@@ -25,13 +26,16 @@ def _of_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def of_checkpoint(folder: Path) -> str:
+def of_checkpoint(source: Path, config: Path | None = None) -> str:
     """Of every byte that decides features: a fine-tune may differ from its base in a few rows of one tensor."""
     logging.getLogger("zoo").info("reading the checkpoint")
-    settings = {"config.json", *SMALL_FILES} - {INDEX, "generation_config.json"}
-    names = [name for name in (*settings, *shard_names(folder)) if (folder / name).exists()]
+    settings = {CONFIG, *SMALL_FILES} - {INDEX, "generation_config.json"}
+    files = {path.name: path for path in (*map(folder_of(source).joinpath, settings), *weight_files(source))}
+    if config:
+        files |= {f"config/{name}": config.parent / name for name in settings} | {f"config/{CONFIG}": config}
+    files = {name: path for name, path in files.items() if path.exists()}
     with ThreadPoolExecutor() as threads:
-        return _digest(dict(zip(names, threads.map(_of_file, map(folder.joinpath, names)), strict=True)))
+        return _digest(dict(zip(files, threads.map(_of_file, files.values()), strict=True)))
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,6 +36,9 @@ class Recipe:
     thinking: bool | None
     raw: bool
     add_generation_prompt: bool
+    quantize: str | None
+    num_layers: int | None
+    key_prefix: str | None
     options: Mapping[str, Any]  # for rows that have none of their own
 
     def as_settings(self) -> dict[str, Any]:
@@ -78,7 +81,7 @@ class Job:
             if entry.fault:
                 self._fail(entry, entry.fault)
         sound = (entry for entry in entries if not entry.fault)
-        decoded = prefetch(self._prepare, sound, _tokens, self.extractor.budget, workers)
+        decoded = prefetch(self._prepare, sound, _tokens, self.extractor.batch_tokens, workers)
         with contextlib.closing(decoded):
             try:
                 for (entry, origin), features in self.extractor.run(self._rows(decoded)):

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from zoo.errors import InputError, NumericalError
-from zoo.generation.options import Defaults, Sampling
+from zoo.generation.allowance import Allowance, step_bytes
+from zoo.generation.options import MAX_TOKENS, Defaults, Sampling
 from zoo.generation.reply import Piece
 from zoo.generation.sampler import NOT_FINITE, Sampler
 from zoo.generation.step import Stepper
@@ -21,10 +22,8 @@ from zoo.models.batch import Batch
 from zoo.models.layers.decoder import Network
 from zoo.models.pool import History, Pool
 from zoo.models.positions import NOUNS, TEXT, Encoded, join, place, split_features, token_kinds
-
-MAX_RUNNING = 32
-# Prompt tokens in one step. Enough to keep the matrix products efficient; activations grow with it.
-PREFILL_CHUNK = {"cpu": 512, "gpu": 4096}
+from zoo.transforms import footprint
+from zoo.transforms.budget import Budget
 
 _logger = logging.getLogger("zoo")
 
@@ -54,8 +53,9 @@ class Engine:
         defaults: Defaults,
         cache_dtype: torch.dtype | None,
         cache_memory: int | None,
+        budget: Budget,
     ) -> None:
-        self.network, self.reader, self.defaults = network, reader, defaults
+        self.network, self.reader, self.defaults, self.budget = network, reader, defaults, budget
         self._cache_dtype, self._cache_memory = cache_dtype, cache_memory
         self._pool: Pool | None = None
 
@@ -67,7 +67,7 @@ class Engine:
         """Made anew after the model moves to another device or dtype."""
         device, dtype = self.network.device, self._cache_dtype or self.network.dtype
         if self._pool is None or (self._pool.device, self._pool.dtype) != (device, dtype):
-            self._pool = Pool(self.network.config, device, dtype, self._cache_memory)
+            self._pool = Pool(self.network.config, device, dtype, self._cache_memory, self.budget.limit is not None)
         return self._pool
 
     def run(self, prompts: Sequence[Prepared], settings: Sampling) -> Iterator[tuple[int, Piece]]:
@@ -78,12 +78,15 @@ class Engine:
         pool = self.pool
         for prompt in prompts:
             pool.require_room(len(prompt.ids))
-        return self._drive(deque(self._request(i, prompt, settings) for i, prompt in enumerate(prompts)), pool)
+        reply = settings.max_tokens or MAX_TOKENS
+        allowance = Allowance.of(self.network, pool, self.budget, prompts, reply, settings.max_tokens is not None)
+        requests = (self._request(i, prompt, settings, allowance) for i, prompt in enumerate(prompts))
+        return self._drive(deque(requests), pool, allowance)
 
-    def _request(self, index: int, prompt: Prepared, settings: Sampling) -> Request:
+    def _request(self, index: int, prompt: Prepared, settings: Sampling, allowance: Allowance) -> Request:
         config, vocabulary = self.network.config, self.reader.vocabulary
-        room = int(min(config.context_length, self.pool.most_tokens))
-        limit = min(settings.max_tokens, room - len(prompt.ids) + 1)  # The last token is never read.
+        room = int(min(config.context_length, allowance.longest))
+        limit = min(settings.max_tokens or MAX_TOKENS, room - len(prompt.ids) + 1)  # The last token is never read.
         eos_ids = {*config.eos_token_ids, *self.defaults.eos_ids, *self.reader.eos_ids}
         size = min(config.vocab_size, vocabulary.size) if vocabulary else config.vocab_size
         return Request(
@@ -100,23 +103,24 @@ class Engine:
         for picture in prompt.pictures:
             tower, noun = self.network.require_tower(), "video" if picture.times else "picture"
             _logger.info(f"looking at a {noun} of {picture.grid[0] * picture.tokens:,} tokens")
-            features = tower(
-                self.reader.patches(picture).values.to(self.network.device, self.network.dtype), [picture.grid]
-            )
-            yield from split_features(features, [picture.grid], tower.config.spatial_merge_size)
+            grids = [picture.grid]
+            need = footprint.of_tower(self.network, grids) + footprint.of_visual_tokens(self.network, grids)
+            with self.budget.hold(need, f"this {noun}"):
+                features = tower(self.reader.patches(picture).values.to(self.network.device, self.network.dtype), grids)
+            yield from split_features(features, grids, tower.config.spatial_merge_size)
 
-    def _drive(self, waiting: deque[Request], pool: Pool) -> Iterator[tuple[int, Piece]]:
+    def _drive(self, waiting: deque[Request], pool: Pool, allowance: Allowance) -> Iterator[tuple[int, Piece]]:
         running: list[Request] = []
-        stepper = Stepper(self.network)
+        stepper = Stepper(self.network, replay=self.budget.limit is None)
         try:
             while waiting or running:
                 # Company is admitted only if all could run to their limits, so no request is starved halfway.
-                while waiting and len(running) < MAX_RUNNING:
+                while waiting and len(running) < allowance.running:
                     lengths = [request.most_stored for request in (*running, waiting[0])]
                     if running and not pool.fits(lengths, [request.history for request in running]):
                         break
                     running.append(waiting.popleft())
-                for request, token in self._step(running, pool, stepper):
+                for request, token in self._step(running, pool, stepper, allowance.chunk):
                     piece = request.writer.add(token)
                     if piece.reply:
                         running.remove(request)
@@ -126,9 +130,8 @@ class Engine:
             pool.release([request.history for request in running])
 
     @torch.no_grad()
-    def _step(self, running: Sequence[Request], pool: Pool, stepper: Stepper) -> list[tuple[Request, int]]:
+    def _step(self, running: Sequence[Request], pool: Pool, stepper: Stepper, room: int) -> list[tuple[Request, int]]:
         device, vision = self.network.device, self.network.config.vision
-        room = PREFILL_CHUNK["cpu" if device.type == "cpu" else "gpu"]
         requests, counts, ids, placements = [], [], [], []
         for request in running:
             if not request.unread:
@@ -147,7 +150,10 @@ class Engine:
         ends = zip(requests, counts, np.cumsum(counts).tolist(), strict=True)
         last_rows = {request: end - 1 for request, count, end in ends if count >= request.unread}
         positions, visual = join(placements, device)
-        with pool.extending([request.history for request in requests], counts) as stored:
+        histories = [request.history for request in requests]
+        context = max(history.length for history in histories) + max(counts)
+        need = step_bytes(self.network, len(ids), context, len(last_rows)) + pool.bytes_to_extend(histories, counts)
+        with pool.lock, self.budget.hold(need, "the next step"), pool.extending(histories, counts) as stored:
             chosen = stepper.next_tokens(
                 torch.tensor(ids, device=device),
                 Batch(Segments.of(counts, device=device), positions, stored, visual),

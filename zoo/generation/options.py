@@ -33,6 +33,8 @@ class Options(TypedDict, total=False):
     add_generation_prompt: bool | None
 
 
+MAX_TOKENS = 4096  # unless it is given
+
 _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "max_tokens": (numbers.Integral, lambda x: x >= 1, "an integer of at least 1"),
     "temperature": (numbers.Real, lambda x: 0 <= x < math.inf, "a number of at least 0"),
@@ -56,7 +58,7 @@ _ELSEWHERE = {
 
 @dataclass(frozen=True)
 class Sampling:
-    max_tokens: int = 4096
+    max_tokens: int | None = None
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0

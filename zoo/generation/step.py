@@ -19,10 +19,12 @@ _MOST_REPLAYED = 8  # More rows take long enough to hide Python, and a tape hold
 class Stepper:
     """Takes the steps of one call. On the CPU kernels, a decode step is recorded and replayed while its shape lasts."""
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
+    _logits: Tensor  # which a replay renews
+
+    def __init__(self, network: Network, replay: bool = True) -> None:
+        self._network, self._replay = network, replay
         self._key: object = None
-        self._tape, self._inputs, self._logits = Tape(), list[Tensor](), torch.empty(0)
+        self._tape, self._inputs = Tape(), list[Tensor]()
 
     def next_tokens(
         self, ids: Tensor, batch: Batch, rows: Tensor, rolls: Tensor, samplers: Sequence[Sampler]
@@ -55,7 +57,7 @@ class Stepper:
     def _shape(self, batch: Batch, rows: int) -> object:
         """Everything that a recording of this step would depend on, or None if the step has to run in Python."""
         network, stored = self._network, batch.stored
-        if not stored or batch.visual or not batch.segments.tokens == rows <= _MOST_REPLAYED:
+        if not self._replay or not stored or batch.visual or not batch.segments.tokens == rows <= _MOST_REPLAYED:
             return None
         if network.device.type != "cpu" or any(how not in ("auto", "cpu") for how in network.kernels.choices.values()):
             return None

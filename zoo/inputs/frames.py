@@ -12,7 +12,7 @@ from torch import Tensor
 
 from zoo.errors import InputError
 from zoo.inputs.image_files import ImageSource, read_image
-from zoo.inputs.sources import FileSource, is_file_source
+from zoo.inputs.sources import Expect, FileSource, is_file_source, unheeded
 from zoo.inputs.video_files import Pixels, VideoFile
 
 VideoSource: TypeAlias = "FileSource | Sequence[ImageSource] | np.ndarray[Any, Any] | Tensor | Mapping[str, Any]"
@@ -81,16 +81,16 @@ class Clip:
     read: Callable[[Sequence[int]], Iterator[Pixels]]  # takes indices in rising order
 
 
-def choose(source: Any, selection: Selection, default: FrameRate) -> Clip:
+def choose(source: Any, selection: Selection, default: FrameRate, expect: Expect = unheeded) -> Clip:
     if is_file_source(source):
         selection.check_for_file()
-        return _from_file(VideoFile(source), selection, default)
+        return _from_file(VideoFile(source, expect), selection, default)
     if not (isinstance(source, (list, tuple)) or (isinstance(source, (Tensor, np.ndarray)) and source.ndim == 4)):
         raise InputError(
             "a video is a path, URL, bytes, list of frames, or array of [frames, H, W, C] or [frames, C, H, W], "
             f"not {list(source.shape) if hasattr(source, 'shape') else type(source).__name__}"
         )
-    return _from_frames(source, selection)
+    return _from_frames(source, selection, expect)
 
 
 def _from_file(file: VideoFile, selection: Selection, default: FrameRate) -> Clip:
@@ -112,7 +112,7 @@ def _from_file(file: VideoFile, selection: Selection, default: FrameRate) -> Cli
     return Clip(indices, file.times[indices].tolist(), file.frames)
 
 
-def _from_frames(frames: Any, selection: Selection) -> Clip:
+def _from_frames(frames: Any, selection: Selection, expect: Expect) -> Clip:
     total, indices, times = len(frames), selection.indices, selection.times
     if not total:
         raise InputError("the video has no frames")
@@ -127,9 +127,9 @@ def _from_frames(frames: Any, selection: Selection) -> Clip:
     chosen = _from_the_front(indices, total, "the video") if indices else _evenly(selection.num_frames or total, total)
 
     def read(wanted: Sequence[int]) -> Iterator[Pixels]:
-        first = read_image(frames[wanted[0]])
+        first = read_image(frames[wanted[0]], expect)
         for index in wanted:
-            image = first if index == wanted[0] else read_image(frames[index])
+            image = first if index == wanted[0] else read_image(frames[index], expect)
             if image.size != first.size:
                 raise InputError(
                     f"frame {index} is {image.width} x {image.height}, and the first {first.width} x {first.height}"

@@ -10,37 +10,39 @@ import torch
 from PIL import ExifTags, Image
 
 from zoo.errors import InputError
-from zoo.inputs.sources import describe, explained, is_file_source, resolve
+from zoo.inputs.sources import Expect, describe, explained, is_file_source, resolve, unheeded
 
 ImageSource: TypeAlias = "str | os.PathLike[str] | bytes | Image.Image | np.ndarray[Any, Any] | torch.Tensor"
 
 MAX_SOURCE_PIXELS = 160_000_000  # About 0.5 GB decoded. A small file can claim any size.
+_WORKING_BYTES = 24  # For each pixel: six copies, on the way from the file to the model's size.
 # Pillow's other formats include ones that start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000", "ICO", "HEIF")
 _TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 _UPRIGHT = {orientation: Image.Transpose[name] for orientation, name in enumerate(_TURNS, start=2)}
 
 
-def read_image(source: ImageSource) -> Image.Image:
+def read_image(source: ImageSource, expect: Expect = unheeded) -> Image.Image:
     if isinstance(source, (np.ndarray, torch.Tensor)):
+        expect(source.nbytes * 3)
         source = _from_array(source)
     name = describe(source, "image")
     with explained(name):
         try:
-            return _as_seen(source) if isinstance(source, Image.Image) else _from_file(source)
+            return _as_seen(source, expect) if isinstance(source, Image.Image) else _from_file(source, expect)
         except Image.DecompressionBombError as error:
             raise InputError(f"{name} has over {MAX_SOURCE_PIXELS:,} pixels; scale it down") from error
         except Image.UnidentifiedImageError as error:
             raise InputError(f"{name} is not a picture that zoo reads; use JPEG, PNG or WebP") from error
 
 
-def _from_file(source: Any) -> Image.Image:
+def _from_file(source: Any, expect: Expect) -> Image.Image:
     if not is_file_source(source):
         raise InputError(f"an image is a path, URL, bytes, PIL image or array, not {type(source).__name__}")
     Image.init()
     file, formats = resolve(source), [name for name in _FORMATS if name in Image.OPEN]
     with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=formats) as image:
-        return _as_seen(image)
+        return _as_seen(image, expect)
 
 
 def _from_array(source: "np.ndarray[Any, Any] | torch.Tensor") -> Image.Image:
@@ -71,11 +73,12 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _as_seen(image: Image.Image) -> Image.Image:
+def _as_seen(image: Image.Image, expect: Expect) -> Image.Image:
     if image.width * image.height > MAX_SOURCE_PIXELS:
         raise Image.DecompressionBombError
     if not image.width or not image.height:
         raise InputError("the image has no pixels")
+    expect(_WORKING_BYTES * image.width * image.height)
     image.load()
     if (turn := _UPRIGHT.get(_orientation(image))) is not None:
         image = image.transpose(turn)

@@ -15,6 +15,7 @@ from torch import Tensor
 from zoo.errors import InputError, UnsupportedError
 from zoo.fields import Fields
 from zoo.inputs.frames import Clip, FrameRate
+from zoo.inputs.sources import Expect
 from zoo.inputs.video_files import Pixels
 from zoo.models.config import VisionConfig
 from zoo.models.layers.vision import Grid
@@ -123,7 +124,7 @@ class Patcher:
     def image(self, image: Image.Image, max_pixels: int) -> Picture:
         return self._picture(_resize(np.asarray(image), self.fit(image.height, image.width, max_pixels))[None], ())
 
-    def video(self, clip: Clip, frame_pixels: int | None, total_pixels: int) -> Picture:
+    def video(self, clip: Clip, frame_pixels: int | None, total_pixels: int, expect: Expect) -> Picture:
         """Each frame is scaled as it is decoded. The last is repeated to fill its group."""
         group = self.vision.temporal_patch_size
         short = -len(clip.indices) % group
@@ -133,6 +134,7 @@ class Patcher:
         for index, frame in zip(wanted, clip.read(wanted), strict=True):
             size = size or self.fit(frame.shape[0], frame.shape[1], budget, len(indices))
             scaled[index] = _resize(frame, size)
+        expect(len(indices) * scaled[indices[0]].nbytes)
         middles = tuple((times[first] + times[first + group - 1]) / 2 for first in range(0, len(times), group))
         return self._picture(torch.stack([scaled[index] for index in indices]), middles)
 

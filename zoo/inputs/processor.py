@@ -36,7 +36,8 @@ class Processor:
         prepared = self._reader.prepare_each(
             batch, Rendering(thinking, tools, raw, add_generation_prompt), images, videos
         )
-        return collate([self._reader.row(prompt) for prompt in prepared], self._reader.pad_id, self._reader.vision)
+        rows = [self._reader.row(prompt) for prompt in prepared]
+        return collate(rows, self._reader.pad_id, self._reader.vision, self._reader.budget)
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text` alone: no template, nothing added, and control tokens in it are recognised."""

@@ -1,5 +1,6 @@
 """One prompt to its token ids and pictures."""
 
+import functools
 import logging
 import numbers
 import re
@@ -24,6 +25,7 @@ from zoo.inputs.template import ChatTemplate, named_tokens
 from zoo.inputs.vocabulary import Vocabulary
 from zoo.models.config import Config
 from zoo.models.positions import IMAGE, VIDEO
+from zoo.transforms.budget import UNLIMITED, Budget
 
 Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
 
@@ -70,9 +72,11 @@ def as_prompts(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
 class PromptReader:
     """A checkpoint's tokenizer, chat template and pixel settings, any of which it may lack."""
 
-    def __init__(self, config: Config, folder: Path | None, max_pixels: int | None = None) -> None:
+    def __init__(
+        self, config: Config, folder: Path | None, max_pixels: int | None = None, budget: Budget = UNLIMITED
+    ) -> None:
         self._config, self._max_pixels, self._hinted = config, max_pixels, False
-        self.vision = config.vision
+        self.vision, self.budget = config.vision, budget
         self._patchers = {
             noun: Patcher.read(folder, config.vision, noun) for noun in ("image", "video") if config.vision
         }
@@ -155,7 +159,8 @@ class PromptReader:
             )
         pieces, pictures, sizes = [first], [], []
         for part, after in zip(parts, rest[1::2], strict=True):
-            picture = self._picture(part)
+            with self.budget.on_host.hold():
+                picture = self._picture(part)
             groups = "".join(f"<{time:.1f} seconds>{marks[1]}" for time in picture.times)
             pieces += groups or image, after
             pictures.append(picture)
@@ -169,15 +174,16 @@ class PromptReader:
 
     def _picture(self, part: MediaPart) -> Picture:
         patcher = self._require_patcher(part.noun)
+        expect = functools.partial(self.budget.on_host.expect, job=f"decoding {describe(part.source, part.noun)}")
         chosen = self._max_pixels if part.max_pixels is None else patcher.check_budget(part.max_pixels)
         if part.noun == "image":
-            picture = patcher.image(read_image(part.source), chosen or patcher.max_pixels)
+            picture = patcher.image(read_image(part.source, expect), chosen or patcher.max_pixels)
             cure = f"max_pixels={1000 * patcher.token_side**2} (--max-pixels) would keep it within 1,000"
         else:
             total = patcher.max_pixels
             if part.total_pixels is not None:
                 total = patcher.check_budget(part.total_pixels, "total_pixels")
-            picture = patcher.video(choose(part.source, part.selection, patcher.rate), chosen, total)
+            picture = patcher.video(choose(part.source, part.selection, patcher.rate, expect), chosen, total, expect)
             cure = "max_pixels (--max-pixels) or num_frames (--num-frames) would make it smaller"
         tokens = picture.tokens * picture.grid[0]
         if chosen is None and part.total_pixels is None and tokens > _SLOW_TOKENS and not self._hinted:
@@ -187,7 +193,8 @@ class PromptReader:
 
     def patches(self, picture: Picture) -> Patches:
         noun, kind = ("video", VIDEO) if picture.times else ("image", IMAGE)
-        return Patches(kind, self._require_patcher(noun).patches(picture), picture.grid)
+        with self.budget.on_host.hold(picture.pixels.numel() * (8 if picture.times else 12), f"this {noun}"):
+            return Patches(kind, self._require_patcher(noun).patches(picture), picture.grid)
 
     def row(self, prepared: Prepared) -> Row:
         return Row(torch.tensor(prepared.ids, device="cpu"), [self.patches(picture) for picture in prepared.pictures])

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from zoo.models.config import VisionConfig
 from zoo.models.layers.vision import Grid
 from zoo.models.positions import IMAGE, VIDEO, token_kinds
+from zoo.transforms.budget import Budget
 
 # The keywords that carry each kind's patches and grids.
 KEYWORDS = {IMAGE: ("pixel_values", "image_grid_thw"), VIDEO: ("pixel_values_videos", "video_grid_thw")}
@@ -30,14 +31,15 @@ class Row:
     media: Sequence[Patches] = ()  # in the order of their tokens
 
 
-def collate(rows: Sequence[Row], pad_id: int, vision: VisionConfig | None) -> dict[str, Tensor]:
+def collate(rows: Sequence[Row], pad_id: int, vision: VisionConfig | None, budget: Budget) -> dict[str, Tensor]:
     """Padded on the right."""
     ids = pad_sequence([row.ids for row in rows], batch_first=True, padding_value=pad_id)
     mask = pad_sequence([torch.ones_like(row.ids) for row in rows], batch_first=True)
     inputs = {"input_ids": ids, "attention_mask": mask}
     for kind, (values, grids) in KEYWORDS.items():
         if media := [item for row in rows for item in row.media if item.kind == kind]:
-            inputs[values] = torch.cat([item.values for item in media])
+            with budget.on_host.hold(sum(item.values.nbytes for item in media), "these pictures"):
+                inputs[values] = torch.cat([item.values for item in media])
             inputs[grids] = torch.tensor([item.grid for item in media], device="cpu")
             inputs["mm_token_type_ids"] = torch.from_numpy(token_kinds(ids.numpy(), vision)) * mask
     return inputs

@@ -6,7 +6,7 @@ import contextlib
 import os
 import urllib.parse
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -15,8 +15,14 @@ from zoo.sizes import format_size
 
 FileSource: TypeAlias = str | os.PathLike[str] | bytes
 
+Expect = Callable[[int], None]  # is told how many bytes the next step of decoding can take
+
 MAX_DOWNLOAD = 100_000_000
 _TIMEOUT = 30
+
+
+def unheeded(count: int) -> None:
+    pass
 
 
 def is_file_source(source: object) -> bool:

@@ -17,13 +17,14 @@ from numpy.typing import NDArray
 
 from zoo.errors import InputError
 from zoo.inputs.image_files import MAX_SOURCE_PIXELS
-from zoo.inputs.sources import FileSource, describe, explained, resolve
+from zoo.inputs.sources import Expect, FileSource, describe, explained, resolve, unheeded
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 
 # FFmpeg's other formats include playlists, which would have it open further files and URLs.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,mxf,gif,apng,h264,hevc,m4v,mpegvideo,ivf,yuv4mpegpipe"
 _STATE_THEIR_LENGTH = ("mov", "matroska", "avi")
+_WORKING_BYTES = 24  # For each pixel of a frame: what one packet can add to the decoder, and four copies in RGB.
 _INTRA = 1  # FFmpeg's number for an I-frame.
 _SLACK = 0.5  # Seconds by which a whole file with sound may fall short of the length in its header.
 
@@ -34,8 +35,8 @@ class VideoFile:
     times: NDArray[np.float64]
     rate: float | None
 
-    def __init__(self, source: FileSource) -> None:
-        self.name = describe(source, "video")
+    def __init__(self, source: FileSource, expect: Expect = unheeded) -> None:
+        self.name, self._expect = describe(source, "video"), expect
         self._stamps: list[int] = []  # of the frames in the order shown; empty if the file has none to trust
         self._packets: list[int] = []  # the packet of each frame
         self._keyframes: list[tuple[int, int]] = []  # stamp and packet
@@ -166,6 +167,7 @@ class VideoFile:
             )
             for first, last in spans:
                 for packet in itertools.islice(packets, first - read, None if last is None else last + 1 - read):
+                    self._expect(_WORKING_BYTES * decoder.width * decoder.height)
                     yield from decoder.decode(packet)
                 yield from decoder.decode(None)
                 decoder.flush_buffers()

@@ -1,6 +1,7 @@
 """config.json, parsed and checked. Every size of a model comes from here."""
 
 import math
+import numbers
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from typing import Any, Literal, Self
 import torch
 
 from zoo.devices import DTYPES
-from zoo.errors import CheckpointError, UnsupportedError
+from zoo.errors import CheckpointError, InputError, UnsupportedError
 from zoo.fields import Fields
 
 
@@ -110,12 +111,23 @@ class Config:
     vision: VisionConfig | None
     moe: MoeConfig | None
     delta: DeltaConfig | None
+    fp8: bool = False  # whether the checkpoint stores its projections so
 
     @property
     def context_length(self) -> int:
         """The most tokens that a sequence can hold."""
         yarn = self.rope.yarn
         return max(self.max_position_embeddings, int(yarn.factor * yarn.original_length) if yarn else 0)
+
+    def first(self, count: int) -> Self:
+        """The config of this model's first `count` blocks."""
+        depth = self.num_hidden_layers
+        if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 1 <= count <= depth:
+            raise InputError(f"num_layers must be an integer from 1 to the model's {depth}, not {count!r}")
+        kept = frozenset(range(count))
+        moe = self.moe and replace(self.moe, layers=self.moe.layers & kept)
+        delta = self.delta and replace(self.delta, layers=self.delta.layers & kept)
+        return replace(self, num_hidden_layers=int(count), moe=moe, delta=delta)
 
     @classmethod
     def read(cls, source: Mapping[str, Any] | str | os.PathLike[str]) -> Self:
@@ -128,7 +140,7 @@ class Config:
         model_type = top.text("model_type")
         if model_type not in _DEFAULTS:
             raise UnsupportedError(f'{top.where} is of type "{model_type}"; zoo runs {", ".join(_DEFAULTS)}')
-        _refuse_unsupported(top, text)
+        _refuse_unsupported(text)
         defaults = _DEFAULTS[model_type]
 
         hidden_size, heads = text.integer("hidden_size"), text.integer("num_attention_heads")
@@ -161,6 +173,7 @@ class Config:
             vision=_read_vision(top, hidden_size, vocab_size) if defaults.vision and "vision_config" in top else None,
             moe=moe,
             delta=_read_delta(text, depth) if defaults.hybrid else None,
+            fp8=_is_fp8(top) | _is_fp8(text),
         )
 
 
@@ -191,11 +204,24 @@ _DEFAULTS = {
 }
 
 
-def _refuse_unsupported(top: Fields, text: Fields) -> None:
-    for level in (top, text):
-        if "quantization_config" in level:
-            method = level.section("quantization_config").text("quant_method", "an unnamed method")
-            raise UnsupportedError(f"{top.where} is quantised with {method}; use the unquantised checkpoint")
+def _is_fp8(level: Fields) -> bool:
+    key = next((key for key in ("quantization_config", "quantization") if key in level), None)
+    if key is None:
+        return False
+    settings, cure = (
+        level.section(key),
+        'load the unquantised checkpoint with quantize="int4" or "int8", or Qwen\'s FP8 one',
+    )
+    method = settings.text("quant_method", "an unnamed method")
+    if method.lower() != "fp8":
+        name = method.upper() if method.lower() in ("awq", "gptq") else method
+        raise UnsupportedError(f"{level.where} is quantised with {name}, which zoo does not read; {cure}")
+    if settings.integers("weight_block_size") != (128, 128) or settings.text("fmt", "e4m3") != "e4m3":
+        raise UnsupportedError(f"{level.where} is in FP8, but not e4m3 with a weight_block_size of [128, 128]; {cure}")
+    return True
+
+
+def _refuse_unsupported(text: Fields) -> None:
     if text.text("hidden_act", "silu") not in ("silu", "swish"):
         raise UnsupportedError(f'{text.where} asks for "{text.text("hidden_act")}"; zoo implements "silu"')
     if text.flag("use_sliding_window", False) or "sliding_attention" in (text.values.get("layer_types") or ()):
@@ -281,7 +307,7 @@ def _read_delta(text: Fields, depth: int) -> DeltaConfig:
         num_value_heads=text.integer("linear_num_value_heads"),
         key_head_dim=text.integer("linear_key_head_dim"),
         value_head_dim=text.integer("linear_value_head_dim"),
-        conv_kernel_dim=text.integer("linear_conv_kernel_dim", least=2),
+        conv_kernel_dim=text.integer("linear_conv_kernel_dim", 4, least=2),
         layers=frozenset(index for index, kind in enumerate(kinds) if kind == linear),
     )
     if delta.num_value_heads % delta.num_key_heads:

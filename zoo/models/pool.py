@@ -41,19 +41,21 @@ class History:
 class Pool:
     """Grows with use, up to `limit` bytes. Growth moves the memory, so passes take turns under `lock`."""
 
-    def __init__(self, config: Config, device: torch.device, dtype: torch.dtype, limit: int | None) -> None:
+    def __init__(
+        self, config: Config, device: torch.device, dtype: torch.dtype, limit: int | None, frugal: bool = False
+    ) -> None:
         self.device, self.dtype = device, dtype
         self.lock = threading.RLock()
         delta = config.delta
         self._scanning = sorted(delta.layers) if delta else []
         self._attending = [index for index in range(config.num_hidden_layers) if index not in self._scanning]
         page = (config.num_key_value_heads, PAGE_SIZE, config.head_dim)
-        self.pages = Store([page, page] * len(self._attending), device, dtype)
+        self.pages = Store([page, page] * len(self._attending), device, dtype, frugal)
         shapes: list[tuple[int, ...]] = []
         if delta:
             shapes += [(delta.conv_kernel_dim - 1, delta.conv_channels)]
             shapes += [(delta.num_value_heads, delta.key_head_dim, delta.value_head_dim)]
-        self.states = Store(shapes * len(self._scanning), device, torch.float32)
+        self.states = Store(shapes * len(self._scanning), device, torch.float32, frugal)
 
         if limit is not None and self._scanning:
             share = limit * _STATE_SHARE if self._attending else limit
@@ -73,6 +75,20 @@ class Pool:
         return (
             pages + sum(map(_pages_for, lengths)) <= self.pages.most and states + 2 * len(lengths) <= self.states.most
         )
+
+    def bytes_to_add(self, lengths: Sequence[int], running: Sequence[History] = ()) -> int:
+        """The memory that growing could take, for sequences of these lengths in place of `running`."""
+        pages = sum(_pages_for(length) + 1 for length in lengths) - sum(len(history.pages) for history in running)
+        states = 2 * len(lengths) - sum(len(_present(history.state, history.next_state)) for history in running)
+        return self.pages.bytes_to_add(pages) + self.states.bytes_to_add(states)
+
+    def bytes_to_extend(self, histories: Sequence[History], counts: Sequence[int]) -> int:
+        return self.bytes_to_add([own.length + count for own, count in zip(histories, counts, strict=True)], histories)
+
+    def shrink(self) -> None:
+        with self.lock:
+            self.pages.shrink()
+            self.states.shrink()
 
     def require_room(self, tokens: int) -> None:
         self._require_states(2)

@@ -19,6 +19,8 @@ from zoo.models.positions import token_kinds
 from zoo.tasks.forward import Layer, Output, resolve_layers
 from zoo.tasks.media import read_media
 from zoo.tasks.packing import integers, read_mask
+from zoo.transforms import footprint
+from zoo.transforms.budget import Budget
 
 Pool = Literal["last", "mean", "frames"] | None
 Item = TypeVar("Item")
@@ -26,7 +28,7 @@ Item = TypeVar("Item")
 POOLS = ("last", "mean", "frames", None)
 RAGGED = ("frames", None)
 BATCH_TOKENS = {"cpu": 1024, "gpu": 16_384}
-_PADDING = 4  # Results come back padded, and may take this many times the budget.
+_PADDING = 4  # Results come back padded, and may take this many times the tokens of a pass.
 _KEYS = {"input_ids", "attention_mask", *(name for names in KEYWORDS.values() for name in names)}
 _UNUSED_KEYS = {"mm_token_type_ids", "labels", "video_metadata"}
 
@@ -37,21 +39,26 @@ class Extractor:
     network: Network
     layers: list[Layer]
     pool: Pool
-    budget: int
+    batch_tokens: int
+    budget: Budget
 
     @classmethod
-    def of(cls, call: Callable[..., Output], network: Network, layers: Any, pool: Pool, budget: int | None) -> Self:
+    def of(
+        cls, call: Callable[..., Output], network: Network, budget: Budget, layers: Any, pool: Pool, tokens: int | None
+    ) -> Self:
         if not (names := list(resolve_layers(layers, len(network.decoder.layers)))):
             raise InputError("layers is empty; name at least one")
         if pool not in POOLS:
             raise InputError(f'pool must be "last", "mean", "frames" or None, not {pool!r}')
         if pool == "frames" and network.tower is None:
             raise InputError('pool="frames" needs a model with a vision tower')
-        if budget is None:
-            budget = BATCH_TOKENS["cpu" if network.device.type == "cpu" else "gpu"]
-        if isinstance(budget, bool) or not isinstance(budget, numbers.Integral) or budget < 1:
-            raise InputError(f"batch_tokens must be a positive integer, not {budget!r}")
-        return cls(call, network, names, pool, budget)
+        if tokens is None:
+            tokens = BATCH_TOKENS["cpu" if network.device.type == "cpu" else "gpu"]
+            while tokens > 1 and budget.spare(need := _footprint(network, tokens, len(names))) < need:
+                tokens //= 2
+        if isinstance(tokens, bool) or not isinstance(tokens, numbers.Integral) or tokens < 1:
+            raise InputError(f"batch_tokens must be a positive integer, not {tokens!r}")
+        return cls(call, network, names, pool, tokens, budget)
 
     def gather(self, rows: Iterable[Row]) -> dict[Layer, Any]:
         each = [features for _, features in self.run((None, row) for row in rows)]
@@ -67,7 +74,8 @@ class Extractor:
         for item, row in rows:
             size = len(row.ids)
             if batch and (
-                tokens + size > self.budget or max(longest, size) * (len(batch) + 1) > _PADDING * self.budget
+                tokens + size > self.batch_tokens
+                or max(longest, size) * (len(batch) + 1) > _PADDING * self.batch_tokens
             ):
                 yield from self._pass(batch)
                 batch, tokens, longest = [], 0, 0
@@ -77,7 +85,7 @@ class Extractor:
             yield from self._pass(batch)
 
     def _pass(self, batch: Sequence[tuple[Item, Row]]) -> Iterator[tuple[Item, dict[Layer, Tensor]]]:
-        inputs = collate([row for _, row in batch], 0, self.network.config.vision)
+        inputs = collate([row for _, row in batch], 0, self.network.config.vision, self.budget)
         captured = self.call(**inputs, capture=self.layers, logits=False, hidden=False).captured
         for index, (item, row) in enumerate(batch):
             yield item, {layer: self._pooled(hidden[index, : len(row.ids)], row) for layer, hidden in captured.items()}
@@ -96,6 +104,15 @@ class Extractor:
 
     def _no_vectors(self) -> Tensor:
         return torch.empty(0, self.network.config.hidden_size, device=self.network.device, dtype=self.network.dtype)
+
+
+def _footprint(network: Network, tokens: int, layers: int) -> int:
+    """Of a full pass, every token of which might stand for pixels."""
+    side = network.config.vision.spatial_merge_size if network.config.vision else 1
+    grids = [(1, side, side * tokens)]
+    pixels = footprint.of_tower(network, grids) + footprint.of_visual_tokens(network, grids)
+    results = footprint.of_rows(network, _PADDING * tokens * (layers + 3), network.config.hidden_size)
+    return footprint.of_blocks(network, tokens, tokens) + 2 * pixels + results
 
 
 def _mean(hidden: Tensor) -> Tensor:

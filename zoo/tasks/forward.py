@@ -19,8 +19,11 @@ from zoo.models.cache import Cache, histories_of
 from zoo.models.layers.decoder import Network
 from zoo.models.pool import History, Pool
 from zoo.models.positions import NOUNS, TEXT, Placement, join, place, token_kinds
-from zoo.tasks.media import encode
+from zoo.tasks.media import encode, given_grids
 from zoo.tasks.packing import Integers, Packing, integers, pack, read_mask
+from zoo.transforms import footprint
+from zoo.transforms.budget import Budget
+from zoo.transforms.streaming import WINDOW
 
 Layer = int | str
 
@@ -63,7 +66,7 @@ def refuse_keywords(keywords: Mapping[str, Any]) -> None:
 
 
 def forward(
-    network: Network, pool: Pool, inputs: Inputs, cache: Cache | None,
+    network: Network, pool: Pool, budget: Budget, inputs: Inputs, cache: Cache | None,
     capture: Layer | Sequence[Layer], logits: bool, final: bool, logits_to_keep: int | Tensor,
 ) -> Output:  # fmt: skip
     ids, shape = _read_ids(inputs, network)
@@ -84,6 +87,12 @@ def forward(
         read_mask(inputs.attention_mask, shape, None if cache is None else cache.lengths), inputs.position_ids
     )
     sequences = _sequences(packing, histories, network.config.context_length)
+    if budget.limit is not None:
+        pool.shrink()
+        need = _footprint(network, inputs, packing, sequences, len(wanted) + final, len(columns) * logits)
+        need += 0 if cache is None else pool.bytes_to_extend(sequences, packing.lengths)
+        budget.require(need, job := f"a pass over {sum(packing.lengths):,} tokens")
+        budget.expect(need, job)
     tokens = _packed_tokens(ids, inputs.inputs_embeds, packing, network)
     placements = _place(inputs, ids, packing, sequences, network, resumable=cache is not None)
     positions, visual = join(placements, network.device)
@@ -107,6 +116,20 @@ def forward(
     return Output(
         scores, packing.spread(hidden) if final else None, {name: seen[layer] for name, layer in wanted.items()}
     )
+
+
+def _footprint(
+    network: Network, inputs: Inputs, packing: Packing, sequences: list[History], layers: int, columns: int
+) -> int:
+    """Of a pass that returns this many layers, and logits for this many columns. Padding a result copies it twice."""
+    config, (rows, width), tokens = network.config, packing.mask.shape, sum(packing.lengths)
+    context = max(sequence.length for sequence in sequences) + max(packing.lengths)
+    grids, copies = given_grids(inputs.media, config.vision), 1 if packing.mask.all() else 3
+    logits = footprint.of_rows(network, rows * columns, config.vocab_size) * copies
+    logits += footprint.of_rows(network, rows * columns, min(config.vocab_size, WINDOW // config.hidden_size))
+    results = footprint.of_rows(network, rows * width, config.hidden_size) * (layers + copies)
+    work = max(footprint.of_tower(network, grids), footprint.of_blocks(network, tokens, context) + logits)
+    return work + results + footprint.of_visual_tokens(network, grids)
 
 
 def _read_ids(inputs: Inputs, network: Network) -> tuple[Integers | None, tuple[int, int]]:

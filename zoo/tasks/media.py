@@ -1,6 +1,6 @@
 """transformers' pixel keywords, checked and run through the tower."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,11 @@ def read_media(kind: int, pixels: Any, grids: Any, vision: VisionConfig) -> tupl
                 f"{pixels_name} must be floats of shape {expected} for these grids, not {list(pixels.shape)}"
             )
     return pixels, [(frames, rows, columns) for frames, rows, columns in sizes.tolist()]
+
+
+def given_grids(media: Mapping[int, tuple[Any, Any]], vision: VisionConfig | None) -> list[Grid]:
+    given = [(kind, grids) for kind, (_, grids) in media.items() if grids is not None]
+    return [grid for kind, grids in given for grid in read_media(kind, None, grids, vision)[1]] if vision else []
 
 
 def encode(kind: int, pixels: Any, grids: Any, network: Network, *, embedded: bool) -> Iterator[Encoded]:

@@ -46,12 +46,12 @@ class StackedExperts(Owner, Experts):
     def __init__(self, config: Config, layout: ExpertLayout, kernels: Kernels) -> None:
         super().__init__()
         self.transposed, self.kernels = layout == "transposed", kernels
+        self.inner = stack_shapes(config, "fused")["down_proj"][2]
         self.own(**stack_shapes(config, layout))
 
     def weights(self) -> ExpertWeights:
         gate_up, down = (self.matrix(name).mT if self.transposed else self.matrix(name) for name in STACKS)
-        inner = down.shape[2]
-        return ExpertWeights(gate_up.narrow(-2, 0, inner), gate_up.narrow(-2, inner, inner), down)
+        return ExpertWeights(gate_up.narrow(-2, 0, self.inner), gate_up.narrow(-2, self.inner, self.inner), down)
 
 
 class SeparateExperts(Experts, nn.ModuleList):

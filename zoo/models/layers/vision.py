@@ -21,6 +21,10 @@ Size = tuple[int, int]  # of one group
 _PASS_PATCHES = {"cpu": 2048, "gpu": 65_536}  # Groups are independent, so a long video needs no more memory than this.
 
 
+def patches_per_pass(device: torch.device) -> int:
+    return _PASS_PATCHES["cpu" if device.type == "cpu" else "gpu"]
+
+
 class VisionAttention(nn.Module):
     def __init__(self, config: VisionConfig, kernels: Kernels) -> None:
         super().__init__()
@@ -96,10 +100,7 @@ class VisionTower(nn.Module):
         """Patches [N, values] to features [N / 4, levels, H]: the merger's output, then each deepstack level."""
         passes: list[list[Size]] = [[]]
         for size in ((rows, columns) for frames, rows, columns in grids for _ in range(frames)):
-            if (
-                passes[-1]
-                and sum(map(math.prod, [*passes[-1], size])) > _PASS_PATCHES["cpu" if patches.is_cpu else "gpu"]
-            ):
+            if passes[-1] and sum(map(math.prod, [*passes[-1], size])) > patches_per_pass(patches.device):
                 passes.append([])
             passes[-1].append(size)
         parts = patches.split([sum(map(math.prod, sizes)) for sizes in passes])

@@ -10,7 +10,7 @@ from torch.nn.modules.module import _global_backward_hooks, _global_forward_hook
 
 from zoo.errors import InputError
 from zoo.kernels import Segments, States
-from zoo.kernels.quantized import Matrix, Quantized, parts
+from zoo.kernels.quantized import Matrix, Quantized, parts, storage
 from zoo.kernels.table import Kernels
 
 SCALES = "_scale_inv"  # After a weight's name, as in the published FP8 checkpoints.
@@ -122,7 +122,7 @@ def project(x: Tensor, layers: Sequence[Linear], kernels: Kernels) -> Sequence[T
 
 def project_swiglu(x: Tensor, gate: Linear, up: Linear, kernels: Kernels) -> Tensor:
     """silu(gate(x)) * up(x)."""
-    if kernels.fuses_swiglu and untouched(gate) and untouched(up) and gate.weight.dtype == up.weight.dtype:
+    if kernels.fuses_swiglu and untouched(gate) and untouched(up) and storage(gate.matrix()) == storage(up.matrix()):
         return kernels.project(x, [gate.matrix(), up.matrix()], _biases([gate, up]), activation="swiglu")[0]
     return kernels.swiglu(*project(x, [gate, up], kernels))
 
@@ -131,7 +131,7 @@ class Embedding(Weighted):
     """Activations begin here, so this layer decides their dtype."""
 
     activations: Tensor
-    fetch: Callable[[Tensor], Tensor] | None = None  # reads the rows from elsewhere than `weight`
+    fetch: Callable[[Tensor, Tensor], Tensor] = staticmethod(F.embedding)  # the rows of a table, from ids and the table
 
     def __init__(self, count: int, width: int) -> None:
         super().__init__(count, width)
@@ -142,10 +142,8 @@ class Embedding(Weighted):
         table, activations = self.matrix(), self.activations
         if table is None:
             raise InputError("the checkpoint has no token embedding, so the model takes inputs_embeds and no ids")
-        if self.fetch is not None:
-            return self.fetch(ids).to(activations.device, activations.dtype)
         if isinstance(table, Tensor):
-            return F.embedding(ids, table).to(activations.dtype)
+            return self.fetch(ids, table).to(activations.device, activations.dtype)
         rows = Quantized(table.values[ids.flatten()], table.scales[ids.flatten()], table.depth)
         return rows.dequantize().view(*ids.shape, -1).to(activations.dtype)
 

@@ -1,0 +1,26 @@
+"""Files of weights that zoo does not read, and what to use in their place."""
+
+from collections.abc import Iterable
+from pathlib import PurePath
+
+from zoo.errors import UnsupportedError
+
+_GGUF = 'GGUF, which zoo does not read; load the original safetensors checkpoint, with quantize="int8" or "int4"'
+_PICKLE = (
+    "a pickle, which can run code when it is opened; zoo reads only safetensors, "
+    "so convert it with safetensors.torch.save_file if you trust it"
+)
+_BY_SUFFIX = {".gguf": _GGUF, **dict.fromkeys([".bin", ".pt", ".pth", ".ckpt", ".pkl"], _PICKLE)}
+
+
+def refuse_other_formats(names: Iterable[str], place: object) -> None:
+    """For files among which there are no safetensors. A trainer's own files are not the weights."""
+    for name in sorted(names, key=lambda name: ("model" not in name.lower(), name)):
+        if kind := _BY_SUFFIX.get(PurePath(name).suffix.lower()):
+            raise UnsupportedError(f"{name} in {place} is {kind}")
+
+
+def refuse_other_contents(opening: bytes, path: PurePath) -> None:
+    """By a file's first eight bytes, whatever it is called. In safetensors they are a length below 2^32."""
+    if any(opening[4:]) and opening.startswith((b"GGUF", b"PK\x03\x04", b"\x80\x02", b"\x80\x04", b"\x80\x05")):
+        raise UnsupportedError(f"{path} is {_GGUF if opening.startswith(b'GGUF') else _PICKLE}")

@@ -1,0 +1,93 @@
+"""Which tensors of a checkpoint are the model's, by the names they have without any prefix."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Iterable, Sequence
+
+from zoo.checkpoint.tensors import StoredTensor
+from zoo.errors import CheckpointError
+from zoo.models.config import Config
+
+HEAD, EMBEDDING = "lm_head.weight", "embed_tokens.weight"
+
+# Fine-tunes wrap the decoder in any number of these.
+_WRAPPERS = r"(?:(?:model|language_model)\.)*"
+_PUBLISHED = ("", "model.", "model.language_model.")
+# Older transformers saved the rotary frequencies, which the config gives. Qwen3.5's `mtp` head only drafts tokens.
+_IGNORED = re.compile(r"(^|\.)(rotary_emb|rotary_pos_emb)\.inv_freq$|^mtp\.")
+_FIRST_BLOCK = re.compile(r"((?:.*\.)?)(?<!mtp\.)layers\.0\.input_layernorm\.weight")
+
+
+def bare(name: str) -> str:
+    return re.sub(f"^{_WRAPPERS}", "", name)
+
+
+def select(tensors: Sequence[StoredTensor], key_prefix: str | None, foreign: bool) -> dict[str, StoredTensor]:
+    """Every tensor of a checkpoint as published. Of another model's, only the decoder with its head and tower."""
+    prefix = _find_decoder(tensors, key_prefix)
+    if prefix is None or (prefix in _PUBLISHED and key_prefix is None and not foreign):
+        return _by_name((bare(tensor.name), tensor) for tensor in tensors)
+    root = re.sub(rf"(?:^|(?<=\.)){_WRAPPERS}$", "", prefix)
+    own = re.compile(
+        rf"{re.escape(prefix)}((?:layers|embed_tokens|norm)\..*)|{re.escape(root)}{_WRAPPERS}((?:lm_head|visual)\..*)"
+    )
+    found = [(match[1] or match[2], tensor) for tensor in tensors if (match := own.fullmatch(tensor.name))]
+    if others := len(tensors) - len(found):
+        logging.getLogger("zoo").info(f'using the decoder under "{prefix}", and none of the {others:,} other tensors')
+    return _by_name(found)
+
+
+def _find_decoder(tensors: Sequence[StoredTensor], key_prefix: str | None) -> str | None:
+    every = sorted({match[1] for tensor in tensors if (match := _FIRST_BLOCK.fullmatch(tensor.name))})
+    found = every
+    if key_prefix is not None:
+        wanted = key_prefix.removesuffix(".") + "." if key_prefix else ""
+        found = [wanted] if wanted in every else [prefix for prefix in every if prefix.startswith(wanted)]
+        if not found:
+            there = f"the checkpoint has {_quoted(every)}" if every else "no tensor's name ends that way"
+            raise CheckpointError(f'key_prefix="{key_prefix}" leads to no layers.0.input_layernorm.weight; {there}')
+    if len(found) > 1:
+        raise CheckpointError(f"the checkpoint has decoders under {_quoted(found)}; name one with key_prefix=")
+    return found[0] if found else None
+
+
+def _quoted(prefixes: Sequence[str]) -> str:
+    return " and ".join(f'"{prefix}"' for prefix in prefixes)
+
+
+def _by_name(tensors: Iterable[tuple[str, StoredTensor]]) -> dict[str, StoredTensor]:
+    found: dict[str, StoredTensor] = {}
+    for name, tensor in tensors:
+        if not _IGNORED.search(name) and (first := found.setdefault(name, tensor)) is not tensor:
+            raise CheckpointError(
+                f"{first.name} in {first.shard.path.name} and {tensor.name} in {tensor.shard.path.name} "
+                "are the same parameter; remove one"
+            )
+    return found
+
+
+def drop_later_blocks(tensors: dict[str, StoredTensor], depth: int) -> None:
+    for name in list(tensors):
+        if (block := re.match(r"layers\.(\d+)\.", name)) and int(block[1]) >= depth:
+            del tensors[name]
+
+
+def settle_head(config: Config, tensors: dict[str, StoredTensor]) -> Config:
+    """A tied checkpoint may ship a head too. A copy is dropped from `tensors`; one that was trained apart is used."""
+    if not (config.tie_word_embeddings and HEAD in tensors):
+        return config
+    if EMBEDDING in tensors and not tensors[HEAD].equals(tensors[EMBEDDING]):
+        return dataclasses.replace(config, tie_word_embeddings=False)
+    tensors.setdefault(EMBEDDING, tensors.pop(HEAD))
+    return config
+
+
+def settle_tower(config: Config, tensors: dict[str, StoredTensor], vision: bool) -> Config:
+    """There is no tower if it is not wanted, or if a text-only fine-tune kept the config and none of its tensors."""
+    tower = [name for name in tensors if name.startswith("visual.")]
+    if vision and tower and (config.vision or not config.model_type.endswith("_text")):
+        return config
+    for name in tower:
+        del tensors[name]
+    return dataclasses.replace(config, vision=None)

@@ -1,0 +1,88 @@
+"""`zoo info`."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import click
+import torch
+
+from zoo.checkpoint.locate import locate_config
+from zoo.cli.flags import revision_flag
+from zoo.cli.table import column_widths, print_row
+from zoo.kernels.quantized import stored_shapes
+from zoo.loading.fresh import from_config
+from zoo.models.config import Config
+from zoo.models.layers.decoder import Network
+from zoo.models.layers.weights import Owner
+from zoo.models.pool import PAGE_SIZE, Pool
+from zoo.sizes import format_size
+from zoo.transforms import quantization
+
+
+@click.command()
+@click.argument("name", metavar="MODEL")
+@revision_flag
+def info(name: str, revision: str | None) -> None:
+    """Show what a model is and the memory that it takes, from its config alone."""
+    config = Config.read(locate_config(name, revision, inputs=False))
+    stacked = replace(config, moe=config.moe and replace(config.moe, layout="fused"))
+    network = from_config(stacked, device="meta").network
+    rows = [*_architecture(config, network), *_weights(network), *_cache(config)]
+    widths = column_widths(rows)
+    for row in rows:
+        print_row(row, widths)
+
+
+def _architecture(config: Config, network: Network) -> Iterator[tuple[str, str]]:
+    yield "Family", f"{type(network).__name__} ({config.model_type})"
+    yield "Stored as", "FP8" if config.fp8 else str(config.dtype or "not stated").removeprefix("torch.")
+    scanning = f", {len(config.delta.layers)} of them with the delta rule" if config.delta else ""
+    yield "Blocks", f"{config.num_hidden_layers} of width {config.hidden_size:,}{scanning}"
+    yield "Context", f"{config.context_length:,} tokens"
+    total = sum(parameter.numel() for parameter in network.parameters())
+    tower = sum(parameter.numel() for parameter in network.tower.parameters()) if network.tower else 0
+    yield "Parameters", _count(total)
+    if tower:
+        yield "  in the vision tower", _count(tower)
+    if moe := config.moe:
+        unused = (moe.num_experts - moe.num_experts_per_tok) * 3 * moe.moe_intermediate_size * config.hidden_size
+        active = _count(total - tower - unused * len(moe.layers))
+        yield "  active for a token", f"{active}, with {moe.num_experts_per_tok} of {moe.num_experts} experts"
+
+
+def _count(parameters: int) -> str:
+    return f"{parameters:,} ({parameters / 1e9:.2f} B)"
+
+
+def _weights(network: Network) -> Iterator[tuple[str, str]]:
+    plain = weight_bytes(network, {})
+    yield "Weights in float32", format_size(2 * plain)
+    yield "  bfloat16 or float16", format_size(plain)
+    yield (
+        "  an FP8 checkpoint",
+        format_size(weight_bytes(network, dict.fromkeys(quantization.block_matrices(network), "fp8"))),
+    )
+    for format in quantization.FORMATS:
+        yield f"  --quantize {format}", format_size(weight_bytes(network, quantization.formats(network, format)))
+
+
+def weight_bytes(network: Network, formats: Mapping[tuple[Owner, str], str]) -> int:
+    """With the weights that `formats` does not name in 16 bits."""
+    total = 0
+    for module in network.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if isinstance(module, Owner) and (format := formats.get((module, name))):
+                values, scales = map(math.prod, stored_shapes(weight.shape, format))
+                total += values + scales * (4 if format == "fp8" else 2)
+            else:
+                total += 2 * weight.numel()
+    return total
+
+
+def _cache(config: Config) -> Iterator[tuple[str, str]]:
+    pool = Pool(config, torch.device("meta"), torch.bfloat16, None)
+    token = pool.pages.row_bytes // PAGE_SIZE
+    yield "Cache for a token", f"{token:,} bytes in 16 bits (on a GPU); {2 * token:,} in float32 (on a CPU)"
+    if pool.states.row_bytes:
+        yield "State for a sequence", f"{format_size(pool.states.row_bytes)}, and twice that while it runs"

@@ -1,0 +1,70 @@
+"""How much one call of the engine may do at a time within `max_memory`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from zoo.inputs.prompts import Prepared
+from zoo.models.layers.decoder import Network
+from zoo.models.pool import PAGE_SIZE, Pool
+from zoo.transforms import footprint
+from zoo.transforms.budget import Budget
+
+MAX_RUNNING = 32
+# Prompt tokens in one step. Enough to keep the matrix products efficient; activations grow with it.
+PREFILL_CHUNK = {"cpu": 512, "gpu": 4096}
+SHORT_REPLY = 64  # A reply with no `max_tokens` is cut to what fits, but not below this.
+_SMALLEST_CHUNK = 128
+_SAMPLING = 12  # Rows of logits that choosing a token can take.
+
+
+def step_bytes(network: Network, tokens: int, context: int, sampled: int) -> int:
+    logits = footprint.of_rows(network, 2 * sampled + _SAMPLING, network.config.vocab_size)
+    return footprint.of_blocks(network, tokens, context) + logits
+
+
+@dataclass(frozen=True)
+class Allowance:
+    chunk: int  # prompt tokens in a step
+    running: int  # requests at a time
+    longest: float  # tokens that any one may come to hold
+
+    @classmethod
+    def of(
+        cls, network: Network, pool: Pool, budget: Budget, prompts: Sequence[Prepared], reply: int, exactly: bool
+    ) -> Self:
+        """For replies of up to `reply` tokens. If they must be able to reach `exactly` that and cannot, it raises."""
+        chunk = PREFILL_CHUNK["cpu" if network.device.type == "cpu" else "gpu"]
+        if budget.limit is None or not prompts:
+            return cls(chunk, MAX_RUNNING, pool.most_tokens)
+        pool.shrink()
+        prompt = max(len(prompt.ids) for prompt in prompts)
+        grids = [picture.grid for prompt in prompts for picture in prompt.pictures]
+        tower = max((footprint.of_tower(network, [grid]) for grid in grids), default=0)
+        visual = max(footprint.of_visual_tokens(network, [one.grid for one in own.pictures]) for own in prompts)
+        room = int(min(network.config.context_length, pool.most_tokens))
+
+        def need(chunk: int, running: int, longest: int) -> int:
+            step = step_bytes(network, min(chunk, running * prompt) + running, longest, running)
+            return pool.bytes_to_add([longest] * running) + max(step, tower) + running * visual
+
+        longest, running = min(room, prompt + reply), min(MAX_RUNNING, len(prompts))
+        shortest = longest if exactly else min(longest, prompt + SHORT_REPLY)
+        budget.require(need(_SMALLEST_CHUNK, 1, shortest), _describe(prompt, shortest - prompt, bool(grids)))
+        spare = budget.spare(need(chunk, running, longest))
+        while running > 1 and need(chunk, running, longest) > spare:
+            running -= 1
+        while chunk > _SMALLEST_CHUNK and need(chunk, running, longest) > spare:
+            chunk //= 2
+        while longest > shortest and need(chunk, running, longest) > spare:
+            longest = max(shortest, longest - max(PAGE_SIZE, longest // 64))
+        return cls(chunk, running, longest)
+
+
+def require_a_short_exchange(network: Network, pool: Pool, budget: Budget) -> None:
+    tokens = _SMALLEST_CHUNK + SHORT_REPLY
+    budget.require(pool.bytes_to_add([tokens]) + step_bytes(network, _SMALLEST_CHUNK + 1, tokens, 1), "this model")
+
+
+def _describe(prompt: int, reply: int, pictures: bool) -> str:
+    return f"a prompt of {prompt:,} tokens{', with its pictures,' if pictures else ''} and a reply of {reply:,}"

@@ -1,0 +1,112 @@
+"""The options that `load` and `from_config` share, checked, and what follows from them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from zoo.checkpoint.locate import Source, locate_config
+from zoo.devices import default_activations, parse_device, parse_dtype
+from zoo.errors import InputError
+from zoo.generation.engine import Engine
+from zoo.generation.options import Defaults
+from zoo.inputs.prompts import PromptReader
+from zoo.kernels.op import resolve_backend
+from zoo.kernels.table import KernelChoice, Kernels
+from zoo.models.config import Config
+from zoo.models.families import FAMILIES
+from zoo.models.layers.decoder import Network
+from zoo.sizes import parse_size
+from zoo.transforms import quantization
+from zoo.transforms.budget import UNLIMITED, Budget
+
+
+def read_config(config: Config | Mapping[str, Any] | Source) -> tuple[Config, Path | None]:
+    """And the folder that it is in, if it is in one."""
+    if isinstance(config, (str, os.PathLike)):
+        path = locate_config(config, inputs=True)
+        return Config.read(path), path.parent
+    if not isinstance(config, (Config, Mapping)):
+        raise InputError(f"config must be a mapping or a path, not {type(config).__name__}; try its to_dict()")
+    return config if isinstance(config, Config) else Config.read(config), None
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: torch.device
+    dtype: torch.dtype | None
+    kernels: KernelChoice
+    vision: bool
+    num_layers: int | None
+    max_pixels: int | None
+    max_memory: int | None
+    cache_memory: int | None
+    cache_dtype: torch.dtype | None
+    quantize: str | None
+
+    @classmethod
+    def of(
+        cls, device: Any, dtype: Any, kernels: KernelChoice, vision: bool, num_layers: int | None,
+        max_pixels: int | None, max_memory: Any, cache_memory: Any, cache_dtype: Any, quantize: str | None,
+    ) -> Self:  # fmt: skip
+        if vision not in (True, False):
+            raise InputError(f"vision must be True or False, not {vision!r}")
+        if quantize is not None and quantize not in quantization.FORMATS:
+            fp8 = "; for FP8, load one of Qwen's FP8 checkpoints" if str(quantize).lower() == "fp8" else ""
+            raise InputError(f'quantize must be "int8" or "int4", not {quantize!r}{fp8}')
+        if quantize and max_memory is not None:
+            raise InputError(
+                "quantize and max_memory cannot be combined, since streamed weights are read as they are stored; "
+                "use one of them, or max_memory with an FP8 checkpoint"
+            )
+        place = parse_device(device)
+        if max_memory is not None and place.type not in ("cpu", "cuda"):
+            raise InputError(f"max_memory works on a CPU or a GPU, not on {place}")
+        if quantize and place.type == "meta":
+            raise InputError("quantize needs weights, and the meta device holds none")
+        for choice in Kernels.choose(kernels).choices.values():
+            if isinstance(choice, str) and place.type != "meta":
+                resolve_backend(choice, place)
+        return cls(
+            place, parse_dtype(dtype, "dtype"), kernels, vision, num_layers, max_pixels,
+            None if max_memory is None else parse_size(max_memory, "max_memory"),
+            None if cache_memory is None else parse_size(cache_memory, "cache_memory"),
+            parse_dtype(cache_dtype, "cache_dtype"), quantize,
+        )  # fmt: skip
+
+    def trim(self, config: Config) -> Config:
+        """Without the tower and the blocks that are not wanted."""
+        config = config if self.vision else replace(config, vision=None)
+        return config if self.num_layers is None else config.first(self.num_layers)
+
+    def approve(self, config: Config) -> None:
+        PromptReader(self.trim(config), None, self.max_pixels)
+        if self.quantize and config.fp8:
+            raise InputError("quantize cannot be combined with an FP8 checkpoint; leave it out, or load the 16-bit one")
+
+    def skeleton(self, config: Config) -> Network:
+        on_gpu = self.device.type not in ("cpu", "meta") or Kernels.choose(self.kernels).choices["experts"] == "triton"
+        # One launch needs one tensor, and groups of integer codes run along a row.
+        if config.moe and (self.quantize or (config.moe.layout == "separate" and on_gpu and self.max_memory is None)):
+            config = replace(config, moe=replace(config.moe, layout="fused"))
+        with torch.device("meta"):
+            return FAMILIES[config.model_type](config, self.kernels)
+
+    def engine(
+        self, network: Network, folder: Path | None, activations: torch.dtype, budget: Budget = UNLIMITED
+    ) -> Engine:
+        network.decoder.embed_tokens.activations = torch.empty(0, device=self.device, dtype=activations)
+        reader = PromptReader(network.config, folder, self.max_pixels, budget)
+        defaults = Defaults.read(folder) if folder else Defaults()
+        return Engine(network, reader, defaults, self.cache_dtype, self.cache_memory, budget)
+
+    def activations(self, stored: torch.dtype) -> torch.dtype:
+        return self.dtype or default_activations(self.device, stored)
+
+    def weights(self, stored: torch.dtype, axes: int, activations: torch.dtype) -> torch.dtype:
+        """A GPU multiplies in one dtype. The vectors that a checkpoint keeps in fp32, such as A_log, stay so."""
+        as_stored = self.device.type == "cpu" or (axes == 1 and stored == torch.float32)
+        return self.dtype or (stored if as_stored else activations)
