@@ -47,9 +47,8 @@ def main(
         ]
         figures = medians(compete("scripts.benchmark_memory", arguments, [RESIDENT, STREAMED, PEER], rounds))
         click.echo(f"{folder.name} within {max_memory} on {machine()}\n")
-        click.echo(
-            f"| | Decode, tokens/s | Prefill of {prompt_tokens}, tokens/s | Peak memory, GB |\n| --- | --- | --- | --- |"
-        )
+        click.echo(f"| | Decode, tokens/s | Prefill of {prompt_tokens}, tokens/s | Peak memory, GB |")
+        click.echo("| --- | --- | --- | --- |")
         for name, row in figures.items():
             prefill = f"{row['prefill']:.1f}" if "prefill" in row else ""
             click.echo(f"| {name} | {row['decode']:.2f} | {prefill} | {row['memory'] / 1e9:.2f} |")

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import TextIO
 
 import click
 import torch
@@ -58,7 +59,7 @@ def divergence(predict: Predictor, texts: Sequence[list[int]], exact: Sequence[T
 @click.option("--text", type=click.File(encoding="utf-8"), help="English text.  [default: Python's language reference]")
 @click.option("--passages", "count", default=8, type=click.IntRange(1), show_default=True)
 @click.option("--length", default=256, type=click.IntRange(1), show_default=True)
-def main(name: str, text: click.utils.LazyFile | None, count: int, length: int) -> None:
+def main(name: str, text: TextIO | None, count: int, length: int) -> None:
     from scripts import llama_peer
 
     folder = locate(name, None, lambda config: None)
