@@ -229,3 +229,23 @@ def assert_equal(actual, expected, tolerance=1e-4):
     assert actual.numel()
     for index, (ours, theirs) in enumerate(zip(*(x.reshape(-1, x.shape[-1]) for x in (actual, expected)), strict=True)):
         assert relative_error(ours, theirs) <= tolerance, f"row {index}"
+
+
+def conversation(*parts):
+    """One exchange, with a picture if the parts have one."""
+    return [turn(*parts), {"role": "assistant", "content": "Yes."}]
+
+
+def gradients(module, loss):
+    module.zero_grad()
+    loss.backward()
+    trained = {name: own for name, own in module.named_parameters() if own.requires_grad}
+    return {name: (torch.zeros_like(own) if own.grad is None else own.grad).cpu() for name, own in trained.items()}
+
+
+def assert_same_gradients(actual, expected, tolerance=1e-3):
+    """One that is zero but for rounding, such as that of a key's bias, is measured against the largest."""
+    assert actual.keys() == expected.keys()
+    floor = 1e-4 * max(own.norm() for own in expected.values())
+    for name, theirs in expected.items():
+        assert (actual[name] - theirs).norm() <= tolerance * max(theirs.norm(), floor), name

@@ -1,11 +1,19 @@
 """The object that `zoo.load` returns."""
 
+import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 import torch
 from torch import Tensor, nn
 
+from zoo.checkpoint import saving
+from zoo.checkpoint.locate import Source
+from zoo.checkpoint.origin import Origin
+from zoo.checkpoint.peft_writer import write_adapter
+from zoo.checkpoint.staging import folder_to_write
+from zoo.devices import parse_dtype
 from zoo.errors import InputError
 from zoo.generation.engine import Engine
 from zoo.generation.options import Options, parse_options
@@ -17,18 +25,22 @@ from zoo.inputs.prompts import Prompt, Rendering, as_prompts
 from zoo.models.cache import Cache
 from zoo.models.config import Config
 from zoo.models.positions import IMAGE, VIDEO
-from zoo.tasks.features import Extractor, Pool, peek_processed, split
-from zoo.tasks.forward import Inputs, Layer, Output, forward, refuse_keywords
+from zoo.tasks import score as scoring
+from zoo.tasks.features import Extractor, Pool, peek_processed, read_batch_tokens, split
+from zoo.tasks.forward import Layer, Output, Request, forward, refuse_keywords
+from zoo.tasks.tokens import Inputs
+from zoo.transforms.adapter import Adapter
+from zoo.transforms.targets import add_lora
 
 
 class Model(nn.Module):
     """A network with its processor and its generation engine. Make one with `zoo.load` or `zoo.from_config`."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, origin: Origin, adapter: Adapter | None = None) -> None:
         super().__init__()
         self.network = engine.network
         self.processor = Processor(engine.reader)
-        self._engine = engine
+        self._engine, self._origin, self._adapter = engine, origin, adapter
 
     @property
     def config(self) -> Config:
@@ -76,24 +88,36 @@ class Model(nn.Module):
         pixel_values_videos: Tensor | None = None,
         video_grid_thw: Tensor | None = None,
         mm_token_type_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        num_items_in_batch: int | Tensor | None = None,
         logits_to_keep: int | Tensor = 0,
         cache: Cache | None = None,
         capture: Layer | Sequence[Layer] = (),
-        logits: bool = True,
+        share_prefix: bool | int = False,
+        logits: bool | None = None,
         hidden: bool = True,
+        balance_loss: bool | float = False,
         **unsupported: Any,
     ) -> Output:
         """Run padded [B, T] inputs, with transformers' keywords and shapes.
 
         `cache` is continued and extended. `capture` names layers to return: block indices, "embed" or "final".
         `logits=False` skips the head. With `hidden=False` too, a pass with no cache ends at the deepest captured layer.
+        `labels` gives the loss, and no logits unless `logits=True`; `balance_loss` adds the router's, with the
+        config's weight or this one. `share_prefix` runs once what rows begin with: True finds it, or give its length.
         """
         refuse_keywords(unsupported)
+        pool, budget = self._engine.pool, self._engine.budget
+        if isinstance(input_ids, scoring.Continuations):
+            with budget.hold():
+                return scoring.run(self.network, budget, input_ids)
         media = {IMAGE: (pixel_values, image_grid_thw), VIDEO: (pixel_values_videos, video_grid_thw)}
         inputs = Inputs(input_ids, inputs_embeds, attention_mask, position_ids, media, mm_token_type_ids)
-        pool, budget = self._engine.pool, self._engine.budget
+        request = Request(
+            capture, logits, hidden, logits_to_keep, share_prefix, labels, num_items_in_batch, balance_loss
+        )
         with budget.hold():
-            return forward(self.network, pool, budget, inputs, cache, capture, logits, hidden, logits_to_keep)
+            return forward(self.network, pool, budget, inputs, cache, request)
 
     def features(
         self,
@@ -102,6 +126,7 @@ class Model(nn.Module):
         layers: Layer | Sequence[Layer] = "final",
         pool: Pool = "last",
         batch_tokens: int | None = None,
+        share_prefix: bool | int = False,
         images: Sequence[ImageSource] | None = None,
         videos: Sequence[VideoSource] | None = None,
         thinking: bool | None = None,
@@ -114,8 +139,9 @@ class Model(nn.Module):
         pool: "last" and "mean" give [prompts, H]. "frames" (the mean of each image or group of frames) and None (every
             token) give a list with a [count, H] for each prompt.
         batch_tokens: the most tokens in one pass; a longer prompt runs alone.
+        share_prefix: as in `forward`, among the prompts of each pass.
         """
-        extractor = Extractor.of(self, self.network, self._engine.budget, layers, pool, batch_tokens)
+        extractor = Extractor.of(self, self.network, self._engine.budget, layers, pool, batch_tokens, share_prefix)
         reader = self._engine.reader
         rendering = Rendering(thinking, tools, raw, add_generation_prompt)
         processed, items = peek_processed(prompts)
@@ -126,6 +152,45 @@ class Model(nn.Module):
                 "these prompts are already processed; give images, videos and prompt options to the processor"
             )
         return extractor.gather(row for inputs in items for row in split(inputs, self.network))
+
+    def score(
+        self,
+        prompt: Prompt,
+        candidates: Sequence[scoring.Candidate],
+        *,
+        images: Sequence[ImageSource] | None = None,
+        videos: Sequence[VideoSource] | None = None,
+        thinking: bool | None = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        raw: bool = False,
+        add_generation_prompt: bool = True,
+    ) -> Tensor:
+        """fp32 [candidates]: the summed log-probability of each, a string or a list of ids, after the prompt.
+
+        The prompt and its pictures run once. No end-of-turn token is added to a candidate.
+        """
+        reader = self._engine.reader
+        prepared = reader.prepare(prompt, Rendering(thinking, tools, raw, add_generation_prompt), images, videos)
+        group = prepared, scoring.read_candidates(candidates, prepared, reader, self.config.context_length)
+        return scoring.score(self, reader, [group], 1)[0]
+
+    def score_batch(
+        self,
+        prompts: Sequence[Prompt],
+        candidates: Sequence[Sequence[scoring.Candidate]],
+        *,
+        batch_tokens: int | None = None,
+        thinking: bool | None = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        raw: bool = False,
+        add_generation_prompt: bool = True,
+    ) -> list[Tensor]:
+        """`score` for each prompt and its own list of candidates, packed into passes of up to `batch_tokens`."""
+        reader, each = self._engine.reader, as_prompts(prompts)
+        room = read_batch_tokens(batch_tokens, self.network, self._engine.budget, 0)
+        prepared = reader.prepare_each(each, Rendering(thinking, tools, raw, add_generation_prompt))
+        groups = scoring.read_groups(prepared, len(each), candidates, reader, self.config.context_length)
+        return scoring.score(self, reader, groups, room)
 
     def generate(
         self,
@@ -165,3 +230,79 @@ class Model(nn.Module):
         prepared = list(self._engine.reader.prepare_each(as_prompts(prompts), rendering))
         replies = {index: piece.reply for index, piece in self._engine.run(prepared, settings) if piece.reply}
         return [replies[index] for index in range(len(prepared))]
+
+    def gradient_checkpointing_enable(self) -> None:
+        """Keep only each block's input for the backward pass, which runs the block again. The tower's blocks too."""
+        self.network.set_checkpointing(True)
+
+    def gradient_checkpointing_disable(self) -> None:
+        """Keep every activation again."""
+        self.network.set_checkpointing(False)
+
+    def add_lora(
+        self,
+        rank: int = 16,
+        alpha: float | None = None,
+        dropout: float = 0.0,
+        targets: str | Sequence[str] | None = None,
+        *,
+        use_rslora: bool = False,
+        rank_pattern: Mapping[str, int] | None = None,
+        alpha_pattern: Mapping[str, float] | None = None,
+        modules_to_save: Sequence[str] | None = None,
+    ) -> Self:
+        """Add a trainable adapter that changes nothing yet, and freeze the rest.
+
+        alpha: twice the rank by default. dropout: acts after `model.train()`.
+        targets: "attention", "delta_rule" and "feed_forward" (the default), "experts", "vision", or the ends of layers'
+            names, such as "q_proj". The other keywords are peft's.
+        """
+        self._refuse_streamed("add_lora")
+        if self._adapter:
+            raise InputError("the model has an adapter; train that with unfreeze_adapter(), or merge_adapter() first")
+        self._adapter = add_lora(
+            self.network, rank, alpha, dropout, targets, use_rslora, rank_pattern, alpha_pattern, modules_to_save
+        )
+        return self
+
+    def unfreeze_adapter(self) -> Self:
+        """Make a loaded adapter trainable."""
+        self._refuse_streamed("unfreeze_adapter")
+        for parameter in self._require_adapter("unfreeze_adapter").parameters():
+            parameter.requires_grad_()
+        return self
+
+    def disable_adapter(self) -> contextlib.AbstractContextManager[None]:
+        """Within `with`, this is the base model. A cache keeps what it read with or without the adapter."""
+        return self._adapter.disabled() if self._adapter else contextlib.nullcontext()
+
+    def merge_adapter(self) -> Self:
+        """Add the adapter into the weights, each rounded to its own dtype, and remove it."""
+        self._refuse_streamed("merge_adapter")
+        self._require_adapter("merge_adapter").merge()
+        self._adapter, self._origin = None, dataclasses.replace(self._origin, name=None, revision=None)
+        return self
+
+    def save_adapter(self, folder: Source) -> None:
+        """Write the adapter in peft's format."""
+        write_adapter(self._require_adapter("save_adapter"), self._origin, folder_to_write(folder))
+
+    def save(self, folder: Source, *, dtype: torch.dtype | str | None = None) -> None:
+        """Write a checkpoint that transformers loads too, with any adapter merged in. The model stays as it is.
+
+        Weights keep their dtypes unless `dtype` is given. `folder` may be the one that the model came from.
+        """
+        self._refuse_streamed("save")
+        adapter = self._adapter if self._adapter and self._adapter.enabled else None
+        saving.save(self.network, adapter, self._origin, folder_to_write(folder), parse_dtype(dtype, "dtype"))
+
+    def _require_adapter(self, action: str) -> Adapter:
+        if self._adapter is None:
+            raise InputError(f"{action} needs an adapter; call add_lora, or load one with adapter=")
+        if not self._adapter.enabled:
+            raise InputError(f"{action} cannot be called within disable_adapter")
+        return self._adapter
+
+    def _refuse_streamed(self, action: str) -> None:
+        if self._engine.budget.limit is not None:
+            raise InputError(f"{action} cannot be combined with max_memory; load the model without it")

@@ -52,13 +52,17 @@ def test_the_ends_of_the_gate_range_match_a_float64_loop(backend, device, gates,
 
 
 @pytest.mark.parametrize("gates", GATES)
-def test_the_references_gradients_at_the_ends_of_the_gate_range_match_a_float64_loop(gates):
-    inputs = [*torch.randn(3, 130, 1, 32), torch.tensor(GATES[gates] * 130)[:130, None], torch.rand(130, 1)]
-    inputs = [x.clone().requires_grad_() for x in inputs]
-    out = kernels.delta_rule.using("reference")(*inputs, kernels.Segments.of([130]))
-    ours, expected = (torch.autograd.grad(y.square().sum(), inputs) for y in (out, token_loop(*inputs)[0]))
+@pytest.mark.parametrize("identical", [False, True], ids=["random keys", "identical keys"])
+def test_gradients_at_the_ends_of_the_gate_range_match_a_float64_loop(backend, device, gates, identical):
+    (q, k, v), g = torch.randn(3, 130, 1, 32), torch.tensor(GATES[gates] * 130)[:130, None]
+    k, beta = (k[:1].expand_as(k), torch.ones_like(g)) if identical else (k, torch.rand_like(g))
+    inputs = [x.to(device, copy=True).requires_grad_() for x in (q, k, v, g, beta)]
+    ours, expected = (
+        torch.autograd.grad(out.square().sum() + state.square().sum(), inputs)
+        for out, state in (run(backend, *inputs), token_loop(*inputs))
+    )
     for a, b in zip(ours, expected, strict=True):
-        torch.testing.assert_close(a, b, rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(a, b, rtol=1e-4, atol=1e-4 if identical else 1e-5)
 
 
 @pytest.mark.parametrize("tokens", [3, 130])

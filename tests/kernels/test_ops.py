@@ -33,6 +33,8 @@ def assert_matches(case, backend, device, dtype=F32, weight_dtype=F32):
 @pytest.mark.parametrize("case", cases.cases(), ids=lambda case: f"{case.op}: {case.label}")
 @pytest.mark.parametrize(("dtype", "weight_dtype"), [(F32, F32), (F32, BF16), (F16, F16), (BF16, BF16)], ids=str)
 def test_kernels_match_their_reference(case, backend, device, dtype, weight_dtype):
+    if backend == "triton" and device.type == "cpu" and dtype == BF16:
+        pytest.skip("Triton's interpreter has no bfloat16")
     assert_matches(case, backend, device, dtype, weight_dtype)
 
 
@@ -199,7 +201,6 @@ def freed(tensor):
         (lambda: kernels.rms_norm(X.double(), X[0], 1e-6), "do not take torch.float64"),
         (lambda: kernels.rms_norm(X, X[0].to("meta"), 1e-6), "both cpu and meta"),
         (lambda: kernels.rms_norm.using("cpu")(X.to("meta"), X[0].to("meta"), 1e-6), "cannot run on meta"),
-        (lambda: kernels.rms_norm(X.clone().requires_grad_(), X[0], 1e-6), "only the reference kernels give gradients"),
         (lambda: kernels.project(X, X), "a list of weights"),
         (lambda: kernels.project(X, [X.T]), "a weight must have shape"),
         (lambda: kernels.project(X, [X], activation="swiglu"), "two weights"),

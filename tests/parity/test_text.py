@@ -1,4 +1,3 @@
-import itertools
 import statistics
 
 import pytest
@@ -136,15 +135,3 @@ def test_yarn_options_equal_transformers(copy_of, extra):
     assert_equal(
         zoo.load(copy, device="cpu")(random_ids(1, 40)).logits, load_oracle(copy.folder)(random_ids(1, 40)).logits
     )
-
-
-@every_family
-def test_gradients_through_the_reference_equal_transformers_and_stay_in_their_sequence(checkpoint, oracle, family):
-    model = zoo.load(checkpoint(family), kernels="reference", device="cpu")
-    packed, solo = torch.randn(1, 9, 48, requires_grad=True), torch.zeros(1, 5, 48, requires_grad=True)
-    solo.data.copy_(packed[:, 4:])
-    positions = torch.tensor([list(itertools.chain(range(4), range(5)))])
-    model(inputs_embeds=packed, position_ids=positions).logits[:, 4:].square().sum().backward()
-    oracle(family)(inputs_embeds=solo).logits.square().sum().backward()
-    assert_equal(packed.grad[:, 4:], solo.grad)
-    assert not packed.grad[:, :4].any()

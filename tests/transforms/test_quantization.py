@@ -52,9 +52,8 @@ def test_int8_is_far_closer_than_int4_and_generates_what_forward_predicts(checkp
     )
     assert 0 < 4 * fine < rough
     tokens = model.generate(IDS[0], max_tokens=5, ignore_eos=True).tokens
-    assert (
-        tokens == model(torch.cat([IDS, torch.tensor([tokens])], 1)).logits[0, 19:-1, : tiny.TOKENS].argmax(1).tolist()
-    )
+    embeds = model.get_input_embeddings()(torch.cat([IDS, torch.tensor([tokens])], 1))  # One may be the image token.
+    assert tokens == model(inputs_embeds=embeds).logits[0, 19:-1, : tiny.TOKENS].argmax(1).tolist()
 
 
 @pytest.mark.parametrize("format", ["int8", "int4"])

@@ -24,6 +24,7 @@ from zoo.errors import (
 from zoo.models.config import Config
 
 CONFIG = "config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SMALL_FILES = [
     "generation_config.json",
     "tokenizer.json",
@@ -70,6 +71,19 @@ def fetch_settings(hub_id: str, revision: str | None, *, inputs: bool) -> Path:
         whole and revision is None,
         lambda: _download(hub_id, revision, lambda config: None, False) if inputs else _get_config(hub_id, revision),
     )
+
+
+def fetch_adapter(hub_id: str) -> Path:
+    def download() -> Path:
+        with _explained(hub_id):
+            folder = Path(huggingface_hub.hf_hub_download(hub_id, ADAPTER_CONFIG)).parent
+            if ADAPTER_WEIGHTS not in (present := _listing(hub_id, None)):
+                refuse_other_formats(present, hub_id)
+            return Path(huggingface_hub.hf_hub_download(hub_id, ADAPTER_WEIGHTS, revision=folder.name)).parent
+
+    with _explained(hub_id):
+        folder = _snapshot(hub_id, None, [ADAPTER_WEIGHTS])
+    return _prefer_cache(folder, folder is not None and (folder / ADAPTER_CONFIG).exists(), download)
 
 
 def _prefer_cache(folder: Path | None, enough: bool, download: Callable[[], Path]) -> Path:

@@ -71,6 +71,42 @@ def locate_config(source: Source, revision: str | None = None, *, inputs: bool) 
     return folder_of(found) / hub.CONFIG
 
 
+def local_adapter(source: object) -> Path | None:
+    """The folder of this name, here or in a weights folder, if it holds an adapter."""
+    if not isinstance(source, (str, os.PathLike)) or not (name := os.fspath(source).strip()):
+        return None
+    paths = [Path(os.path.expanduser(name)), *(root / name for root in weights_folders())]  # noqa: PTH111
+    folders = (path.parent if path.name in (hub.ADAPTER_CONFIG, hub.ADAPTER_WEIGHTS) else path for path in paths)
+    return next((folder for folder in folders if os.path.isfile(folder / hub.ADAPTER_CONFIG)), None)  # noqa: PTH113
+
+
+def locate_adapter(source: object) -> Path:
+    if found := local_adapter(source):
+        return found
+    if not isinstance(source, (str, os.PathLike)):
+        raise InputError(f"adapter must be a folder or a hub id, not {source!r}")
+    if os.path.exists(source):  # noqa: PTH110
+        raise CheckpointError(f"{source} has no {hub.ADAPTER_CONFIG}; name the folder that holds the adapter's files")
+    if _is_hub_id(source):
+        return hub.fetch_adapter(str(source))
+    raise ModelNotFoundError(f'no adapter or folder is called "{source}"')
+
+
+def lasting_name(source: Source) -> str:
+    """One that finds the same model from any working folder."""
+    found = _resolve(source, None, needs_config=False)
+    if isinstance(found, str):
+        return found
+    return str(found.absolute()) if os.path.exists(source) else hub_id_of(str(source).strip()) or str(found.absolute())  # noqa: PTH110
+
+
+def _is_hub_id(source: Source) -> bool:
+    name = os.fspath(source).strip()
+    return (
+        isinstance(source, str) and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).parent.is_dir()
+    )
+
+
 def folder_of(path: Path) -> Path:
     return path if path.is_dir() else path.parent
 
@@ -95,7 +131,7 @@ def _resolve(source: Source, revision: str | None, *, needs_config: bool) -> Pat
             raise CheckpointError(f"{path} has no config.json; put it there, or give it with config=")
         refuse_other_formats((file.name for file in path.iterdir()), path)
         raise CheckpointError(f"{path} has no config.json; name the folder that holds the checkpoint's files")
-    if isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not path.parent.is_dir():
+    if _is_hub_id(source):
         return name
     nearest = suggestion(path.name, [*MODELS, *local_models()])
     raise ModelNotFoundError(f'no model or folder is called "{name}"{nearest}; `zoo list` shows the names')

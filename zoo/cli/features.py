@@ -21,6 +21,7 @@ from zoo.extraction.stored import Index
 from zoo.extraction.writer import Writer, claim
 from zoo.inputs.frames import SELECTORS, Selection
 from zoo.inputs.prompts import Rendering
+from zoo.loading.adapters import find_base
 from zoo.loading.stored import load
 from zoo.sizes import parse_size
 from zoo.tasks.features import BATCH_TOKENS, Extractor
@@ -76,8 +77,7 @@ def features(name: str, manifest: Path, out: Path, **flags: Any) -> None:
 
     loading = load_options(flags)
     path = check_config(name, loading, lambda config: resolve_layers(layers, config.num_hidden_layers))
-    del loading["revision"]
-    model = load(path, **loading)
+    model, peft = load(name, **loading), find_base(name, None, flags["adapter"])[2]
     pool, reader, budget = (
         None if flags["pool"] == "none" else flags["pool"],
         model._engine.reader,
@@ -87,7 +87,9 @@ def features(name: str, manifest: Path, out: Path, **flags: Any) -> None:
     reader.prepare("Hello", Rendering(flags["thinking"], raw=flags["raw"]))  # What fails here would fail every row.
     prompting = {key: flags[key] for key in ("system", "thinking", "raw", "add_generation_prompt")}
     dtype = str(model.dtype).removeprefix("torch.")
-    digest = of_checkpoint(path, flags["config"] and locate_config(flags["config"], inputs=True))
+    digest = of_checkpoint(
+        path, flags["config"] and locate_config(flags["config"], inputs=True), peft.folder if peft else None
+    )
     shaping = {key: flags[key] for key in ("quantize", "num_layers", "key_prefix")}
     recipe = Recipe(digest, dtype, extractor.layers, pool, **prompting, **shaping, options=options)
 

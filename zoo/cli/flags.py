@@ -17,6 +17,7 @@ from zoo.generation.options import MAX_TOKENS, Options, Sampling, parse_options
 from zoo.inputs.frames import SELECTORS, FrameRate, Selection, choose
 from zoo.inputs.sources import describe, explained, resolve
 from zoo.kernels.op import BACKENDS
+from zoo.loading.adapters import find_base
 from zoo.loading.setup import read_config
 from zoo.loading.stored import load
 from zoo.model import Model
@@ -50,6 +51,7 @@ _LOAD_FLAGS = [
     dtype_flag,
     kernels_flag,
     click.option("--quantize", type=click.Choice(FORMATS), help="Narrow the weights as they load."),
+    click.option("--adapter", help="A LoRA in peft's format: a folder or a hub id."),
     click.option("--max-memory", help="Stay within this much memory, such as 4GB, by streaming the weights."),
     click.option("--num-layers", type=int, help="Load only the first blocks."),
     click.option("--config", help="A config.json, or a model that has it, in place of the checkpoint's own."),
@@ -90,10 +92,11 @@ def load_options(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_config(name: str, loading: Mapping[str, Any], approve: Callable[[Config], object]) -> Path:
     """Show `approve` the config before any weights are downloaded. Returns where they are."""
+    base, revision, _ = find_base(name, loading["revision"], loading["adapter"])
     if loading["config"] is None:
-        return locate(name, loading["revision"], approve)
+        return locate(base, revision, approve)
     approve(read_config(loading["config"])[0])
-    return locate(name, loading["revision"], None)
+    return locate(base, revision, None)
 
 
 def video_options(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from zoo.checkpoint.hub import CONFIG, SMALL_FILES
+from zoo.checkpoint.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, SMALL_FILES
 from zoo.checkpoint.locate import folder_of
 from zoo.checkpoint.tensors import INDEX, weight_files
 from zoo.extraction.manifest import Entry, find
@@ -26,13 +26,15 @@ def _of_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def of_checkpoint(source: Path, config: Path | None = None) -> str:
+def of_checkpoint(source: Path, config: Path | None = None, adapter: Path | None = None) -> str:
     """Of every byte that decides features: a fine-tune may differ from its base in a few rows of one tensor."""
     logging.getLogger("zoo").info("reading the checkpoint")
     settings = {CONFIG, *SMALL_FILES} - {INDEX, "generation_config.json"}
     files = {path.name: path for path in (*map(folder_of(source).joinpath, settings), *weight_files(source))}
     if config:
         files |= {f"config/{name}": config.parent / name for name in settings} | {f"config/{CONFIG}": config}
+    if adapter:
+        files |= {name: adapter / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
     files = {name: path for name, path in files.items() if path.exists()}
     with ThreadPoolExecutor() as threads:
         return _digest(dict(zip(files, threads.map(_of_file, files.values()), strict=True)))

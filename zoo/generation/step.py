@@ -67,7 +67,8 @@ class Stepper:
             if type(module).forward is not nn.Module.forward and not untouched(module):  # Containers are never called.
                 return None
             tensors = (*module._parameters.values(), *module._buffers.values())
-            key += module, *(tensor.data_ptr() for tensor in tensors if tensor is not None)
+            key += module, module.training, getattr(module, "enabled", None)
+            key += (tensor.data_ptr() for tensor in tensors if tensor is not None)
         return key
 
 
@@ -76,7 +77,7 @@ def _modules(root: nn.Module, left_out: nn.Module | None) -> Iterator[nn.Module]
     waiting: list[nn.Module | None] = [root]
     for module in waiting:
         if module is not None and module is not left_out:
-            waiting += () if isinstance(module, SeparateExperts) else module._modules.values()
+            waiting += [module.active_adapter] if isinstance(module, SeparateExperts) else module._modules.values()
             yield module
 
 

@@ -27,15 +27,19 @@ class Processor:
         thinking: bool | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         raw: bool = False,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
+        labels: bool = False,
     ) -> dict[str, Tensor]:
-        """`input_ids` and `attention_mask`, padded on the right, and the pixels and grids of images and videos."""
+        """`input_ids` and `attention_mask`, padded on the right, and the pixels and grids of images and videos.
+
+        `labels=True` adds `labels` for the assistant's tokens, or for every token of raw text and of ids.
+        `add_generation_prompt` is on unless there are labels.
+        """
         batch = as_prompts(prompts)
         if not batch:
             raise InputError("there are no prompts")
-        prepared = self._reader.prepare_each(
-            batch, Rendering(thinking, tools, raw, add_generation_prompt), images, videos
-        )
+        opened = not labels if add_generation_prompt is None else add_generation_prompt
+        prepared = self._reader.prepare_each(batch, Rendering(thinking, tools, raw, opened, labels), images, videos)
         rows = [self._reader.row(prompt) for prompt in prepared]
         return collate(rows, self._reader.pad_id, self._reader.vision, self._reader.budget)
 

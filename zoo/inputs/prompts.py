@@ -5,7 +5,7 @@ import logging
 import numbers
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,9 +17,10 @@ from zoo.errors import CheckpointError, InputError
 from zoo.fields import Fields
 from zoo.inputs.frames import choose
 from zoo.inputs.image_files import read_image
+from zoo.inputs.labels import TurnMarks
 from zoo.inputs.messages import MediaPart, Message, normalise
 from zoo.inputs.patches import Patcher, Picture
-from zoo.inputs.rows import Patches, Row
+from zoo.inputs.rows import IGNORED, Patches, Row
 from zoo.inputs.sources import describe
 from zoo.inputs.template import ChatTemplate, named_tokens
 from zoo.inputs.vocabulary import Vocabulary
@@ -42,9 +43,10 @@ class Rendering:
     tools: Sequence[Mapping[str, Any]] | None = None
     raw: bool = False
     add_generation_prompt: bool = True
+    labels: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("thinking", "raw", "add_generation_prompt"):
+        for name in ("thinking", "raw", "add_generation_prompt", "labels"):
             if getattr(self, name) not in (True, False, None):
                 raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}")
         tools = self.tools or ()
@@ -58,6 +60,7 @@ class Prepared:
 
     ids: list[int]
     pictures: Sequence[Picture] = ()
+    labels: list[int] | None = None
 
 
 def as_prompts(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
@@ -85,6 +88,7 @@ class PromptReader:
 
         self.vocabulary: Vocabulary | None = None
         self._template: ChatTemplate | None = None
+        self._marks: TurnMarks | None = None
         self.eos_ids: tuple[int, ...] = ()
         self.pad_id = 0
         if folder and (folder / "tokenizer.json").exists():
@@ -112,7 +116,7 @@ class PromptReader:
             prepared = self._chat(
                 [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, rendering
             )
-        elif isinstance(prompt, str) and rendering.thinking is None and not rendering.tools:
+        elif isinstance(prompt, str) and not rendering.thinking and not rendering.tools:
             prepared = Prepared(self.require_vocabulary().encode(prompt, add_special_tokens=True))
         else:
             raise InputError("raw=True takes a string; messages, images, tools and thinking need the chat template")
@@ -130,7 +134,7 @@ class PromptReader:
             )
         if self.vision and not prepared.pictures and set(self.vision.placeholders) & set(prepared.ids):
             raise InputError("the prompt has image tokens and no image or video; put it in a message's content")
-        return prepared
+        return replace(prepared, labels=prepared.labels or prepared.ids) if rendering.labels else prepared
 
     def _chat(self, messages: Sequence[Message], rendering: Rendering) -> Prepared:
         vocabulary = self.require_vocabulary()
@@ -145,7 +149,16 @@ class PromptReader:
             rendering.thinking,
             rendering.add_generation_prompt,
         )
-        return self._with_pictures(text, parts) if parts else Prepared(vocabulary.encode_rendered(text))
+        prepared = self._with_pictures(text, parts) if parts else Prepared(vocabulary.encode_rendered(text))
+        if not rendering.labels or len(prepared.ids) > self._config.context_length:
+            return prepared
+        if not (turns := sum(message["role"] == "assistant" for message in plain)):
+            raise InputError("labels=True needs a message of the assistant; to train on plain text, add raw=True")
+        self._marks = self._marks or TurnMarks.of(self._template, vocabulary)
+        labels = self._marks.labels(prepared.ids, turns)
+        if self.vision:
+            labels = [IGNORED if label in self.vision.placeholders else label for label in labels]
+        return replace(prepared, labels=labels)
 
     def _with_pictures(self, text: str, parts: Sequence[MediaPart]) -> Prepared:
         """Timestamps go in as text, because they can join the text before them in one token."""
@@ -197,7 +210,8 @@ class PromptReader:
             return Patches(kind, self._require_patcher(noun).patches(picture), picture.grid)
 
     def row(self, prepared: Prepared) -> Row:
-        return Row(torch.tensor(prepared.ids, device="cpu"), [self.patches(picture) for picture in prepared.pictures])
+        labels = None if prepared.labels is None else torch.tensor(prepared.labels, device="cpu")
+        return Row(torch.tensor(prepared.ids, device="cpu"), list(map(self.patches, prepared.pictures)), labels)
 
     def prepare_each(
         self, prompts: Sequence[Any], rendering: Rendering, images: Any = None, videos: Any = None

@@ -12,6 +12,7 @@ from zoo.models.layers.vision import Grid
 from zoo.models.positions import IMAGE, VIDEO, token_kinds
 from zoo.transforms.budget import Budget
 
+IGNORED = -100  # a label that is not in the loss
 # The keywords that carry each kind's patches and grids.
 KEYWORDS = {IMAGE: ("pixel_values", "image_grid_thw"), VIDEO: ("pixel_values_videos", "video_grid_thw")}
 
@@ -29,6 +30,7 @@ class Patches:
 class Row:
     ids: Tensor  # int64 [T], on the host
     media: Sequence[Patches] = ()  # in the order of their tokens
+    labels: Tensor | None = None
 
 
 def collate(rows: Sequence[Row], pad_id: int, vision: VisionConfig | None, budget: Budget) -> dict[str, Tensor]:
@@ -36,6 +38,8 @@ def collate(rows: Sequence[Row], pad_id: int, vision: VisionConfig | None, budge
     ids = pad_sequence([row.ids for row in rows], batch_first=True, padding_value=pad_id)
     mask = pad_sequence([torch.ones_like(row.ids) for row in rows], batch_first=True)
     inputs = {"input_ids": ids, "attention_mask": mask}
+    if labels := [row.labels for row in rows if row.labels is not None]:
+        inputs["labels"] = pad_sequence(labels, batch_first=True, padding_value=IGNORED)
     for kind, (values, grids) in KEYWORDS.items():
         if media := [item for row in rows for item in row.media if item.kind == kind]:
             with budget.on_host.hold(sum(item.values.nbytes for item in media), "these pictures"):

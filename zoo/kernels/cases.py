@@ -31,7 +31,8 @@ def run_output_gate(op: Callable[..., Any], make: Inputs, tokens: int, heads: in
 def run_route(
     op: Callable[..., Any], make: Inputs, tokens: int, experts: int, top_k: int, renormalize: bool
 ) -> Sequence[Tensor]:
-    return op((make.values(tokens, experts) * 8).round() / 4, top_k, renormalize=renormalize)  # With many ties.
+    logits = make.leaf((make.constants(tokens, experts) * 8).round() / 4)  # With many ties.
+    return op(logits, top_k, renormalize=renormalize)
 
 
 def run_experts(
@@ -45,11 +46,19 @@ def run_experts(
     if transposed:
         gate_up, down = gate_up.mT, down.mT
     weights = ExpertWeights(gate_up.narrow(-2, 0, inner), gate_up.narrow(-2, inner, inner), down)
-    logits = make.values(tokens, experts).float() + torch.linspace(3, -3, experts, device=make.device)  # Some get none.
-    shares, chosen = logits.softmax(1).topk(top_k)
+    logits = make.constants(tokens, experts).float() + torch.linspace(3, -3, experts, device=make.device)
+    shares, chosen = logits.softmax(1).topk(top_k)  # Some experts get no token.
+    shares = make.leaf(shares)
     shapes = {"shared": (tokens, width), "shared_gate": (tokens, 1), "residual": (tokens, width)}
     added = {name: make.values(*shape) / 4 for name, shape in shapes.items() if extras}
     return [op(make.values(tokens, width), weights, shares, chosen.int(), **added)]
+
+
+def run_grouped_project(
+    op: Callable[..., Any], make: Inputs, counts: Sequence[int], width: int, depth: int, format: str | None = None
+) -> list[Tensor]:
+    x, weights = make.values(sum(counts), depth), make.matrix(len(counts), width, depth, format=format)
+    return [op(x, weights, torch.tensor(counts).to(make.device, torch.int32))]
 
 
 def _scan_options(
@@ -59,7 +68,7 @@ def _scan_options(
     options: dict[str, Any] = {}
     written = []
     if stored:
-        pool, slots = make.values(2 * len(lengths), *shape).float(), make.order(2 * len(lengths))
+        pool, slots = make.values(2 * len(lengths), *shape).float().clone(), make.order(2 * len(lengths))
         slots[2::3] = -1
         options["states"] = States(pool, pool, *(part.clone() for part in slots.chunk(2)))
         written.append(pool)
@@ -88,7 +97,8 @@ def run_delta_rule(
     q, k = make.values(tokens, 2 * key_heads, key_dim).chunk(2, dim=1)
     v, g, beta = make.values(tokens, heads, value_dim), make.values(tokens, heads), make.values(tokens, heads)
     A_log = torch.linspace(-5, 1, heads, device=make.device)  # From a long memory to a short one.
-    return [op(q, k, v, g, beta, segments, A_log=A_log, dt_bias=make.weight(heads), **options), *written]
+    dt_bias = make.constants(heads)  # The gradients of these two are PyTorch's sums over that of g.
+    return [op(q, k, v, g, beta, segments, A_log=A_log, dt_bias=dt_bias, **options), *written]
 
 
 def run_swiglu(op: Callable[..., Any], make: Inputs, rows: int, width: int) -> list[Tensor]:
@@ -123,7 +133,7 @@ def run_rotary(
     q, k, v = make.values(tokens, heads + 2 * kv_heads, dim).split([heads, kv_heads, kv_heads], dim=1)
     if gated:  # As in Qwen3.5: gates lie between the query heads, and the norms are zero-centred.
         q = make.values(tokens, heads, 2 * dim)[..., :dim]
-    angles = make.values(tokens, turned // 2).float() * 3
+    angles = make.constants(tokens, turned // 2).float() * 3
     norms = {"q_weight": make.weight(dim), "k_weight": make.weight(dim), "zero_centered": gated} if norm else {}
     if not store:
         return list(op(q, k, angles.cos(), angles.sin(), **norms))
@@ -158,7 +168,7 @@ def run_paged_attention(
 
 def cases() -> list[Case]:
     """The published head sizes, and sizes that are no multiple of any tile."""
-    return [*_dense_cases(), *_expert_cases(), *_hybrid_cases(), *_quantized_cases()]
+    return [*_dense_cases(), *_expert_cases(), *_hybrid_cases(), *_quantized_cases(), *_backward_cases()]
 
 
 def _dense_cases() -> Iterator[Case]:
@@ -189,6 +199,7 @@ def _dense_cases() -> Iterator[Case]:
 def _expert_cases() -> Iterator[Case]:
     yield Case("route", "8 of 256", partial(run_route, tokens=5, experts=256, top_k=8, renormalize=True))
     yield Case("route", "3 of 60, as they are", partial(run_route, tokens=5, experts=60, top_k=3, renormalize=False))
+    yield Case("grouped_project", "4 groups", partial(run_grouped_project, counts=(3, 0, 70, 1), width=40, depth=100))
     experts = partial(run_experts, experts=6, top_k=2, width=112, inner=80)
     for tokens in (1, 9, 100):
         yield Case("experts", f"{tokens} x with shared expert", partial(experts, tokens=tokens, extras=True))
@@ -223,3 +234,38 @@ def _quantized_cases() -> Iterator[Case]:
             yield Case("experts", f"{tokens} x {format}", partial(experts, tokens=tokens))
             if format == "fp8":
                 yield Case("experts", f"{tokens} x fp8, transposed", partial(experts, tokens=tokens, transposed=True))
+
+
+def _backward_cases() -> Iterator[Case]:
+    def case(op: str, label: str, run: Callable[..., Sequence[Tensor]], **options: Any) -> Case:
+        return Case(op, f"backward, {label}", partial(run, **options), backward=True)
+
+    yield case("patch_embed", "70 patches", run_patch_embed, count=70, width=72, patch=4)
+    yield case("rms_norm", "zero-centred", run_rms_norm, rows=19, width=2560, zero_centered=True)
+    yield case("rms_norm", "gated", run_rms_norm, rows=40, width=128, gated=True)
+    yield case("swiglu", "5 x 1100", run_swiglu, rows=5, width=1100)
+    yield case("output_gate", "D 256", run_output_gate, tokens=3, heads=6, dim=256)
+    project = partial(run_project, rows=70, depth=300)
+    yield case("project", "q, k, v + bias", project, widths=(130, 36, 36), bias=True)
+    yield case("project", "SwiGLU", project, widths=(100, 100), activation="swiglu")
+    yield case("project", "residual", project, widths=(100,), residual=True)
+    for format in FORMATS.values():
+        yield case("project", format, project, rows=20, widths=(130,), format=format)
+    rotary = partial(run_rotary, tokens=5, heads=4, kv_heads=2, store=False)
+    yield case("rotary", "partial, D 256", rotary, dim=256, turned=64, norm=True, gated=True)
+    for dim in (64, 128, 256):
+        shape: dict[str, Any] = {"lengths": (3, 70, 1, 18), "parents": (1, None, 1, None), "heads": 2, "kv_heads": 1}
+        yield case("attention", f"parents, D {dim}", run_attention, dim=dim, **shape)
+    yield case("attention", "bidirectional", run_attention, lengths=(3, 70), heads=1, kv_heads=1, dim=72, causal=False)
+    yield case("route", "8 of 256", run_route, tokens=5, experts=256, top_k=8, renormalize=True)
+    yield case("route", "3 of 60, as they are", run_route, tokens=5, experts=60, top_k=3, renormalize=False)
+    yield case("grouped_project", "4 groups", run_grouped_project, counts=(3, 0, 70, 1), width=40, depth=100)
+    experts = partial(run_experts, tokens=20, experts=3, top_k=2, width=48, inner=40)
+    yield case("experts", "with shared expert", experts, extras=True)
+    yield case("experts", "transposed", experts, transposed=True)
+    yield case("experts", "fp8, transposed", experts, width=144, inner=128, transposed=True, format="fp8")
+    family: dict[str, Any] = {"lengths": (3, 2, 40, 9), "parents": (1, None, None, 2)}
+    yield case("causal_conv", "parents and states", run_causal_conv, channels=100, **family)
+    yield case(
+        "delta_rule", "parents and states", run_delta_rule, heads=2, key_heads=1, key_dim=128, value_dim=128, **family
+    )

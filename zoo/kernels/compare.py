@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -32,13 +32,24 @@ class Inputs:
     dtype: torch.dtype
     weight_dtype: torch.dtype
     generator: torch.Generator
+    trained: bool = False
+    leaves: list[Tensor] = field(default_factory=list)  # those that need gradients
+
+    def constants(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.device, self.dtype)
 
     def values(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self.generator).to(self.device, self.dtype)
+        return self.leaf(self.constants(*shape))
+
+    def leaf(self, tensor: Tensor) -> Tensor:
+        if self.trained:
+            self.leaves.append(tensor.requires_grad_())
+        return tensor
 
     def weight(self, *shape: int) -> Tensor:
         scaled = torch.randn(shape, generator=self.generator) / math.sqrt(math.prod(shape[1:]))
-        return scaled.to(self.device, self.weight_dtype)
+        weight = scaled.to(self.device, self.weight_dtype)
+        return self.leaf(weight) if self.weight_dtype == self.dtype else weight  # Narrower weights stay frozen.
 
     def matrix(self, *shape: int, format: str | None) -> Matrix:
         """[..., N, K]. An fp8 one holds every finite code, and scales that differ from block to block."""
@@ -59,11 +70,22 @@ class Case:
     op: str
     label: str
     run: Callable[[Callable[..., Any], Inputs], Sequence[Tensor]]
+    backward: bool = False
+
+    def results(
+        self, backend: str, device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype
+    ) -> list[Tensor]:
+        """The outputs or, of a `backward` case, the gradients of the inputs."""
+        make = Inputs(device, dtype, weight_dtype, torch.Generator().manual_seed(0), self.backward)
+        with torch.set_grad_enabled(self.backward):
+            outputs = list(self.run(OPS[self.op].using(backend), make))
+        if not self.backward:
+            return outputs
+        outputs = [output for output in outputs if output.requires_grad]
+        incoming = [make.constants(*output.shape).to(output.dtype) for output in outputs]
+        return list(torch.autograd.grad(outputs, make.leaves, incoming, materialize_grads=True))
 
     def error(self, backend: str, device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype) -> float:
-        actual, expected = (
-            self.run(OPS[self.op].using(side), Inputs(device, dtype, weight_dtype, torch.Generator().manual_seed(0)))
-            for side in (backend, "reference")
-        )
+        actual, expected = (self.results(side, device, dtype, weight_dtype) for side in (backend, "reference"))
         pairs = zip(actual, expected, strict=True)
         return max(relative_error(a, b) if a.dtype == b.dtype else math.inf for a, b in pairs)

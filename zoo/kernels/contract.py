@@ -1,7 +1,5 @@
 """Checks of an op's arguments. The kernels read raw memory, so every shape is checked before they run."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
@@ -71,14 +69,6 @@ def expect_state_slots(states: States | None) -> None:
     if states is not None:
         expect_slots("states.read", states.read, states.initial.shape[0])
         expect_slots("states.write", states.write, states.final.shape[0])
-
-
-def expect_no_gradient(op: str, tensors: Iterable[Tensor]) -> None:
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        raise KernelError(
-            f"only the reference kernels give gradients, and {op} needs one; "
-            'use kernels="reference", or torch.no_grad()'
-        )
 
 
 def expect_groups(heads: int, kv_heads: int) -> None:

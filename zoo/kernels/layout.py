@@ -1,10 +1,11 @@
 """How tokens lie in a packed tensor, and how stored keys, states and experts lie in memory."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -19,7 +20,9 @@ class Segments:
 
     starts: Tensor  # int32 [S + 1]: segment s is rows starts[s] to starts[s + 1]
     parents: Tensor  # int32 [S]: the segment that s continues, or -1
-    tokens: int  # these three are known on the host, so planning a launch never waits for the device
+    lengths: tuple[int, ...]  # these are known on the host, so planning a launch never waits for the device
+    lineage: tuple[int | None, ...]
+    tokens: int
     longest: int
     has_parents: bool
 
@@ -40,6 +43,8 @@ class Segments:
         return cls(
             torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device),
             torch.tensor([-1 if parent is None else parent for parent in parents], dtype=torch.int32, device=device),
+            tuple(lengths),
+            tuple(parents),
             sum(lengths),
             max(lengths),
             any(parent is not None for parent in parents),
@@ -47,6 +52,32 @@ class Segments:
 
     def __len__(self) -> int:
         return self.parents.shape[0]
+
+    @functools.cached_property
+    def _generations(self) -> "Generations":
+        device = self.starts.device
+        roots = [index for index, parent in enumerate(self.lineage) if parent is None]
+        children = [index for index, parent in enumerate(self.lineage) if parent is not None]
+        place: dict[int | None, int] = {root: index for index, root in enumerate(roots)}
+        order = None
+        if roots[-1] >= len(roots):
+            rows = torch.arange(self.tokens, device="cpu").split(self.lengths)
+            order = torch.cat([rows[index] for index in roots + children]).to(device)
+        first, second = (
+            Segments.of([self.lengths[index] for index in own], device=device) for own in (roots, children)
+        )
+        parents = torch.tensor([place[self.lineage[child]] for child in children], device=device)
+        return Generations(first, second, parents, order)
+
+
+@dataclass(frozen=True)
+class Generations:
+    """Segments with parents, as two sets without: those that continue nothing, and then the others."""
+
+    roots: Segments
+    children: Segments
+    parents: Tensor  # int64: each child's place among the roots
+    order: Tensor | None  # int64 [T]: the rows in that order, unless they lie so already
 
 
 @dataclass(frozen=True)
@@ -78,6 +109,9 @@ class States:
     write: Tensor  # int32 [S]: a slot of `final`, or -1 for none
 
 
+Matrices: TypeAlias = Matrix | Sequence[Matrix]  # a stack, whose matrices may be transposed views, or a list
+
+
 @dataclass(frozen=True)
 class ExpertWeights:
     """E feed-forward networks. Each field is a stack, whose matrices may be transposed views, or a list of matrices.
@@ -85,9 +119,18 @@ class ExpertWeights:
     Only the experts that tokens are routed to are looked at. The Triton kernels take stacks only.
     """
 
-    gate: Matrix | Sequence[Matrix]  # [E, I, H]
-    up: Matrix | Sequence[Matrix]  # [E, I, H]
-    down: Matrix | Sequence[Matrix]  # [E, H, I]
+    gate: Matrices  # [E, I, H]
+    up: Matrices  # [E, I, H]
+    down: Matrices  # [E, H, I]
+
+
+def generations(segments: Segments) -> Generations:
+    return segments._generations
+
+
+def block_slots(segments: Segments, size: int) -> int:
+    """Room for every block of `size` tokens, when block b of segment s takes slot starts[s] // size + s + b."""
+    return segments.tokens // size + len(segments)
 
 
 def state_tensors(states: States | None) -> tuple[Tensor | None, ...]:

@@ -3,14 +3,14 @@
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from zoo.errors import InputError, KernelError, suggestion
-from zoo.kernels.contract import expect_no_gradient
+from zoo.kernels.autograd import Backend
 from zoo.kernels.layout import ExpertWeights, Pages, PageTable, Segments, States
 from zoo.kernels.quantized import Quantized
 
@@ -40,15 +40,18 @@ def resolve_backend(backend: str, device: torch.device) -> str:
     return backend
 
 
-def _tensors(arguments: Iterable[Any]) -> list[Tensor]:
+def _tensors(arguments: Iterable[Any], lists: Any = (tuple, list)) -> list[Tensor]:
+    """Sequences other than `lists` are left alone, since they may look up hundreds of experts one by one."""
     found = []
     for argument in arguments:
         if isinstance(argument, Tensor):
             found.append(argument)
-        elif isinstance(argument, (tuple, list)):
-            found += _tensors(argument)
-        elif isinstance(argument, (Segments, Pages, PageTable, States, ExpertWeights, Quantized)):
-            found += _tensors(vars(argument).values())
+        elif isinstance(argument, lists) and not isinstance(argument, str):
+            found += _tensors(argument, lists)
+        elif isinstance(argument, Segments):
+            found += argument.starts, argument.parents
+        elif isinstance(argument, (Pages, PageTable, States, ExpertWeights, Quantized)):
+            found += _tensors(vars(argument).values(), lists)
     return found
 
 
@@ -59,7 +62,7 @@ class Op(Generic[P, R]):
         functools.update_wrapper(self, reference)
         self.name = reference.__name__
         self._check = check
-        self._found: dict[tuple[str, torch.device], Callable[..., R]] = {}
+        self._found: dict[tuple[str, torch.device, bool], Callable[..., R]] = {}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._run("auto", *args, **kwargs)
@@ -77,21 +80,27 @@ class Op(Generic[P, R]):
 
     def _run(self, backend: str, /, *args: Any, **kwargs: Any) -> R:
         self._check(*args, **kwargs)
-        tensors = _tensors((*args, *kwargs.values()))
+        recording = backend != "reference" and torch.is_grad_enabled()
+        tensors = _tensors((*args, *kwargs.values()), Sequence if recording else (tuple, list))
         device = tensors[0].device
         for tensor in tensors:
             if tensor.device != device:
                 raise KernelError(f"{self.name} was given tensors on both {device} and {tensor.device}")
-        if backend != "reference":
-            expect_no_gradient(self.name, tensors)
-        function = self._found.get((backend, device))
-        if function is None:  # Imported only now: numba and Triton each cost time and memory.
-            module = importlib.import_module(f"zoo.kernels.ops.{self.name}.{_FILES[resolve_backend(backend, device)]}")
-            function = self._found[backend, device] = getattr(module, self.name)
+        key = backend, device, recording and any(tensor.requires_grad for tensor in tensors)
+        function = self._found.get(key) or self._found.setdefault(key, self._find(*key))
         if device.type != "meta" and torch.is_autocast_enabled(device.type):  # An op's dtypes are part of its contract.
             with torch.autocast(device.type, enabled=False):
                 return function(*args, **kwargs)
         return function(*args, **kwargs)
+
+    def _find(self, backend: str, device: torch.device, differentiable: bool) -> Callable[..., R]:
+        """Imported only now: numba and Triton each cost time and memory."""
+        kernels = Backend(_FILES[resolve_backend(backend, device)])
+        if not differentiable:
+            return kernels.forward(self.name)
+        return functools.partial(
+            getattr(importlib.import_module(f"zoo.kernels.ops.{self.name}.gradient"), self.name), kernels
+        )
 
 
 def _named(name: str) -> Op[..., Any]:

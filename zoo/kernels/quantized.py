@@ -132,6 +132,12 @@ def dense_parts(weight: Matrix) -> tuple[Tensor, Tensor | None]:
     return weight.values.contiguous(), weight.scales.contiguous()
 
 
+def as_stack(weight: Matrix) -> Matrix:
+    """A dense stack of one."""
+    values, scales = dense_parts(weight)
+    return values[None] if scales is None else Quantized(values[None], scales[None], weight.shape[-1])
+
+
 def storage(weight: Matrix) -> tuple[torch.dtype, torch.dtype | None]:
     """What a kernel is compiled for."""
     return (weight.dtype, None) if isinstance(weight, Tensor) else (weight.values.dtype, weight.scales.dtype)

@@ -1,11 +1,11 @@
-"""The order and the states of a scan over packed segments, for the references of the two scans."""
+"""The order and the states of a scan over packed segments, for the two scans' references and gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from zoo.kernels.layout import Segments, States
+from zoo.kernels.layout import Segments, States, generations
 
 
 def scan(
@@ -22,7 +22,7 @@ def scan(
         if parents[segment] >= 0:
             state = finals[parents[segment]]
         elif states and reads[segment] >= 0:
-            state = states.initial[reads[segment]]
+            state = states.initial[reads[segment]].clone()  # Autograd may keep it while `final` is written.
         for token in range(starts[segment], starts[segment + 1]):
             outs[token], state = step(token, state)
             if snapshots is not None:
@@ -31,3 +31,43 @@ def scan(
         if states and writes[segment] >= 0:
             states.final[writes[segment]] = state
     return torch.stack([outs[token] for token in range(segments.tokens)])
+
+
+Run = Callable[[Sequence[Tensor], Segments, Tensor], Sequence[Tensor]]
+
+
+def chain(
+    run: Run, inputs: Sequence[Tensor], shape: Sequence[int], segments: Segments, states: States | None
+) -> Tensor:
+    """A differentiable scan, from one that knows no parents and no slots.
+
+    `run(inputs, segments, first states)` gives the output and the last states. Each input has a row for each token.
+    """
+    roots = [index for index, parent in enumerate(segments.lineage) if parent is None]
+    initial = inputs[0].new_zeros(len(roots), *shape, dtype=torch.float32)
+    if states and max(reads := states.read[roots].tolist()) >= 0:
+        initial = torch.stack([initial[0] if slot < 0 else states.initial[slot] for slot in reads])
+
+    if segments.has_parents:
+        split = generations(segments)
+        ordered = inputs if split.order is None else [x.index_select(0, split.order) for x in inputs]
+        early, late = zip(*(x.split([split.roots.tokens, split.children.tokens]) for x in ordered), strict=True)
+        first = run(early, split.roots, initial)
+        second = run(late, split.children, first[1].index_select(0, split.parents))
+        out, finals = torch.cat([first[0], second[0]]), [first[1], second[1]]
+        out = out if split.order is None else out.index_select(0, split.order.argsort())
+    else:
+        out, *finals = run(inputs, segments, initial)
+
+    if states:
+        children = [index for index, parent in enumerate(segments.lineage) if parent is not None]
+        for slot, state in zip(states.write[roots + children].tolist(), torch.cat(finals), strict=True):
+            if slot >= 0:
+                states.final[slot] = state
+    return out
+
+
+def own_slots(initial: Tensor) -> States:
+    """Segment s starts from `initial[s]`, and leaves its last state at the same place of a new tensor."""
+    slots = torch.arange(len(initial), dtype=torch.int32, device=initial.device)
+    return States(initial.contiguous(), initial.new_empty(initial.shape), slots, slots)

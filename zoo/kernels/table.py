@@ -12,6 +12,7 @@ from zoo.kernels.ops.attention import reference as _attention
 from zoo.kernels.ops.causal_conv import reference as _causal_conv
 from zoo.kernels.ops.delta_rule import reference as _delta_rule
 from zoo.kernels.ops.experts import reference as _experts
+from zoo.kernels.ops.grouped_project import reference as _grouped_project
 from zoo.kernels.ops.output_gate import reference as _output_gate
 from zoo.kernels.ops.paged_attention import reference as _paged_attention
 from zoo.kernels.ops.patch_embed import reference as _patch_embed
@@ -25,6 +26,7 @@ attention = Op(_attention.attention, _attention.check)
 causal_conv = Op(_causal_conv.causal_conv, _causal_conv.check)
 delta_rule = Op(_delta_rule.delta_rule, _delta_rule.check)
 experts = Op(_experts.experts, _experts.check)
+grouped_project = Op(_grouped_project.grouped_project, _grouped_project.check)
 output_gate = Op(_output_gate.output_gate, _output_gate.check)
 paged_attention = Op(_paged_attention.paged_attention, _paged_attention.check)
 patch_embed = Op(_patch_embed.patch_embed, _patch_embed.check)
@@ -47,6 +49,7 @@ class Kernels:
     causal_conv: Callable[..., Tensor]
     delta_rule: Callable[..., Tensor]
     experts: Callable[..., Tensor]
+    grouped_project: Callable[..., Tensor]
     output_gate: Callable[..., Tensor]
     paged_attention: Callable[..., Tensor]
     patch_embed: Callable[..., Tensor]

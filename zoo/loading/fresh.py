@@ -8,6 +8,7 @@ import torch
 
 import zoo.kernels
 from zoo.checkpoint.locate import Source
+from zoo.checkpoint.origin import Origin
 from zoo.kernels.table import KernelChoice
 from zoo.loading.setup import Setup, read_config
 from zoo.model import Model
@@ -45,4 +46,4 @@ def from_config(
             for name, weight in list(module.named_parameters(recurse=False)):
                 if format := formats.get((module, name)):
                     module.hold(name, zoo.kernels.quantize(weight, format))
-    return Model(engine).eval()
+    return Model(engine, Origin.read(None, None, folder)).eval()

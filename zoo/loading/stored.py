@@ -10,13 +10,15 @@ from torch import Tensor
 
 from zoo.checkpoint.assign import Slot, match
 from zoo.checkpoint.experts import settle_layout
-from zoo.checkpoint.locate import Source, folder_of, locate
+from zoo.checkpoint.locate import Source, folder_of, lasting_name, locate
+from zoo.checkpoint.origin import Origin
 from zoo.checkpoint.selection import EMBEDDING, drop_later_blocks, select, settle_head, settle_tower
 from zoo.checkpoint.tensors import StoredTensor, read_tensors
-from zoo.errors import InputError, UnsupportedError
+from zoo.errors import InputError, ModelNotFoundError, UnsupportedError
 from zoo.generation.allowance import require_a_short_exchange
 from zoo.kernels.quantized import Quantized
 from zoo.kernels.table import KernelChoice
+from zoo.loading import adapters
 from zoo.loading.setup import Setup, read_config
 from zoo.mapped import MappedFiles
 from zoo.model import Model
@@ -42,6 +44,7 @@ def load(
     cache_memory: int | str | None = None,
     cache_dtype: torch.dtype | str | None = None,
     quantize: str | None = None,
+    adapter: Source | None = None,
     config: Config | Mapping[str, Any] | Source | None = None,
     key_prefix: str | None = None,
     revision: str | None = None,
@@ -59,6 +62,7 @@ def load(
     max_memory: the limit ("4GB") on the process's resident size, or on a GPU's memory. Weights stream from their files.
     cache_memory, cache_dtype: the limit and dtype of stored keys and values.
     quantize: "int8" or "int4" narrows the weights as they load.
+    adapter: a LoRA in peft's format, as a folder or a hub id. Such a folder as `source` finds its own base.
     config: takes the place of the checkpoint's config.json; anything that `from_config` takes.
     key_prefix: what stands before `layers.0` in the names of the decoder to take, if the checkpoint has several.
     revision: a branch, tag or commit on the hub.
@@ -71,9 +75,18 @@ def load(
     given, elsewhere = (None, None) if config is None else read_config(config)
     if given:
         setup.approve(given)
-    path = locate(source, revision, None if given else setup.approve)
+    base, revision, peft = adapters.find_base(source, revision, adapter)
+    try:
+        path = locate(base, revision, None if given else setup.approve)
+    except ModelNotFoundError as error:
+        if base is source:
+            raise
+        raise ModelNotFoundError(
+            f'for the adapter\'s base: {error}; or use zoo.load(base, adapter="{source}")'
+        ) from error
     folder = folder_of(path)
-    tensors = select(read_tensors(path), key_prefix, foreign=given is not None)
+    every = read_tensors(path)
+    tensors = select(every, key_prefix, foreign=given is not None)
     stored = _settle(given or Config.read(folder), tensors, setup)
     network = setup.skeleton(stored)
     turned = bool(stored.moe and stored.moe.layout == "transposed" and setup.quantize)
@@ -89,7 +102,10 @@ def load(
         require_a_short_exchange(network, engine.pool, streamer.budget)
     else:
         _fill(network, slots, files, setup, activations)
-    return Model(engine).eval()
+    origin = Origin(lasting_name(base), revision)
+    if not streamer:  # A streamed model is never saved.
+        origin = Origin.read(origin.name, revision, inputs, () if stored.fp8 else every, tower=not vision)
+    return Model(engine, origin, adapters.apply(peft, network, tensors, setup) if peft else None).eval()
 
 
 def _settle(config: Config, tensors: dict[str, StoredTensor], setup: Setup) -> Config:

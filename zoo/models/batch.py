@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zoo.errors import InputError
 from zoo.kernels import Pages, PageTable, Segments, States
@@ -38,6 +38,7 @@ class Batch:
     positions: Tensor  # int64 [3, T]: time, height and width, which are equal for text
     stored: Stored | None = None
     visual: VisualTokens | None = None
+    routing: dict[nn.Module, Tensor] | None = None  # if given, each block with experts leaves its router's logits here
     _angles: dict[Rope, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod

@@ -1,10 +1,11 @@
 """config.json, parsed and checked. Every size of a model comes from here."""
 
+import json
 import math
 import numbers
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -70,6 +71,7 @@ class MoeConfig:
     shared_expert_intermediate_size: int  # 0 for no shared expert
     norm_topk_prob: bool
     layers: frozenset[int]  # the blocks that have experts; the others are dense
+    router_aux_loss_coef: float
     layout: ExpertLayout  # how the experts are stored: see layers/experts.py
 
 
@@ -112,6 +114,7 @@ class Config:
     moe: MoeConfig | None
     delta: DeltaConfig | None
     fp8: bool = False  # whether the checkpoint stores its projections so
+    _source: str = field(default="{}", repr=False, compare=False)  # the JSON that this was read from, for saving
 
     @property
     def context_length(self) -> int:
@@ -174,6 +177,7 @@ class Config:
             moe=moe,
             delta=_read_delta(text, depth) if defaults.hybrid else None,
             fp8=_is_fp8(top) | _is_fp8(text),
+            _source=json.dumps(dict(top.values), default=lambda value: str(value).removeprefix("torch.")),
         )
 
 
@@ -290,6 +294,7 @@ def _read_moe(text: Fields, defaults: _Defaults, depth: int) -> MoeConfig | None
         shared_expert_intermediate_size=text.integer("shared_expert_intermediate_size") if defaults.hybrid else 0,
         norm_topk_prob=defaults.hybrid or defaults.vision or text.flag("norm_topk_prob", False),  # Only Qwen3-MoE asks.
         layers=frozenset(range(step - 1, depth, step)) - frozenset(dense),
+        router_aux_loss_coef=text.number("router_aux_loss_coef", 0.001, zero=True),
         layout=defaults.experts,
     )
 

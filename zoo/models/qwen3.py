@@ -11,7 +11,7 @@ from zoo.models.batch import Batch
 from zoo.models.config import Config
 from zoo.models.layers.attend import attend
 from zoo.models.layers.decoder import Decoder, Network
-from zoo.models.layers.feed_forward import feed_forward
+from zoo.models.layers.feed_forward import feed, feed_forward
 from zoo.models.layers.rope import Rope
 from zoo.models.layers.weights import Linear, RMSNorm, add, project
 
@@ -48,7 +48,7 @@ class DecoderLayer(nn.Module):
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         hidden = add(hidden, self.self_attn, self.input_layernorm(hidden), batch)
-        return add(hidden, self.mlp, self.post_attention_layernorm(hidden))
+        return feed(hidden, self.mlp, self.post_attention_layernorm(hidden), batch)
 
 
 def build_decoder(config: Config, kernels: Kernels, qk_norm: bool = True) -> Decoder:

@@ -19,6 +19,7 @@ from zoo.models.positions import token_kinds
 from zoo.tasks.forward import Layer, Output, resolve_layers
 from zoo.tasks.media import read_media
 from zoo.tasks.packing import integers, read_mask
+from zoo.tasks.sharing import common_length, read_share
 from zoo.transforms import footprint
 from zoo.transforms.budget import Budget
 
@@ -29,6 +30,7 @@ POOLS = ("last", "mean", "frames", None)
 RAGGED = ("frames", None)
 BATCH_TOKENS = {"cpu": 1024, "gpu": 16_384}
 _PADDING = 4  # Results come back padded, and may take this many times the tokens of a pass.
+_SHARED_PADDING = 32
 _KEYS = {"input_ids", "attention_mask", *(name for names in KEYWORDS.values() for name in names)}
 _UNUSED_KEYS = {"mm_token_type_ids", "labels", "video_metadata"}
 
@@ -41,10 +43,18 @@ class Extractor:
     pool: Pool
     batch_tokens: int
     budget: Budget
+    share: bool | int = False
 
     @classmethod
     def of(
-        cls, call: Callable[..., Output], network: Network, budget: Budget, layers: Any, pool: Pool, tokens: int | None
+        cls,
+        call: Callable[..., Output],
+        network: Network,
+        budget: Budget,
+        layers: Any,
+        pool: Pool,
+        tokens: int | None,
+        share_prefix: Any = False,
     ) -> Self:
         if not (names := list(resolve_layers(layers, len(network.decoder.layers)))):
             raise InputError("layers is empty; name at least one")
@@ -52,13 +62,15 @@ class Extractor:
             raise InputError(f'pool must be "last", "mean", "frames" or None, not {pool!r}')
         if pool == "frames" and network.tower is None:
             raise InputError('pool="frames" needs a model with a vision tower')
-        if tokens is None:
-            tokens = BATCH_TOKENS["cpu" if network.device.type == "cpu" else "gpu"]
-            while tokens > 1 and budget.spare(need := _footprint(network, tokens, len(names))) < need:
-                tokens //= 2
-        if isinstance(tokens, bool) or not isinstance(tokens, numbers.Integral) or tokens < 1:
-            raise InputError(f"batch_tokens must be a positive integer, not {tokens!r}")
-        return cls(call, network, names, pool, tokens, budget)
+        return cls(
+            call,
+            network,
+            names,
+            pool,
+            read_batch_tokens(tokens, network, budget, len(names)),
+            budget,
+            read_share(share_prefix),
+        )
 
     def gather(self, rows: Iterable[Row]) -> dict[Layer, Any]:
         each = [features for _, features in self.run((None, row) for row in rows)]
@@ -71,22 +83,39 @@ class Extractor:
         """Each row's features, in order and with what it came with. Rows are taken as passes need them."""
         batch: list[tuple[Item, Row]] = []
         tokens = longest = 0
+        padding = _SHARED_PADDING if self.share and self.budget.limit is None else _PADDING
         for item, row in rows:
-            size = len(row.ids)
+            size, shared = len(row.ids), self._shared(batch[-1][1], row) if batch else 0
+            # A shared prefix may be of any length, so it does not count for the row that came with it either.
             if batch and (
-                tokens + size > self.batch_tokens
-                or max(longest, size) * (len(batch) + 1) > _PADDING * self.batch_tokens
+                tokens + size - 2 * shared > self.batch_tokens
+                or max(longest, size) * (len(batch) + 1) > padding * self.batch_tokens
             ):
                 yield from self._pass(batch)
-                batch, tokens, longest = [], 0, 0
+                batch, tokens, longest, shared = [], 0, 0, 0
             batch.append((item, row))
-            tokens, longest = tokens + size, max(longest, size)
+            tokens, longest = tokens + size - shared, max(longest, size)
         if batch:
             yield from self._pass(batch)
 
+    def _shared(self, before: Row, row: Row) -> int:
+        """The tokens at the start of `row` that need not run again."""
+        if not self.share or self.budget.limit is not None:
+            return 0
+        count, vision = common_length(before.ids.numpy(), row.ids.numpy()), self.network.config.vision
+        places = np.flatnonzero(token_kinds(row.ids.numpy(), vision))
+        for one, other in zip(before.media, row.media, strict=False):
+            if len(places) and vision and not (one.grid == other.grid and torch.equal(one.values, other.values)):
+                count = min(count, int(places[0]))
+                break
+            places = places[math.prod(other.grid) // vision.spatial_merge_size**2 :] if vision else places
+        return count if self.share is True else min(count, self.share)
+
     def _pass(self, batch: Sequence[tuple[Item, Row]]) -> Iterator[tuple[Item, dict[Layer, Tensor]]]:
         inputs = collate([row for _, row in batch], 0, self.network.config.vision, self.budget)
-        captured = self.call(**inputs, capture=self.layers, logits=False, hidden=False).captured
+        captured = self.call(
+            **inputs, capture=self.layers, logits=False, hidden=False, share_prefix=self.share
+        ).captured
         for index, (item, row) in enumerate(batch):
             yield item, {layer: self._pooled(hidden[index, : len(row.ids)], row) for layer, hidden in captured.items()}
 
@@ -104,6 +133,16 @@ class Extractor:
 
     def _no_vectors(self) -> Tensor:
         return torch.empty(0, self.network.config.hidden_size, device=self.network.device, dtype=self.network.dtype)
+
+
+def read_batch_tokens(tokens: Any, network: Network, budget: Budget, layers: int) -> int:
+    if tokens is None:
+        tokens = BATCH_TOKENS["cpu" if network.device.type == "cpu" else "gpu"]
+        while tokens > 1 and budget.spare(need := _footprint(network, tokens, layers)) < need:
+            tokens //= 2
+    if isinstance(tokens, bool) or not isinstance(tokens, numbers.Integral) or tokens < 1:
+        raise InputError(f"batch_tokens must be a positive integer, not {tokens!r}")
+    return int(tokens)
 
 
 def _footprint(network: Network, tokens: int, layers: int) -> int:

@@ -1,6 +1,7 @@
 """transformers' pixel keywords, checked and run through the tower."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,13 +41,38 @@ def given_grids(media: Mapping[int, tuple[Any, Any]], vision: VisionConfig | Non
     return [grid for kind, grids in given for grid in read_media(kind, None, grids, vision)[1]] if vision else []
 
 
-def encode(kind: int, pixels: Any, grids: Any, network: Network, *, embedded: bool) -> Iterator[Encoded]:
-    """The tower runs when the first is taken, once for all. With `embedded` inputs, grids alone give the layout."""
+def first_equals(patches: Tensor | None, sizes: Sequence[Grid]) -> list[int]:
+    """For each picture, the first one with the same grid and pixels."""
+    if patches is None:
+        return [sizes.index(size) for size in sizes]
+    parts, firsts = patches.detach().split([math.prod(size) for size in sizes]), list[int]()
+    for index, (size, part) in enumerate(zip(sizes, parts, strict=True)):
+        twins = (first for first in dict.fromkeys(firsts) if sizes[first] == size and torch.equal(parts[first], part))
+        firsts.append(next(twins, index))
+    return firsts
+
+
+def encode(
+    kind: int, pixels: Any, grids: Any, network: Network, *, embedded: bool, origins: list[int] | None = None
+) -> Iterator[Encoded]:
+    """The tower runs when the first is taken, once for all. With `embedded` inputs, grids alone give the layout.
+
+    Given `origins`, equal pictures run once, and each of their tokens adds to it the first picture that equals its own.
+    """
     if pixels is None and grids is None:
         return
     tower = network.require_tower()
     if grids is None or (pixels is None and not embedded):
         raise InputError(" and ".join(KEYWORDS[kind]) + " go together")
     patches, sizes = read_media(kind, pixels, grids, tower.config)
+    firsts, side = list(range(len(sizes))), tower.config.spatial_merge_size
+    if origins is not None:
+        firsts = first_equals(patches, sizes)
+        origins += [first for first in firsts for _ in range(math.prod(sizes[first]) // side**2)]
+    distinct = list(dict.fromkeys(firsts))
+    if patches is not None and len(distinct) < len(sizes):
+        parts = patches.split([math.prod(size) for size in sizes])
+        patches = torch.cat([parts[index] for index in distinct])
+    sizes = [sizes[index] for index in distinct]
     features = None if patches is None else tower(patches.to(network.device, network.dtype), sizes)
-    yield from split_features(features, sizes, tower.config.spatial_merge_size)
+    yield from map(dict(zip(distinct, split_features(features, sizes, side), strict=True)).__getitem__, firsts)

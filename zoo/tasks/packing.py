@@ -1,5 +1,6 @@
 """transformers' padded [B, T] inputs, checked and laid end to end."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +54,14 @@ class Packing:
     rows: list[int]  # for each sequence, the row it came from
     lengths: list[int]
     positions: Integers | None  # [3, tokens], if the caller gave them
+    source: Integers | None = None  # with a shared prefix: for each real token, the one that ran for it
+
+    def running(self, tokens: Integers) -> Integers:
+        return tokens if self.source is None else self.source[tokens]
+
+    def whole(self, packed: Tensor) -> Tensor:
+        """One value per token that ran, to one per real token."""
+        return packed if self.source is None else _rows(packed, self.source)
 
     def spread(self, packed: Tensor, columns: Integers | None = None) -> Tensor:
         """One value per real token of these columns, back to [B, columns, ...] with zeros for the padding."""
@@ -62,10 +71,18 @@ class Packing:
             packed = packed.new_zeros(mask.size, packed.shape[1]).index_copy(0, places, packed)
         return packed.reshape(*mask.shape, packed.shape[1])
 
-    def select(self, packed: Tensor, columns: Integers) -> Tensor:
-        """The real tokens of these columns."""
+    def select(self, packed: Tensor, columns: Integers, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """`function` of the real tokens of these columns, computed once for those that ran as one."""
         order = self.mask.cumsum().reshape(self.mask.shape) - 1
-        return packed[torch.from_numpy(order[:, columns][self.mask[:, columns]]).to(packed.device)]
+        rows = self.running(order[:, columns][self.mask[:, columns]])
+        if self.source is None:
+            return function(_rows(packed, rows))
+        distinct, places = np.unique(rows, return_inverse=True)
+        return _rows(function(_rows(packed, distinct)), places)
+
+
+def _rows(tensor: Tensor, rows: Integers) -> Tensor:
+    return tensor.index_select(0, torch.from_numpy(rows).to(tensor.device))
 
 
 def pack(mask: NDArray[np.bool_], position_ids: Any) -> Packing:

@@ -1,1 +1,1 @@
-"""What is done to a built network from outside: quantisation and streaming."""
+"""What is done to a built network from outside: quantisation, streaming and LoRA."""

@@ -48,7 +48,7 @@ _compiling = threading.Lock()
 def _cache_folder() -> str:
     """Named after all CPU kernel sources, because numba would not notice a change in a file that a kernel imports."""
     root = Path(__file__).parent
-    sources = sorted([*root.glob("*.py"), *root.parent.glob("ops/*/cpu.py")])
+    sources = sorted([*root.glob("*.py"), *root.parent.glob("ops/*/cpu*.py")])
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
     home = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     folder = Path(home, "zoo", f"cpu-{digest}")

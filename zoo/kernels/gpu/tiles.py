@@ -49,3 +49,11 @@ def attention_tile(q: torch.Tensor, k: torch.Tensor) -> Tile:
     by_head = next(tiles for least, tiles in _ATTENTION.items() if shared_memory >= least)
     head = max(128, padded(q.shape[2]) * max(q.element_size(), k.element_size()))
     return by_head[1024 if scalar_dots(q) else head]
+
+
+def attention_backward_tile(q: torch.Tensor) -> Tile:
+    """A program holds two tiles of [rows, D] and two fp32 sums of that size, so rows shrink as heads grow."""
+    if scalar_dots(q):
+        return Tile(16, 16, 8, 1)
+    rows = min(64, 4096 // padded(q.shape[2]))
+    return Tile(rows, min(32, rows), 8, 2 if card(q.device).shared_memory > 99_000 else 1)

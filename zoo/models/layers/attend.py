@@ -15,7 +15,8 @@ def attend(
     rope: Rope, batch: Batch, index: int, kernels: Kernels,
 ) -> Tensor:  # fmt: skip
     """Normalise and rotate q [T, heads, D] and k, store k and v as layer `index` if the batch has a cache, attend."""
-    if norms and not all(map(untouched, norms)):  # The rotary kernel would apply them without calling them.
+    if norms and not (all(map(untouched, norms)) and norms[0].weight.dtype == norms[1].weight.dtype):
+        # The rotary kernel would apply them without calling them, and takes both in one dtype.
         q, k = (norm(x.flatten(0, 1)).view(x.shape) for norm, x in zip(norms, (q, k), strict=True))
         norms = None
     rotary = kernels.rotary

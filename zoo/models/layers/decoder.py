@@ -9,6 +9,7 @@ from zoo.errors import CheckpointError, InputError
 from zoo.kernels.table import KernelChoice, Kernels
 from zoo.models.batch import Batch
 from zoo.models.config import Config
+from zoo.models.layers.checkpointing import run
 from zoo.models.layers.vision import VisionTower
 from zoo.models.layers.weights import Embedding, Linear, RMSNorm
 
@@ -16,6 +17,8 @@ Observer = Callable[[int | str, Tensor], None]
 
 
 class Decoder(nn.Module):
+    checkpointing = False
+
     def __init__(self, config: Config, layers: Iterable[nn.Module], norm: RMSNorm) -> None:
         super().__init__()
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
@@ -31,7 +34,7 @@ class Decoder(nn.Module):
         if until == "embed":
             return hidden
         for index, layer in enumerate(self.layers):
-            before, hidden = hidden, layer(hidden, batch)
+            before, hidden = hidden, run(layer, hidden, batch, again=self.checkpointing and not batch.stored)
             if not isinstance(hidden, Tensor) or hidden.shape != before.shape:
                 raise InputError(
                     f"a hook on block {index} must return one tensor of shape {list(before.shape)}, or None"
@@ -102,6 +105,11 @@ class Network(nn.Module):
         if self.lm_head is not None:
             return self.lm_head(hidden)
         return self.kernels.project(hidden, [self.decoder.embed_tokens.matrix()])[0]
+
+    def set_checkpointing(self, enabled: bool) -> None:
+        for stack in (self.decoder, self.tower):
+            if stack is not None:
+                stack.checkpointing = enabled
 
     def require_tower(self) -> VisionTower:
         if self.tower is None:

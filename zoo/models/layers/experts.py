@@ -17,7 +17,7 @@ from zoo.kernels import ExpertWeights
 from zoo.kernels.quantized import Matrix
 from zoo.kernels.table import Kernels
 from zoo.models.config import Config, ExpertLayout
-from zoo.models.layers.weights import Linear, Owner, changed
+from zoo.models.layers.weights import Adaptable, Linear, Owner, changed
 
 STACKS = ("gate_up_proj", "down_proj")
 
@@ -30,7 +30,7 @@ def stack_shapes(config: Config, layout: ExpertLayout) -> dict[str, tuple[int, .
     return {"gate_up_proj": (count, 2 * inner, width), "down_proj": (count, width, inner)}
 
 
-class Experts(nn.Module):
+class Experts(Adaptable):
     """Called with each token's chosen experts and their shares. The keywords are added in the same kernel."""
 
     kernels: Kernels
@@ -39,6 +39,8 @@ class Experts(nn.Module):
         raise NotImplementedError
 
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor, **added: Tensor | None) -> Tensor:
+        if (adapter := self.active_adapter) is not None:
+            return adapter(x, self.weights(), shares, chosen, self.kernels, **added)
         return self.kernels.experts(x, self.weights(), shares, chosen, **added)
 
 
@@ -54,13 +56,24 @@ class StackedExperts(Owner, Experts):
         return ExpertWeights(gate_up.narrow(-2, 0, self.inner), gate_up.narrow(-2, self.inner, self.inner), down)
 
 
-class SeparateExperts(Experts, nn.ModuleList):
+class SeparateExperts(Experts):
+    """Its children are called "0", "1" and so on, and can be indexed."""
+
     def __init__(self, count: int, width: int, inner: int, kernels: Kernels) -> None:
         shapes = {"gate_proj": (width, inner), "up_proj": (width, inner), "down_proj": (inner, width)}
-        super().__init__(
-            nn.ModuleDict({name: Linear(*shape, kernels) for name, shape in shapes.items()}) for _ in range(count)
-        )
-        self.kernels = kernels
+        super().__init__()
+        self.kernels, self._count = kernels, count
+        for index in range(count):
+            self[index] = nn.ModuleDict({name: Linear(*shape, kernels) for name, shape in shapes.items()})
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Any:
+        return self._modules[str(range(self._count)[index])]
+
+    def __setitem__(self, index: int, expert: nn.Module) -> None:
+        self.add_module(str(range(self._count)[index]), expert)
 
     def weights(self) -> ExpertWeights:
         return ExpertWeights(*(_Matrices(self, name) for name in ("gate_proj", "up_proj", "down_proj")))

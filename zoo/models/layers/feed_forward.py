@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from zoo.kernels.table import Kernels
+from zoo.models.batch import Batch
 from zoo.models.config import Config, MoeConfig
 from zoo.models.layers.experts import SeparateExperts, StackedExperts
 from zoo.models.layers.weights import Linear, add, project, project_swiglu, untouched
@@ -49,6 +50,13 @@ class SparseMoeBlock(nn.Module):
         if shared is not None and shared_gate is not None:
             out = out + shared * shared_gate.sigmoid()
         return out if residual is None else out + residual
+
+
+def feed(hidden: Tensor, mlp: nn.Module, x: Tensor, batch: Batch) -> Tensor:
+    """hidden + mlp(x)."""
+    if batch.routing is not None and isinstance(mlp, SparseMoeBlock):
+        batch.routing.setdefault(mlp, mlp.gate(x))  # Under checkpointing, the block runs twice.
+    return add(hidden, mlp, x)
 
 
 def feed_forward(config: Config, kernels: Kernels, index: int) -> nn.Module:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from zoo.kernels import Segments
 from zoo.kernels.table import Kernels
 from zoo.models.config import RopeConfig, VisionConfig
+from zoo.models.layers.checkpointing import run
 from zoo.models.layers.rope import frequencies
 from zoo.models.layers.weights import LayerNorm, Linear, PatchProjection, Weighted, add
 
@@ -78,6 +79,8 @@ class Merger(nn.Module):
 
 
 class VisionTower(nn.Module):
+    checkpointing = False
+
     def __init__(self, config: VisionConfig, kernels: Kernels) -> None:
         super().__init__()
         self.config = config
@@ -117,7 +120,7 @@ class VisionTower(nn.Module):
         mergers = dict(zip(self.config.deepstack_visual_indexes, self.deepstack_merger_list, strict=True))
         levels = []
         for index, block in enumerate(self.blocks):
-            hidden = block(hidden, segments, cos, sin)
+            hidden = run(block, hidden, segments, cos, sin, again=self.checkpointing)
             if index in mergers:
                 levels.append(mergers[index](hidden))
         return torch.stack([self.merger(hidden), *levels], dim=1)

@@ -37,7 +37,19 @@ def add(residual: Tensor | None, branch: nn.Module, *args: Any) -> Tensor:
     return branch(*args, residual=residual) if untouched(branch) else residual + branch(*args)
 
 
-class Owner(nn.Module):
+class Adaptable(nn.Module):
+    """A module whose output its child `adapter`, if it has one, adds to."""
+
+    @property
+    def active_adapter(self) -> Any:
+        adapter: Any = self._modules.get("adapter")
+        return adapter if adapter is not None and adapter.enabled else None
+
+    def adapt(self, x: Tensor, out: Tensor) -> Tensor:
+        return out if (adapter := self.active_adapter) is None else adapter(x, out)
+
+
+class Owner(Adaptable):
     """A module with parameters of its own. They start frozen."""
 
     _depths: Mapping[str, int] = {}  # of the weights that are quantised
@@ -48,8 +60,12 @@ class Owner(nn.Module):
 
     def hold(self, name: str, weight: Matrix) -> None:
         """Codes and scales become buffers, which nothing trains."""
+        if name in self._depths:
+            del self._buffers[name], self._buffers[name + SCALES]
+            self._depths = {other: depth for other, depth in self._depths.items() if other != name}
+            self.register_parameter(name, None)
         if isinstance(weight, Tensor):
-            setattr(self, name, nn.Parameter(weight, requires_grad=False))
+            setattr(self, name, weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, False))
             return
         delattr(self, name)
         self.register_buffer(name, weight.values)
@@ -106,7 +122,7 @@ class Linear(Weighted):
         self.kernels = kernels
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.kernels.project(x, [self.matrix()], _biases([self]), residual=residual)[0]
+        return self.adapt(x, self.kernels.project(x, [self.matrix()], _biases([self]), residual=residual)[0])
 
 
 def _biases(layers: Sequence[Linear]) -> list[Tensor] | None:
@@ -116,13 +132,15 @@ def _biases(layers: Sequence[Linear]) -> list[Tensor] | None:
 def project(x: Tensor, layers: Sequence[Linear], kernels: Kernels) -> Sequence[Tensor]:
     """Each layer applied to x."""
     if all(map(untouched, layers)):
-        return kernels.project(x, [layer.matrix() for layer in layers], _biases(layers))
+        outs = kernels.project(x, [layer.matrix() for layer in layers], _biases(layers))
+        return [layer.adapt(x, out) for layer, out in zip(layers, outs, strict=True)]
     return [layer(x) for layer in layers]
 
 
 def project_swiglu(x: Tensor, gate: Linear, up: Linear, kernels: Kernels) -> Tensor:
     """silu(gate(x)) * up(x)."""
-    if kernels.fuses_swiglu and untouched(gate) and untouched(up) and storage(gate.matrix()) == storage(up.matrix()):
+    plain = all(untouched(layer) and layer.active_adapter is None for layer in (gate, up))
+    if kernels.fuses_swiglu and plain and storage(gate.matrix()) == storage(up.matrix()):
         return kernels.project(x, [gate.matrix(), up.matrix()], _biases([gate, up]), activation="swiglu")[0]
     return kernels.swiglu(*project(x, [gate, up], kernels))
 
@@ -143,9 +161,9 @@ class Embedding(Weighted):
         if table is None:
             raise InputError("the checkpoint has no token embedding, so the model takes inputs_embeds and no ids")
         if isinstance(table, Tensor):
-            return self.fetch(ids, table).to(activations.device, activations.dtype)
+            return self.adapt(ids, self.fetch(ids, table).to(activations.device, activations.dtype))
         rows = Quantized(table.values[ids.flatten()], table.scales[ids.flatten()], table.depth)
-        return rows.dequantize().view(*ids.shape, -1).to(activations.dtype)
+        return self.adapt(ids, rows.dequantize().view(*ids.shape, -1).to(activations.dtype))
 
 
 class RMSNorm(Weighted):
@@ -184,7 +202,7 @@ class PatchProjection(Weighted):
         self.kernels = kernels
 
     def forward(self, patches: Tensor) -> Tensor:
-        return self.kernels.patch_embed(patches, self.weight, self.bias)
+        return self.adapt(patches, self.kernels.patch_embed(patches, self.weight, self.bias))
 
 
 class Convolution(Weighted):

@@ -38,14 +38,14 @@ from zoo.kernels.cpu.tile import TILE_ROWS, clear, multiply
 from zoo.kernels.layout import Segments, States, state_tensors, unit_stride
 from zoo.kernels.ops.delta_rule.reference import EPS
 
-_MAX_DIM = 256
+MAX_DIM = 256
 _CHUNK = 3 * TILE_ROWS  # Work within a chunk grows with its square, and work on the state does not.
-_PITCH = _MAX_DIM + 16
-_STATE, _VECTORS, _PAIRS, _STRIP = _PITCH * _MAX_DIM, _CHUNK * _PITCH, _CHUNK * _CHUNK, _CHUNK * WIDE
+_PITCH = MAX_DIM + 16
+_STATE, _VECTORS, _PAIRS, _STRIP = _PITCH * MAX_DIM, _CHUNK * _PITCH, _CHUNK * _CHUNK, _CHUNK * WIDE
 
 
 @inline
-def _dot(a: Pointer, b: Pointer, size: int) -> float:
+def dot(a: Pointer, b: Pointer, size: int) -> float:
     sums = fill(0.0)
     for i in range(0, size, LANES):
         sums += load(a, i, size - i) * load(b, i, size - i)
@@ -53,13 +53,13 @@ def _dot(a: Pointer, b: Pointer, size: int) -> float:
 
 
 @inline
-def _scale(source: Pointer, target: Pointer, size: int, factor: float) -> None:
+def rescale(source: Pointer, target: Pointer, size: int, factor: float) -> None:
     for i in range(0, size, LANES):
         store(target, i, load(source, i, size - i) * factor, size - i)
 
 
 @inline
-def _flush(decay: float) -> float:
+def flush(decay: float) -> float:
     """Products with anything smaller could be denormal, which is slow, and would not show in fp32."""
     return 0.0 if decay < 1e-20 else decay
 
@@ -101,11 +101,11 @@ def _chunk(
     for i in range(count):
         decay = 1.0
         for j in range(i, -1, -1):
-            key_key[i * _CHUNK + j] = decay * _dot(at(k, i * _PITCH), at(k, j * _PITCH), key_dim)
-            query_key[i * _CHUNK + j] = decay * _dot(at(q, i * _PITCH), at(k, j * _PITCH), key_dim)
+            key_key[i * _CHUNK + j] = decay * dot(at(k, i * _PITCH), at(k, j * _PITCH), key_dim)
+            query_key[i * _CHUNK + j] = decay * dot(at(q, i * _PITCH), at(k, j * _PITCH), key_dim)
             if i == count - 1:
-                _scale(at(k, j * _PITCH), at(faded_keys, j * _PITCH), key_dim + TILE_ROWS, decay)
-            decay = _flush(decay * decays[j])
+                rescale(at(k, j * _PITCH), at(faded_keys, j * _PITCH), key_dim + TILE_ROWS, decay)
+            decay = flush(decay * decays[j])
         from_start[i] = decay
 
     corrections, results = scratch(_STRIP), scratch(_STRIP)
@@ -124,7 +124,7 @@ def _chunk(
             correction = (load_wide(v, i * v_stride + c, value_dim - c) - recalled) * betas[i]
             store(corrections, i * WIDE, correction, WIDE)
             store(out, i * out_stride + c, result + query_key[i * _CHUNK + i] * correction, value_dim - c)
-        _scale(strip, strip, key_dim * WIDE, from_start[count - 1])
+        rescale(strip, strip, key_dim * WIDE, from_start[count - 1])
         for r in range(0, key_dim, TILE_ROWS):
             multiply(at(faded_keys, r), 1, _PITCH, corrections, count, at(strip, r * WIDE), True)
 
@@ -164,16 +164,16 @@ def _scan(
                 at(q, (first + i) * q_stride + head // group * key_dim),
                 at(k, (first + i) * k_stride + head // group * key_dim),
             )
-            _scale(
-                query, at(queries, i * _PITCH), key_dim, 1.0 / math.sqrt((_dot(query, query, key_dim) + EPS) * key_dim)
+            rescale(
+                query, at(queries, i * _PITCH), key_dim, 1.0 / math.sqrt((dot(query, query, key_dim) + EPS) * key_dim)
             )
-            _scale(key, at(keys, i * _PITCH), key_dim, 1.0 / math.sqrt(_dot(key, key, key_dim) + EPS))
+            rescale(key, at(keys, i * _PITCH), key_dim, 1.0 / math.sqrt(dot(key, key, key_dim) + EPS))
             log_decay, share = float(g[(first + i) * heads + head]), float(beta[(first + i) * heads + head])
             if given(A_log):
                 raw = log_decay + dt_bias[head]
                 log_decay = -math.exp(A_log[head]) * (raw if raw > 20 else math.log1p(math.exp(raw)))
                 share = 1.0 / (1.0 + math.exp(-share))
-            decays[i], betas[i] = _flush(math.exp(log_decay)), share
+            decays[i], betas[i] = flush(math.exp(log_decay)), share
         values, results = at(v, first * v_stride + head * value_dim), at(out, (first * heads + head) * value_dim)
         if step > 1:
             _chunk(
@@ -226,8 +226,8 @@ def delta_rule(
     snapshots: Tensor | None = None,
 ) -> Tensor:
     dtype, (_, key_heads, key_dim), (_, heads, value_dim) = v.dtype, q.shape, v.shape
-    if max(key_dim, value_dim) > _MAX_DIM:
-        raise KernelError(f'the cpu kernels take heads of up to {_MAX_DIM}; use kernels="reference"')
+    if max(key_dim, value_dim) > MAX_DIM:
+        raise KernelError(f'the cpu kernels take heads of up to {MAX_DIM}; use kernels="reference"')
     q, k, v = (unit_stride(fp32(x), 2) for x in (q, k, v))
     gates = [None if x is None else fp32(x).contiguous() for x in (g, beta, A_log, dt_bias)]
     expect_state_slots(states)

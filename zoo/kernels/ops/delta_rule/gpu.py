@@ -11,6 +11,7 @@ program of `_scan` owns COLUMNS columns of one head's state over a whole segment
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -26,7 +27,7 @@ from zoo.kernels.ops.swiglu.gpu import sigmoid
 
 _EPS = tl.constexpr(EPS)
 _FEW_TOKENS = 8  # Decoding, and checking drafts.
-_COLUMNS = 32  # Four programs a head, so one sequence of 32 heads fills a card.
+COLUMNS = 32  # Four programs a head, so one sequence of 32 heads fills a card.
 _MAX_DIM = 128  # The tiles of one chunk must fit in shared memory.
 
 
@@ -141,7 +142,7 @@ def _prepare(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, g: tl.tensor, beta: tl.tensor, A_log: tl.tensor, dt_bias: tl.tensor,
     q_stride: tl.tensor, k_stride: tl.tensor, v_stride: tl.tensor,
     queries: tl.tensor, keys: tl.tensor, w: tl.tensor, u: tl.tensor, scores: tl.tensor, decays: tl.tensor,
-    starts: tl.tensor, chunks: tl.tensor,
+    inverses: tl.tensor, starts: tl.tensor, chunks: tl.tensor,
     GROUP: tl.constexpr, SCALE: tl.constexpr, HEADS: tl.constexpr,
     K: tl.constexpr, V: tl.constexpr, K_BLOCK: tl.constexpr,
     V_BLOCK: tl.constexpr, CHUNK: tl.constexpr, OPERAND: tl.constexpr,
@@ -172,7 +173,10 @@ def _prepare(
     tl.store(scores + own[:, None] * CHUNK + j, tl.where(i >= j, query_key, 0.0), live[:, None])
 
     key_key = tl.dot(key, tl.trans(key), input_precision="ieee") * (key_scale * step)[:, None] * between
-    inverse = (_invert(tl.where(i > j, key_key, 0.0), CHUNK, OPERAND) * step[None, :]).to(key.dtype)
+    inverse = _invert(tl.where(i > j, key_key, 0.0), CHUNK, OPERAND)
+    if inverses is not None:
+        tl.store(inverses + own[:, None] * CHUNK + j, inverse, live[:, None])
+    inverse = (inverse * step[None, :]).to(key.dtype)
     faded = (key * (key_scale * from_start)[:, None]).to(key.dtype)
     tl.store(w + own[:, None] * K + r, tl.dot(inverse, faded, input_precision="ieee"), inside)
     c = tl.arange(0, V_BLOCK)[None, :]
@@ -183,7 +187,7 @@ def _prepare(
 @triton.jit
 def _scan(
     queries: tl.tensor, keys: tl.tensor, w: tl.tensor, u: tl.tensor,
-    scores: tl.tensor, decays: tl.tensor, out: tl.tensor,
+    scores: tl.tensor, decays: tl.tensor, out: tl.tensor, marks: tl.tensor,
     starts: tl.tensor, parents: tl.tensor,
     initial: tl.tensor, final: tl.tensor, read: tl.tensor, write: tl.tensor, handed_on: tl.tensor,
     HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, K_BLOCK: tl.constexpr,
@@ -204,14 +208,60 @@ def _scan(
         corrections = (corrections - tl.dot(tl.load(w + by_key, has_key, 0.0), narrow, input_precision="ieee")).to(
             narrow.dtype
         )
-        result = tl.dot(tl.load(queries + by_key, has_key, 0.0), narrow, input_precision="ieee")
-        result = tl.dot(
-            tl.load(scores + own * CHUNK + i[None, :], live, 0.0), corrections, result, input_precision="ieee"
-        )
-        tl.store(out + own * V + c, result, live & (c < V))
+        if marks is None:
+            result = tl.dot(tl.load(queries + by_key, has_key, 0.0), narrow, input_precision="ieee")
+            weights = tl.load(scores + own * CHUNK + i[None, :], live, 0.0)
+            tl.store(out + own * V + c, tl.dot(weights, corrections, result, input_precision="ieee"), live & (c < V))
+        else:  # For the backward pass: each chunk's first state, and V' in place of the output.
+            tl.store(marks + (segment.to(tl.int64) + first // CHUNK) * (HEADS * K * V) + place, narrow, inside)
+            tl.store(out + own * V + c, corrections, live & (c < V))
         state *= tl.load(decays + (tl.minimum(first + CHUNK, end) - 1).to(tl.int64) * HEADS + head)
         state = tl.dot(tl.trans(tl.load(keys + by_key, has_key, 0.0)), corrections, state, input_precision="ieee")
     _leave_state(state, segment, final, write, handed_on, place, inside, HEADS * K * V, CHILDREN)
+
+
+def sizes_of(q: Tensor, v: Tensor) -> dict[str, int]:
+    return {"HEADS": v.shape[1], "K": q.shape[2], "V": v.shape[2], "K_BLOCK": padded(q.shape[2])}
+
+
+def reading_of(q: Tensor, v: Tensor) -> dict[str, float]:
+    return {"GROUP": v.shape[1] // q.shape[1], "SCALE": 1 / math.sqrt(q.shape[2])}
+
+
+def state_grid(segments: Segments, v: Tensor) -> tuple[int, int, int]:
+    return len(segments), v.shape[1], triton.cdiv(v.shape[2], COLUMNS)
+
+
+def prepare(
+    q: Tensor, k: Tensor, v: Tensor, gates: Sequence[Tensor | None], segments: Segments, chunk: int,
+    inverses: Tensor | None = None,
+) -> list[Tensor]:  # fmt: skip
+    """d Q, D[last] K, W, U, the scores and d, for every token and value head. `inverses` is filled with A."""
+    (tokens, heads, value_dim), key_dim, chunks = v.shape, q.shape[2], triton.cdiv(segments.longest, chunk)
+    prepared = [q.new_empty(tokens, heads, size) for size in (key_dim, key_dim, key_dim, value_dim, chunk)]
+    prepared.append(q.new_empty(tokens, heads, dtype=torch.float32))
+    launch(
+        _prepare, (len(segments) * chunks, heads), q, k, v, *gates, q.stride(0), k.stride(0), v.stride(0),
+        *prepared, inverses, segments.starts, chunks, **reading_of(q, v), **sizes_of(q, v),
+        V_BLOCK=padded(value_dim), CHUNK=chunk, num_warps=8,
+        OPERAND=tl.float32 if q.dtype == torch.float32 else tl.float16,  # For the inverse, bf16 is too coarse.
+    )  # fmt: skip
+    return prepared
+
+
+def scan(
+    prepared: Sequence[Tensor], segments: Segments, states: States | None, handed_on: Tensor | None,
+    marks: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    queries, _, _, u, scores, _ = prepared
+    out, stages = u.new_empty(u.shape), 2 if card(u.device).shared_memory > 160_000 else 1  # A stage takes 60 kB.
+    for children in (False, True)[: 1 + segments.has_parents]:
+        launch(
+            _scan, state_grid(segments, u), *prepared, out, marks,
+            segments.starts, segments.parents, *state_tensors(states), handed_on, **sizes_of(queries, u),
+            COLUMNS=COLUMNS, CHUNK=scores.shape[2], CHILDREN=children, num_warps=8, num_stages=stages,
+        )  # fmt: skip
+    return out
 
 
 def delta_rule(
@@ -227,40 +277,19 @@ def delta_rule(
     states: States | None = None,
     snapshots: Tensor | None = None,
 ) -> Tensor:
-    (tokens, key_heads, key_dim), (_, heads, value_dim) = q.shape, v.shape
-    if max(key_dim, value_dim) > _MAX_DIM:
+    shape = v.shape[1], q.shape[2], v.shape[2]
+    if max(shape[1:]) > _MAX_DIM:
         raise KernelError(f'the triton delta rule takes heads of up to {_MAX_DIM}; use kernels="reference"')
     q, k, v = (unit_stride(x, 2) for x in (q, k, v))
-    gates = (None if x is None else x.contiguous() for x in (g, beta, A_log, dt_bias))
-    inputs, out = (q, k, v, *gates, q.stride(0), k.stride(0), v.stride(0)), v.new_empty(v.shape)
-    handed_on = (
-        v.new_empty(len(segments), heads, key_dim, value_dim, dtype=torch.float32) if segments.has_parents else None
-    )
-    order = (segments.starts, segments.parents, *state_tensors(states), handed_on)
-    sizes = {"HEADS": heads, "K": key_dim, "V": value_dim, "K_BLOCK": padded(key_dim)}
-    reading = {"GROUP": heads // key_heads, "SCALE": 1 / math.sqrt(key_dim)}
-    grid, passes = (len(segments), heads, triton.cdiv(value_dim, _COLUMNS)), (False, True)[: 1 + segments.has_parents]
-
-    if segments.longest <= _FEW_TOKENS or snapshots is not None:
-        for children in passes:
-            launch(
-                _recur, grid, *inputs, snapshots, out, *order, **reading, **sizes, COLUMNS=_COLUMNS, CHILDREN=children
-            )
-        return out
-
-    chunk = 32 if scalar_dots(q) else 64
-    chunks = triton.cdiv(segments.longest, chunk)
-    prepared = [q.new_empty(tokens, heads, size) for size in (key_dim, key_dim, key_dim, value_dim, chunk)]
-    prepared.append(q.new_empty(tokens, heads, dtype=torch.float32))
-    launch(
-        _prepare, (len(segments) * chunks, heads), *inputs, *prepared, segments.starts, chunks, **reading, **sizes,
-        V_BLOCK=padded(value_dim), CHUNK=chunk, num_warps=8,
-        OPERAND=tl.float32 if q.dtype == torch.float32 else tl.float16,  # For the inverse, bf16 is too coarse.
-    )  # fmt: skip
-    stages = 2 if card(q.device).shared_memory > 160_000 else 1  # One stage of a chunk's tiles is 60 kB.
-    for children in passes:
+    gates = [None if x is None else x.contiguous() for x in (g, beta, A_log, dt_bias)]
+    handed_on = v.new_empty(len(segments), *shape, dtype=torch.float32) if segments.has_parents else None
+    if segments.longest > _FEW_TOKENS and snapshots is None:
+        return scan(prepare(q, k, v, gates, segments, 32 if scalar_dots(q) else 64), segments, states, handed_on)
+    out = v.new_empty(v.shape)
+    for children in (False, True)[: 1 + segments.has_parents]:
         launch(
-            _scan, grid, *prepared, out, *order, **sizes, COLUMNS=_COLUMNS, CHUNK=chunk, CHILDREN=children,
-            num_warps=8, num_stages=stages,
+            _recur, state_grid(segments, v), q, k, v, *gates, q.stride(0), k.stride(0), v.stride(0), snapshots, out,
+            segments.starts, segments.parents, *state_tensors(states), handed_on,
+            **reading_of(q, v), **sizes_of(q, v), COLUMNS=COLUMNS, CHILDREN=children,
         )  # fmt: skip
     return out

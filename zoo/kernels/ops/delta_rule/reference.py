@@ -37,9 +37,7 @@ def delta_rule(
     """
     dtype, heads, key_dim = v.dtype, v.shape[1], q.shape[2]
     q, k = (_unit(x.float()).repeat_interleave(heads // x.shape[1], 1) for x in (q, k))
-    v, g, beta = v.float(), g.float(), beta.float()
-    if A_log is not None and dt_bias is not None:
-        g, beta = -A_log.float().exp() * F.softplus(g + dt_bias.float()), beta.sigmoid()
+    v, (g, beta) = v.float(), gates(g, beta, A_log, dt_bias)
 
     def step(t: int, state: Tensor) -> tuple[Tensor, Tensor]:
         state = state * g[t, :, None, None].exp()
@@ -48,6 +46,12 @@ def delta_rule(
         return (q[t, :, :, None] * state).sum(1) / math.sqrt(key_dim), state
 
     return scan(step, v.new_zeros(heads, key_dim, v.shape[2]), segments, states, snapshots).to(dtype)
+
+
+def gates(g: Tensor, beta: Tensor, A_log: Tensor | None, dt_bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    if A_log is None or dt_bias is None:
+        return g.float(), beta.float()
+    return -A_log.float().exp() * F.softplus(g.float() + dt_bias.float()), beta.float().sigmoid()
 
 
 def _unit(x: Tensor) -> Tensor:

@@ -1,0 +1,136 @@
+import errno
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import zoo
+from tests import tiny
+from tests.adapters import inputs_for, shake
+from tests.tiny import assert_equal, random_ids
+from zoo.checkpoint import saving
+
+IDS = random_ids(1, 9)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def stored(folder):
+    return {name: x for path in Path(folder).glob("*.safetensors") for name, x in load_file(path).items()}
+
+
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "qwen3_5_text", "qwen3_yarn"])
+def test_transformers_loads_a_trained_model_with_its_processor(checkpoint, tmp_path, family):
+    import transformers
+
+    model = shake(zoo.load(checkpoint(family), device="cpu").requires_grad_())
+    model.save(tmp_path / "out")
+    inputs = inputs_for(model)
+    for again in (tiny.load_oracle(tmp_path / "out"), zoo.load(tmp_path / "out", device="cpu")):
+        assert_equal(again(**inputs).logits, model(**inputs).logits)
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path / "out")
+    assert (processor.tokenizer if model.config.vision else processor).chat_template == tiny.TEMPLATE
+
+
+@pytest.mark.parametrize("layout", ["separate", "fused", "transposed"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_vl_moe", "qwen3_5_moe"])
+def test_experts_and_their_adapter_are_saved_in_the_familys_layout(copy_of, tmp_path, family, layout):
+    copy = copy_of(family)
+    model = zoo.load(copy.store(tiny.experts_as(copy.tensors(), layout, 48)), device="cpu")
+    expected = shake(model.add_lora(targets="experts"))(IDS).logits
+    model.save(tmp_path / "out")
+    assert_equal(tiny.load_oracle(tmp_path / "out")(IDS).logits, expected)
+    assert zoo.load(tmp_path / "out").config.moe.layout == zoo.models.Config.read(copy).moe.layout
+    assert_equal(model.merge_adapter()(IDS).logits, expected)
+
+
+def test_what_was_not_loaded_is_saved_untouched_even_if_the_source_is_gone(copy_of, tmp_path):
+    copy = copy_of("qwen3_5")
+    tensors = copy.tensors() | {"mtp.fc.weight": torch.randn(4, 8).bfloat16()}
+    model = zoo.load(copy.store(tensors), device="cpu", vision=False)
+    for path in copy.folder.iterdir():
+        path.unlink()
+    model.save(tmp_path / "out")
+    torch.testing.assert_close(stored(tmp_path / "out"), tensors, rtol=0, atol=0)
+    assert zoo.load(tmp_path / "out").processor.encode("a")
+
+
+def test_fresh_models_first_layers_and_other_dtypes(checkpoint, tmp_path):
+    model = zoo.from_config(zoo.load(checkpoint("qwen3_5_moe")).config, device="cpu", num_layers=2)
+    model.save(tmp_path / "wide")
+    assert_equal(tiny.load_oracle(tmp_path / "wide")(IDS).logits, model(IDS).logits)
+    model.save(tmp_path / "narrow", dtype="bf16")
+    assert (
+        stored(tmp_path / "narrow")["lm_head.weight"].dtype
+        == zoo.load(tmp_path / "narrow").config.dtype
+        == torch.bfloat16
+    )
+
+
+def test_saving_onto_the_mapped_folder_again_and_again(copy_of, monkeypatch):
+    copy = copy_of("qwen3")
+    (copy.folder / "notes.txt").write_text("mine")
+    for limit in (50_000, 50_000, 80_000, 10**9, 10**9):
+        monkeypatch.setattr(saving, "SHARD_BYTES", limit)
+        model = shake(zoo.load(copy, device="cpu").add_lora())
+        expected = model(IDS).logits
+        model.save(copy)
+        assert model(IDS).logits.equal(expected)
+        assert_equal(tiny.load_oracle(copy.folder)(IDS).logits, expected)
+        index = copy.folder / "model.safetensors.index.json"
+        named = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+        assert {path.name for path in copy.folder.glob("*.safetensors")} == named
+        assert (len(named) > 1) == (limit < 10**9)
+    assert contents(copy)["notes.txt"] == b"mine"
+    assert len({path.stat().st_mode for path in copy.folder.iterdir()}) == 1
+
+
+@pytest.mark.parametrize("limit", [80_000, 10**9], ids=["sharded", "single"])
+def test_a_failure_at_any_step_leaves_the_folder_as_it_was_and_loadable_throughout(copy_of, monkeypatch, limit):
+    copy = copy_of("qwen3").shard(lambda name: "mlp" in name)
+    model, before = zoo.load(copy, device="cpu"), contents(copy)
+    versions = [model(IDS).logits, shake(model.add_lora())(IDS).logits]
+    monkeypatch.setattr(saving, "SHARD_BYTES", limit)
+    steps = 0
+
+    def failing(real):
+        def call(*args, **kwargs):
+            nonlocal steps
+            logits = zoo.load(copy, device="cpu")(IDS).logits  # What a process that was killed now would leave.
+            assert any(torch.allclose(logits, version, atol=1e-4) for version in versions)
+            if not (steps := steps - 1):
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return real(*args, **kwargs)
+
+        return call
+
+    monkeypatch.setattr(os, "fsync", failing(os.fsync))
+    for name in ("replace", "unlink"):
+        monkeypatch.setattr(Path, name, failing(getattr(Path, name)))
+    for count in range(1, 99):
+        steps = count
+        try:
+            model.save(copy)
+            break
+        except zoo.StorageError:
+            assert contents(copy) == before
+    assert count > 8
+    assert_equal(zoo.load(copy, device="cpu")(IDS).logits, versions[1])
+
+
+def test_folders_that_would_be_spoilt_are_refused(copy_of, tmp_path):
+    copy = copy_of("qwen3")
+    model = zoo.load(copy, device="cpu").add_lora()
+    model.save_adapter(tmp_path / "lora")
+    for save, folder in (
+        (model.save, tmp_path / "lora"),
+        (model.save_adapter, copy),
+        (model.save, copy.folder / "config.json"),
+    ):
+        with pytest.raises(zoo.StorageError):
+            save(folder)

@@ -1,0 +1,68 @@
+"""An adapter in peft's format. Layers are named in full, so that peft adapts those and no others."""
+
+import collections
+import json
+import re
+from pathlib import Path
+
+from einops import rearrange
+from torch import Tensor
+
+from zoo.checkpoint.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
+from zoo.checkpoint.origin import Origin
+from zoo.checkpoint.peft_reader import PREFIX
+from zoo.checkpoint.staging import staged
+from zoo.errors import StorageError
+from zoo.models.layers.weights import PatchProjection
+from zoo.transforms.adapter import Adapter, sites
+from zoo.transforms.lora import EmbeddingLowRank
+from zoo.transforms.targets import scale_of
+
+_FORMAT = "0.19.0"  # The peft whose layout of experts' factors this is.
+
+
+def write_adapter(adapter: Adapter, origin: Origin, target: Path) -> None:
+    if (target / CONFIG).exists() and not (target / ADAPTER_CONFIG).exists():
+        raise StorageError(f"{target} holds a model, which would then always load with the adapter; use another folder")
+    every, tensors = sites(adapter.network), dict[str, Tensor](adapter.replacements())
+    modules, parameters, ranks, alphas = list[str](), list[str](), dict[str, int](), dict[str, float]()
+    for name, term in adapter.terms.items():
+        A, B, path, known = term.lora_A.data, term.lora_B.data, name, name
+        if ".experts." in name:  # peft wraps the experts once for each stack, the first innermost.
+            path, _, stack = name.rpartition(".")
+            path += ".base_layer" * (stack == "gate_up_proj" and f"{path}.down_proj" in adapter.terms)
+            A, B = rearrange(A, "e r i -> (e r) i"), rearrange(B, "e o r -> o (r e)")
+        elif name.endswith("mlp.gate"):
+            known = f"{name}.weight"
+        elif isinstance(module := every[name].module, PatchProjection):
+            A, B = A.view(term.rank, *module.weight.shape[1:]), B[..., None, None, None]
+        form = "{}.lora_embedding_{}" if isinstance(term, EmbeddingLowRank) else "{}.lora_{}.weight"
+        tensors |= {form.format(path, "A"): A, form.format(path, "B"): B}
+        (modules if known == path else parameters).append(known)
+        alpha = round(term.scale / scale_of(1, term.rank, adapter.rslora), 10)
+        ranks[known], alphas[known] = term.rank, int(alpha) if alpha.is_integer() else alpha
+
+    rank, alpha = (collections.Counter(own.values() or [8]).most_common(1)[0][0] for own in (ranks, alphas))
+    owners = dict.fromkeys(name.rpartition(".")[0] for name in adapter.originals)
+    config = {
+        "peft_type": "LORA",
+        "peft_version": _FORMAT,
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": origin.name,
+        "revision": origin.revision,
+        "inference_mode": True,
+        "r": rank,
+        "lora_alpha": alpha,
+        # peft refuses dropout where it adapts bare parameters.
+        "lora_dropout": 0.0 if parameters else max((term.dropout for term in adapter.terms.values()), default=0.0),
+        "use_rslora": adapter.rslora,
+        "rank_pattern": {re.escape(name): own for name, own in ranks.items() if own != rank},
+        "alpha_pattern": {re.escape(name): own for name, own in alphas.items() if own != alpha},
+        "target_modules": modules,
+        "target_parameters": parameters or None,
+        "modules_to_save": [path for path in owners if not any(path.startswith(f"{own}.") for own in owners)] or None,
+        "bias": "none",
+    }
+    with staged(target) as stage:
+        stage.write(ADAPTER_WEIGHTS, {PREFIX + name: own.detach().cpu().contiguous() for name, own in tensors.items()})
+        stage.write(ADAPTER_CONFIG, json.dumps(config, indent=2).encode() + b"\n")

@@ -1,0 +1,152 @@
+"""A network as a checkpoint in its family's published form."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo.checkpoint.hub import ADAPTER_CONFIG, CONFIG
+from zoo.checkpoint.origin import INPUT_FILES, Origin
+from zoo.checkpoint.staging import staged
+from zoo.checkpoint.tensors import INDEX, SINGLE, shard_names
+from zoo.errors import CheckpointError, InputError, StorageError
+from zoo.models.config import Config, ExpertLayout
+from zoo.models.layers.decoder import Network
+from zoo.models.layers.experts import STACKS
+from zoo.transforms.adapter import Adapter
+
+SHARD_BYTES = 2 * 10**9  # A shard that is merged, cast or on a GPU is held in memory while it is written.
+_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "qwen3_vl": "Qwen3VLForConditionalGeneration",
+    "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
+    "qwen3_5": "Qwen3_5ForConditionalGeneration",
+    "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
+    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
+}
+
+
+def save(network: Network, adapter: Adapter | None, origin: Origin, target: Path, dtype: torch.dtype | None) -> None:
+    if any(buffer.itemsize == 1 for buffer in network.buffers()):
+        raise InputError("a model with quantize or FP8 weights cannot be saved; save_adapter, or load the 16-bit model")
+    if network.device.type == "meta":
+        raise InputError("a model on the meta device has no weights to save")
+    if (target / ADAPTER_CONFIG).exists():
+        raise StorageError(f"{target} holds an adapter, which would be applied to the saved model; use another folder")
+    largest = max(network.parameters(), key=Tensor.numel)
+    settings = _settings(network.config, dtype or largest.dtype)
+    moe = Config.read(settings).moe
+    tensors = itertools.chain(
+        _published(network, adapter, moe.layout if moe else None, dtype), origin.untouched.items()
+    )
+    with staged(target) as stage:
+        with contextlib.suppress(CheckpointError):  # A damaged index names no shards.
+            stage.obsolete += [SINGLE, INDEX, *shard_names(target)]
+        stage.obsolete += INPUT_FILES if "tokenizer.json" in origin.files else []
+        # Shards take names that are free, so that one rename, of the index or the single file, changes all weights.
+        marks = ("" if not count else f"-{count}" for count in itertools.count())
+        mark = next(own for own in marks if not any(target.glob(f"model{own}-{'[0-9]' * 5}.safetensors")))
+        where, size, single = dict[str, str](), 0, None
+        for index, (shard, last) in enumerate(_shards(tensors)):
+            if last and not index:
+                single = shard
+                break
+            stage.write(name := f"model{mark}-{index + 1:05}.safetensors", shard)
+            where |= dict.fromkeys(shard, name)
+            size += sum(tensor.nbytes for tensor in shard.values())
+            shard.clear()
+        for name, contents in {**origin.files, CONFIG: _json(settings)}.items():
+            stage.write(name, contents)
+        if single is None:
+            stage.write(INDEX, _json({"metadata": {"total_size": size}, "weight_map": where}))
+        else:
+            stage.write(SINGLE, single)
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
+
+
+def _settings(config: Config, dtype: torch.dtype) -> dict[str, Any]:
+    """The config.json that the model came from, with what has changed since."""
+    top = json.loads(config._source)
+    text, depth = top.get("text_config") or top, config.num_hidden_layers
+    text["num_hidden_layers"] = depth
+    if text.get("layer_types"):
+        text["layer_types"] = text["layer_types"][:depth]
+    for level in (top, text, top.get("vision_config") or {}):
+        for key in ("torch_dtype", "quantization_config"):
+            level.pop(key, None)
+        level["dtype"] = str(dtype).removeprefix("torch.")
+    top["tie_word_embeddings"] = text["tie_word_embeddings"] = config.tie_word_embeddings
+    top["architectures"] = top.get("architectures") or [_ARCHITECTURES[config.model_type]]
+
+    read = Config.read(top)
+    moe = config.moe and read.moe and dataclasses.replace(config.moe, layout=read.moe.layout)
+    if dataclasses.replace(config, dtype=dtype, fp8=False, moe=moe, vision=config.vision or read.vision) != read:
+        raise InputError("the model's Config was edited after it was read; give from_config the edited JSON to save it")
+    return top
+
+
+def _published(
+    network: Network, adapter: Adapter | None, layout: ExpertLayout | None, dtype: torch.dtype | None
+) -> Iterator[tuple[str, Tensor]]:
+    state = {name: tensor for name, tensor in network.state_dict().items() if ".adapter." not in name}
+    with torch.device("meta"):
+        expected = type(network)(network.config, "auto").state_dict()
+    for name in sorted(state.keys() - expected.keys()):
+        raise InputError(f"{name} has no place in a checkpoint; put back the module that was added or replaced")
+
+    def value(name: str) -> Tensor:
+        weight = state[name]
+        merged = weight if adapter is None else adapter.merged(name, weight)
+        stays = weight.dim() == 1 and name.endswith(("A_log", "dt_bias"))
+        return merged.to("cpu", weight.dtype if stays else dtype or weight.dtype)
+
+    moe = network.config.moe
+    for name in state:
+        block, marker, rest = name.partition(".experts.")
+        if not marker or not moe or moe.layout == layout:
+            yield name, value(name)
+        elif rest in STACKS:
+            yield from _laid(
+                block + marker, rest, value(name).mT if moe.layout == "transposed" else value(name), layout
+            )
+        elif rest in ("0.gate_proj.weight", "0.down_proj.weight"):
+            stack = "down_proj" if "down" in rest else "gate_up_proj"
+            each = ([f"{block}{marker}{i}.{part}.weight" for part in _PARTS[stack]] for i in range(moe.num_experts))
+            yield from _laid(
+                block + marker, stack, torch.stack([torch.cat([*map(value, own)]) for own in each]), layout
+            )
+
+
+def _laid(prefix: str, stack: str, fused: Tensor, layout: ExpertLayout | None) -> Iterator[tuple[str, Tensor]]:
+    if layout != "separate":
+        yield prefix + stack, fused.mT if layout == "transposed" else fused
+        return
+    for index, expert in enumerate(fused):
+        for part, rows in zip(_PARTS[stack], expert.chunk(len(_PARTS[stack])), strict=True):
+            yield f"{prefix}{index}.{part}.weight", rows.clone()
+
+
+def _shards(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[dict[str, Tensor], bool]]:
+    """Each with whether it is the last."""
+    shard, size, addresses = dict[str, Tensor](), 0, set[int]()
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard, False
+            shard, size, addresses = {}, 0, set()
+        shard[name] = (tensor.clone() if tensor.data_ptr() in addresses else tensor).contiguous()
+        addresses.add(shard[name].data_ptr())
+        size += tensor.nbytes
+    yield shard, True

@@ -1,0 +1,99 @@
+"""Writing a set of files so that a failure leaves the folder as it was, and a mapped file is never written into."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from zoo.errors import InputError, StorageError
+
+
+def folder_to_write(folder: object) -> Path:
+    if not isinstance(folder, (str, os.PathLike)) or not os.fspath(folder).strip():
+        raise InputError(f"give the path of a folder to save into, not {folder!r}")
+    return Path(os.path.realpath(os.path.expanduser(folder)))  # noqa: PTH111  # Path's raises for an unknown user.
+
+
+@dataclass
+class Stage:
+    """Files take their places in the order in which they were written. Then those in `obsolete` go."""
+
+    folder: Path
+    written: list[str] = field(default_factory=list)
+    obsolete: list[str] = field(default_factory=list)
+
+    def write(self, name: str, contents: bytes | Mapping[str, Tensor]) -> None:
+        path = self.folder / name
+        if isinstance(contents, bytes):
+            path.write_bytes(contents)
+        else:
+            safetensors.torch.save_file(dict(contents), path, {"format": "pt"})
+            path.chmod(self.folder.stat().st_mode & 0o666)  # The library leaves it private.
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+        self.written.append(name)
+
+
+@contextlib.contextmanager
+def staged(target: Path) -> Iterator[Stage]:
+    """A new folder appears in one rename. In one that exists, nothing changes until every file has been written."""
+    scratch = None
+    try:
+        exists = target.exists()
+        if exists and not target.is_dir():
+            raise StorageError(f"{target} is a file; name a folder to save into")
+        scratch = (target if exists else target.parent) / f".saving-{uuid.uuid4().hex[:8]}"
+        (scratch / "new").mkdir(parents=True)
+        yield (stage := Stage(scratch / "new"))
+        if exists:
+            _commit(stage, target, scratch)
+        else:
+            stage.folder.rename(target)
+    except (OSError, safetensors.SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise StorageError(f"cannot save into {target}: {reason}; it is as it was") from error
+    finally:
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _commit(stage: Stage, target: Path, backups: Path) -> None:
+    stale = [name for name in dict.fromkeys(stage.obsolete) if name not in stage.written]
+    present = {name for name in (*stage.written, *stale) if os.path.lexists(target / name)}
+    done: list[str] = []
+    try:
+        for name in (*stage.written, *stale):
+            if (target / name).is_dir():
+                raise StorageError(f"{target / name} is a folder; move it away")
+            done.append(name)
+            if name in present:
+                _keep(target / name, backups / name)
+            if name in stale:
+                (target / name).unlink(missing_ok=True)
+            else:
+                (stage.folder / name).replace(target / name)
+    except BaseException:
+        _undo(done, present, target, backups)
+        raise
+
+
+def _keep(path: Path, backup: Path) -> None:
+    try:
+        os.link(path, backup, follow_symlinks=False)
+    except (OSError, NotImplementedError):  # A file system without links: the name is missing for a moment.
+        path.rename(backup)
+
+
+def _undo(names: Sequence[str], present: set[str], target: Path, backups: Path) -> None:
+    for name in reversed(names):
+        if os.path.lexists(backups / name):
+            os.rename(backups / name, target / name)  # noqa: PTH104
+        elif name not in present:
+            (target / name).unlink(missing_ok=True)

@@ -1,0 +1,195 @@
+"""Consecutive groups of rows of x [P, K], each times its own matrix [N, K], which is read where it lies.
+
+One launch runs over a table with the addresses and the rows of the matrices in use. One program owns a block of one
+group's output columns.
+
+- Weights of [out, in] take the projection's dot products. A group with many rows takes its register tile instead.
+- Weights of [in, out] have the outputs along the vector lanes: a row of them is scaled by one input and added.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from zoo.errors import KernelError
+from zoo.kernels.contract import expect_matrix
+from zoo.kernels.cpu.launch import fp32, kernel
+from zoo.kernels.cpu.simd import (
+    PLAIN,
+    WIDE,
+    Floats,
+    Pointer,
+    at,
+    fill_wide,
+    format_of,
+    inline,
+    load_wide,
+    pointer_to,
+    prefetch,
+    scalar,
+    scratch,
+    store,
+)
+from zoo.kernels.cpu.tape import on_host
+from zoo.kernels.cpu.tile import TILE_ROWS, multiply
+from zoo.kernels.layout import Matrices
+from zoo.kernels.ops.project.cpu import FEW_ROWS, column_step, few_rows, project
+from zoo.kernels.ops.swiglu.cpu import gate_values
+from zoo.kernels.quantized import BLOCK, Matrix, Quantized, parts
+
+# The block that one program takes at a time from weights of [in, out].
+_ROWS, _COLUMNS, _DEPTH = 8 * TILE_ROWS, 512, 32
+_SUMS, _PANELS = _ROWS * _COLUMNS, _DEPTH * _COLUMNS
+
+# A row of the table: the addresses of an expert's values and scales, then of its up projection's, and its rows of x.
+ENTRY, START, COUNT = 6, 4, 5
+
+
+@kernel
+def _row_major(
+    program: int, x: Pointer, like: Pointer, scales_like: Pointer, table: Pointer, out: Pointer,
+    width: int, depth: int, gated: int, step: int,
+) -> None:  # fmt: skip
+    index, block = divmod(program, (width + step - 1) // step)
+    entry, nothing = at(table, index * ENTRY), pointer_to(0, x)
+    few_rows(
+        at(x, entry[START] * depth), pointer_to(entry[0], like), pointer_to(entry[1], scales_like),
+        pointer_to(entry[2], like), pointer_to(entry[3], scales_like), nothing, nothing, at(out, entry[START] * width),
+        entry[COUNT], width, depth, gated, block * step, step,
+    )  # fmt: skip
+
+
+@inline
+def _read_across(weight: Pointer, scales: Pointer, k: int, n: int, left: int, pitch: int, scale_pitch: int) -> Floats:
+    for line in range(0, WIDE, 32):
+        prefetch(weight, (k + 4) * pitch + n + line)
+    if format_of(weight) == PLAIN:
+        return load_wide(weight, k * pitch + n, left)
+    return load_wide(weight, k * pitch + n, left) * scalar(scales, k // BLOCK * scale_pitch + n // BLOCK)
+
+
+@inline
+def _scale_and_add(
+    x: Pointer, rows: int, weight: Pointer, scales: Pointer, columns: int, depth: int,
+    pitch: int, scale_pitch: int, sums: Pointer,
+) -> None:  # fmt: skip
+    """sums[n // WIDE, row, n % WIDE] = the sum over k of x[row, k] * weight[k * pitch + n]."""
+    if rows == 1:
+        for n in range(0, columns, WIDE):
+            store(sums, n * _ROWS, fill_wide(0.0), WIDE)
+        for k in range(depth):
+            for n in range(0, columns, WIDE):
+                values = _read_across(weight, scales, k, n, columns - n, pitch, scale_pitch)
+                store(sums, n * _ROWS, load_wide(sums, n * _ROWS, WIDE) + x[k] * values, WIDE)
+        return
+    panels = scratch(_PANELS)
+    for k in range(0, depth, _DEPTH):
+        span = min(_DEPTH, depth - k)
+        for i in range(span):
+            for n in range(0, columns, WIDE):
+                values = _read_across(weight, scales, k + i, n, columns - n, pitch, scale_pitch)
+                store(panels, n * _DEPTH + i * WIDE, values, WIDE)
+        for n in range(0, columns, WIDE):
+            for row in range(0, rows, TILE_ROWS):
+                target = at(sums, n * _ROWS + row * WIDE)
+                multiply(at(x, row * depth + k), depth, 1, at(panels, n * _DEPTH), span, target, k > 0)
+
+
+@kernel
+def _column_major(
+    program: int, x: Pointer, like: Pointer, scales_like: Pointer, table: Pointer, out: Pointer,
+    width: int, depth: int, gated: int, pitch: int, scale_pitch: int,
+) -> None:  # fmt: skip
+    index, block = divmod(program, (width + _COLUMNS - 1) // _COLUMNS)
+    entry, first = at(table, index * ENTRY), block * _COLUMNS
+    end, columns = entry[START] + entry[COUNT], min(_COLUMNS, width - first)
+    sums, up_sums = scratch(_SUMS), scratch(_SUMS)
+    for start in range(entry[START], end, _ROWS):
+        rows = min(_ROWS, end - start)
+        for part in range(1 + gated):
+            weight = at(pointer_to(entry[2 * part], like), first)
+            scales, target = at(pointer_to(entry[2 * part + 1], scales_like), first // BLOCK), up_sums if part else sums
+            _scale_and_add(at(x, start * depth), rows, weight, scales, columns, depth, pitch, scale_pitch, target)
+        for row in range(rows):
+            for n in range(0, columns, WIDE):
+                value = load_wide(sums, n * _ROWS + row * WIDE, WIDE)
+                if gated:
+                    value = gate_values(value, load_wide(up_sums, n * _ROWS + row * WIDE, WIDE))
+                store(out, (start + row) * width + first + n, value, columns - n)
+
+
+def _form(matrix: Matrix) -> list[object]:
+    return [None if part is None else (part.shape, part.stride(), part.dtype, part.is_cpu) for part in parts(matrix)]
+
+
+def _addresses(matrices: Matrices, used: NDArray[np.int64], like: Matrix) -> Any:
+    """[used, 2]: where these experts' values and scales begin. Each must lie in memory as `like` does."""
+    stack = matrices if isinstance(matrices, (Tensor, Quantized)) else None
+    looked_at, form = [matrices[expert] for expert in (used.tolist() if stack is None else [0])], _form(like)
+    if not parts(like)[0].is_cpu or any(_form(matrix) != form for matrix in looked_at):
+        raise KernelError("the cpu kernels need all experts on the CPU, with one shape, dtype and layout")
+    starts = [[0 if part is None else part.data_ptr() for part in parts(matrix)] for matrix in looked_at]
+    if stack is None:
+        return starts
+    return starts + np.outer(used, [0 if part is None else part.stride(0) * part.itemsize for part in parts(stack)])
+
+
+def address_table(weights: Sequence[Matrices], used: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    table = np.zeros((len(used), ENTRY), np.int64)
+    for index, matrices in enumerate(weights):
+        table[:, 2 * index : 2 * index + 2] = _addresses(matrices, used, weights[0][int(used[0])])
+    table[:, START], table[:, COUNT] = counts.cumsum() - counts, counts
+    return table
+
+
+def column_pitches(matrix: Matrix) -> tuple[int, int]:
+    """Between the columns of a transposed matrix's values, and of its scales. Zeros for one that is contiguous."""
+    values, scales = parts(matrix)
+    if values.is_contiguous() and (scales is None or scales.is_contiguous()):
+        return 0, 0
+    if values.stride(0) == 1 and (
+        scales is None or (values.is_floating_point() and 1 in (scales.stride(0), len(scales)))
+    ):
+        return values.stride(1), 0 if scales is None else scales.stride(1)
+    raise KernelError("the cpu kernels need each expert's matrix contiguous, or transposed with adjacent outputs")
+
+
+def product(x: Tensor, weights: Sequence[Matrices], used: NDArray[np.int64], counts: NDArray[np.int64]) -> Tensor:
+    """The next `counts[i]` rows of x times matrix `used[i]`, or with two weights their SwiGLU.
+
+    The register tile reads whole groups of rows, so x and the result end with TILE_ROWS spare ones.
+    """
+    like, gated = weights[0][int(used[0])], len(weights) - 1
+    expect_matrix("an expert's weight", like, None, x.shape[1])
+    (width, depth), (values, scales), pitches = like.shape, parts(like), column_pitches(like)
+    table, out = address_table(weights, used, counts), x.new_empty(x.shape[0], width)
+    out.numpy()[-TILE_ROWS:] = 0
+    if any(pitches):
+        programs = len(table) * math.ceil(width / _COLUMNS)
+        _column_major[programs](x, values, scales, torch.from_numpy(table), out, width, depth, gated, *pitches)
+        return out
+    many = counts > FEW_ROWS
+    for expert, (start, count) in zip(used[many].tolist(), table[many, START:].tolist(), strict=True):
+        rows, own = slice(start, start + count), [matrices[expert] for matrices in weights]
+        out[rows] = project(x[rows], own, activation="swiglu" if gated else None)[0]
+    table = table[~many]
+    step = column_step(width * len(table))
+    programs = len(table) * math.ceil(width / step)
+    _row_major[programs](x, values, scales, torch.from_numpy(table), out, width, depth, gated, step)
+    return out
+
+
+@on_host
+def grouped_project(x: Tensor, weights: Matrices, counts: Tensor) -> Tensor:
+    sizes = counts.numpy().astype(np.int64)
+    if sizes.min() < 0 or sizes.sum() != len(x):
+        raise KernelError(f"counts must add up to the {len(x)} rows of x")
+    if not len(x):
+        return x.new_empty(0, weights[0].shape[0])
+    used, spare = sizes.nonzero()[0], x.new_zeros(TILE_ROWS, x.shape[1], dtype=torch.float32)
+    return product(torch.cat([fp32(x), spare]), [weights], used, sizes[used])[: len(x)].to(x.dtype)

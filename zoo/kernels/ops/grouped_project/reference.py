@@ -1,0 +1,27 @@
+import torch
+from torch import Tensor
+
+from zoo.errors import KernelError
+from zoo.kernels.contract import expect, expect_matrix
+from zoo.kernels.layout import Matrices
+from zoo.kernels.ops.project.reference import project
+from zoo.kernels.quantized import Matrix
+
+
+def grouped_project(x: Tensor, weights: Matrices, counts: Tensor) -> Tensor:
+    """The first `counts[0]` rows of x times `weights[0].T`, the next `counts[1]` times `weights[1].T`, and so on.
+
+    x: [P, K]; weights: a stack [E, N, K] or a list, as in `ExpertWeights`; counts: int32 [E], which add up to P.
+    Returns [P, N] in x's dtype.
+    """
+    groups = enumerate(x.split(counts.tolist()))
+    return torch.cat([project(rows, [weights[index]])[0] for index, rows in groups if len(rows) or not index])
+
+
+def check(x: Tensor, weights: Matrices, counts: Tensor) -> None:
+    expect("x", x, None, None)
+    expect("counts", counts, len(weights), dtype=torch.int32)
+    if not len(weights):
+        raise KernelError("weights must hold at least one matrix")
+    if isinstance(weights, Matrix):
+        expect_matrix("weights", weights, None, None, x.shape[1])

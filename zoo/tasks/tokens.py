@@ -1,0 +1,130 @@
+"""transformers' keywords, checked and turned into the tokens, positions and image features of a packed batch."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zoo.errors import InputError
+from zoo.models.layers.decoder import Network
+from zoo.models.pool import History
+from zoo.models.positions import NOUNS, TEXT, Placement, place, token_kinds
+from zoo.tasks.media import encode
+from zoo.tasks.packing import Integers, Packing, integers
+
+
+@dataclass(frozen=True)
+class Inputs:
+    input_ids: Any
+    inputs_embeds: Tensor | None
+    attention_mask: Any
+    position_ids: Any
+    media: Mapping[int, tuple[Any, Any]]  # the pixels and the grids of each kind
+    mm_token_type_ids: Any
+
+    @property
+    def needs_gradient(self) -> bool:
+        tensors = (self.inputs_embeds, *(pixels for pixels, _ in self.media.values()))
+        return any(getattr(tensor, "requires_grad", False) for tensor in tensors)
+
+
+@dataclass(frozen=True)
+class Laid:
+    """Whole sequences, end to end."""
+
+    tokens: Tensor  # ids [T] or embeddings [T, H]
+    placements: list[Placement]
+    pictures: Integers | None  # [T], if asked for: equal for the tokens of equal pictures
+
+
+def read_ids(inputs: Inputs, network: Network) -> tuple[Integers | None, tuple[int, int]]:
+    embeds, width = inputs.inputs_embeds, network.config.hidden_size
+    if embeds is not None:
+        if not (isinstance(embeds, Tensor) and embeds.is_floating_point() and embeds.shape[2:] == (width,)):
+            raise InputError(f"inputs_embeds must be a floating-point tensor of shape [B, T, {width}]")
+        shape = embeds.shape
+        ids = None if inputs.input_ids is None else integers("input_ids", inputs.input_ids, tuple(shape[:2]))
+    elif inputs.input_ids is None or isinstance(inputs.input_ids, (str, Mapping)):
+        raise InputError("forward needs input_ids or inputs_embeds; for text, call model(**model.processor(prompts))")
+    else:
+        ids = integers("input_ids", inputs.input_ids, (None, None))
+        shape = torch.Size(ids.shape)
+    if not shape.numel():
+        raise InputError("the input is empty")
+    return ids, (shape[0], shape[1])
+
+
+def sequences_of(packing: Packing, histories: list[History] | None, context: int) -> list[History]:
+    if not packing.rows or (histories is None and not packing.mask.any(1).all()):
+        raise InputError("a row is empty: its attention_mask is all 0")
+    if histories is not None and len(set(packing.rows)) < len(packing.rows):
+        raise InputError("position_ids restart within a row, and a cache holds one sequence a row")
+    sequences = [History() if histories is None else histories[row] for row in packing.rows]
+    longest = max(sequence.length + length for sequence, length in zip(sequences, packing.lengths, strict=True))
+    if longest > context:
+        raise InputError(f"a sequence reaches {longest:,} tokens, and the model's context holds {context:,}")
+    return sequences
+
+
+def _packed_tokens(ids: Integers | None, embeds: Tensor | None, packing: Packing, network: Network) -> Tensor:
+    if embeds is not None:
+        return embeds[torch.from_numpy(packing.mask).to(embeds.device)].to(network.device, network.dtype)
+    assert ids is not None
+    real, size = ids[packing.mask], network.config.vocab_size
+    for token in real[(real < 0) | (real >= size)]:
+        raise InputError(f"token id {token} is out of range: ids run from 0 to {size - 1}")
+    return torch.from_numpy(real).to(network.device)
+
+
+def _kinds(inputs: Inputs, ids: Integers | None, packing: Packing, network: Network) -> Integers:
+    vision, mask = network.config.vision, packing.mask
+    types = None
+    if inputs.mm_token_type_ids is not None:
+        types = integers("mm_token_type_ids", inputs.mm_token_type_ids, mask.shape)[mask]
+        if not np.isin(types, (TEXT, *NOUNS)).all():
+            raise InputError("mm_token_type_ids must hold 0 for text, 1 for images and 2 for video")
+    no_grids = all(grids is None for _, grids in inputs.media.values())
+    if vision and not (inputs.inputs_embeds is not None and packing.positions is not None and no_grids):
+        if ids is not None:
+            return token_kinds(ids[mask], vision)
+        if types is not None:
+            return types
+    return np.full(mask.sum(), TEXT)
+
+
+def lay_out(
+    inputs: Inputs, ids: Integers | None, packing: Packing, sequences: list[History], network: Network,
+    *, resumable: bool = False, compare: bool = False,
+) -> Laid:  # fmt: skip
+    """Runs the tower. With `compare`, it runs once for pictures that are equal."""
+    tokens = _packed_tokens(ids, inputs.inputs_embeds, packing, network)
+    kinds, embedded = _kinds(inputs, ids, packing, network), inputs.inputs_embeds is not None
+    origins: dict[int, list[int]] = {kind: [] for kind in NOUNS if compare}
+    media = {
+        kind: encode(kind, *inputs.media[kind], network, embedded=embedded, origins=origins.get(kind)) for kind in NOUNS
+    }
+    placements = []
+    spans = itertools.pairwise([0, *itertools.accumulate(packing.lengths)])
+    for sequence, (start, end) in zip(sequences, spans, strict=True):
+        placement = place(kinds[start:end], sequence.cursor, media)
+        if (placement.after.image or placement.after.later) and not resumable:
+            raise InputError("a sequence ends in the middle of an image or video; was it truncated?")
+        if packing.positions is not None:
+            given, after = packing.positions[:, start:end], placement.after
+            if after.image is None:
+                after = dataclasses.replace(after, position=int(given[:, -1].max()) + 1)
+            placement = dataclasses.replace(placement, positions=given, after=after)
+        placements.append(placement)
+    for kind, noun in NOUNS.items():
+        if next(media[kind], None):
+            raise InputError(f"there are more {noun}s than runs of {noun} tokens; pass each once, with its first token")
+    pictures = np.zeros_like(kinds) if compare else None
+    for kind, own in origins.items():
+        assert pictures is not None
+        pictures[kinds == kind] = np.array(own, np.int64) * len(NOUNS) + kind
+    return Laid(tokens, placements, pictures)

@@ -1,0 +1,95 @@
+"""The low-rank terms that an adapter adds to a layer: scale * B A, with fp32 factors."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from zoo.kernels import ExpertWeights
+from zoo.kernels.ops.experts.gradient import mix
+from zoo.kernels.table import Kernels
+
+
+class LowRank(nn.Module):
+    """For a matrix [out, in], `lora_A` is [rank, in] and `lora_B` [out, rank]. For experts, both are stacks."""
+
+    def __init__(self, A: Tensor, B: Tensor, scale: float, dropout: float) -> None:
+        super().__init__()
+        self.lora_A, self.lora_B = (nn.Parameter(factor.float().contiguous()) for factor in (A, B))
+        self.scale, self.dropout, self.enabled = scale, dropout, True
+
+    @classmethod
+    def fresh(cls, shape: tuple[int, ...], rank: int, scale: float, dropout: float, device: torch.device) -> Self:
+        """One that adds nothing yet to a weight of this shape."""
+        *stack, outputs, inputs = shape
+        A = torch.empty(*stack, rank, inputs, device=device).uniform_(-1, 1) / math.sqrt(inputs)
+        return cls(A, torch.zeros(*stack, outputs, rank, device=device), scale, dropout)
+
+    @property
+    def rank(self) -> int:
+        return self.lora_A.shape[-2]
+
+    def forward(self, x: Tensor, out: Tensor) -> Tensor:
+        with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+            narrow = F.linear(self.drop(x), self.lora_A.to(x.dtype))
+            return torch.addmm(out, narrow, self.lora_B.to(x.dtype).T, alpha=self.scale)
+
+    def drop(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self.dropout) if self.dropout and self.training else x
+
+    def delta(self) -> Tensor:
+        """What merging adds to the weight."""
+        return (self.lora_B.detach() * self.scale) @ self.lora_A.detach()
+
+    def extra_repr(self) -> str:
+        return f"rank={self.rank}, scale={self.scale:g}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to` moves the factors, and leaves them in fp32."""
+        return super()._apply(
+            lambda x: fn(x) if fn(x.new_empty(0)).dtype == x.dtype else x.to(fn(x.new_empty(0)).device)
+        )
+
+
+class EmbeddingLowRank(LowRank):
+    """The table counts as a matrix [H, vocabulary] on one-hot inputs."""
+
+    def forward(self, x: Tensor, out: Tensor) -> Tensor:
+        return out + (F.embedding(x, self.lora_A.T) @ self.lora_B.T * self.scale).to(out.dtype)
+
+    def delta(self) -> Tensor:
+        return super().delta().T
+
+
+class ExpertsLowRank(nn.ModuleDict):
+    """A `LowRank` for "gate_up_proj", for "down_proj" or for both. It runs the experts, since SwiGLU lies between."""
+
+    enabled = True
+
+    def forward(
+        self,
+        x: Tensor,
+        weights: ExpertWeights,
+        shares: Tensor,
+        chosen: Tensor,
+        kernels: Kernels,
+        **added: Tensor | None,
+    ) -> Tensor:
+        def run(rows: Tensor, counts: Tensor) -> Tensor:
+            def term(name: str, inputs: Tensor) -> Tensor:
+                own: Any = self[name]
+                narrow = kernels.grouped_project(own.drop(inputs), own.lora_A, counts)
+                return kernels.grouped_project(narrow * own.scale, own.lora_B, counts)
+
+            gate, up = (kernels.grouped_project(rows, matrices, counts) for matrices in (weights.gate, weights.up))
+            if "gate_up_proj" in self:
+                to_gate, to_up = term("gate_up_proj", rows).chunk(2, dim=1)
+                gate, up = gate + to_gate, up + to_up
+            hidden = kernels.swiglu(gate, up)
+            out = kernels.grouped_project(hidden, weights.down, counts)
+            return out + term("down_proj", hidden) if "down_proj" in self else out
+
+        return mix(run, len(weights.gate), x, shares, chosen, **added)
