@@ -1,3 +1,4 @@
+import collections
 import functools
 import os
 
@@ -16,10 +17,22 @@ from tests import hub_server, tiny
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    variants = collections.defaultdict(dict)
     for item in items:
         interpreted = "[triton" in item.name and not torch.cuda.is_available()
         if interpreted and item.get_closest_marker("slow_interpreted"):
             item.add_marker(pytest.mark.slow)
+        if interpreted and (marker := item.get_closest_marker("sampled_interpreted")):
+            variants[item.originalname].setdefault(item.callspec.params[marker.args[0]], []).append(item)
+    # Each value of the marked parameter keeps one of its variants, and they take turns.
+    left_out = {
+        item
+        for groups in variants.values()
+        for turn, own in enumerate(groups.values())
+        for item in own
+        if item is not own[turn % len(own)]
+    }
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(autouse=True)

@@ -15,10 +15,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tests.gpu.recording import look, one_of_each_block, recording, step, without_cache
-from zoo.kernels import cases, compare
+from tests.gpu.recording import look, narrow, one_of_each_block, recording, step, train, with_lora, without_cache
+from zoo.kernels import cases
 from zoo.kernels.gpu.launch import Card
-from zoo.kernels.table import OPS
 
 TARGETS = {
     "sm_75": (GPUTarget("cuda", 75, 32), Card(64 * 1024, 40, matrix_units=False)),
@@ -31,23 +30,35 @@ TARGETS = {
 }
 
 
+# Compiling takes most of CI's time. The two extremes of hardware get everything; the other targets get every kernel at
+# every head size, but of the matrix products, which differ only in their sizes, those of the last model alone.
+THOROUGH = ("sm_75", "sm_90")
+_PRODUCTS = ("project.", "grouped_project.")
+
+
 def launches(name, folders):
-    """Those of the full-size models in 16 bits, and those of `zoo check` in 16 and 32."""
+    """Those of the full-size models in 16 bits, and those of `zoo check` in 32."""
     half = torch.float16 if name == "sm_75" else torch.bfloat16
     with recording(TARGETS[name][1]) as recorded:
-        for folder in folders:
-            network = one_of_each_block(Path(folder), half)
+        for folder in map(Path, folders):
+            network = one_of_each_block(folder, half)
             for counts in ([1], [1] * 8, [1] * 100, [300, 1], [4096]):
                 step(network, counts, past=100)()
             without_cache(network, [300, 20], [None, 0])
             if network.tower:
                 look(network, 30, 40)
+            train(network.requires_grad_(), [300, 20], [None, 0])
+            if name not in THOROUGH and folder != Path(folders[-1]):
+                recorded[:] = [launch for launch in recorded if not launch.name.startswith(_PRODUCTS)]
+        for format in ("fp8", "int8", "int4"):
+            network = narrow(one_of_each_block(folder, half), format)
+            del network.decoder.layers[1:]
+            for counts in ([1], [1] * 8, [300]) if name in THOROUGH or format == "int4" else ([1],):
+                step(network, counts, past=100)()
+        train(with_lora(narrow(one_of_each_block(folder, half), "int4")), [300])
         from_models = len(recorded)
-        for case in cases.cases():
-            for dtype in (half, torch.float32):
-                case.run(
-                    OPS[case.op].using("triton"), compare.Inputs(torch.device("cpu"), dtype, dtype, torch.Generator())
-                )
+        for case in cases.cases() if name in THOROUGH else ():
+            case.results("triton", torch.device("cpu"), torch.float32, torch.float32)
     distinct = {}
     for index, launch in enumerate(recorded):
         distinct.setdefault(launch.specialisation(), (launch, index < from_models))
@@ -78,6 +89,7 @@ def main(name, *folders):
         report = {
             "kernel": launch.name,
             "constants": launch.constants,
+            "backward": launch.backward,
             "from_model": from_model,
             "fp32": launch.arguments[0].dtype == torch.float32,
             "fits": compiled.metadata.shared <= card.shared_memory,

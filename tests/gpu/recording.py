@@ -13,7 +13,10 @@ from zoo.generation.sampler import Sampler
 from zoo.generation.step import Stepper
 from zoo.kernels import Segments
 from zoo.kernels.gpu import launch
+from zoo.kernels.quantized import FORMATS, Quantized, stored_shapes
 from zoo.models.pool import History, Pool
+from zoo.transforms.quantization import block_matrices
+from zoo.transforms.targets import add_lora
 
 H100 = launch.Card(227 * 1024, 132)
 # The smallest and largest dense models, and both vision towers (heads of 64 and 72).
@@ -32,6 +35,10 @@ class Launch:
     @property
     def name(self):
         return f"{self.kernel.fn.__module__.split('.')[-2]}.{self.kernel.fn.__name__}"
+
+    @property
+    def backward(self):
+        return self.kernel.fn.__module__.endswith("_backward")
 
     def specialisation(self):
         """What Triton compiles anew for: constants, dtypes, alignments, and integers that are 1 or multiples of 16."""
@@ -108,11 +115,35 @@ def step(network, counts, past=0, sampling=None):
 
 def without_cache(network, lengths, parents=None):
     ids = torch.zeros(sum(lengths), dtype=torch.int64, device=network.device)
-    network(ids, zoo.models.Batch.pack(lengths, parents, network.device))
+    return network(ids, zoo.models.Batch.pack(lengths, parents, network.device))
 
 
 def look(network, rows, columns):
     patches = torch.empty(
         rows * columns, network.config.vision.patch_values, device=network.device, dtype=network.dtype
     )
-    network.tower(patches, [(1, rows, columns)])
+    return network.tower(patches, [(1, rows, columns)])
+
+
+def narrow(network, format):
+    """The blocks' matrices become codes and scales, with no values in them."""
+    codes = next(dtype for dtype, name in FORMATS.items() if name == format)
+    for owner, name in list(block_matrices(network)):
+        shape, dtypes = owner.matrix(name).shape, (codes, torch.float32 if format == "fp8" else torch.float16)
+        sizes = zip(stored_shapes(shape, format), dtypes, strict=True)
+        owner.hold(
+            name, Quantized(*(torch.empty(size, dtype=own, device=network.device) for size, own in sizes), shape[-1])
+        )
+    return network
+
+
+def with_lora(network):
+    add_lora(network, 16, None, 0, ["attention", *["experts"] * bool(network.config.moe)], False, None, None, None)
+    return network
+
+
+def train(network, lengths, parents=None):
+    """A forward and a backward pass, with the tower's if its weights are trained."""
+    without_cache(network, lengths, parents).sum().backward()
+    if network.tower and network.tower.pos_embed.weight.requires_grad:
+        look(network, 30, 40).sum().backward()

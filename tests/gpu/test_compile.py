@@ -2,11 +2,13 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 pytest.importorskip("triton")
 
+import zoo
 from tests.gpu.compile_for import TARGETS
 from tests.gpu.recording import MODELS
 from zoo.kernels.table import OPS
@@ -22,6 +24,9 @@ def test_every_launch_compiles_fits_and_uses_the_matrix_units(metadata, target):
     assert run.returncode == 0, run.stderr[-3000:]
     reports = [json.loads(line) for line in run.stdout.splitlines()]
     assert {report["kernel"].partition(".")[0] for report in reports if report["from_model"]} == OPS.keys()
+    assert {
+        report["kernel"].partition(".")[0] for report in reports if report["from_model"] and report["backward"]
+    } == {path.parent.name for path in Path(zoo.__file__).parent.glob("kernels/ops/*/gpu_backward.py")} - {"project"}
     assert [report for report in reports if not report["fits"] or report["tf32"]] == []
     assert [report for report in reports if report["from_model"] and report["stack"]] == []
     if TARGETS[target][1].matrix_units:

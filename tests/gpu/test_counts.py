@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 pytest.importorskip("triton")
 
 import zoo
-from tests.gpu.recording import DENSE, build, look, one_of_each_block, recording, step, without_cache
+from tests.gpu.recording import DENSE, build, look, one_of_each_block, recording, step, train, without_cache
 from zoo.kernels.compare import relative_error
 
 
@@ -83,6 +83,21 @@ def test_new_lengths_compile_nothing_new_and_grids_stay_in_range(metadata, name)
     assert max(collections.Counter(key[0] for key in few).values()) <= 2 * projections + 1
 
 
+@pytest.mark.parametrize("name", ["Qwen3-VL-8B-Instruct", "Qwen3.5-397B-A17B"])
+def test_training_at_new_lengths_compiles_nothing_new_and_never_reads_the_device(metadata, name):
+    """Meta tensors have no values to read."""
+    network = one_of_each_block(metadata(name)).requires_grad_()
+
+    def specialisations(lengths):
+        with recording() as launches:
+            for length in lengths:
+                train(network, [length, 5, 16], [None, 0, 0])
+        assert all(size <= 65_535 for launch in launches for size in launch.grid[1:])
+        return {launch.specialisation() for launch in launches if launch.backward}
+
+    assert specialisations([1, 63, 64, 65, 5000, 70_000]) == specialisations([100])
+
+
 @pytest.mark.parametrize("name", ["Qwen3-0.6B", "Qwen3.5-35B-A3B"])
 def test_many_sequences_keep_the_grids_in_range(metadata, name):
     with recording() as launches:
@@ -98,7 +113,7 @@ def test_the_patch_embedding_is_no_convolution(metadata):
 
 
 def test_every_dot_states_its_precision():
-    trees = [ast.parse(path.read_text()) for path in Path(zoo.__file__).parent.glob("kernels/ops/*/gpu.py")]
+    trees = [ast.parse(path.read_text()) for path in Path(zoo.__file__).parent.glob("kernels/ops/*/gpu*.py")]
     dots = [
         node
         for tree in trees

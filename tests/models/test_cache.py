@@ -13,6 +13,7 @@ from zoo.models.pool import PAGE_SIZE
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("length", [PAGE_SIZE - 1, PAGE_SIZE, PAGE_SIZE + 1])
 @pytest.mark.slow_interpreted
+@pytest.mark.sampled_interpreted("family")
 def test_forks_at_the_edge_of_a_page_diverge_without_harm(load, oracle, family, length):
     model, prefix, endings = load(family), random_ids(1, length), random_ids(3, 1, 3, seed=1)
     trunk = model.new_cache()

@@ -22,6 +22,7 @@ def test_logits_and_layers_with_two_images_equal_transformers(load, oracle, fami
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.sampled_interpreted("family")
 def test_the_model_takes_what_transformers_processor_returns(load, oracle, checkpoint, family, side):
     processor = transformers.AutoProcessor.from_pretrained(checkpoint(family))
     chats = [TWO_IMAGES, [turn("no picture")], [turn(TALL, "and this?")]]
@@ -35,6 +36,7 @@ def test_the_model_takes_what_transformers_processor_returns(load, oracle, check
 
 @pytest.mark.parametrize("size", [1, 5])
 @pytest.mark.slow_interpreted
+@pytest.mark.sampled_interpreted("family")
 def test_chunks_that_cut_through_images_equal_one_pass(load, oracle, family, size):
     model = load(family)
     inputs = model.processor(TWO_IMAGES, add_generation_prompt=False)
@@ -83,6 +85,7 @@ def test_a_second_image_on_the_same_cache_equals_one_pass(load, oracle, family):
 
 @pytest.mark.parametrize("axes", [3, 4])
 @pytest.mark.slow_interpreted
+@pytest.mark.sampled_interpreted("family")
 def test_transformers_position_ids_give_the_same_logits(load, oracle, family, axes):
     model = load(family)
     inputs = model.processor(TWO_IMAGES)

@@ -27,6 +27,7 @@ def test_logits_and_every_layer_equal_transformers(load, oracle, family):
 @pytest.mark.parametrize(
     "chunks", [(1, 129), (2, 1, 127), (63, 2, 65), (1,) * 130], ids=lambda c: "+".join(map(str, c[:3]))
 )
+@pytest.mark.sampled_interpreted("family")
 def test_chunks_on_a_cache_equal_one_pass(load, oracle, backend, family, chunks):
     if backend == "triton":  # The interpreter takes most of a second a token. Eighteen cross the end of a page.
         chunks = chunks[:18]
@@ -41,6 +42,7 @@ def test_chunks_on_a_cache_equal_one_pass(load, oracle, backend, family, chunks)
 @every_family
 @pytest.mark.parametrize(("side", "lengths"), [("left", [5]), ("right", [5]), ("left", [9, 3]), ("right", [3, 9])])
 @pytest.mark.slow_interpreted
+@pytest.mark.sampled_interpreted("family")
 def test_padding_stays_out_of_the_logits_and_the_next_steps(load, oracle, family, side, lengths):
     ids, steps = random_ids(len(lengths), 9), random_ids(len(lengths), 4, seed=1)
     mask = torch.arange(9) < torch.tensor(lengths)[:, None]

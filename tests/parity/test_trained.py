@@ -28,12 +28,36 @@ PROMPTS = [
 ]
 
 
-@pytest.mark.parametrize("name", ["SmolLM2-135M", "Qwen3-0.6B", "Qwen3-VL-2B"])
-def test_64_greedy_tokens_equal_transformers_in_fp32(name):
+def served(name):
     try:
-        folder = locate(name, None, lambda config: None)
+        return locate(name, None, lambda config: None)
     except (zoo.HubRefusedError, zoo.HubUnreachableError) as reason:
         pytest.skip(str(reason))
+
+
+def test_a_lora_learns_a_fact_and_keeps_it_after_saving(tmp_path):
+    model, fact = zoo.load(served("SmolLM2-135M")).add_lora(8), "The capital of Zoolandia is Quillbrook."
+    questions = ["What is the capital of Zoolandia?", "Name Zoolandia's capital.", "Zoolandia is governed from where?"]
+    talks = [[{"role": "user", "content": text}, {"role": "assistant", "content": fact}] for text in questions]
+    optimizer = torch.optim.AdamW([own for own in model.parameters() if own.requires_grad], 1e-3)
+    for _ in range(15):
+        optimizer.zero_grad()
+        model(**model.processor(talks, labels=True), share_prefix=True).loss.backward()
+        optimizer.step()
+    model.save_adapter(tmp_path / "adapter")
+    model.save(tmp_path / "merged")
+
+    def knows(model):
+        return "Quillbrook" in model.generate("Which city is the capital of Zoolandia?", max_tokens=20).text
+
+    assert all(map(knows, (model, zoo.load(tmp_path / "adapter"), zoo.load(tmp_path / "merged"))))
+    with model.disable_adapter():
+        assert not knows(model)
+
+
+@pytest.mark.parametrize("name", ["SmolLM2-135M", "Qwen3-0.6B", "Qwen3-VL-2B", "Qwen3.5-0.8B"])
+def test_64_greedy_tokens_equal_transformers_in_fp32(name):
+    folder = served(name)
     model, theirs = zoo.load(folder, device="cpu"), load_oracle(folder)
     processor = transformers.AutoProcessor.from_pretrained(folder)
     chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
