@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -84,12 +85,14 @@ def main(name, *folders):
         )
     )
     for launch, from_model in launches(name, folders):
+        start = time.perf_counter()
         compiled = launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.constants)
         assert compiled.metadata.target == target
         report = {
             "kernel": launch.name,
             "constants": launch.constants,
             "backward": launch.backward,
+            "seconds": round(time.perf_counter() - start, 1),
             "from_model": from_model,
             "fp32": launch.arguments[0].dtype == torch.float32,
             "fits": compiled.metadata.shared <= card.shared_memory,

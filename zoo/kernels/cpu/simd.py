@@ -6,6 +6,7 @@ codes of quantised weights can only be loaded: `boolean` holds float8, and `uint
 Vectors take `+ - * /` with each other and with scalars, and `a * b + c` becomes one fused instruction.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -29,16 +30,20 @@ Floats = Any
 _F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 
 
+_FEATURES = numba.config.CPU_FEATURES
+if _FEATURES is None:
+    _FEATURES = llvmlite.binding.get_host_cpu_features().flatten()
+# Without these instructions LLVM would call library functions that numba does not link.
+_CONVERTS_HALVES = "+f16c" in _FEATURES or "+sse2" not in _FEATURES
+
+
 def _register_shape() -> tuple[int, int]:
     """Floats in a register, and how many registers wide a six-row tile can be without spilling."""
-    features = numba.config.CPU_FEATURES
-    if features is None:
-        features = llvmlite.binding.get_host_cpu_features().flatten()
-    if "+avx512f" in features:
+    if "+avx512f" in _FEATURES:
         return 16, 4
-    if "+avx" in features:
+    if "+avx" in _FEATURES:
         return 8, 2
-    return (4, 2) if "+sse2" in features else (4, 4)
+    return (4, 2) if "+sse2" in _FEATURES else (4, 4)
 
 
 LANES, _REGISTERS = _register_shape()
@@ -84,6 +89,8 @@ def _widen(builder: Any, raw: Any, stored: types.Type) -> Any:
         return builder.bitcast(
             builder.shl(builder.zext(raw, ir.VectorType(_I32, lanes)), _all(_I32, lanes, 16)), floats
         )
+    if stored == type_of_float16 and not _CONVERTS_HALVES:
+        return _widen_by_bits(builder, raw)
     if stored == type_of_float16:
         return builder.fpext(builder.bitcast(raw, ir.VectorType(ir.HalfType(), lanes)), floats)
     if stored == types.int8:
@@ -93,6 +100,34 @@ def _widen(builder: Any, raw: Any, stored: types.Type) -> Any:
         halves = builder.and_(shifted, _all(_I16, lanes, ~0x4000))
         return builder.fmul(_widen(builder, halves, type_of_float16), _all(_F32, lanes, 256.0))
     return raw
+
+
+def _widen_by_bits(builder: Any, halves: Any) -> Any:
+    """The exponent and fraction, moved up, are the value / 2^112, also when it is subnormal."""
+    lanes = halves.type.count
+    words, floats, word = ir.VectorType(_I32, lanes), ir.VectorType(_F32, lanes), functools.partial(_all, _I32, lanes)
+    bits = builder.zext(halves, words)
+    moved = builder.shl(builder.and_(bits, word(0x7FFF)), word(13))
+    finite = builder.bitcast(builder.fmul(builder.bitcast(moved, floats), _all(_F32, lanes, 2.0**112)), words)
+    special = builder.icmp_unsigned(">=", moved, word(0x7C00 << 13))
+    size = builder.select(special, builder.or_(moved, word(0x7F800000)), finite)
+    return builder.bitcast(builder.or_(size, builder.shl(builder.and_(bits, word(0x8000)), word(16))), floats)
+
+
+def _narrow_by_bits(builder: Any, value: Any) -> Any:
+    """To the nearest, ties to even. Adding 0.5 rounds a subnormal one into the low bits."""
+    lanes = value.type.count
+    words, word = ir.VectorType(_I32, lanes), functools.partial(_all, _I32, lanes)
+    bits = builder.bitcast(value, words)
+    size = builder.and_(bits, word(0x7FFFFFFF))
+    odd = builder.and_(builder.lshr(size, word(13)), word(1))
+    result = builder.lshr(builder.add(builder.add(size, odd), word(0xFFF - (112 << 23))), word(13))
+    tiny = builder.bitcast(builder.fadd(builder.bitcast(size, value.type), _all(_F32, lanes, 0.5)), words)
+    result = builder.select(builder.icmp_unsigned("<", size, word(113 << 23)), builder.and_(tiny, word(0xFFFF)), result)
+    for least, special in ((143 << 23, 0x7C00), (0x7F800001, 0x7E00)):
+        result = builder.select(builder.icmp_unsigned(">=", size, word(least)), word(special), result)
+    sign = builder.and_(builder.lshr(bits, word(16)), word(0x8000))
+    return builder.trunc(builder.or_(result, sign), ir.VectorType(_I16, lanes))
 
 
 def _read_int4(builder: Any, pointer: Any, offset: Any, lanes: int) -> Any:
@@ -116,6 +151,8 @@ def _narrow(builder: Any, value: Any, stored: types.Type) -> Any:
         nearest_even = builder.lshr(builder.add(builder.add(bits, odd), _all(_I32, lanes, 0x7FFF)), sixteen)
         is_nan = builder.fcmp_unordered("uno", value, value)
         return builder.select(is_nan, _all(_I16, lanes, 0x7FC0), builder.trunc(nearest_even, halves))
+    if stored == type_of_float16 and not _CONVERTS_HALVES:
+        return _narrow_by_bits(builder, value)
     if stored == type_of_float16:
         return builder.bitcast(builder.fptrunc(value, ir.VectorType(ir.HalfType(), lanes)), halves)
     return value

@@ -31,7 +31,7 @@ class Launcher:
         if device.type == "cuda":
             with torch.cuda.device(device):  # Triton launches on the current card, whichever holds the tensors.
                 kernel[grid](*arguments, **constants)
-        elif any(getattr(argument, "dtype", None) == torch.bfloat16 for argument in arguments):
+        elif arguments[0].dtype != torch.float32 and torch.bfloat16 in (getattr(x, "dtype", None) for x in arguments):
             raise KernelError(
                 "Triton's interpreter computes bfloat16 wrongly; use dtype=torch.float32 or torch.float16"
             )
