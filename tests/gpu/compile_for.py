@@ -27,7 +27,7 @@ TARGETS = {
     "sm_90": (GPUTarget("cuda", 90, 32), Card(227 * 1024, 132)),
     "sm_100": (GPUTarget("cuda", 100, 32), Card(227 * 1024, 148)),
     "sm_120": (GPUTarget("cuda", 120, 32), Card(99 * 1024, 170)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), Card(64 * 1024, 304)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), Card(64 * 1024, 304, warp_size=64, nvidia=False)),
 }
 
 
@@ -59,7 +59,8 @@ def launches(name, folders):
         train(with_lora(narrow(one_of_each_block(folder, half), "int4")), [300])
         from_models = len(recorded)
         for case in cases.cases() if name in THOROUGH else ():
-            case.results("triton", torch.device("cpu"), torch.float32, torch.float32)
+            if (name, case.label) != ("sm_75", "backward, parents, D 256"):  # That is refused.
+                case.results("triton", torch.device("cpu"), torch.float32, torch.float32)
     distinct = {}
     for index, launch in enumerate(recorded):
         distinct.setdefault(launch.specialisation(), (launch, index < from_models))

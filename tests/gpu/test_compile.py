@@ -15,6 +15,9 @@ from zoo.kernels.table import OPS
 
 pytestmark = pytest.mark.slow
 
+# A scalar product holds both its operands in registers, and these have the least tiles that Triton allows.
+SPILL_WITHOUT_MATRIX_UNITS = {"attention._of_queries", "attention._of_keys", "delta_rule._scan"}
+
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_launch_compiles_fits_and_uses_the_matrix_units(metadata, target):
@@ -28,7 +31,8 @@ def test_every_launch_compiles_fits_and_uses_the_matrix_units(metadata, target):
         report["kernel"].partition(".")[0] for report in reports if report["from_model"] and report["backward"]
     } == {path.parent.name for path in Path(zoo.__file__).parent.glob("kernels/ops/*/gpu_backward.py")} - {"project"}
     assert [report for report in reports if not report["fits"] or report["tf32"]] == []
-    assert [report for report in reports if report["from_model"] and report["stack"]] == []
+    spilling = {report["kernel"] for report in reports if report["from_model"] and report["stack"]}
+    assert spilling <= (SPILL_WITHOUT_MATRIX_UNITS if target == "sm_75" else set())
     if TARGETS[target][1].matrix_units:
         assert [
             report for report in reports if report["has_dot"] and not (report["fp32"] or report["matrix_units"])

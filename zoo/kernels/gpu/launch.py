@@ -17,6 +17,8 @@ class Card:
     shared_memory: int  # bytes that one program may use
     multiprocessors: int
     matrix_units: bool = True  # that Triton can use: it has no instructions for Turing's
+    warp_size: int = 32  # 64 on AMD's data-centre cards
+    nvidia: bool = True
 
 
 class Launcher:
@@ -43,7 +45,13 @@ class Launcher:
 def _card(device: torch.device) -> Card:
     properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
     matrix_units = torch.cuda.get_device_capability(device) >= (8, 0)
-    return Card(properties["max_shared_mem"], properties["multiprocessor_count"], matrix_units)
+    return Card(
+        properties["max_shared_mem"],
+        properties["multiprocessor_count"],
+        matrix_units,
+        properties["warpSize"],
+        not torch.version.hip,
+    )
 
 
 launcher = Launcher()

@@ -42,6 +42,16 @@ def scalar_dots(x: torch.Tensor) -> bool:
     return x.dtype == torch.float32 or not card(x.device).matrix_units
 
 
+def all_registers(x: torch.Tensor) -> dict[str, int]:
+    """For large tiles. Left to itself, NVIDIA's assembler spills a few values to fit one more program on a core."""
+    return {"maxnreg": 255} if card(x.device).nvidia else {}
+
+
+def wide_program(x: torch.Tensor) -> dict[str, int]:
+    """256 threads, with all the registers that they can have."""
+    return {"num_warps": 256 // card(x.device).warp_size, **all_registers(x)}
+
+
 def attention_tile(q: torch.Tensor, k: torch.Tensor) -> Tile:
     if q.shape[2] > 256:
         raise KernelError(f'the triton kernels take heads of up to 256, not {q.shape[2]}; use kernels="reference"')
@@ -53,6 +63,8 @@ def attention_tile(q: torch.Tensor, k: torch.Tensor) -> Tile:
 
 def attention_backward_tile(q: torch.Tensor) -> Tile:
     """A program holds two tiles of [rows, D] and two fp32 sums of that size, so rows shrink as heads grow."""
+    if q.dtype == torch.float32 and q.shape[2] > 128 and card(q.device).shared_memory < 99_000:
+        raise KernelError("this card has too little shared memory for fp32 gradients of such wide heads; use 16 bits")
     if scalar_dots(q):
         return Tile(16, 16, 8, 1)
     rows = min(64, 4096 // padded(q.shape[2]))

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from zoo.kernels.gpu.launch import launch
-from zoo.kernels.gpu.tiles import attention_backward_tile, padded
+from zoo.kernels.gpu.tiles import all_registers, attention_backward_tile, padded
 from zoo.kernels.layout import Segments
 
 
@@ -105,7 +105,7 @@ def gradients(
     constants = {
         "HEADS": heads, "GROUP": heads // kv_heads, "DIM": dim, "SCALE": 1 / math.sqrt(dim), "CAUSAL": causal,
         "ROWS": tile.rows, "COLUMNS": tile.columns, "DIM_BLOCK": padded(dim),
-        "num_warps": tile.warps, "num_stages": tile.stages,
+        "num_warps": tile.warps, "num_stages": tile.stages, **all_registers(q),
     }  # fmt: skip
     launch(_of_queries, (programs, heads), *inputs, of_q, *layout, **constants)
     relatives = len(segments) * segments.has_parents

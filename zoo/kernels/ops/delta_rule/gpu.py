@@ -20,14 +20,13 @@ from torch import Tensor
 
 from zoo.errors import KernelError
 from zoo.kernels.gpu.launch import card, launch
-from zoo.kernels.gpu.tiles import padded, scalar_dots
+from zoo.kernels.gpu.tiles import MIN_DOT, padded, scalar_dots, wide_program
 from zoo.kernels.layout import Segments, States, state_tensors, unit_stride
 from zoo.kernels.ops.delta_rule.reference import EPS
 from zoo.kernels.ops.swiglu.gpu import sigmoid
 
 _EPS = tl.constexpr(EPS)
 _FEW_TOKENS = 8  # Decoding, and checking drafts.
-COLUMNS = 32  # Four programs a head, so one sequence of 32 heads fills a card.
 _MAX_DIM = 128  # The tiles of one chunk must fit in shared memory.
 
 
@@ -228,8 +227,13 @@ def reading_of(q: Tensor, v: Tensor) -> dict[str, float]:
     return {"GROUP": v.shape[1] // q.shape[1], "SCALE": 1 / math.sqrt(q.shape[2])}
 
 
+def columns_of(v: Tensor) -> int:
+    """Four programs a head, so one sequence of 32 heads fills a card."""
+    return 32 if card(v.device).matrix_units else MIN_DOT
+
+
 def state_grid(segments: Segments, v: Tensor) -> tuple[int, int, int]:
-    return len(segments), v.shape[1], triton.cdiv(v.shape[2], COLUMNS)
+    return len(segments), v.shape[1], triton.cdiv(v.shape[2], columns_of(v))
 
 
 def prepare(
@@ -243,7 +247,7 @@ def prepare(
     launch(
         _prepare, (len(segments) * chunks, heads), q, k, v, *gates, q.stride(0), k.stride(0), v.stride(0),
         *prepared, inverses, segments.starts, chunks, **reading_of(q, v), **sizes_of(q, v),
-        V_BLOCK=padded(value_dim), CHUNK=chunk, num_warps=8,
+        V_BLOCK=padded(value_dim), CHUNK=chunk, **wide_program(q),
         OPERAND=tl.float32 if q.dtype == torch.float32 else tl.float16,  # For the inverse, bf16 is too coarse.
     )  # fmt: skip
     return prepared
@@ -259,7 +263,7 @@ def scan(
         launch(
             _scan, state_grid(segments, u), *prepared, out, marks,
             segments.starts, segments.parents, *state_tensors(states), handed_on, **sizes_of(queries, u),
-            COLUMNS=COLUMNS, CHUNK=scores.shape[2], CHILDREN=children, num_warps=8, num_stages=stages,
+            COLUMNS=columns_of(u), CHUNK=scores.shape[2], CHILDREN=children, num_stages=stages, **wide_program(u),
         )  # fmt: skip
     return out
 
@@ -284,12 +288,13 @@ def delta_rule(
     gates = [None if x is None else x.contiguous() for x in (g, beta, A_log, dt_bias)]
     handed_on = v.new_empty(len(segments), *shape, dtype=torch.float32) if segments.has_parents else None
     if segments.longest > _FEW_TOKENS and snapshots is None:
-        return scan(prepare(q, k, v, gates, segments, 32 if scalar_dots(q) else 64), segments, states, handed_on)
+        chunk = MIN_DOT if not card(q.device).matrix_units else 32 if scalar_dots(q) else 64
+        return scan(prepare(q, k, v, gates, segments, chunk), segments, states, handed_on)
     out = v.new_empty(v.shape)
     for children in (False, True)[: 1 + segments.has_parents]:
         launch(
             _recur, state_grid(segments, v), q, k, v, *gates, q.stride(0), k.stride(0), v.stride(0), snapshots, out,
             segments.starts, segments.parents, *state_tensors(states), handed_on,
-            **reading_of(q, v), **sizes_of(q, v), COLUMNS=COLUMNS, CHILDREN=children,
+            **reading_of(q, v), **sizes_of(q, v), COLUMNS=columns_of(v), CHILDREN=children,
         )  # fmt: skip
     return out

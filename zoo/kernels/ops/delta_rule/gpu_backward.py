@@ -19,9 +19,9 @@ import triton.language as tl
 from torch import Tensor
 
 from zoo.kernels.gpu.launch import launch
-from zoo.kernels.gpu.tiles import MIN_DOT, scalar_dots
+from zoo.kernels.gpu.tiles import MIN_DOT, scalar_dots, wide_program
 from zoo.kernels.layout import Segments, block_slots
-from zoo.kernels.ops.delta_rule.gpu import COLUMNS, prepare, reading_of, scan, sizes_of, state_grid
+from zoo.kernels.ops.delta_rule.gpu import columns_of, prepare, reading_of, scan, sizes_of, state_grid
 from zoo.kernels.ops.delta_rule.reference import EPS
 from zoo.kernels.scan import own_slots
 
@@ -91,52 +91,58 @@ def _chunk_back(
     token, r = first.to(tl.int64) + tl.arange(0, CHUNK), tl.arange(0, K_BLOCK)
     i, j, live, own = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :], token < end, token * HEADS + head
     log_decay, step = tl.load(g + own, live, 0.0), tl.load(beta + own, live, 0.0)
-    inverse = tl.trans(tl.load(inverses + own[:, None] * CHUNK + j, live[:, None], 0.0))
     state_rows = (((segment.to(tl.int64) + first // CHUNK) * HEADS + head) * K + r[:, None]) * V
+    by_key, has_key = (own // GROUP)[:, None] * K + r[None, :], live[:, None] & (r < K)[None, :]
+    results, from_start = own[:, None] * K + r[None, :], tl.exp(tl.cumsum(log_decay, 0))
 
-    by_query, by_recall = tl.zeros((CHUNK, K_BLOCK), tl.float32), tl.zeros((CHUNK, K_BLOCK), tl.float32)
-    by_update, kept = tl.zeros((CHUNK, K_BLOCK), tl.float32), tl.zeros((K_BLOCK,), tl.float32)
-    x, y, by_step = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros_like(step)
+    # The queries come first and apart, so that fewer sums are held at once.
+    of_query, x = tl.zeros((CHUNK, K_BLOCK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
+    for column in range(0, V, COLUMNS):
+        c = column + tl.arange(0, COLUMNS)[None, :]
+        place, inside = own[:, None] * V + c, live[:, None] & (c < V)
+        incoming, state = (
+            tl.load(grad + place, inside, 0.0),
+            tl.load(marks + state_rows + c, (r < K)[:, None] & (c < V), 0.0),
+        )
+        x = _product(incoming, tl.trans(tl.load(corrections + place, inside, 0.0)), x, OPERAND)
+        of_query = _product(incoming, tl.trans(state), of_query, OPERAND)
+    spans = tl.where(i > j, log_decay[:, None], 0.0)
+    between, to_end = tl.exp(tl.cumsum(spans, 0)), tl.exp(tl.sum(spans, 0))
+    x, of_query = tl.where(i >= j, x * between * SCALE, 0.0), of_query * (from_start * SCALE)[:, None]
+    query, query_factor = _unit(q + by_key, has_key)
+    key, key_factor = _unit(k + by_key, has_key)
+    early, pairs = tl.sum(query * of_query, 1), x * _product(query, tl.trans(key), tl.zeros_like(x), OPERAND)
+    of_query = _product(x, key, of_query, OPERAND)
+    tl.store(of_q + results, (of_query - query * tl.sum(query * of_query, 1)[:, None]) * query_factor, has_key)
+
+    inverse = tl.trans(tl.load(inverses + own[:, None] * CHUNK + j, live[:, None], 0.0))
+    by_recall, by_update = tl.zeros((CHUNK, K_BLOCK), tl.float32), tl.zeros((CHUNK, K_BLOCK), tl.float32)
+    y, by_step, kept = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros_like(step), tl.zeros((K_BLOCK,), tl.float32)
     for column in range(0, V, COLUMNS):
         c = column + tl.arange(0, COLUMNS)[None, :]
         place, inside, in_state = own[:, None] * V + c, live[:, None] & (c < V), (r < K)[:, None] & (c < V)
-        incoming, correction = tl.load(grad + place, inside, 0.0), tl.load(corrections + place, inside, 0.0)
-        state, carried = (
-            tl.load(marks + state_rows + c, in_state, 0.0),
-            tl.load(of_marks + state_rows + c, in_state, 0.0),
-        )
+        correction, state = tl.load(corrections + place, inside, 0.0), tl.load(marks + state_rows + c, in_state, 0.0)
+        carried = tl.load(of_marks + state_rows + c, in_state, 0.0)
         pulled = tl.dot(inverse, tl.load(of_corrections + place, inside, 0.0), input_precision="ieee")
         tl.store(of_v + place, pulled * step[:, None], inside)
         by_step += tl.sum(pulled * tl.load(v + place, inside, 0.0).to(tl.float32), 1)
-        x, y = _product(incoming, tl.trans(correction), x, OPERAND), _product(pulled, tl.trans(correction), y, OPERAND)
-        by_query = _product(incoming, tl.trans(state), by_query, OPERAND)
+        y = _product(pulled, tl.trans(correction), y, OPERAND)
         by_recall = _product(pulled, tl.trans(state), by_recall, OPERAND)
         by_update = _product(correction, tl.trans(carried), by_update, OPERAND)
         kept += tl.sum(state.to(tl.float32) * carried.to(tl.float32), 1)
-
-    spans = tl.where(i > j, log_decay[:, None], 0.0)
-    between, to_end = tl.exp(tl.cumsum(spans, 0)), tl.exp(tl.sum(spans, 0))
-    from_start = tl.exp(tl.cumsum(log_decay, 0))
-    by_key, has_key = (own // GROUP)[:, None] * K + r[None, :], live[:, None] & (r < K)[None, :]
-    key, key_factor = _unit(k + by_key, has_key)
+    key = tl.load(k + by_key, has_key, 0.0).to(tl.float32) * key_factor
     recalled, updated = tl.sum(key * by_recall, 1) * from_start, tl.sum(key * by_update, 1) * to_end
     of_key = by_update * to_end[:, None] - by_recall * (step * from_start)[:, None]
-    query, query_factor = _unit(q + by_key, has_key)
-    of_query = by_query * (from_start * SCALE)[:, None]
-    early = tl.sum(query * of_query, 1) - step * recalled
-
-    x, y = tl.where(i >= j, x * between * SCALE, 0.0), tl.where(i > j, -y * between, 0.0)
+    y = tl.where(i > j, -y * between, 0.0)
     solved = y * _product(key, tl.trans(key), tl.zeros_like(y), OPERAND)
     tl.store(of_beta + own, by_step - recalled + tl.sum(solved, 1), live)
-    pairs = x * _product(query, tl.trans(key), tl.zeros_like(x), OPERAND) + solved * step[:, None]
-    spanning = tl.where(j < i, tl.cumsum(pairs, 0, reverse=True) + updated[None, :], early[None, :])
+    later = tl.cumsum(pairs + solved * step[:, None], 0, reverse=True)
+    spanning = tl.where(j < i, later + updated[None, :], (early - step * recalled)[None, :])
     tl.store(of_g + own, tl.sum(spanning, 1) + tl.sum(kept) * tl.exp(tl.sum(log_decay)), live)
 
-    results = own[:, None] * K + r[None, :]
-    of_query = _product(x, key, of_query, OPERAND)
-    tl.store(of_q + results, (of_query - query * tl.sum(query * of_query, 1)[:, None]) * query_factor, has_key)
     y *= step[:, None]
-    of_key = _product(y + tl.trans(y), key, _product(tl.trans(x), query, of_key, OPERAND), OPERAND)
+    of_key = _product(tl.trans(x), tl.load(q + by_key, has_key, 0.0) * query_factor, of_key, OPERAND)
+    of_key = _product(y + tl.trans(y), key, of_key, OPERAND)
     tl.store(of_k + results, (of_key - key * tl.sum(key * of_key, 1)[:, None]) * key_factor, has_key)
 
 
@@ -152,10 +158,10 @@ def gradients(
     corrections = scan(prepared, segments, own_slots(initial), None, marks)
 
     of_initial, of_corrections, of_v = (torch.empty_like(like) for like in (initial, v, v))
-    tiles = {**sizes_of(q, v), "CHUNK": chunk, "num_warps": 8, "num_stages": 1}
+    tiles = {**sizes_of(q, v), "CHUNK": chunk, "num_stages": 1, **wide_program(q)}
     launch(
         _scan_back, state_grid(segments, v), queries, keys, w, scores, decays,
-        grad, of_final, of_corrections, of_marks, of_initial, segments.starts, COLUMNS=COLUMNS, **tiles,
+        grad, of_final, of_corrections, of_marks, of_initial, segments.starts, COLUMNS=columns_of(v), **tiles,
     )  # fmt: skip
     of_q, of_k, of_g, of_beta = (torch.empty_like(like) for like in (queries, keys, g, beta))
     chunks = triton.cdiv(segments.longest, chunk)

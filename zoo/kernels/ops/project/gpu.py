@@ -16,7 +16,7 @@ from torch import Tensor
 
 from zoo.kernels.gpu.launch import card, launch
 from zoo.kernels.gpu.matrix import layout, load_tile, pointers
-from zoo.kernels.gpu.tiles import MIN_DOT, padded, scalar_dots
+from zoo.kernels.gpu.tiles import MIN_DOT, all_registers, padded, scalar_dots
 from zoo.kernels.ops.project import reference
 from zoo.kernels.ops.swiglu.gpu import gate_values, swiglu
 from zoo.kernels.quantized import Matrix, dense_parts, storage
@@ -114,7 +114,7 @@ def _launch(
         x.contiguous(), out, None if residual is None else residual.contiguous(), count,
         *values, *scales, *(biases[i].contiguous() if biases else None for i in places), **layout(*stored[0]),
         N0=n0, N1=n1, N2=n2, N3=n3, DEPTH=depth, GATED=gated, ROWS=rows, COLUMNS=columns, STEP=min(step, padded(depth)),
-        num_warps=warps, num_stages=3,
+        num_warps=warps, num_stages=3, **all_registers(x) if count > _FEW_ROWS else {},
     )  # fmt: skip
     parts = out.split([count * width for width in widths])
     return [part.view(count, width) for part, width in zip(parts, widths, strict=True)]

@@ -110,6 +110,6 @@ def rotary(
         q.stride(0), q.stride(1), k.stride(0), v.stride(0), eps, OFFSET=float(zero_centered),
         HEADS=heads, KV_HEADS=kv_heads, DIM=dim, HALF=half, PAGE=page_size,
         HEAD_BLOCK=_HEADS, DIM_BLOCK=triton.next_power_of_2(dim), HALF_BLOCK=triton.next_power_of_2(half),
-        REST_BLOCK=triton.next_power_of_2(max(1, dim - 2 * half)), num_warps=2 if dim <= 128 else 4,
+        REST_BLOCK=triton.next_power_of_2(max(1, dim - 2 * half)), num_warps=2 if dim <= 128 else 8,
     )  # fmt: skip
     return q_out, k_out
