@@ -29,10 +29,11 @@ def _decode_blocks(network: Any) -> float:
 
     def batch(count: int) -> zoo.models.Batch:
         positions = torch.arange(history.length, history.length + count).expand(3, -1)
-        return zoo.models.Batch(kernels.Segments.of([count]), positions, pool.reserve([history], [count]))
+        with pool.extending([history], [count]) as stored:
+            return zoo.models.Batch(kernels.Segments.of([count]), positions, stored)
 
     network(torch.randn(32, network.config.hidden_size), batch(32))
-    pool.advance(history, 32, history.cursor)
+    pool.advance(history, 32)
     token, step = torch.empty(1, network.config.hidden_size), batch(1)
     tape.record(lambda: network(token.normal_(), step))
     return statistics.mean(seconds(tape.replay) for _ in range(_STEPS))

@@ -249,3 +249,23 @@ def assert_same_gradients(actual, expected, tolerance=1e-3):
     floor = 1e-4 * max(own.norm() for own in expected.values())
     for name, theirs in expected.items():
         assert (actual[name] - theirs).norm() <= tolerance * max(theirs.norm(), floor), name
+
+
+def saying(model, text):
+    """Make the model's head spell `text`, a byte or control token at a time, and then repeat its last token."""
+    script = model.processor.encode(text)
+
+    def spell(module, args, logits):
+        token = script.pop(0) if script[1:] else script[0]
+        return torch.zeros_like(logits).index_fill(1, torch.tensor([token]), 99)
+
+    model.network.lm_head.register_forward_hook(spell)
+    return model
+
+
+def assert_nothing_held(model):
+    model.clear_prefix_cache()
+    scheduler = model._engine.scheduler
+    pools = [pool for pool in (model._engine.pool, scheduler.prefixes.head_pool) if pool]
+    assert scheduler.idle
+    assert [store.in_use for pool in pools for store in (pool.pages, pool.states)] == [0, 0] * len(pools)

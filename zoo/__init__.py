@@ -22,7 +22,7 @@ from zoo.errors import (
     ZooError,
 )
 from zoo.extraction.stored import StoredFeatures, read_features
-from zoo.generation.reply import Piece, Reply
+from zoo.generation.reply import Piece, Reply, ToolCall
 from zoo.inputs.processor import Processor
 from zoo.loading.fresh import from_config
 from zoo.loading.stored import load
@@ -50,6 +50,7 @@ __all__ = [
     "Reply",
     "StorageError",
     "StoredFeatures",
+    "ToolCall",
     "UnsupportedError",
     "ZooError",
     "from_config",

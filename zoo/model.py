@@ -62,7 +62,11 @@ class Model(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if self._engine.budget.limit is None:
-            return super()._apply(fn, recurse)
+            before = self.device, self.dtype
+            super()._apply(fn, recurse)
+            if before != (self.device, self.dtype):
+                self._engine.reset()
+            return self
         moved = fn(self.network.decoder.embed_tokens.activations)
         if (moved.device, moved.dtype) != (self.device, self.dtype):
             raise InputError("a model under max_memory cannot be moved or cast; give device= and dtype= to zoo.load")
@@ -75,6 +79,10 @@ class Model(nn.Module):
     def new_cache(self) -> Cache:
         """An empty cache, for `model(ids, cache=cache)`."""
         return Cache(self._engine.pool)
+
+    def clear_prefix_cache(self) -> None:
+        """Forget what generation has kept of earlier prompts. Changes of weights, adapters and hooks do so already."""
+        self._engine.forget()
 
     def forward(
         self,
@@ -204,6 +212,7 @@ class Model(nn.Module):
 
         Sampling: `max_tokens`, `temperature`, `top_k`, `top_p`, `min_p`, `presence_penalty`, `repetition_penalty`,
         `seed`, `stop`, `ignore_eos`; those left out come from the checkpoint.
+        The reply: `logprobs`, `json_schema`. Its speed: `speculate`.
         The prompt: `thinking`, `tools`, `raw`, `add_generation_prompt`.
         """
         (reply,) = (

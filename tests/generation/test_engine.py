@@ -6,20 +6,8 @@ import torch
 from PIL import Image
 
 import zoo
-from tests.tiny import FAMILIES, ID, TOKENS, VISION_FAMILIES, picture, random_ids, turn
+from tests.tiny import FAMILIES, ID, TOKENS, VISION_FAMILIES, assert_nothing_held, picture, random_ids, saying, turn
 from zoo.generation import allowance
-
-
-def saying(model, text):
-    """Make the model's head spell `text`, a byte or control token at a time, and then repeat its last token."""
-    script = model.processor.encode(text)
-
-    def spell(module, args, logits):
-        token = script.pop(0) if script[1:] else script[0]
-        return torch.zeros_like(logits).index_fill(1, torch.tensor([token]), 99)
-
-    model.network.lm_head.register_forward_hook(spell)
-    return model
 
 
 def test_thinking_is_split_from_the_answer_and_the_message_is_ready(text_model):
@@ -107,7 +95,7 @@ def test_a_batch_equals_its_solo_runs_in_any_chunking(checkpoint, monkeypatch, f
     monkeypatch.setattr(allowance, "PREFILL_CHUNK", {"cpu": 7})
     monkeypatch.setattr(allowance, "MAX_RUNNING", 3)
     assert model.generate_batch(prompts, max_tokens=10, **options) == solo
-    assert model._engine.pool.pages.in_use == model._engine.pool.states.in_use == 0
+    assert_nothing_held(model)
 
 
 def test_a_batch_that_exceeds_cache_memory_takes_turns(checkpoint, text_model):
@@ -140,7 +128,7 @@ def test_a_dropped_stream_frees_its_cache_and_leaves_autograd_on(text_model):
     assert torch.is_grad_enabled()
     assert text_model._engine.pool.pages.in_use
     del stream
-    assert text_model._engine.pool.pages.in_use == 0
+    assert_nothing_held(text_model)
 
 
 def test_threads_can_share_a_model(checkpoint, text_model):
@@ -160,3 +148,17 @@ def test_a_raw_prompt_that_mentions_the_tag_does_not_open_a_block(text_model):
 def test_a_reply_that_fills_cache_memory_is_cut_off_and_kept(checkpoint, text_model):
     reply = zoo.load(checkpoint("qwen3"), device="cpu", cache_memory="40kB").generate(random_ids(40), ignore_eos=True)
     assert reply == text_model.generate(random_ids(40), max_tokens=9, ignore_eos=True)
+
+
+@pytest.mark.parametrize("speculate", [None, "ngram"])
+def test_logprobs_are_the_models_own_whatever_the_sampling(text_model, speculate):
+    prompt = random_ids(6).tolist() * 3
+    options = {"max_tokens": 12, "temperature": 0.3, "presence_penalty": 1, "seed": 0, "speculate": speculate}
+    pieces = list(text_model.stream(prompt, logprobs=3, **options))
+    reply = pieces[-1].reply
+    exact = text_model(torch.tensor([prompt + reply.tokens[:-1]])).logits[0, 17:, :TOKENS].log_softmax(1)
+    assert reply.logprobs == pytest.approx(exact[range(len(exact)), reply.tokens].tolist(), abs=1e-4)
+    assert [list(top) for top in reply.top_logprobs] == exact.topk(3).indices.tolist()
+    assert [(piece.token, piece.logprob) for piece in pieces] == list(zip(reply.tokens, reply.logprobs, strict=True))
+    assert text_model.generate(prompt, logprobs=True, **options).top_logprobs == [{}] * len(exact)
+    assert text_model.generate(prompt, logprobs=False, **options).logprobs is None

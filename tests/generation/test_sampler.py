@@ -1,16 +1,34 @@
 import collections
 import math
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
 import zoo
+from zoo.generation.chooser import Chooser
 from zoo.generation.options import Defaults, Sampling, parse_options
-from zoo.generation.sampler import NOT_FINITE, Sampler
+from zoo.generation.sampling import NOT_FINITE, Choice, Mode, choose
 
 LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -0.5, -math.inf])
-CPU = torch.device("cpu")
+
+
+def choose_each(logits, choices):
+    size = logits.shape[1]
+    numbers = torch.tensor([choice.numbers(size) for choice in choices], dtype=torch.float64)
+    mode = Mode.of(choices, size)
+    marks = torch.from_numpy(np.stack([choice.marks for choice in choices])) if mode.marked else None
+    return choose(logits.expand(len(choices), -1), numbers, marks, mode)[0].tolist()
+
+
+def test_a_rows_token_does_not_depend_on_what_its_neighbours_need():
+    logits = (torch.randn(1, 500) * 2).round() / 2  # With many ties.
+    neighbours = [Sampling(), Sampling(temperature=1, top_k=5), Sampling(temperature=1, top_p=0.5)]
+    for settings in (Sampling(), Sampling(temperature=1), Sampling(temperature=0.7, top_k=40, top_p=0.9, min_p=0.01)):
+        own = [Choice(settings, roll / 200) for roll in range(1, 201)]
+        for other in neighbours:
+            assert choose_each(logits, [*own, Choice(other)])[:-1] == choose_each(logits, own)
 
 
 @pytest.mark.parametrize(
@@ -31,15 +49,18 @@ def test_draws_follow_the_distribution_that_transformers_filters_give(settings):
     filters = [transformers.TopKLogitsWarper(sampling.top_k or 8), transformers.TopPLogitsWarper(sampling.top_p)]
     for warp in [*filters, transformers.MinPLogitsWarper(sampling.min_p)]:
         scores = warp(None, scores)
-    sampler, draws = Sampler(sampling, [], 8, CPU), 3000
-    counts = collections.Counter(int(sampler.choose(LOGITS, torch.tensor(sampler.roll()))) for _ in range(draws))
+    draws = 3000
+    counts = collections.Counter(choose_each(LOGITS[None], Chooser(sampling, [], 8, None).choices([0] * (draws - 1))))
     for token, p in enumerate(scores[0].softmax(0).tolist()):
         assert abs(counts[token] - draws * p) <= 4 * math.sqrt(draws * p * (1 - p))
 
 
 def chosen(count, prompt, logits=LOGITS, **settings):
-    sampler = Sampler(Sampling(**settings), prompt, len(logits), CPU)
-    return [int(sampler.choose(logits, torch.tensor(sampler.roll()))) for _ in range(count)]
+    chooser, tokens = Chooser(Sampling(**settings), prompt, len(logits), None), []
+    for _ in range(count):
+        tokens += choose_each(logits[None], chooser.choices([]))
+        chooser.accept(tokens[-1])
+    return tokens
 
 
 def test_the_presence_penalty_counts_generated_tokens_only_and_each_once():

@@ -1,15 +1,17 @@
 """Decode steps that are replayed must equal those that run in Python."""
 
+import contextlib
 import functools
+from unittest import mock
 
 import pytest
 import torch
 
 import zoo
-from tests.tiny import FAMILIES, random_ids
-from zoo.generation import step
-from zoo.generation.sampler import Sampler
+from tests.tiny import FAMILIES, picture, random_ids, turn
+from zoo.generation import recordings, step
 from zoo.kernels.cpu.tape import Tape, on_host
+from zoo.models.families import FAMILIES as CLASSES
 
 PROMPT = random_ids(9).tolist()
 
@@ -22,13 +24,21 @@ def replays(monkeypatch):
 
 
 def logits_of(generate, *, replayed):
-    seen, choose = [], Sampler.choose
+    """The chosen tokens, and the final hidden states that they were chosen from."""
+    seen, run = [], step.Stepper.run
+
+    def spy(*args):
+        result = run(*args)
+        seen.extend(own[-1:].flatten().float().clone() for own in result.hidden)
+        seen.extend(torch.tensor([own.token for own in row]) for row in result.chosen)
+        return result
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Sampler, "choose", lambda self, row, roll: (seen.append(row.clone()), choose(self, row, roll))[1])
+        patch.setattr(step.Stepper, "run", spy)
         if not replayed:
-            patch.setattr(step, "_MOST_REPLAYED", 0)
+            patch.setattr(recordings, "_MOST_TAPED_TOKENS", 0)
         generate()
-    return torch.stack(seen)
+    return torch.cat(seen)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen3_yarn"])
@@ -97,3 +107,88 @@ def test_a_tape_repeats_copies_that_look_like_views_edits_and_host_code():
     x.copy_(torch.arange(6.0).view(2, 3))
     tape.replay()
     assert torch.equal(out, function())
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
+@pytest.mark.parametrize("speculate", [None, "ngram"])
+@pytest.mark.sampled_interpreted("family")
+@pytest.mark.slow_interpreted
+def test_three_rows_in_a_bucket_of_four_after_warm_ups_equal_plain_decoding(load, monkeypatch, family, speculate):
+    prompts, options = [PROMPT * 2, PROMPT[:2], PROMPT[3:]], {"max_tokens": 5, "ignore_eos": True}
+    expected, shapes = load(family).generate_batch(prompts, **options), []
+
+    def warmed(self, key, tokens, work):
+        shapes.append(key[0])
+        return (work(), work())[1]
+
+    monkeypatch.setattr(step, "BUCKETS", {"cpu": (4,), "gpu": (4,)})
+    monkeypatch.setattr(recordings.Recordings, "active", True)
+    monkeypatch.setattr(recordings.Recordings, "run", warmed)
+    assert load(family).generate_batch(prompts, speculate=speculate, **options) == expected
+    assert set(shapes) == {4}
+
+
+def test_graphs_are_warmed_up_captured_once_for_a_shape_and_then_only_replayed(checkpoint, monkeypatch):
+    """CUDA's graph is played by a tape."""
+    graphs = []
+
+    @contextlib.contextmanager
+    def capture(graph, **options):
+        graphs.append(graph)
+        with graph.listening():
+            yield
+
+    for name in ("device", "Stream", "stream", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Tape)
+    monkeypatch.setattr(torch.cuda, "graph", capture)
+    model, options = zoo.load(checkpoint("qwen3_5"), prefix_memory=0), {"max_tokens": 20, "temperature": 1, "seed": 0}
+    expected = model.generate(PROMPT, **options)
+    model._engine.reset()
+    monkeypatch.setattr(recordings.Recordings, "_blank", lambda self: recordings.Graph(torch.device("cpu"), None))
+    assert [model.generate(PROMPT, **options) for _ in range(2)] == [expected] * 2
+    assert len(graphs) == 1
+
+
+class Streams(zoo.models.Qwen3VL):
+    """Three residual streams a token, of which the blocks take the mean."""
+
+    embedding_shape = (3, 48)
+
+    def embed(self, ids, visual=None):
+        return super().embed(ids, visual)[:, None] * torch.tensor([[0.5], [1.0], [1.5]])
+
+    def forward(self, tokens, batch, *rest):
+        return super().forward(tokens.mean(1), batch, *rest)
+
+
+class Echo(torch.nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.config = config
+
+    def forward(self, embeddings, hidden, batch):
+        return hidden + embeddings.view(len(hidden), -1, 48).mean(1)
+
+
+@pytest.mark.parametrize(("kind", "shape"), [(zoo.models.Qwen3VL, (48,)), (Streams, (3, 48))])
+def test_embeddings_keep_their_address_over_text_image_and_draft_steps(
+    checkpoint, vision_model, monkeypatch, kind, shape
+):
+    prompts = ["Hi", [turn(picture(16, 16), "Hi")]]
+    expected, seen = [vision_model.generate(prompt, max_tokens=8) for prompt in prompts], {}
+    monkeypatch.setitem(CLASSES, "qwen3_vl", kind)
+    model = zoo.load(checkpoint("qwen3_vl"), device="cpu")
+    head = Echo(model.config)
+    model._engine.load_head = lambda network: head
+
+    def note(module, args):
+        step = "draft" if module is head else "image" if args[1].visual else "text"
+        seen.setdefault(step, set()).add((args[0].data_ptr(), args[0].shape[1:]))
+
+    for module in (model.network, head):
+        module.register_forward_pre_hook(note)
+    assert [model.generate(prompt, max_tokens=8, speculate="mtp") for prompt in prompts] == expected
+    ((_, found),) = seen["text"]
+    assert seen["text"] == seen["image"] == seen["draft"]
+    assert found == shape

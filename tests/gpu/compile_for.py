@@ -45,6 +45,7 @@ def launches(name, folders):
             network = one_of_each_block(folder, half)
             for counts in ([1], [1] * 8, [1] * 100, [300, 1], [4096]):
                 step(network, counts, past=100)()
+            step(network, [4, 4], past=100, verify=True)()
             without_cache(network, [300, 20], [None, 0])
             if network.tower:
                 look(network, 30, 40)

@@ -2,19 +2,25 @@
 
 import contextlib
 from dataclasses import dataclass
+from unittest import mock
 
+import numpy as np
 import torch
 from triton.runtime.jit import JITFunction
 
 import zoo
 from scripts.published import config_of
+from zoo.generation import allowance
+from zoo.generation.chooser import Chooser
+from zoo.generation.mtp import MtpDrafter
 from zoo.generation.options import Sampling
-from zoo.generation.sampler import Sampler
-from zoo.generation.step import Stepper
-from zoo.kernels import Segments
+from zoo.generation.request import Trail
+from zoo.generation.step import Row, Stepper
 from zoo.kernels.gpu import launch
 from zoo.kernels.quantized import FORMATS, Quantized, stored_shapes
 from zoo.models.pool import History, Pool
+from zoo.models.positions import Cursor, Placement
+from zoo.models.qwen3_5_mtp import MtpHead, head_config
 from zoo.transforms.quantization import block_matrices
 from zoo.transforms.targets import add_lora
 
@@ -83,7 +89,11 @@ def recording(card=H100):
 def build(folder, device="meta", dtype=torch.bfloat16, layers=None):
     """The full-size network, or its first `layers` blocks, with no values in it."""
     network = zoo.from_config(config_of(folder, layers), device="meta", dtype=dtype, kernels="triton").network
-    for module in network.modules() if device != "meta" else ():
+    return _emptied(network, device)
+
+
+def _emptied(network, device):
+    for module in network.modules() if str(device) != "meta" else ():
         for tensors in (module._parameters, module._buffers):
             tensors.update({name: torch.empty_like(t, device=device) for name, t in tensors.items() if t is not None})
     return network
@@ -95,22 +105,34 @@ def one_of_each_block(folder, dtype=torch.bfloat16):
     return network
 
 
-def step(network, counts, past=0, sampling=None):
+def _stepper(network):
+    pool = Pool(network.config, network.device, network.dtype, None)
+    return Stepper(network, pool, network.config.vocab_size - 9, record=False)
+
+
+def step(network, counts, past=0, sampling=None, verify=False):
     """The device's part of an engine step that adds `counts` tokens to sequences of `past`, ready to be called."""
-    device, histories = network.device, [History() for _ in counts]
-    pool = Pool(network.config, device, network.dtype, None)
-    if past:
-        pool.reserve(histories, [past] * len(counts))
-        for history in histories:
-            pool.advance(history, past, history.cursor)
-    segments, stored = Segments.of(counts, device=device), pool.reserve(histories, counts)
-    ids, rows = (torch.zeros(size, dtype=torch.int64, device=device) for size in (sum(counts), len(counts)))
-    positions = torch.zeros(3, sum(counts), dtype=torch.int64, device=device)
-    rolls = torch.ones(len(counts), dtype=torch.float64, device=device)
-    samplers = [Sampler(sampling or Sampling(), [1], network.config.vocab_size - 9, device) for _ in counts]
-    return lambda: Stepper(network).next_tokens(
-        ids, zoo.models.Batch(segments, positions, stored), rows, rolls, samplers
-    )
+    with mock.patch.object(allowance, "PREFILL_CHUNK", dict.fromkeys(["cpu", "gpu"], sum(counts))):
+        stepper, rows = _stepper(network), []
+    stepper.buffers._rows = max(stepper.buffers._rows, len(counts))
+    for count in counts:
+        stepper.pool.reserve(history := History(), past + count)
+        history.length = past
+        choices = Chooser(sampling or Sampling(), [1], stepper.size, None).choices([0] * (count - 1) * verify)
+        rows.append(Row(history, [0] * count, Placement(np.zeros((3, count), np.int64), [], Cursor()), choices))
+    return stepper.prepare(rows, fixed=verify or max(counts) == 1)[1]
+
+
+def draft(network, rows, depth):
+    """The same for a step of the drafting head."""
+    config = head_config(network.config)
+    with torch.device("meta"):
+        head = MtpHead(config, network.kernels).to(network.dtype)
+    drafter, layout = MtpDrafter(_emptied(head, network.device), _stepper(network)), mock.Mock()
+    layout.positions = lambda start, end: np.zeros((3, end - start))
+    hidden = torch.empty(2, config.hidden_size, device=network.device, dtype=network.dtype)
+    requests = [mock.Mock(tokens=[1, 2, 3], layout=layout, trail=Trail(hidden=hidden)) for _ in range(rows)]
+    return drafter.prepare(requests, rows, depth)[1]
 
 
 def without_cache(network, lengths, parents=None):

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 pytest.importorskip("triton")
 
 import zoo
-from tests.gpu.recording import DENSE, build, look, one_of_each_block, recording, step, train, without_cache
+from tests.gpu.recording import DENSE, build, draft, look, one_of_each_block, recording, step, train, without_cache
 from zoo.kernels.compare import relative_error
 
 
@@ -24,14 +24,17 @@ class PyTorchLaunches(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def launches_in_a_decode_step(folder, layers, rows):
-    with recording() as ours:
-        decode = step(build(folder, layers=layers), [1] * rows, past=40)
-        decode()
+def launches_of(work):
+    with recording() as ours, torch.no_grad():
+        work()
         ours.clear()
         with PyTorchLaunches() as theirs:
-            decode()
+            work()
     return len(ours) + len(theirs.names)
+
+
+def launches_in_a_decode_step(folder, layers, rows):
+    return launches_of(step(build(folder, layers=layers), [1] * rows, past=40))
 
 
 @pytest.mark.parametrize("name", DENSE)
@@ -59,6 +62,22 @@ def test_a_layer_with_experts_decodes_in_few_launches(metadata, name, block, mos
 
 def test_the_rest_of_a_greedy_step_takes_few_launches(metadata):
     assert launches_in_a_decode_step(metadata("Qwen3-0.6B"), 28, 1) <= 28 * 9 + 20
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("Qwen3-0.6B", [0, 0]),
+        ("Qwen3-VL-4B-Instruct", [0, 0]),
+        ("Qwen3.5-0.8B", [0, 0, 0]),
+        ("Qwen3.5-35B-A3B", [0, 0, 0]),
+    ],
+)
+def test_the_launches_of_whole_steps_are_those_in_the_manual(metadata, name, expected):
+    network = build(metadata(name))
+    with recording():
+        works = [step(network, [1], 40), step(network, [4], 40, verify=True)]
+    assert [launches_of(work) for work in works + [draft(network, 1, 3) for _ in expected[2:]]] == expected
 
 
 @pytest.mark.slow

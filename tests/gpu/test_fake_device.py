@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 pytest.importorskip("triton")
 
-from tests.gpu.recording import MODELS, build, recording, step
+from tests.gpu.recording import MODELS, build, draft, recording, step
 from zoo.generation.options import Sampling
 from zoo.kernels.gpu.launch import Launcher
 
@@ -31,19 +31,38 @@ class DeviceOnly(TorchDispatchMode):
         return result
 
 
+@contextlib.contextmanager
+def fake_gpu():
+    with recording() as launches, FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        yield launches
+
+
+def run_on_the_device_alone(work, launches):
+    work()  # The warm-up before a capture, which uploads the rotary frequencies.
+    launches.clear()
+    with DeviceOnly():
+        return work()
+
+
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(
-    ("rows", "sampling"), [(1, Sampling()), (3, EVERY_FILTER), (70, Sampling(temperature=1, top_p=0.9, seed=0))]
+    ("rows", "width", "sampling"),
+    [(1, 1, Sampling()), (3, 4, EVERY_FILTER), (32, 1, Sampling(temperature=1, top_p=0.9, seed=0, logprobs=2))],
+    ids=["decode", "verify", "32 rows"],
 )
-def test_a_decode_step_never_touches_the_host(metadata, name, rows, sampling):
-    with recording() as launches, FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-        decode = step(build(metadata(name), "cuda", layers=4), [1] * rows, past=40, sampling=sampling)
-        decode()  # The warm-up before a capture, which uploads the rotary frequencies.
-        launches.clear()
-        with DeviceOnly():
-            tokens = decode()
-    assert (tokens.device.type, tokens.shape) == ("cuda", (rows,))
-    assert "paged_attention._decode" in {launch.name for launch in launches}
+def test_a_step_never_touches_the_host(metadata, name, rows, width, sampling):
+    with fake_gpu() as launches:
+        work = step(build(metadata(name), "cuda", layers=4), [width] * rows, 40, sampling, verify=True)
+        tokens = run_on_the_device_alone(work, launches)[1]
+    assert (tokens.device.type, tokens.shape) == ("cuda", (rows * width,))
+    assert any("attention" in launch.name for launch in launches)
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-0.8B", "Qwen3.5-35B-A3B", "Qwen3.5-397B-A17B"])
+def test_a_draft_step_never_touches_the_host(metadata, name):
+    with fake_gpu() as launches:
+        (drafts,) = run_on_the_device_alone(draft(build(metadata(name), "cuda", layers=4), 2, 3), launches)
+    assert (drafts.device.type, drafts.shape) == ("cuda", (2, 3))
 
 
 @pytest.mark.parametrize(

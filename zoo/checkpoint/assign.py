@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zoo.checkpoint.experts import Piece, pieces
 from zoo.checkpoint.selection import EMBEDDING, HEAD, bare
@@ -59,6 +59,10 @@ def match(network: Network, tensors: Mapping[str, StoredTensor], turned: bool = 
         network.lm_head = None
     if EMBEDDING not in tensors:
         network.decoder.embed_tokens.register_parameter("weight", None)
+    return match_module(network, tensors, turned)
+
+
+def match_module(network: nn.Module, tensors: Mapping[str, StoredTensor], turned: bool = False) -> list[Slot]:
     slots: list[tuple[Owner, str, tuple[int, ...], list[Piece]]] = []
     wanted: dict[str, tuple[int, ...]] = {}
     for path, owner in network.named_modules():

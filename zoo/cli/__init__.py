@@ -13,6 +13,7 @@ from zoo.cli.features import features
 from zoo.cli.generate import generate
 from zoo.cli.info import info
 from zoo.cli.list_models import list_models
+from zoo.cli.serve import serve
 from zoo.errors import ZooError
 
 
@@ -33,7 +34,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[generate, chat, features, list_models, info, check],
+    commands=[generate, chat, serve, features, list_models, info, check],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="zoo")

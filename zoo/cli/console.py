@@ -89,5 +89,9 @@ def show(pieces: Iterator[Piece]) -> Reply:
     count = len(reply.tokens)
     rate = f" at {(count - 1) / (time.perf_counter() - first):.1f} tokens/s" if count > 1 else ""
     cut = "; cut off by --max-tokens, the context or a limit on memory" if reply.finish_reason == "length" else ""
-    note(f"[{reply.prompt_tokens} prompt tokens in {first - start:.1f} s; {count} generated{rate}{cut}]")
+    cached = f", {reply.cached_tokens} of them cached" if reply.cached_tokens else ""
+    drafts = f"; {reply.accepted_tokens} of {reply.drafted_tokens} drafts accepted" if reply.drafted_tokens else ""
+    note(
+        f"[{reply.prompt_tokens} prompt tokens in {first - start:.1f} s{cached}; {count} generated{rate}{drafts}{cut}]"
+    )
     return reply

@@ -13,7 +13,7 @@ from zoo.checkpoint.locate import locate
 from zoo.cli.console import note
 from zoo.errors import HubRefusedError, InputError
 from zoo.extraction.manifest import parse_option
-from zoo.generation.options import MAX_TOKENS, Options, Sampling, parse_options
+from zoo.generation.options import MAX_TOKENS, SPECULATIONS, Options, Sampling, parse_options
 from zoo.inputs.frames import SELECTORS, FrameRate, Selection, choose
 from zoo.inputs.sources import describe, explained, resolve
 from zoo.kernels.op import BACKENDS
@@ -58,6 +58,14 @@ _LOAD_FLAGS = [
     click.option("--key-prefix", help="The prefix of the decoder's tensors, if the checkpoint has several."),
     revision_flag,
 ]
+_CACHE_FLAGS = [
+    click.option("--cache-memory", help="The limit for keys and values, such as 4GB."),
+    click.option("--cache-dtype", help="The dtype of keys and values."),
+    click.option("--prefix-memory", help="The limit for prompts that are kept for reuse; 0 for none.  [default: 1GB]"),
+    click.option(
+        "--speculate", type=click.Choice(SPECULATIONS), help="Draft tokens from the text, or with Qwen3.5's head."
+    ),
+]
 _FLAGS = [
     system_flag,
     thinking_flag,
@@ -73,8 +81,7 @@ _FLAGS = [
     click.option("--ignore-eos", is_flag=True, help="Go on past the end of the turn."),
     *_VIDEO_FLAGS,
     *_LOAD_FLAGS,
-    click.option("--cache-memory", help="The limit for keys and values, such as 4GB."),
-    click.option("--cache-dtype", help="The dtype of keys and values."),
+    *_CACHE_FLAGS,
 ]
 
 
@@ -83,6 +90,7 @@ def _together(flags: list[Any]) -> Callable[[Command], Command]:
 
 
 generation_flags, video_flags, load_flags = _together(_FLAGS), _together(_VIDEO_FLAGS), _together(_LOAD_FLAGS)
+cache_flags = _together(_CACHE_FLAGS)
 
 
 def load_options(flags: Mapping[str, Any]) -> dict[str, Any]:

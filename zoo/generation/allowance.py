@@ -18,8 +18,12 @@ _SMALLEST_CHUNK = 128
 _SAMPLING = 12  # Rows of logits that choosing a token can take.
 
 
+def prefill_chunk(network: Network) -> int:
+    return PREFILL_CHUNK["cpu" if network.device.type == "cpu" else "gpu"]
+
+
 def step_bytes(network: Network, tokens: int, context: int, sampled: int) -> int:
-    logits = footprint.of_rows(network, 2 * sampled + _SAMPLING, network.config.vocab_size)
+    logits = footprint.of_rows(network, (2 + _SAMPLING) * max(1, sampled), network.config.vocab_size)
     return footprint.of_blocks(network, tokens, context) + logits
 
 
@@ -34,7 +38,7 @@ class Allowance:
         cls, network: Network, pool: Pool, budget: Budget, prompts: Sequence[Prepared], reply: int, exactly: bool
     ) -> Self:
         """For replies of up to `reply` tokens. If they must be able to reach `exactly` that and cannot, it raises."""
-        chunk = PREFILL_CHUNK["cpu" if network.device.type == "cpu" else "gpu"]
+        chunk = prefill_chunk(network)
         if budget.limit is None or not prompts:
             return cls(chunk, MAX_RUNNING, pool.most_tokens)
         pool.shrink()

@@ -27,6 +27,9 @@ class Options(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
+    logprobs: bool | int | None
+    json_schema: Mapping[str, Any] | None
+    speculate: str | None
     thinking: bool | None
     tools: Sequence[Mapping[str, Any]] | None
     raw: bool | None
@@ -34,6 +37,8 @@ class Options(TypedDict, total=False):
 
 
 MAX_TOKENS = 4096  # unless it is given
+MOST_LOGPROBS = 20
+SPECULATIONS = ("ngram", "mtp")
 
 _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "max_tokens": (numbers.Integral, lambda x: x >= 1, "an integer of at least 1"),
@@ -44,6 +49,7 @@ _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "presence_penalty": (numbers.Real, lambda x: -2 <= x <= 2, "from -2 to 2"),
     "repetition_penalty": (numbers.Real, lambda x: 0.01 <= x <= 100, "from 0.01 to 100, where 1 is none"),
     "seed": (numbers.Integral, lambda x: True, "an integer"),
+    "logprobs": (numbers.Integral, lambda x: 0 <= x <= MOST_LOGPROBS, f"True, or a count of up to {MOST_LOGPROBS}"),
 }
 _FILTERS = ("top_k", "top_p", "min_p")
 _ELSEWHERE = {
@@ -68,6 +74,9 @@ class Sampling:
     seed: int | None = None
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
+    logprobs: int | None = None  # of how many of the likeliest ids, besides the chosen one
+    json_schema: Mapping[str, Any] | None = None
+    speculate: str | None = None
 
     def __post_init__(self) -> None:
         for name, (kind, allowed, wanted) in _RANGES.items():
@@ -78,6 +87,12 @@ class Sampling:
             raise InputError(f"stop must be a string or a list of strings, none empty, not {list(self.stop)!r}")
         if self.ignore_eos not in (True, False):
             raise InputError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
+        if self.speculate is not None and self.speculate not in SPECULATIONS:
+            raise InputError(f'speculate must be "ngram" or "mtp", not {self.speculate!r}')
+        if not isinstance(self.json_schema, (Mapping, type(None))):
+            raise InputError("json_schema must be a mapping; from a pydantic model, take model_json_schema()")
+        if self.json_schema is not None and self.ignore_eos:
+            raise InputError("json_schema cannot be combined with ignore_eos")
 
 
 @dataclass(frozen=True)
@@ -105,6 +120,12 @@ def parse_options(options: Mapping[str, Any], defaults: Sampling) -> tuple[Sampl
         hint = f"; {_ELSEWHERE[name]}" if name in _ELSEWHERE else suggestion(name, known)
         raise InputError(f"there is no option called {name}{hint}")
     given = {name: value for name, value in options.items() if value is not None}
+    if isinstance(given.get("logprobs"), bool):
+        given["logprobs"] = 0 if given["logprobs"] else None
+    if "json_schema" in given:
+        if given.get("tools"):
+            raise InputError("json_schema cannot be combined with tools: a call would not fit the schema")
+        given.setdefault("thinking", False)
     rendering = Rendering(
         **{field.name: given.pop(field.name) for field in dataclasses.fields(Rendering) if field.name in given}
     )

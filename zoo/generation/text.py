@@ -33,7 +33,7 @@ def opens_thinking(prompt: Sequence[int], vocabulary: Vocabulary) -> bool:
     return turn.rstrip().endswith(THINK) or (turn.startswith(f"assistant\n{THINK}") and END_THINK not in turn)
 
 
-def _certain(text: str, markers: Sequence[str]) -> int:
+def certain_length(text: str, markers: Sequence[str]) -> int:
     """How much of `text` cannot be the beginning of a marker."""
     earliest = max(0, len(text) - max(map(len, markers), default=0))
     return next((i for i in range(earliest, len(text)) if any(m.startswith(text[i:]) for m in markers)), len(text))
@@ -59,7 +59,7 @@ class ThinkingSplitter:
         if self._state == "reasoning":
             self._drop_newlines_after_tag()
             thought, tag, rest = self._held.partition(END_THINK)
-            reasoning = (thought if tag or last else thought[: _certain(thought, [END_THINK])]).rstrip("\n")
+            reasoning = (thought if tag or last else thought[: certain_length(thought, [END_THINK])]).rstrip("\n")
             self._held = self._held[len(reasoning) :]
             if tag:
                 self._state, self._held, self._after_tag = "answer", rest, True
@@ -87,6 +87,6 @@ class StopScanner:
         if found := [(text.find(stop) + len(stop), text.find(stop)) for stop in self._stops if stop in text]:
             self.stopped = True
             return text[: min(found)[1]]
-        certain = len(text) if last else _certain(text, self._stops)
+        certain = len(text) if last else certain_length(text, self._stops)
         self._held = text[certain:]
         return text[:certain]

@@ -1,11 +1,15 @@
 """One reply, built up token by token."""
 
-from collections.abc import Collection, Sequence
+import dataclasses
+from collections.abc import Collection
 
 from zoo.errors import InputError
 from zoo.generation.options import Sampling
-from zoo.generation.reply import Piece, Reply
+from zoo.generation.reply import FinishReason, Piece, Reply, ToolCall
+from zoo.generation.sampling import Chosen
 from zoo.generation.text import Detokenizer, StopScanner, ThinkingSplitter, opens_thinking
+from zoo.generation.tools import CallScanner
+from zoo.inputs.prompts import Prepared
 from zoo.inputs.vocabulary import Vocabulary
 
 
@@ -13,39 +17,50 @@ class ReplyWriter:
     """Without a vocabulary, a reply has tokens and no text."""
 
     def __init__(
-        self,
-        prompt: Sequence[int],
-        settings: Sampling,
-        limit: int,
-        eos_ids: Collection[int],
-        vocabulary: Vocabulary | None,
+        self, prompt: Prepared, settings: Sampling, limit: int, eos_ids: Collection[int], vocabulary: Vocabulary | None
     ) -> None:
         if settings.stop and vocabulary is None:
             raise InputError("stop strings need a tokenizer, and this model has no tokenizer.json")
         self.tokens: list[int] = []
-        self._prompt_tokens, self._limit, self._eos_ids, self._ignore_eos = (
-            len(prompt),
-            limit,
-            eos_ids,
-            settings.ignore_eos,
-        )
+        self.cached = self.drafted = self.accepted = 0
+        self._prompt_tokens, self._settings, self._limit, self._eos_ids = len(prompt.ids), settings, limit, eos_ids
         self._detokenizer = Detokenizer(vocabulary) if vocabulary else None
-        self._splitter = ThinkingSplitter(vocabulary is not None and opens_thinking(prompt, vocabulary))
-        self._scanner = StopScanner(settings.stop)
-        self._text = self._reasoning = ""
+        self._splitter = (
+            None if prompt.verbatim else ThinkingSplitter(bool(vocabulary and opens_thinking(prompt.ids, vocabulary)))
+        )
+        self._stops, self._scanner = StopScanner(settings.stop), CallScanner(prompt.tools) if prompt.tools else None
+        self._opening, self._one_call, self._text, self._reasoning = prompt.opening, prompt.one_call, "", ""
+        self._calls, self._logprobs, self._tops = list[ToolCall](), list[float](), list[dict[int, float]]()
 
-    def add(self, token: int) -> Piece:
-        self.tokens.append(token)
-        eos = token in self._eos_ids
-        ended = eos and not self._ignore_eos
-        last = ended or len(self.tokens) >= self._limit
-        decoded = self._detokenizer.add([] if eos else [token], last) if self._detokenizer else ""
-        reasoning, answer = self._splitter.add(decoded, last)
-        text = self._scanner.add(answer, last)
-        self._text += text
-        self._reasoning += reasoning
-        stopped = ended or self._scanner.stopped
+    @property
+    def room(self) -> int:
+        return self._limit - len(self.tokens)
+
+    def add(self, chosen: Chosen) -> Piece:
+        self.tokens.append(chosen.token)
+        eos = chosen.token in self._eos_ids
+        ended = eos and not self._settings.ignore_eos
+        last = ended or not self.room
+        decoded = self._detokenizer.add([] if eos else [chosen.token], last) if self._detokenizer else ""
+        decoded, self._opening = self._opening + decoded, ""
+        reasoning, text = self._splitter.add(decoded, last) if self._splitter else ("", decoded)
+        text, calls = self._stops.add(text, last), list[ToolCall]()
+        stopped = ended or self._stops.stopped
+        if self._scanner:
+            text, calls = self._scanner.add(text, last or stopped, not stopped)
+            if self._one_call and calls:
+                calls, stopped = calls[:1], True
+        self._text, self._reasoning, self._calls = self._text + text, self._reasoning + reasoning, self._calls + calls
+        piece = Piece(text, reasoning, None, tuple(calls), chosen.token)
+        if self._settings.logprobs is not None:
+            self._logprobs.append(chosen.logprob)
+            self._tops.append(dict(chosen.top[: self._settings.logprobs]))
+            piece = dataclasses.replace(piece, logprob=chosen.logprob, top_logprobs=self._tops[-1])
         if not (last or stopped):
-            return Piece(text, reasoning)
-        reply = Reply(self._text, self._reasoning, self.tokens, "stop" if stopped else "length", self._prompt_tokens)
-        return Piece(text, reasoning, reply)
+            return piece
+        reason: FinishReason = "length" if not stopped else "tool_calls" if self._calls else "stop"
+        reply = Reply(
+            self._text, self._reasoning, self.tokens, reason, self._prompt_tokens, self._calls,
+            self._logprobs or None, self._tops or None, self.cached, self.drafted, self.accepted,
+        )  # fmt: skip
+        return dataclasses.replace(piece, reply=reply)

@@ -78,7 +78,7 @@ def _as_seen(image: Image.Image, expect: Expect) -> Image.Image:
         raise Image.DecompressionBombError
     if not image.width or not image.height:
         raise InputError("the image has no pixels")
-    expect(_WORKING_BYTES * image.width * image.height)
+    expect(_WORKING_BYTES * image.width * image.height, given=image.width * image.height)
     image.load()
     if (turn := _UPRIGHT.get(_orientation(image))) is not None:
         image = image.transpose(turn)

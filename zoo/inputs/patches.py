@@ -130,9 +130,11 @@ class Patcher:
         short = -len(clip.indices) % group
         indices, times = clip.indices + clip.indices[-1:] * short, clip.times + clip.times[-1:] * short
         budget = min(total_pixels, frame_pixels * len(indices)) if frame_pixels else total_pixels
-        wanted, size, scaled = sorted(set(indices)), None, {}
+        wanted, size, scaled = sorted(set(indices)), None, dict[int, Tensor]()
         for index, frame in zip(wanted, clip.read(wanted), strict=True):
             size = size or self.fit(frame.shape[0], frame.shape[1], budget, len(indices))
+            if not scaled:
+                expect(8 * frame.nbytes, scaled=len(indices) * math.prod(size))
             scaled[index] = _resize(frame, size)
         expect(len(indices) * scaled[indices[0]].nbytes)
         middles = tuple((times[first] + times[first + group - 1]) / 2 for first in range(0, len(times), group))

@@ -1,7 +1,7 @@
 """One prompt to its token ids and pictures."""
 
-import functools
 import logging
+import math
 import numbers
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -61,6 +61,12 @@ class Prepared:
     ids: list[int]
     pictures: Sequence[Picture] = ()
     labels: list[int] | None = None
+    # How the reply is read:
+    tools: Sequence[Mapping[str, Any]] = ()  # whose calls are taken out of it
+    thinking: bool = False  # whether it was asked to think
+    one_call: bool = False  # whether it ends with its first call
+    opening: str = ""  # its first text, with which `ids` already end
+    verbatim: bool = False  # whether thinking stays in its text
 
 
 def as_prompts(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
@@ -88,6 +94,7 @@ class PromptReader:
 
         self.vocabulary: Vocabulary | None = None
         self._template: ChatTemplate | None = None
+        self.most_pixels = math.inf  # in one picture as it is given, and in all of a prompt's once they are scaled
         self._marks: TurnMarks | None = None
         self.eos_ids: tuple[int, ...] = ()
         self.pad_id = 0
@@ -99,6 +106,14 @@ class PromptReader:
                 self.vocabulary.id_of(named_tokens(settings).get(key)) for key in ("eos_token", "pad_token")
             )
             self.eos_ids, self.pad_id = () if eos_id is None else (eos_id,), pad_id or 0
+
+    @property
+    def can_think(self) -> bool:
+        return self._template is not None and self._template.can_think
+
+    @property
+    def writes_xml_calls(self) -> bool:
+        return self._template is not None and "<function=" in self._template.source
 
     def prepare(self, prompt: Any, rendering: Rendering, images: Any = None, videos: Any = None) -> Prepared:
         if isinstance(prompt, (Tensor, np.ndarray)):
@@ -134,7 +149,8 @@ class PromptReader:
             )
         if self.vision and not prepared.pictures and set(self.vision.placeholders) & set(prepared.ids):
             raise InputError("the prompt has image tokens and no image or video; put it in a message's content")
-        return replace(prepared, labels=prepared.labels or prepared.ids) if rendering.labels else prepared
+        labels = (prepared.labels or prepared.ids) if rendering.labels else None
+        return replace(prepared, labels=labels, tools=rendering.tools or (), thinking=bool(rendering.thinking))
 
     def _chat(self, messages: Sequence[Message], rendering: Rendering) -> Prepared:
         vocabulary = self.require_vocabulary()
@@ -170,10 +186,10 @@ class PromptReader:
             raise CheckpointError(
                 f"the chat template marked {len(rest) // 2} places for {len(parts)} images and videos"
             )
-        pieces, pictures, sizes = [first], [], []
+        pieces, pictures, sizes = [first], list[Picture](), list[int]()
         for part, after in zip(parts, rest[1::2], strict=True):
             with self.budget.on_host.hold():
-                picture = self._picture(part)
+                picture = self._picture(part, self.most_pixels - sum(own.pixels[:, 0].numel() for own in pictures))
             groups = "".join(f"<{time:.1f} seconds>{marks[1]}" for time in picture.times)
             pieces += groups or image, after
             pictures.append(picture)
@@ -185,9 +201,17 @@ class PromptReader:
             ids += [token] * (next(counts) if token in vision.placeholders else 1)
         return Prepared(ids, pictures)
 
-    def _picture(self, part: MediaPart) -> Picture:
+    def _picture(self, part: MediaPart, room: float) -> Picture:
         patcher = self._require_patcher(part.noun)
-        expect = functools.partial(self.budget.on_host.expect, job=f"decoding {describe(part.source, part.noun)}")
+        name = describe(part.source, part.noun)
+
+        def expect(count: int, given: int = 0, scaled: int = 0) -> None:
+            if given > self.most_pixels or scaled > room:
+                raise InputError(
+                    f"{name} takes the prompt past the limit of {self.most_pixels:,} pixels; scale it down"
+                )
+            self.budget.on_host.expect(count, f"decoding {name}")
+
         chosen = self._max_pixels if part.max_pixels is None else patcher.check_budget(part.max_pixels)
         if part.noun == "image":
             picture = patcher.image(read_image(part.source, expect), chosen or patcher.max_pixels)
@@ -198,10 +222,11 @@ class PromptReader:
                 total = patcher.check_budget(part.total_pixels, "total_pixels")
             picture = patcher.video(choose(part.source, part.selection, patcher.rate, expect), chosen, total, expect)
             cure = "max_pixels (--max-pixels) or num_frames (--num-frames) would make it smaller"
+        expect(0, scaled=picture.pixels[:, 0].numel())
         tokens = picture.tokens * picture.grid[0]
         if chosen is None and part.total_pixels is None and tokens > _SLOW_TOKENS and not self._hinted:
             self._hinted = True
-            _logger.warning(f"{describe(part.source, part.noun)} becomes {tokens:,} tokens, which is slow; {cure}")
+            _logger.warning(f"{name} becomes {tokens:,} tokens, which is slow; {cure}")
         return picture
 
     def patches(self, picture: Picture) -> Patches:

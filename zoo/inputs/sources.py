@@ -6,22 +6,25 @@ import contextlib
 import os
 import urllib.parse
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from zoo.errors import InputError
 from zoo.sizes import format_size
 
 FileSource: TypeAlias = str | os.PathLike[str] | bytes
 
-Expect = Callable[[int], None]  # is told how many bytes the next step of decoding can take
-
 MAX_DOWNLOAD = 100_000_000
 _TIMEOUT = 30
 
 
-def unheeded(count: int) -> None:
+class Expect(Protocol):
+    def __call__(self, count: int, given: int = 0, scaled: int = 0) -> None:
+        """Is told how many bytes the next step of decoding can take, and how many pixels it reads or keeps."""
+
+
+def unheeded(count: int, given: int = 0, scaled: int = 0) -> None:
     pass
 
 

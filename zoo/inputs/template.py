@@ -44,10 +44,14 @@ class ChatTemplate:
             source = next((entry.get("template") for entry in named), None)
         return cls(source, named_tokens(settings)) if isinstance(source, str) and source.strip() else None
 
+    @property
+    def can_think(self) -> bool:
+        return THINK in self.source or "enable_thinking" in self.source
+
     def render(
         self, messages: Sequence[Any], tools: Sequence[Any] | None, thinking: bool | None, add_generation_prompt: bool
     ) -> str:
-        if thinking and THINK not in self.source and "enable_thinking" not in self.source:
+        if thinking and not self.can_think:
             raise InputError("thinking=True needs a model that thinks, and this one's chat template does not")
         if tools and "tools" not in self.source:
             raise InputError("this model's chat template has no place for tools")

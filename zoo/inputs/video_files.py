@@ -167,7 +167,7 @@ class VideoFile:
             )
             for first, last in spans:
                 for packet in itertools.islice(packets, first - read, None if last is None else last + 1 - read):
-                    self._expect(_WORKING_BYTES * decoder.width * decoder.height)
+                    self._expect(_WORKING_BYTES * decoder.width * decoder.height, given=decoder.width * decoder.height)
                     yield from decoder.decode(packet)
                 yield from decoder.decode(None)
                 decoder.flush_buffers()

@@ -29,6 +29,9 @@ class Vocabulary:
         self.control_ids = frozenset(index for index, token in added.items() if token.special)
         self._control = re.compile("|".join(re.escape(added[index].content) for index in self.control_ids) or "(?!)")
 
+    def as_json(self) -> str:
+        return self._tokenizer.to_str()
+
     def id_of(self, token: str | None) -> int | None:
         return None if token is None else self._tokenizer.token_to_id(token)
 

@@ -28,6 +28,7 @@ def from_config(
     max_pixels: int | None = None,
     cache_memory: int | str | None = None,
     cache_dtype: torch.dtype | str | None = None,
+    prefix_memory: int | str | None = None,
     quantize: str | None = None,
 ) -> Model:
     """A model with random weights, made on the device from PyTorch's generator. The keywords are those of `load`.
@@ -35,7 +36,9 @@ def from_config(
     `config` is a config.json as a mapping, a file or a folder, a model's name, or another model's `config`. The
     tokenizer and template beside a file are used; without them the model takes token ids.
     """
-    setup = Setup.of(device, dtype, kernels, vision, num_layers, max_pixels, None, cache_memory, cache_dtype, quantize)
+    setup = Setup.of(
+        device, dtype, kernels, vision, num_layers, max_pixels, None, cache_memory, cache_dtype, quantize, prefix_memory
+    )
     parsed, folder = read_config(config)
     network, stored = setup.skeleton(replace(setup.trim(parsed), fp8=False)), parsed.dtype or torch.float32
     engine = setup.engine(network, folder, setup.activations(stored))

@@ -11,7 +11,7 @@ import torch
 from zoo.checkpoint.locate import Source, locate_config
 from zoo.devices import default_activations, parse_device, parse_dtype
 from zoo.errors import InputError
-from zoo.generation.engine import Engine
+from zoo.generation.engine import CacheSettings, Engine
 from zoo.generation.options import Defaults
 from zoo.inputs.prompts import PromptReader
 from zoo.kernels.op import resolve_backend
@@ -43,14 +43,14 @@ class Setup:
     num_layers: int | None
     max_pixels: int | None
     max_memory: int | None
-    cache_memory: int | None
-    cache_dtype: torch.dtype | None
+    cache: CacheSettings
     quantize: str | None
 
     @classmethod
     def of(
         cls, device: Any, dtype: Any, kernels: KernelChoice, vision: bool, num_layers: int | None,
         max_pixels: int | None, max_memory: Any, cache_memory: Any, cache_dtype: Any, quantize: str | None,
+        prefix_memory: Any,
     ) -> Self:  # fmt: skip
         if vision not in (True, False):
             raise InputError(f"vision must be True or False, not {vision!r}")
@@ -70,11 +70,21 @@ class Setup:
         for choice in Kernels.choose(kernels).choices.values():
             if isinstance(choice, str) and place.type != "meta":
                 resolve_backend(choice, place)
+        cache = CacheSettings(
+            parse_dtype(cache_dtype, "cache_dtype"),
+            None if cache_memory is None else parse_size(cache_memory, "cache_memory"),
+            None
+            if prefix_memory is None
+            else 0
+            if prefix_memory in (0, "0")
+            else parse_size(prefix_memory, "prefix_memory"),
+        )
+        if cache.prefix_memory and max_memory is not None:
+            raise InputError("prefix_memory and max_memory cannot be combined; under a limit, no prefixes are kept")
         return cls(
             place, parse_dtype(dtype, "dtype"), kernels, vision, num_layers, max_pixels,
             None if max_memory is None else parse_size(max_memory, "max_memory"),
-            None if cache_memory is None else parse_size(cache_memory, "cache_memory"),
-            parse_dtype(cache_dtype, "cache_dtype"), quantize,
+            cache, quantize,
         )  # fmt: skip
 
     def trim(self, config: Config) -> Config:
@@ -101,7 +111,7 @@ class Setup:
         network.decoder.embed_tokens.activations = torch.empty(0, device=self.device, dtype=activations)
         reader = PromptReader(network.config, folder, self.max_pixels, budget)
         defaults = Defaults.read(folder) if folder else Defaults()
-        return Engine(network, reader, defaults, self.cache_dtype, self.cache_memory, budget)
+        return Engine(network, reader, defaults, self.cache, budget)
 
     def activations(self, stored: torch.dtype) -> torch.dtype:
         return self.dtype or default_activations(self.device, stored)

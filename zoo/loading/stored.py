@@ -19,6 +19,7 @@ from zoo.generation.allowance import require_a_short_exchange
 from zoo.kernels.quantized import Quantized
 from zoo.kernels.table import KernelChoice
 from zoo.loading import adapters
+from zoo.loading.mtp import HeadLoader
 from zoo.loading.setup import Setup, read_config
 from zoo.mapped import MappedFiles
 from zoo.model import Model
@@ -43,6 +44,7 @@ def load(
     max_memory: int | str | None = None,
     cache_memory: int | str | None = None,
     cache_dtype: torch.dtype | str | None = None,
+    prefix_memory: int | str | None = None,
     quantize: str | None = None,
     adapter: Source | None = None,
     config: Config | Mapping[str, Any] | Source | None = None,
@@ -61,6 +63,7 @@ def load(
     max_pixels: images and video frames are scaled down to at most this many pixels.
     max_memory: the limit ("4GB") on the process's resident size, or on a GPU's memory. Weights stream from their files.
     cache_memory, cache_dtype: the limit and dtype of stored keys and values.
+    prefix_memory: the limit on what generation keeps for later prompts that begin alike: 1GB, or 0 for none.
     quantize: "int8" or "int4" narrows the weights as they load.
     adapter: a LoRA in peft's format, as a folder or a hub id. Such a folder as `source` finds its own base.
     config: takes the place of the checkpoint's config.json; anything that `from_config` takes.
@@ -68,7 +71,17 @@ def load(
     revision: a branch, tag or commit on the hub.
     """
     setup = Setup.of(
-        device, dtype, kernels, vision, num_layers, max_pixels, max_memory, cache_memory, cache_dtype, quantize
+        device,
+        dtype,
+        kernels,
+        vision,
+        num_layers,
+        max_pixels,
+        max_memory,
+        cache_memory,
+        cache_dtype,
+        quantize,
+        prefix_memory,
     )
     if not isinstance(key_prefix, (str, type(None))):
         raise InputError(f'key_prefix must be a string such as "model.backbone.", not {key_prefix!r}')
@@ -104,7 +117,8 @@ def load(
         _fill(network, slots, files, setup, activations)
     origin = Origin(lasting_name(base), revision)
     if not streamer:  # A streamed model is never saved.
-        origin = Origin.read(origin.name, revision, inputs, () if stored.fp8 else every, tower=not vision)
+        origin = Origin.read(origin.name, revision, inputs, every, tower=not vision)
+        engine.load_head = HeadLoader.of(origin, stored)
     return Model(engine, origin, adapters.apply(peft, network, tensors, setup) if peft else None).eval()
 
 

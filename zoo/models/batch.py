@@ -20,6 +20,7 @@ class Stored:
     table: PageTable
     slots: Tensor  # int32 [T]: where each new token goes
     states: Mapping[int, tuple[States, States]]  # of the convolution and of the delta rule
+    snapshots: Mapping[int, Sequence[Tensor]] | None = None  # for both states after each token, when checking drafts
 
 
 @dataclass(frozen=True)

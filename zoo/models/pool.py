@@ -7,10 +7,13 @@ slot and writes another, which replaces the first only if the pass succeeds.
 import contextlib
 import math
 import threading
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from zoo.errors import CacheFullError
@@ -22,7 +25,6 @@ from zoo.models.store import Store
 from zoo.sizes import format_size
 
 PAGE_SIZE = 16
-_NARROWEST_TABLE = 8
 _STATE_SHARE = 0.25  # Of a hybrid's cache_memory. Fixed, because a store that has grown never gives memory back.
 _CURE = "raise it, use a 16-bit cache_dtype, or drop caches and streams that are no longer needed"
 
@@ -46,6 +48,7 @@ class Pool:
     ) -> None:
         self.device, self.dtype = device, dtype
         self.lock = threading.RLock()
+        self.reclaim: weakref.WeakMethod[Callable[[], bool]] | None = None  # frees something, or says that it cannot
         delta = config.delta
         self._scanning = sorted(delta.layers) if delta else []
         self._attending = [index for index in range(config.num_hidden_layers) if index not in self._scanning]
@@ -68,14 +71,6 @@ class Pool:
     def most_tokens(self) -> float:
         return self.pages.most * PAGE_SIZE
 
-    def fits(self, lengths: Sequence[int], running: Sequence[History]) -> bool:
-        """Whether sequences of these lengths could run together, beside what others than `running` hold."""
-        pages = self.pages.in_use - sum(len(history.pages) for history in running)
-        states = self.states.in_use - sum(len(_present(history.state, history.next_state)) for history in running)
-        return (
-            pages + sum(map(_pages_for, lengths)) <= self.pages.most and states + 2 * len(lengths) <= self.states.most
-        )
-
     def bytes_to_add(self, lengths: Sequence[int], running: Sequence[History] = ()) -> int:
         """The memory that growing could take, for sequences of these lengths in place of `running`."""
         pages = sum(_pages_for(length) + 1 for length in lengths) - sum(len(history.pages) for history in running)
@@ -94,53 +89,82 @@ class Pool:
         self._require_states(2)
         self._require_pages(_pages_for(tokens))
 
-    def reserve(self, histories: Sequence[History], counts: Sequence[int]) -> Stored:
-        """Make room for `counts` more tokens in each history, and describe where everything is."""
-        slots, lengths = [], []
-        for history, count in zip(histories, counts, strict=True):
-            if self._scanning and history.next_state is None:
-                self._require_states(self.states.in_use + 1)
-                (history.next_state,) = self.states.take(1)
-            pages, length, last = history.pages, history.length + count, history.length // PAGE_SIZE
-            if history.length % PAGE_SIZE and self.pages.is_shared(pages[last]):
-                pages[last] = self._private_copy(pages[last])
-            pages += self._take_pages(_pages_for(length) - len(pages))
-            slots += [pages[i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE for i in range(history.length, length)]
-            lengths.append(length)
+    def has_room(self, history: History, count: int, spare: int) -> bool:
+        """Whether `count` more tokens could be stored with `spare` pages to spare, once what can be reclaimed is."""
+        pages = _pages_for(history.length + count) - history.length // PAGE_SIZE + spare
+        while self.pages.in_use + pages > self.pages.most or self.states.in_use + 2 > self.states.most:
+            if not self._reclaim():
+                return False
+        return True
 
-        # A power of two, so that the table's shape lasts for many steps.
-        widest = max(_NARROWEST_TABLE, *(1 << (len(history.pages) - 1).bit_length() for history in histories))
-        rows = [history.pages + [0] * (widest - len(history.pages)) for history in histories]
-        memory = iter(self.pages.tensors)
-        layers = {index: Pages(next(memory), next(memory)) for index in self._attending}
-        table = PageTable(self._indices(rows), self._indices(lengths))
-        return Stored(layers, table, self._indices(slots), self._states(histories))
+    def reserve(self, history: History, count: int) -> None:
+        """Make room for `count` more tokens. If it raises, `trim` gives back what it took."""
+        while True:
+            try:
+                return self._reserve(history, count)
+            except CacheFullError:
+                if not self._reclaim():
+                    raise
+
+    def _reclaim(self) -> bool:
+        free = self.reclaim and self.reclaim()
+        return bool(free and free())
+
+    def _reserve(self, history: History, count: int) -> None:
+        if self._scanning and history.next_state is None:
+            self._require_states(self.states.in_use + 1)
+            (history.next_state,) = self.states.take(1)
+        pages, last = history.pages, history.length // PAGE_SIZE
+        if history.length % PAGE_SIZE and self.pages.is_shared(pages[last]):
+            pages[last] = self._private_copy(pages[last])
+        pages += self._take_pages(max(0, _pages_for(history.length + count) - len(pages)))
+
+    def trim(self, history: History) -> None:
+        """Give back what was reserved and not filled."""
+        with self.lock:
+            kept = _pages_for(history.length)
+            self.pages.leave(history.pages[kept:])
+            self.states.leave(_present(history.next_state))
+            history.pages, history.next_state = history.pages[:kept], None
+
+    def describe(self, indices: Sequence[Tensor], snapshots: Sequence[Tensor] = ()) -> Stored:
+        """From the arrays of `locate`, on the device. `snapshots` has a tensor for each one of `states`."""
+        slots, table, lengths, read, write = indices
+        memory, states = iter(self.pages.tensors), (States(x, x, read, write) for x in self.states.tensors)
+        return Stored(
+            {index: Pages(next(memory), next(memory)) for index in self._attending},
+            PageTable(table, lengths),
+            slots,
+            {index: (next(states), next(states)) for index in self._scanning},
+            {index: snapshots[2 * i : 2 * i + 2] for i, index in enumerate(self._scanning) if snapshots},
+        )
 
     @contextlib.contextmanager
     def extending(self, histories: Sequence[History], counts: Sequence[int]) -> Iterator[Stored]:
-        """`reserve` for the length of a pass. If that fails, what it took is given back."""
+        """Room for the length of a pass. If that fails, what it took is given back."""
         with self.lock:
             try:
-                yield self.reserve(histories, counts)
+                for history, count in zip(histories, counts, strict=True):
+                    self.reserve(history, count)
+                yield self.describe([torch.tensor(own, device=self.device) for own in locate(histories, counts)])
             except BaseException:
                 for history in histories:
-                    kept = _pages_for(history.length)
-                    self.pages.leave(history.pages[kept:])
-                    self.states.leave(_present(history.next_state))
-                    history.pages, history.next_state = history.pages[:kept], None
+                    self.trim(history)
                 raise
 
-    def advance(self, history: History, count: int, cursor: Cursor) -> None:
+    def advance(self, history: History, count: int, cursor: Cursor | None = None) -> None:
         """Called once a pass has succeeded, so a pass that fails leaves the sequence as it was."""
         with self.lock:
             self.states.leave(_present(history.state))
             history.state, history.next_state = history.next_state, None
             history.length += count
-            history.cursor = cursor
+            history.cursor = cursor or history.cursor
 
-    def fork(self, history: History) -> History:
+    def fork(self, history: History, length: int | None = None) -> History:
+        """Of its first `length` tokens, which with a recurrent state must be all."""
         with self.lock:
-            twin = History(history.pages[: _pages_for(history.length)], history.length, history.cursor, history.state)
+            length = history.length if length is None else length
+            twin = History(history.pages[: _pages_for(length)], length, history.cursor, history.state)
             self.pages.share(twin.pages)
             self.states.share(_present(twin.state))
             return twin
@@ -151,17 +175,6 @@ class Pool:
                 self.pages.leave(reversed(history.pages))
                 self.states.leave(_present(history.state, history.next_state))
                 history.pages, history.state, history.next_state = [], None, None
-
-    def _indices(self, values: Sequence[object]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self.device)
-
-    def _states(self, histories: Sequence[History]) -> dict[int, tuple[States, States]]:
-        if not self._scanning:
-            return {}
-        read = self._indices([-1 if history.state is None else history.state for history in histories])
-        write = self._indices([history.next_state for history in histories])
-        each = (States(tensor, tensor, read, write) for tensor in self.states.tensors)
-        return {index: (next(each), next(each)) for index in self._scanning}
 
     def _private_copy(self, shared: int) -> int:
         (page,) = self._take_pages(1)
@@ -189,6 +202,27 @@ class Pool:
                 f"{count} recurrent states (two for each running sequence) need a cache_memory of {size}, "
                 "of which they get a quarter; raise it, or drop caches and streams that are no longer needed"
             )
+
+
+def locate(histories: Sequence[History | None], counts: Sequence[int], narrowest: int = 8) -> list[NDArray[np.int32]]:
+    """The slots, page table, lengths, and states to read and to write, for a pass over tokens that have room.
+
+    None stands for a row that only fills a fixed shape: it writes nothing, and what it reads is never used.
+    """
+    rows = [history or History() for history in histories]
+    lengths = [history.length + count for history, count in zip(rows, counts, strict=True)]
+    # A power of two, so that the table's shape lasts for many steps.
+    table = np.zeros((len(rows), max(narrowest, 1 << (_pages_for(max(lengths)) - 1).bit_length())), np.int32)
+    slots = []
+    for row, history, length in zip(table, rows, lengths, strict=True):
+        pages, places = history.pages[: _pages_for(length)], np.arange(history.length, length)
+        row[: len(pages)] = pages
+        slots.append(row[places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE if pages else np.full_like(places, -1))
+    read, write = (
+        [-1 if slot is None else slot for slot in own]
+        for own in zip(*((h.state, h.next_state) for h in rows), strict=True)
+    )
+    return [np.asarray(own, np.int32) for own in (np.concatenate(slots), table, lengths, read, write)]
 
 
 def _pages_for(tokens: int) -> int:

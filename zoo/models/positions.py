@@ -55,6 +55,13 @@ def token_kinds(ids: NDArray[np.int64], vision: VisionConfig | None) -> NDArray[
     return np.select([ids == vision.image_token_id, ids == vision.video_token_id], [IMAGE, VIDEO], TEXT)
 
 
+def common_length(a: NDArray[np.int64], b: NDArray[np.int64]) -> int:
+    """Of two sequences with an integer, or a row of them, for each token."""
+    count = min(len(a), len(b))
+    differs = (a[:count] != b[:count]).any(tuple(range(1, a.ndim)))
+    return int(differs.argmax()) if differs.any() else count
+
+
 def split_features(features: Tensor | None, grids: Sequence[Grid], side: int) -> Iterator[Encoded]:
     """The tower's output for these grids, by image or video."""
     sizes = [rows * columns // side**2 for groups, rows, columns in grids for _ in range(groups)]
@@ -99,11 +106,15 @@ def place(kinds: NDArray[np.int64], cursor: Cursor, media: Mapping[int, Iterator
 
 def join(placements: Sequence[Placement], device: torch.device) -> tuple[Tensor, VisualTokens | None]:
     """The positions and visual tokens of these pieces, packed end to end."""
+    positions = torch.from_numpy(np.concatenate([placement.positions for placement in placements], axis=1))
+    return positions.to(device), visual_tokens(placements, device)
+
+
+def visual_tokens(placements: Sequence[Placement], device: torch.device) -> VisualTokens | None:
     rows, features, start = [], [], 0
     for placement in placements:
         for index, run in placement.visual:
             rows.append(torch.arange(start + index, start + index + len(run), device=device))
             features.append(run)
         start += placement.positions.shape[1]
-    positions = torch.from_numpy(np.concatenate([placement.positions for placement in placements], axis=1))
-    return positions.to(device), VisualTokens(torch.cat(rows), torch.cat(features)) if rows else None
+    return VisualTokens(torch.cat(rows), torch.cat(features)) if rows else None

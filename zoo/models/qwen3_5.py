@@ -61,11 +61,14 @@ class GatedDeltaNet(Owner):
     def forward(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
         tokens, key_dim, value_dim = x.shape[0], self.delta.key_head_dim, self.delta.value_head_dim
         window, state = batch.stored.states[self.index] if batch.stored else (None, None)
+        windows, snapshots = (
+            batch.stored.snapshots[self.index] if batch.stored and batch.stored.snapshots else (None, None)
+        )
         qkv, z, b, a = project(x, [self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a], self.kernels)
-        q, k, v = self.conv1d(qkv, batch.segments, window).split_with_sizes(self.widths, dim=1)
+        q, k, v = self.conv1d(qkv, batch.segments, window, windows).split_with_sizes(self.widths, dim=1)
         q, k, v = q.view(tokens, -1, key_dim), k.view(tokens, -1, key_dim), v.view(tokens, -1, value_dim)
         mixed = self.kernels.delta_rule(
-            q, k, v, a, b, batch.segments, A_log=self.A_log, dt_bias=self.dt_bias, states=state
+            q, k, v, a, b, batch.segments, A_log=self.A_log, dt_bias=self.dt_bias, states=state, snapshots=snapshots
         )
         gated = self.norm(mixed.reshape(-1, value_dim), z.reshape(-1, value_dim))
         return add(residual, self.out_proj, gated.view(tokens, -1))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from zoo.errors import InputError
 from zoo.models.batch import VisualTokens
+from zoo.models.positions import common_length
 from zoo.tasks.packing import Integers
 
 Group = tuple[list[int], int]  # sequences, and the length of the prefix that they share
@@ -25,13 +26,6 @@ def read_share(share_prefix: Any) -> bool | int:
     if not isinstance(share_prefix, numbers.Integral) or share_prefix < 0:
         raise InputError(f"share_prefix must be True, False or a number of tokens, not {share_prefix!r}")
     return int(share_prefix)
-
-
-def common_length(a: Integers, b: Integers) -> int:
-    """Of two sequences with a row of integers for each token."""
-    count = min(len(a), len(b))
-    differs = (a[:count] != b[:count]).reshape(count, -1).any(1)
-    return int(differs.argmax()) if differs.any() else count
 
 
 def best_groups(keys: Sequence[Integers]) -> list[Group]:

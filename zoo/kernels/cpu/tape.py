@@ -5,9 +5,10 @@ PyTorch's own operations, and keeps their tensors alive. As with a graph, new in
 whatever Python decided from their values stays as it was, except inside a function marked `on_host`.
 """
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -40,13 +41,17 @@ class Tape:
         self.steps: list[Callable[[], object]] = []
         self.kept: list[object] = []  # what the steps know only by address
 
-    @torch.inference_mode()
     def record(self, function: Callable[[], R]) -> R:
         """Run `function`. Each replay renews the tensors that it returned."""
+        with self.listening():
+            return function()
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
         recording.tape = self
         try:
-            with _Listener():
-                return function()
+            with torch.inference_mode(), _Listener():
+                yield
         finally:
             recording.tape = None
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from zoo.errors import CheckpointError, InputError
 from zoo.kernels.table import KernelChoice, Kernels
-from zoo.models.batch import Batch
+from zoo.models.batch import Batch, VisualTokens
 from zoo.models.config import Config
 from zoo.models.layers.checkpointing import run
 from zoo.models.layers.vision import VisionTower
@@ -88,6 +88,16 @@ class Network(nn.Module):
     def dtype(self) -> torch.dtype:
         """The dtype of the activations."""
         return self.decoder.embed_tokens.activations.dtype
+
+    @property
+    def embedding_shape(self) -> tuple[int, ...]:
+        """Of one token. A family with several residual streams has more than one axis."""
+        return (self.config.hidden_size,)
+
+    def embed(self, ids: Tensor, visual: VisualTokens | None = None) -> Tensor:
+        """Token ids [T] to [T, *embedding_shape], with image features in their places."""
+        embeddings = self.decoder.embed_tokens(ids)
+        return embeddings.index_copy(0, visual.rows, visual.features[:, 0]) if visual else embeddings
 
     def forward(
         self, tokens: Tensor, batch: Batch, observe: Observer | None = None, until: int | str = "final"

@@ -212,5 +212,5 @@ class Convolution(Weighted):
         super().__init__(channels, 1, taps)
         self.kernels = kernels
 
-    def forward(self, x: Tensor, segments: Segments, states: States | None) -> Tensor:
-        return self.kernels.causal_conv(x, self.weight, segments, states=states)
+    def forward(self, x: Tensor, segments: Segments, states: States | None, snapshots: Tensor | None = None) -> Tensor:
+        return self.kernels.causal_conv(x, self.weight, segments, states=states, snapshots=snapshots)

@@ -1,0 +1,81 @@
+"""`zoo serve`."""
+
+import importlib.util
+import logging
+import socket
+from pathlib import Path
+from typing import Any
+
+import click
+
+from zoo.cli.console import note
+from zoo.cli.flags import cache_flags, load_flags, load_options, thinking_flag
+from zoo.generation.options import MAX_TOKENS
+from zoo.loading.stored import load
+from zoo.sizes import parse_size
+
+
+@click.command()
+@click.argument("source", metavar="MODEL")
+@click.option("--host", default="127.0.0.1", show_default=True, help="0.0.0.0 lets other machines in.")
+@click.option("--port", default=8000, type=click.IntRange(0, 65535), show_default=True, help="0 takes a free one.")
+@click.option("--api-key", envvar="ZOO_API_KEY", show_envvar=True, help="Clients must send this as their bearer token.")
+@click.option("--name", help="What /v1/models calls the model.  [default: MODEL, or its folder's name]")
+@click.option("--allow-urls", is_flag=True, help="Fetch media from http(s) URLs, wherever this machine can reach.")
+@click.option(
+    "--allow-files", multiple=True, type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="Read media from files within this folder. Repeatable.",
+)  # fmt: skip
+@click.option("--max-body", default="32MB", show_default=True, help="The largest request.")
+@click.option(
+    "--max-request-pixels", default=50_000_000, type=click.IntRange(1), show_default=True,
+    help="The most pixels in one image or frame as it is sent, and in all of a request's once they are scaled.",
+)  # fmt: skip
+@click.option("--max-queue", default=64, type=click.IntRange(1), show_default=True, help="The most open requests.")
+@click.option("--max-tokens", type=click.IntRange(1), help=f"For requests that do not say.  [default: {MAX_TOKENS}]")
+@thinking_flag
+@load_flags
+@cache_flags
+def serve(source: str, host: str, port: int, **flags: Any) -> None:
+    """Serve a model with OpenAI's API."""
+    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
+        raise click.ClickException('the server needs FastAPI and uvicorn; run pip install ".[serve]" in zoo\'s folder')
+    import uvicorn
+
+    from zoo.server.app import build
+    from zoo.server.policy import Policy, is_loopback
+
+    if flags["api_key"] is not None and not flags["api_key"].strip():
+        raise click.UsageError("--api-key is empty.")
+    policy = Policy(
+        flags["api_key"], is_loopback(host), parse_size(flags["max_body"], "--max-body"),
+        flags["max_request_pixels"], flags["max_queue"], flags["allow_urls"], flags["allow_files"],
+    )  # fmt: skip
+    defaults = {key: flags[key] for key in ("max_tokens", "thinking", "speculate") if flags[key] is not None}
+    with _bound(host, port) as listener:
+        model = load(source, **load_options(flags))
+        name = flags["name"] or (Path(source).resolve().name if Path(source).exists() else source)
+        app = build(model._engine, name, policy, defaults)
+        model.generate(
+            [0], max_tokens=2, speculate=flags["speculate"]
+        )  # A first client need not wait for the compiler.
+        if flags["thinking"]:
+            model.processor("Hello", thinking=True)
+        if not policy.local_only and policy.api_key is None:
+            note("Warning: whoever can reach this port can use the model; set --api-key.")
+        logging.getLogger("zoo").setLevel(logging.WARNING)
+        listener.listen()
+        note(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1")
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)).run([listener])
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a port in use is found at once."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise click.ClickException(f"cannot listen on {host}:{port}: {error.strerror}; try another --port") from error
+    return listener

@@ -1,0 +1,47 @@
+"""One request's side of sampling, on the host: its random numbers, its penalties and its grammar."""
+
+import math
+import random
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from zoo.generation.grammar import Constraint
+from zoo.generation.options import Sampling
+from zoo.generation.sampling import FORBIDDEN, GENERATED, SEEN, Choice
+
+
+class Chooser:
+    """The n-th token always gets the n-th number, so a seed means the same in any batch and with any drafts."""
+
+    def __init__(self, settings: Sampling, prompt: Sequence[int], size: int, constraint: Constraint | None) -> None:
+        self._settings, self._constraint, seed = settings, constraint, settings.seed
+        if seed is None and settings.temperature:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+        self._random, self._rolls, self._marks = random.Random(str(seed)), list[float](), None
+        if settings.repetition_penalty != 1 or settings.presence_penalty or constraint:
+            self._marks = np.zeros(size, np.uint8)
+            self._marks[[token for token in prompt if token < size]] = SEEN
+
+    def choices(self, drafts: Sequence[int]) -> list[Choice]:
+        """For the next token, and for the one after each draft. A request with a grammar has no drafts."""
+        while len(self._rolls) <= len(drafts):
+            self._rolls.append(max(self._random.random(), math.ulp(1.0)))
+        marks = self._marks
+        if marks is not None and self._constraint:
+            marks = marks | np.where(self._constraint.allowed()[: len(marks)], 0, FORBIDDEN).astype(np.uint8)
+        choices = [Choice(self._settings, self._rolls[0], marks)]
+        for token, roll in zip(drafts, self._rolls[1:], strict=False):
+            if marks is not None:
+                marks = marks.copy()
+                marks[token : token + 1] = SEEN | GENERATED
+            choices.append(Choice(self._settings, roll, marks))
+        return choices
+
+    def accept(self, token: int) -> None:
+        del self._rolls[0]
+        if self._marks is not None:
+            self._marks[token] = SEEN | GENERATED
+        if self._constraint:
+            self._constraint.accept(token)

@@ -1,0 +1,66 @@
+"""Holding an answer to a JSON schema, with llguidance. Thinking before it is free."""
+
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zoo.errors import InputError
+from zoo.inputs.template import END_THINK
+from zoo.inputs.vocabulary import Vocabulary
+
+# Free white space would let a model pad for ever.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Grammars:
+    """Takes a second to make, for a large vocabulary."""
+
+    def __init__(self, vocabulary: Vocabulary, eos_ids: Collection[int]) -> None:
+        import llguidance
+
+        if not (ends := sorted(token for token in eos_ids if token < vocabulary.size)):
+            raise InputError("json_schema needs a model that has an end token")
+        self._vocabulary, self._ends = vocabulary, ends
+        self._tokenizer = llguidance.LLTokenizer(vocabulary.as_json(), vocabulary.size, ends)
+
+    def constraint(self, schema: Mapping[str, Any], thinking: bool) -> "Constraint":
+        import llguidance
+
+        try:
+            text = json.dumps({**schema, "x-guidance": _SPACING}, allow_nan=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"json_schema is not JSON: {error}") from error
+        gap = r'"\n\n"? ' if thinking else ""
+        matcher = llguidance.LLMatcher(self._tokenizer, f"start: {gap}answer\nanswer: %json {text}", log_level=0)
+        constraint = Constraint(matcher, self._vocabulary, self._ends, thinking)
+        constraint.check()
+        return constraint
+
+
+class Constraint:
+    def __init__(self, matcher: Any, vocabulary: Vocabulary, ends: list[int], thinking: bool) -> None:
+        self._matcher, self._size, self._ends, self._thinking = matcher, vocabulary.size, ends, thinking
+        self._end_of_thinking = vocabulary.id_of(END_THINK)
+
+    def allowed(self) -> NDArray[np.uint8]:
+        """1 for each id that may come next."""
+        if self._thinking:
+            allowed = np.ones(self._size, np.uint8)
+            allowed[self._ends] = 0
+            return allowed
+        allowed = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
+        self.check()
+        return allowed
+
+    def accept(self, token: int) -> None:
+        if self._thinking:
+            self._thinking = token != self._end_of_thinking
+        elif token not in self._ends:
+            self._matcher.consume_token(token)
+
+    def check(self) -> None:
+        if self._matcher.is_error():
+            raise InputError(f"json_schema cannot be followed: {self._matcher.get_error().partition(chr(10))[0]:.300}")

@@ -1,0 +1,102 @@
+"""What earlier requests have read, kept for later ones that begin alike.
+
+Keys and values can be cut anywhere. A recurrent state cannot, so a hybrid's entry serves only a prompt that begins with
+all of it, and requests leave entries where others are likely to continue.
+"""
+
+import weakref
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zoo.generation.request import Request, Trail
+from zoo.models.pool import PAGE_SIZE, History, Pool
+from zoo.models.positions import common_length
+
+MOST_ENTRIES = 64
+
+
+@dataclass(eq=False)
+class _Entry:
+    keys: NDArray[np.int64]
+    history: History
+    trail: Trail | None
+
+    @property
+    def divisible(self) -> bool:
+        return self.history.state is None and self.trail is None
+
+
+class PrefixCache:
+    """The least recently used entries go first: past `limit` bytes, and whenever the pool needs their room."""
+
+    def __init__(self, pool: Pool, limit: int) -> None:
+        self._pool, self.limit = pool, limit
+        self.head_pool: Pool | None = None
+        self._entries: list[_Entry] = []
+        self._pages = Counter[int]()
+        pool.reclaim = weakref.WeakMethod(self.evict)
+
+    @property
+    def bytes(self) -> int:
+        page_bytes = sum(pool.pages.row_bytes for pool in (self._pool, self.head_pool) if pool)
+        return len(self._pages) * page_bytes + len(self._entries) * self._pool.states.row_bytes
+
+    def resume(self, request: Request) -> None:
+        """Give a request that holds nothing the longest beginning that is known, and the marks for its own."""
+        keys, best, length, parting = request.keys()[:-1], None, 0, 0  # The last token must run, for its logits.
+        for entry in self._entries:
+            common = common_length(keys, entry.keys)
+            usable = common if entry.divisible or common == len(entry.keys) else 0
+            if usable > length and (entry.trail or not request.uses_head):
+                best, length = entry, usable
+            parting = max(parting, common)
+        if best:
+            self._entries.append(self._entries.pop(self._entries.index(best)))
+            request.history = self._pool.fork(best.history, length)
+            request.trail = self._fork(best.trail) if request.uses_head else None
+        whole = not (self._pool.states.tensors or request.uses_head)
+        wanted = [len(request.layout.keys)] if whole else [request.boundary, parting]
+        request.marks = {mark for mark in wanted if mark >= length + PAGE_SIZE}
+
+    def keep(self, request: Request) -> None:
+        if not request.history or request.stored < PAGE_SIZE or not self.limit:
+            return
+        keys = request.keys()[: request.stored].copy()
+        new = _Entry(keys, self._pool.fork(request.history), self._fork(request.trail))
+        covered = [
+            entry
+            for entry in self._entries
+            if common_length(keys, entry.keys) == len(entry.keys)
+            and (
+                (new.divisible and entry.divisible) or (len(keys) == len(entry.keys) and (new.trail or not entry.trail))
+            )
+        ]
+        self._entries.append(new)
+        self._pages.update(new.history.pages)
+        for entry in covered:
+            self._drop(entry)
+        while self.bytes > self.limit or len(self._entries) > MOST_ENTRIES:
+            self.evict()
+
+    def evict(self) -> bool:
+        if self._entries:
+            self._drop(self._entries[0])
+            return True
+        return False
+
+    def clear(self) -> None:
+        while self.evict():
+            pass
+
+    def _fork(self, trail: Trail | None) -> Trail | None:
+        return Trail(self.head_pool.fork(trail.history), trail.hidden) if trail and self.head_pool else None
+
+    def _drop(self, entry: _Entry) -> None:
+        self._entries.remove(entry)
+        self._pages -= Counter(entry.history.pages)
+        self._pool.release([entry.history])
+        if entry.trail and self.head_pool:
+            self.head_pool.release([entry.trail.history])

@@ -1,0 +1,75 @@
+"""One prompt on its way to a reply, and the call that it belongs to."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from zoo.generation.allowance import Allowance
+from zoo.generation.chooser import Chooser
+from zoo.generation.layout import Layout
+from zoo.generation.ngram import NgramDrafter
+from zoo.generation.reply import Piece
+from zoo.generation.writer import ReplyWriter
+from zoo.models.pool import History
+
+
+@dataclass
+class Trail:
+    """How far the drafting head has followed a sequence."""
+
+    history: History = field(default_factory=History)
+    hidden: Tensor | None = None  # the model's states for the tokens after those
+
+
+@dataclass(eq=False)
+class Request:
+    index: int
+    tokens: list[int]  # the prompt's, then the reply's
+    layout: Layout
+    chooser: Chooser
+    writer: ReplyWriter
+    boundary: int  # the part of the prompt that a next turn will begin with
+    ngrams: NgramDrafter | None
+    uses_head: bool
+    history: History | None = None  # None while it waits
+    trail: Trail | None = None
+    depth: float = 1  # how many tokens the head drafts
+    marks: set[int] = field(default_factory=set)  # the lengths at which the prefix cache takes a copy
+    epoch: int = -1  # of the weights that it was read with
+
+    @property
+    def stored(self) -> int:
+        return self.history.length if self.history else 0
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.stored
+
+    @property
+    def decoding(self) -> bool:
+        return self.unread == 1 and bool(self.writer.tokens)
+
+    def keys(self) -> NDArray[np.int64]:
+        return np.concatenate([self.layout.keys, np.array(self.writer.tokens, np.int64)])
+
+
+@dataclass(eq=False)
+class Job:
+    """The requests of one call. Those that finish leave `requests`; an error ends them all."""
+
+    requests: list[Request]
+    allowance: Allowance
+    events: deque[tuple[int, Piece] | BaseException] = field(default_factory=deque)
+    notify: Callable[[], object] = lambda: None  # is called after each event
+    thread: int = field(default_factory=threading.get_ident)  # that last asked for a piece
+    cancelled: bool = False
+    suspect: bool = False  # whether it was in a step that failed, and has yet to run alone
+
+    def tell(self, event: tuple[int, Piece] | BaseException) -> None:
+        self.events.append(event)
+        self.notify()

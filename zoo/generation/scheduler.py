@@ -1,0 +1,227 @@
+"""Decides who runs in each step: one token for every request that is decoding, and chunks of prompts beside them.
+
+Requests are served in the order in which they came. When the pool is full, remembered prefixes go first, then the
+youngest request, which is read again when there is room. There is no thread here: whoever wants a piece takes the next
+step, for everyone.
+"""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import torch
+
+from zoo.errors import CacheFullError, InputError, ZooError
+from zoo.generation import allowance
+from zoo.generation.prefixes import PrefixCache
+from zoo.generation.reply import Piece
+from zoo.generation.request import Job, Request
+from zoo.generation.runner import Outcome, Runner
+from zoo.models.pool import History
+from zoo.models.stamps import Stamp, sample_weights
+from zoo.transforms.budget import Budget
+
+_AHEAD = 32  # Pieces by which another thread's steps may run ahead of a call's reader.
+
+
+class Scheduler:
+    def __init__(self, runner: Runner, prefixes: PrefixCache, budget: Budget) -> None:
+        self.runner, self.prefixes, self._budget = runner, prefixes, budget
+        self._network, self._pool = runner.stepper.network, runner.stepper.pool
+        self._arrivals, self._jobs = deque[Job](), list[Job]()
+        self._turn, self._stepping = threading.Condition(), list[int]()  # the thread whose turn it is, if any
+        self._stamp: Stamp | None = None
+        self._whole: object = None
+        self._epoch = 0
+
+    @property
+    def idle(self) -> bool:
+        return not (self._jobs or self._arrivals)
+
+    def submit(self, job: Job) -> None:
+        self._arrivals.append(job)
+
+    def cancel(self, job: Job) -> None:
+        """From any thread, at any time. A step that is running finishes the work."""
+        job.cancelled = True
+        with self._turn:
+            if not self._stepping:
+                self._stepping.append(threading.get_ident())
+                self._end_turn()
+
+    def pieces(self, job: Job) -> Iterator[tuple[int, Piece]]:
+        """Run a job. While its reader pauses, this thread's other calls leave it alone."""
+        self.submit(job)
+        try:
+            left = len(job.requests)
+            while left:
+                job.thread = threading.get_ident()
+                while not job.events:
+                    self.step(job)
+                if isinstance(event := job.events.popleft(), BaseException):
+                    raise event
+                left -= event[1].reply is not None
+                yield event
+        finally:
+            self.cancel(job)
+
+    def step(self, caller: Job | None = None) -> None:
+        """One step for all jobs; or for the `caller`, unless a piece for it comes first, and other threads' jobs."""
+        thread = threading.get_ident()
+        with self._turn:
+            if thread in self._stepping:
+                raise InputError("a hook cannot generate with the model that is calling it")
+            self._turn.wait_for(lambda: not self._stepping or (caller and caller.events))
+            if caller and caller.events:
+                return
+            self._stepping.append(thread)
+        try:
+            with self._pool.lock, torch.no_grad():
+                self._sweep()
+                jobs = [j for j in self._jobs if caller in (None, j) or (j.thread != thread and len(j.events) < _AHEAD)]
+                jobs = [job for job in jobs if job.suspect][:1] or jobs
+                self._run(jobs[:1] if self._budget.limit else jobs)  # A budget was checked for one job at a time.
+        finally:
+            self._end_turn()
+
+    def forget(self) -> None:
+        """Drop all remembered prefixes, and keep running requests from leaving more."""
+        with self._pool.lock:
+            self._epoch += 1
+            self.prefixes.clear()
+
+    def _end_turn(self) -> None:
+        try:
+            with self._pool.lock:
+                self._sweep()
+        finally:
+            with self._turn:
+                self._stepping.clear()
+                self._turn.notify_all()
+
+    def _sweep(self) -> None:
+        while self._arrivals:
+            self._jobs.append(self._arrivals.popleft())
+        for job in [job for job in self._jobs if job.cancelled or not job.requests]:
+            self._jobs.remove(job)
+            while job.requests:
+                self._release(job.requests.pop(), keep=True)
+
+    def _run(self, jobs: Sequence[Job]) -> None:
+        plan: dict[Request, int] = {}
+        owners = {request: job for job in jobs for request in job.requests[: job.allowance.running]}
+        try:
+            self._watch()
+            self._plan(owners, plan)
+            outcomes = self.runner.advance(plan) if plan else ()
+        except Exception as error:  # Whose fault it was shows when each runs alone.
+            involved = list(dict.fromkeys(owners[request] for request in plan)) or jobs
+            for job in involved:
+                job.suspect = True
+            if len(involved) == 1:
+                self._fail(involved[0], error)
+            return
+        try:
+            self._deliver(outcomes, owners)
+        except BaseException as error:  # Requests may be half advanced, so none of them can go on.
+            for request in plan:
+                request.epoch = -1
+                self._fail(owners[request], error)
+            if not isinstance(error, Exception):
+                raise
+
+    def _deliver(self, outcomes: Iterable[Outcome], owners: Mapping[Request, Job]) -> None:
+        for request, outcome in outcomes:
+            job = owners[request]
+            job.suspect = False
+            if isinstance(outcome, ZooError):
+                request.epoch = -1
+                self._fail(job, outcome)
+                continue
+            if outcome and outcome[-1].reply:
+                job.requests.remove(request)
+                self._release(request, keep=True)
+            elif request.stored in request.marks:
+                self._keep(request)
+            for piece in outcome:
+                job.tell((request.index, piece))
+
+    def _fail(self, job: Job, error: BaseException) -> None:
+        job.cancelled = True
+        job.tell(error)
+
+    def _plan(self, owners: dict[Request, Job], plan: dict[Request, int]) -> None:
+        room, blocked, checked = min((job.allowance.chunk for job in owners.values()), default=0), False, False
+        requests = list(owners)[: allowance.MAX_RUNNING]
+        for index, request in enumerate(requests):
+            if owners[request].cancelled or not (room or request.decoding) or (blocked and not request.history):
+                continue
+            if not request.history:
+                checked = checked or self._check_weights()
+                self._resume(request)
+                if plan and request.history and not self._pool.has_room(request.history, request.unread, len(plan)):
+                    self._release(request, keep=False)
+                    blocked = True
+                    continue
+            ends = [mark for mark in request.marks if mark > request.stored]
+            count = 1 if request.decoding else min(room, request.unread, *(end - request.stored for end in ends))
+            try:
+                self._make_room(request, count, requests[: index + 1])
+            except CacheFullError as error:
+                blocked = True
+                if not plan:  # It is alone, beside the caches that users hold.
+                    self._fail(owners[request], error)
+                continue
+            room -= 0 if request.decoding else count
+            plan[request] = count
+
+    def _make_room(self, request: Request, count: int, spared: Sequence[Request]) -> None:
+        assert request.history
+        need = self._pool.bytes_to_extend([request.history], [count]) if self._budget.limit else 0
+        with self._budget.hold(need, "the next step"):
+            while True:
+                with contextlib.suppress(CacheFullError):
+                    return self._pool.reserve(request.history, count)
+                others = [own for job in self._jobs for own in job.requests if own.history and own not in spared]
+                if not others:
+                    return self._pool.reserve(request.history, count)
+                self._release(others[-1], keep=True)
+
+    def _resume(self, request: Request) -> None:
+        request.marks, request.epoch = set(), self._epoch if self._whole else -1
+        if self._whole:
+            self.prefixes.resume(request)
+        if not request.writer.tokens:
+            request.writer.cached = request.stored
+        request.history = request.history or History()
+
+    def _keep(self, request: Request) -> None:
+        if request.epoch == self._epoch:
+            self.prefixes.keep(request)
+
+    def _release(self, request: Request, keep: bool) -> None:
+        if keep:
+            self._keep(request)
+        if request.history:
+            self._pool.release([request.history])
+        if request.trail and self.runner.drafter:
+            self.runner.drafter.pool.release([request.trail.history])
+        request.history = request.trail = None
+
+    def _watch(self) -> None:
+        """At every step: a change of the network ends its recordings, and what was remembered of it."""
+        stamp = Stamp.of(self._network, self._network.tower, quick=True)
+        if stamp != self._stamp:
+            self.forget()
+        self._stamp = stamp
+        self.runner.stepper.recordings.follow(stamp and stamp.structure)
+
+    def _check_weights(self) -> bool:
+        """Before a prefix is reused, look at everything."""
+        stamp = Stamp.of(self._network, quick=False) if self.prefixes.limit else None
+        whole = stamp and (stamp, sample_weights(self._network))
+        if whole != self._whole:
+            self.forget()
+        self._whole = whole
+        return True

@@ -1,0 +1,58 @@
+"""Qwen3.5's drafting head, which is loaded when it is first asked for."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from zoo.checkpoint.assign import match_module
+from zoo.checkpoint.experts import settle_layout
+from zoo.checkpoint.origin import Origin
+from zoo.models.config import Config
+from zoo.models.layers.decoder import Network
+from zoo.models.qwen3_5_mtp import MtpHead, head_config
+
+
+@dataclass(frozen=True)
+class _Mapped:
+    """Stands for a `StoredTensor`, whose file may be gone by now."""
+
+    name: str
+    tensor: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensor.dtype
+
+    def map(self) -> Tensor:
+        return self.tensor
+
+
+@dataclass(frozen=True)
+class HeadLoader:
+    tensors: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, origin: Origin, config: Config) -> Self | None:
+        own = {name[4:]: _Mapped(name, x) for name, x in origin.untouched.items() if name.startswith("mtp.")}
+        return cls(own) if own and config.delta else None
+
+    @torch.inference_mode(False)
+    def __call__(self, network: Network) -> MtpHead:
+        config, device = settle_layout(head_config(network.config), self.tensors), network.device
+        stacked = device.type != "cpu" or network.kernels.choices["experts"] == "triton"
+        if config.moe and config.moe.layout == "separate" and stacked:
+            config = dataclasses.replace(config, moe=dataclasses.replace(config.moe, layout="fused"))
+        with torch.device("meta"):
+            head = MtpHead(config, network.kernels)
+        for slot in match_module(head, self.tensors):
+            as_stored = device.type == "cpu" and network.dtype == torch.float32
+            slot.owner.hold(slot.attribute, slot.gather(device, slot.stored_dtype if as_stored else network.dtype))
+        return head.eval()

@@ -1,0 +1,90 @@
+"""What a client may ask for. Each check comes before the work that it guards against."""
+
+import hmac
+import ipaddress
+import urllib.parse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fastapi import Request
+
+from zoo.inputs.messages import MediaPart
+from zoo.inputs.sources import resolve
+from zoo.server.problems import Problem
+from zoo.sizes import format_size
+
+MOST_MEDIA = 32  # images and videos in a request
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _is_local_page(origin: str) -> bool:
+    try:
+        return is_loopback(urllib.parse.urlsplit(origin).hostname or "")
+    except ValueError:
+        return False
+
+
+@dataclass(frozen=True)
+class Policy:
+    api_key: str | None = None
+    local_only: bool = True  # whether it listens only on loopback
+    max_body: int = 32 * 10**6
+    max_request_pixels: int = 50 * 10**6
+    max_queue: int = 64
+    allow_urls: bool = False
+    allow_files: Sequence[Path] = ()
+
+    def admit(self, request: Request) -> None:
+        if self.api_key is not None:
+            scheme, _, key = request.headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(
+                key.strip().encode("latin-1"), self.api_key.encode()
+            ):
+                raise Problem(401, "the API key is missing or wrong", "invalid_api_key")
+        elif self.local_only and (origin := request.headers.get("origin")) and not _is_local_page(origin):
+            raise Problem(403, "pages of other sites cannot use a server that has no API key")
+
+    async def body(self, request: Request) -> bytes:
+        too_large = Problem(413, f"the body is over {format_size(self.max_body)} (--max-body)", "body_too_large")
+        if int(request.headers.get("content-length", 0)) > self.max_body:
+            raise too_large
+        body = bytearray()
+        async for part in request.stream():
+            body += part
+            if len(body) > self.max_body:
+                raise too_large
+        return bytes(body)
+
+    def check_media(self, parts: Sequence[MediaPart]) -> None:
+        if len(parts) > MOST_MEDIA:
+            raise Problem(400, f"a request may have {MOST_MEDIA} images and videos, and this has {len(parts)}")
+        for part in parts:
+            if not isinstance(part.source, (str, list)):
+                raise Problem(400, f"the {part.noun} must be given as a URL")
+            for source in part.source if isinstance(part.source, list) else [part.source]:
+                if not isinstance(source, str) or not self._allows(source):
+                    raise Problem(
+                        400,
+                        f"this server does not read the {part.noun} from there; send a data URL, "
+                        "or start the server with --allow-urls or --allow-files",
+                        "media_not_allowed",
+                    )
+
+    def _allows(self, source: str) -> bool:
+        scheme = source[:6].lower().partition(":")[0] if ":" in source[:6] else ""
+        if scheme in ("data", "http", "https"):
+            return scheme == "data" or self.allow_urls
+        try:
+            path = resolve(source)
+            return (
+                isinstance(path, Path) and any(map(path.resolve().is_relative_to, self.allow_files)) and path.is_file()
+            )
+        except (OSError, ValueError, RuntimeError):
+            return False
