@@ -1,17 +1,15 @@
 """The object that `zoo.load` returns."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 import torch
 from torch import Tensor, nn
 
-from zoo.checkpoint import saving
+from zoo.checkpoint.keeper import Keeper
 from zoo.checkpoint.locate import Source
 from zoo.checkpoint.origin import Origin
-from zoo.checkpoint.peft_writer import write_adapter
 from zoo.checkpoint.staging import folder_to_write
 from zoo.devices import parse_dtype
 from zoo.errors import InputError
@@ -40,7 +38,7 @@ class Model(nn.Module):
         super().__init__()
         self.network = engine.network
         self.processor = Processor(engine.reader)
-        self._engine, self._origin, self._adapter = engine, origin, adapter
+        self._engine, self._keeper, self._adapter = engine, Keeper(self.network, origin), adapter
 
     @property
     def config(self) -> Config:
@@ -240,8 +238,10 @@ class Model(nn.Module):
         replies = {index: piece.reply for index, piece in self._engine.run(prepared, settings) if piece.reply}
         return [replies[index] for index in range(len(prepared))]
 
-    def gradient_checkpointing_enable(self) -> None:
+    def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: Mapping[str, Any] | None = None) -> None:
         """Keep only each block's input for the backward pass, which runs the block again. The tower's blocks too."""
+        if set(gradient_checkpointing_kwargs or ()) - {"use_reentrant"}:  # Either form gives the same gradients.
+            raise InputError("gradient_checkpointing_enable takes none of torch's options but use_reentrant")
         self.network.set_checkpointing(True)
 
     def gradient_checkpointing_disable(self) -> None:
@@ -289,12 +289,13 @@ class Model(nn.Module):
         """Add the adapter into the weights, each rounded to its own dtype, and remove it."""
         self._refuse_streamed("merge_adapter")
         self._require_adapter("merge_adapter").merge()
-        self._adapter, self._origin = None, dataclasses.replace(self._origin, name=None, revision=None)
+        self._adapter = None
+        self._keeper.forget_base()
         return self
 
     def save_adapter(self, folder: Source) -> None:
         """Write the adapter in peft's format."""
-        write_adapter(self._require_adapter("save_adapter"), self._origin, folder_to_write(folder))
+        self._keeper.save_adapter(self._require_adapter("save_adapter"), folder_to_write(folder))
 
     def save(self, folder: Source, *, dtype: torch.dtype | str | None = None) -> None:
         """Write a checkpoint that transformers loads too, with any adapter merged in. The model stays as it is.
@@ -303,7 +304,7 @@ class Model(nn.Module):
         """
         self._refuse_streamed("save")
         adapter = self._adapter if self._adapter and self._adapter.enabled else None
-        saving.save(self.network, adapter, self._origin, folder_to_write(folder), parse_dtype(dtype, "dtype"))
+        self._keeper.save(adapter, folder_to_write(folder), parse_dtype(dtype, "dtype"))
 
     def _require_adapter(self, action: str) -> Adapter:
         if self._adapter is None:

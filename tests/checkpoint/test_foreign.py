@@ -168,3 +168,11 @@ def test_other_formats_are_known_by_their_contents(copy_of):
 def test_other_quantisations_are_named(copy_of, method, name):
     with pytest.raises(zoo.UnsupportedError, match=f'quantised with {name}.*quantize="int4"'):
         zoo.load(copy_of("qwen3").edit(quantization_config={"quant_method": method}))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama"], ids=["untied", "tied"])
+def test_the_outer_models_own_head_and_encoder_are_not_the_decoders(copy_of, checkpoint, family):
+    copy, ids = copy_of(family), torch.arange(5)[None]
+    others = {"lm_head.weight": torch.randn(288, 48), "visual.conv1.weight": torch.ones(2)}
+    copy.store({f"language_model.{name}": x for name, x in copy.tensors().items()} | others)
+    assert zoo.load(copy, key_prefix="language_model.")(ids).logits.equal(zoo.load(checkpoint(family))(ids).logits)

@@ -1,6 +1,7 @@
 import ast
 import functools
 import json
+import pickle
 import re
 
 import pytest
@@ -119,3 +120,8 @@ def test_every_tensor_of_a_published_fp8_checkpoint_finds_its_place(metadata, tm
     assert {name: tensor.shape for name, tensor in network.state_dict().items()} == {
         name: entry["shape"] for name, entry in header.items()
     }
+
+
+def test_an_fp8_model_can_be_pickled(dense):
+    model = zoo.load(dense, device="cpu")
+    assert pickle.loads(pickle.dumps(model))(IDS).logits.equal(model(IDS).logits)

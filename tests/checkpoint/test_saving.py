@@ -72,6 +72,7 @@ def test_fresh_models_first_layers_and_other_dtypes(checkpoint, tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*now includes the adapter")
 def test_saving_onto_the_mapped_folder_again_and_again(copy_of, monkeypatch):
     copy = copy_of("qwen3")
     (copy.folder / "notes.txt").write_text("mine")
@@ -91,6 +92,7 @@ def test_saving_onto_the_mapped_folder_again_and_again(copy_of, monkeypatch):
 
 
 @pytest.mark.parametrize("limit", [80_000, 10**9], ids=["sharded", "single"])
+@pytest.mark.filterwarnings("ignore:.*now includes the adapter")
 def test_a_failure_at_any_step_leaves_the_folder_as_it_was_and_loadable_throughout(copy_of, monkeypatch, limit):
     copy = copy_of("qwen3").shard(lambda name: "mlp" in name)
     model, before = zoo.load(copy, device="cpu"), contents(copy)
@@ -134,3 +136,42 @@ def test_folders_that_would_be_spoilt_are_refused(copy_of, tmp_path):
     ):
         with pytest.raises(zoo.StorageError):
             save(folder)
+
+
+def test_a_folder_with_tensors_that_were_left_out_is_not_saved_over(copy_of, checkpoint):
+    copy = copy_of("qwen3")
+    with pytest.raises(zoo.StorageError, match="would lose"):
+        zoo.load(copy, num_layers=2).save(copy)
+    copy.store({f"policy.{name}": x for name, x in copy.tensors().items()} | {"policy.action.weight": torch.ones(2)})
+    with pytest.raises(zoo.StorageError, match="would lose"):
+        zoo.load(copy, config=checkpoint("qwen3")).save(copy)
+
+
+def test_an_adapter_names_only_a_base_that_it_fits(copy_of, tmp_path):
+    def base_of(model):
+        model.save_adapter(tmp_path / "lora")
+        return json.loads((tmp_path / "lora/adapter_config.json").read_text())["base_model_name_or_path"]
+
+    copy = copy_of("qwen3")
+    assert base_of(zoo.load(copy, num_layers=2).add_lora()) is None
+    model = shake(zoo.load(copy).requires_grad_())
+    model.save(tmp_path / "stage")
+    assert base_of(shake(model.add_lora(modules_to_save=["lm_head"]))) == str(tmp_path / "stage")
+    model.network.decoder.norm.weight.mul_(2)
+    with pytest.warns(UserWarning, match="norm.weight has changed"):
+        assert base_of(model) is None
+    model = zoo.load(copy).add_lora()
+    with pytest.warns(UserWarning, match="now includes the adapter"):
+        model.save(copy)
+    assert base_of(model) is None
+
+
+def test_weights_that_an_adapter_replaces_are_saved_in_their_own_dtype(copy_of, tmp_path):
+    copy = copy_of("llama")
+    copy.store({name: x.bfloat16() for name, x in copy.tensors().items()})
+    zoo.load(copy, device="cpu").add_lora(modules_to_save=["embed_tokens"]).save(tmp_path / "out")
+    assert (
+        {x.dtype for x in stored(tmp_path / "out").values()}
+        == {zoo.load(tmp_path / "out").config.dtype}
+        == {torch.bfloat16}
+    )

@@ -153,7 +153,7 @@ def test_check_prints_a_row_for_every_case():
 
 
 def test_check_fails_for_a_wrong_kernel_and_a_crashing_one_and_runs_the_rest(monkeypatch):
-    key = ("cpu", torch.device("cpu"))
+    key = ("cpu", torch.device("cpu"), False)
     monkeypatch.setitem(OPS["swiglu"]._found, key, lambda gate, up: gate * up)
     monkeypatch.setitem(OPS["rms_norm"]._found, key, lambda *args: 1 / 0)
     result = run("check", "--device=cpu")

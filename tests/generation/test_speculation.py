@@ -11,10 +11,11 @@ PROMPTS = ["Say something.", [turn("See", picture(24, 32), "this.")]]
 SAMPLED = {"temperature": 0.8, "top_k": 9, "seed": 3, "repetition_penalty": 1.3, "presence_penalty": 0.4}
 
 
-def without_pictures(reply):
-    """For the oracle, which would take a generated image token for a picture."""
-    marks = (ID["<|image_pad|>"], ID["<|video_pad|>"])
-    return reply.tokens[: next((i for i, token in enumerate(reply.tokens) if token in marks), None)]
+def wordy(checkpoint):
+    """Its head never chooses an image token, which the oracle would take for a picture."""
+    tensors = checkpoint.tensors()
+    tensors["lm_head.weight"][[ID["<|image_pad|>"], ID["<|video_pad|>"]]] = 0
+    return checkpoint.store(tensors)
 
 
 def script_drafts(monkeypatch, prompt, expected, right):
@@ -79,7 +80,7 @@ def test_ngram_drafts_continue_the_last_match_and_back_off_after_misses():
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
 @pytest.mark.parametrize("chunk", [5, 512])
 def test_the_heads_drafts_equal_the_oracles_cold_warm_and_after_an_image(copy_of, monkeypatch, family, chunk):
-    oracle, seen, draft = drafting.add_head(folder := copy_of(family)), [], mtp.MtpDrafter.draft
+    oracle, seen, draft = drafting.add_head(folder := wordy(copy_of(family))), [], mtp.MtpDrafter.draft
     model = zoo.load(folder, device="cpu")
 
     def spy(self, requests, depth):
@@ -98,9 +99,8 @@ def test_the_heads_drafts_equal_the_oracles_cold_warm_and_after_an_image(copy_of
             seen.clear()
             reply = model.generate(prompt, max_tokens=16, ignore_eos=True, speculate="mtp")
             assert (reply, bool(reply.cached_tokens)) == (expected, warm)
-            checked = [(count, own) for count, own in seen if count <= len(without_pictures(reply))]
-            assert len(checked) > 3
-            for count, own in checked:
+            assert len(seen) > 3
+            for count, own in seen:
                 assert own == oracle.drafts(*oracle.read(model.processor([prompt]), reply.tokens[:count]), 3)
     assert_nothing_held(model)
 
@@ -119,9 +119,9 @@ def test_the_layer_equals_the_oracle(copy_of, backend, device, family):
 
 
 def test_most_drafts_of_a_head_trained_through_the_oracle_are_accepted_also_after_an_image(copy_of):
-    oracle = drafting.Oracle((folder := copy_of("qwen3_5")).folder)
+    oracle = drafting.Oracle((folder := wordy(copy_of("qwen3_5"))).folder)
     model, examples = zoo.load(folder, device="cpu"), []
-    replies = [without_pictures(model.generate(prompt, max_tokens=40, ignore_eos=True)) for prompt in PROMPTS]
+    replies = [model.generate(prompt, max_tokens=40, ignore_eos=True).tokens for prompt in PROMPTS]
     for prompt, tokens in zip(PROMPTS, replies, strict=True):
         examples.append((*oracle.read(model.processor([prompt]), tokens), torch.tensor(tokens)))
 
@@ -133,7 +133,6 @@ def test_most_drafts_of_a_head_trained_through_the_oracle_are_accepted_also_afte
             assert reply.tokens == tokens
             yield reply.accepted_tokens / reply.drafted_tokens
 
-    assert min(map(len, replies)) > 20
     assert max(rates()) < 0.2
     optimizer = torch.optim.Adam(oracle.head.parameters(), 5e-3)
     for _ in range(150):

@@ -16,7 +16,12 @@ from zoo.kernels.table import OPS
 pytestmark = pytest.mark.slow
 
 # A scalar product holds both its operands in registers, and these have the least tiles that Triton allows.
-SPILL_WITHOUT_MATRIX_UNITS = {"attention._of_queries", "attention._of_keys", "delta_rule._scan"}
+SPILL_WITHOUT_MATRIX_UNITS = {
+    "attention._of_queries",
+    "attention._of_keys",
+    "delta_rule._scan",
+    "delta_rule._chunk_back",
+}
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -67,10 +67,10 @@ def test_the_rest_of_a_greedy_step_takes_few_launches(metadata):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("Qwen3-0.6B", [0, 0]),
-        ("Qwen3-VL-4B-Instruct", [0, 0]),
-        ("Qwen3.5-0.8B", [0, 0, 0]),
-        ("Qwen3.5-35B-A3B", [0, 0, 0]),
+        ("Qwen3-0.6B", [266, 238]),
+        ("Qwen3-VL-4B-Instruct", [338, 302]),
+        ("Qwen3.5-0.8B", [236, 230, 70]),
+        ("Qwen3.5-35B-A3B", [584, 574, 85]),
     ],
 )
 def test_the_launches_of_whole_steps_are_those_in_the_manual(metadata, name, expected):

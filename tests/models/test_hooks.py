@@ -56,6 +56,8 @@ def test_each_op_can_be_replaced_in_one_model_alone(checkpoint, op):
     changed, plain = (
         zoo.load(folder, device="cpu", kernels=choice) for choice in ({op: mine, "default": "cpu"}, "auto")
     )
+    if op == "grouped_project":
+        changed.add_lora(targets="experts")
     expected = plain.generate("Hi", images=[picture(8, 8)], max_tokens=2)
     assert not calls
     assert changed.generate("Hi", images=[picture(8, 8)], max_tokens=2) == expected

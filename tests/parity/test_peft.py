@@ -173,3 +173,13 @@ def test_published_adapter_configs_are_accepted(metadata, tmp_path, name):
     shutil.copy(source, tmp_path)
     (tmp_path / "adapter_model.safetensors").touch()
     assert "qwen3" in PeftConfig.read(tmp_path).base.lower()
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+def test_pefts_automatic_loader_finds_the_class(checkpoint, tmp_path, family):
+    import peft
+
+    model, ids = shake(zoo.load(checkpoint(family), device="cpu").add_lora()), tiny.random_ids(1, 5)
+    model.save_adapter(tmp_path)
+    kind = peft.AutoPeftModel if model.config.vision else peft.AutoPeftModelForCausalLM
+    assert_equal(kind.from_pretrained(tmp_path)(ids).logits, model(ids).logits)

@@ -134,7 +134,8 @@ def test_a_tool_round_trip_with_a_model_trained_to_call(copy_of, tmp_path):
         {"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}
     ]
     written = "<tool_call>\n<function=add>\n<parameter=a>\n7\n</parameter>\n</function>\n</tool_call>"
-    calls = "{% for c in message.tool_calls %}<tool_call>\n<function={{ c.function.name }}>\n{% for k, v in c.function.arguments | items %}"
+    calls = "{% for c in message.tool_calls %}<tool_call>\n<function={{ c.function.name }}>\n"
+    calls += "{% for k, v in c.function.arguments | items %}"
     calls += "<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}</function>\n</tool_call>{% endfor %}"
     template = tiny.TEMPLATE.replace("{{- '<|im_end|>", calls + "{{- '<|im_end|>")
     model = zoo.load(

@@ -76,9 +76,21 @@ def test_no_label_crosses_into_the_next_packed_sequence(text_model):
 
 
 def test_a_batch_with_nothing_to_learn_gives_zero_and_a_gradient(text_model):
-    loss = text_model.add_lora()(random_ids(1, 4), labels=torch.full((1, 4), -100)).loss
+    model = text_model.add_lora(targets="lm_head")
+    loss = model(random_ids(1, 4), labels=torch.full((1, 4), -100), num_items_in_batch=torch.tensor(0)).loss
     assert loss.item() == 0
     assert not any(own.any() for own in gradients(text_model, loss).values())
+
+
+def test_backward_refuses_to_run_again_what_has_changed(text_model):
+    ids = random_ids(1, 5)
+    text_model.add_lora().gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    for module in (text_model.network.lm_head, text_model.layers[1].mlp):
+        with module.register_forward_hook(lambda module, args, out: out / 2):
+            text_model(ids, labels=ids).loss.backward()
+            loss = text_model(ids, labels=ids).loss
+        with pytest.raises(zoo.InputError, match="changed since the forward pass"):
+            loss.backward()
 
 
 class Largest(TorchDispatchMode):

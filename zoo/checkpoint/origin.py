@@ -1,15 +1,16 @@
 """What a saved model needs of the checkpoint that it came from, taken at load, since the folder may not last."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from zoo.checkpoint.hub import SMALL_FILES
-from zoo.checkpoint.selection import bare
+from zoo.checkpoint.selection import HEAD, bare
 from zoo.checkpoint.tensors import INDEX, StoredTensor
 from zoo.errors import CheckpointError
 
@@ -20,23 +21,48 @@ INPUT_FILES = [
 
 
 @dataclass(frozen=True)
-class Origin:
-    name: str | None = None  # by which an adapter finds its base
-    revision: str | None = None
-    files: Mapping[str, bytes] = field(default_factory=dict)
-    untouched: Mapping[str, Tensor] = field(default_factory=dict)  # mapped, and never loaded
+class KeptTensor:
+    """Stands for a `StoredTensor`, whose file may be gone by the time that it is needed."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    raw: Tensor  # its mapped bytes
 
     @classmethod
-    def read(
-        cls, name: str | None, revision: str | None, folder: Path | None,
-        tensors: Sequence[StoredTensor] = (), tower: bool = False,
-    ) -> Self:  # fmt: skip
-        """Of `tensors`, the drafting head is kept, and with `tower` the vision tower too."""
-        try:
-            files = {own: (folder / own).read_bytes() for own in INPUT_FILES if folder and (folder / own).is_file()}
-        except OSError as error:
-            raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from error
-        kept = re.compile(r"(mtp|visual)\." if tower else r"mtp\.")
-        named = {bare(tensor.name): tensor for tensor in tensors if kept.match(bare(tensor.name))}
-        untouched = {own if own.startswith("mtp.") else f"model.{own}": tensor.map() for own, tensor in named.items()}
-        return cls(name, revision, files, untouched)
+    def of(cls, tensor: StoredTensor) -> Self:
+        return cls(tensor.name, tensor.shape, tensor.dtype, tensor.map().flatten().view(torch.uint8))
+
+    def map(self) -> Tensor:
+        return self.raw.view(self.dtype).view(self.shape)
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str | None = None  # by which an adapter finds its base; None if that would find other weights
+    revision: str | None = None
+    folder: Path | None = None
+    whole: bool = True  # whether a saved model would have all that the folder's weights have
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    untouched: Mapping[str, KeptTensor] = field(default_factory=dict)  # never loaded
+
+
+def read_input_files(folder: Path | None) -> dict[str, bytes]:
+    try:
+        return {name: (folder / name).read_bytes() for name in INPUT_FILES if folder and (folder / name).is_file()}
+    except OSError as error:
+        raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def set_aside(
+    every: Sequence[StoredTensor], used: Iterable[StoredTensor], tower: bool
+) -> tuple[dict[str, KeptTensor], bool]:
+    """The drafting head and, with `tower`, the vision tower; and whether nothing else goes unused."""
+    kept, names = re.compile(r"(mtp|visual)\." if tower else r"mtp\."), {tensor.name for tensor in used}
+    unused = {bare(own.name): own for own in every if own.name not in names and not own.name.endswith(".inv_freq")}
+    aside = {
+        name if name.startswith("mtp.") else f"model.{name}": KeptTensor.of(own)
+        for name, own in unused.items()
+        if kept.match(name)
+    }
+    return aside, all(kept.match(name) or name == HEAD for name in unused)

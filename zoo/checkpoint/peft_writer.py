@@ -11,6 +11,7 @@ from torch import Tensor
 from zoo.checkpoint.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from zoo.checkpoint.origin import Origin
 from zoo.checkpoint.peft_reader import PREFIX
+from zoo.checkpoint.saving import ARCHITECTURES
 from zoo.checkpoint.staging import staged
 from zoo.errors import StorageError
 from zoo.models.layers.weights import PatchProjection
@@ -44,10 +45,13 @@ def write_adapter(adapter: Adapter, origin: Origin, target: Path) -> None:
 
     rank, alpha = (collections.Counter(own.values() or [8]).most_common(1)[0][0] for own in (ranks, alphas))
     owners = dict.fromkeys(name.rpartition(".")[0] for name in adapter.originals)
+    multimodal = (kind := ARCHITECTURES[adapter.network.config.model_type]).endswith("ConditionalGeneration")
     config = {
         "peft_type": "LORA",
         "peft_version": _FORMAT,
-        "task_type": "CAUSAL_LM",
+        # peft's loader for causal models would build the text class, whose layers have other names.
+        "task_type": None if multimodal else "CAUSAL_LM",
+        "auto_mapping": {"base_model_class": kind, "parent_library": "transformers"} if multimodal else None,
         "base_model_name_or_path": origin.name,
         "revision": origin.revision,
         "inference_mode": True,

@@ -16,6 +16,7 @@ from zoo.checkpoint.origin import INPUT_FILES, Origin
 from zoo.checkpoint.staging import staged
 from zoo.checkpoint.tensors import INDEX, SINGLE, shard_names
 from zoo.errors import CheckpointError, InputError, StorageError
+from zoo.kernels.quantized import parts
 from zoo.models.config import Config, ExpertLayout
 from zoo.models.layers.decoder import Network
 from zoo.models.layers.experts import STACKS
@@ -23,7 +24,7 @@ from zoo.transforms.adapter import Adapter
 
 SHARD_BYTES = 2 * 10**9  # A shard that is merged, cast or on a GPU is held in memory while it is written.
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-_ARCHITECTURES = {
+ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
@@ -43,11 +44,16 @@ def save(network: Network, adapter: Adapter | None, origin: Origin, target: Path
         raise InputError("a model on the meta device has no weights to save")
     if (target / ADAPTER_CONFIG).exists():
         raise StorageError(f"{target} holds an adapter, which would be applied to the saved model; use another folder")
-    largest = max(network.parameters(), key=Tensor.numel)
-    settings = _settings(network.config, dtype or largest.dtype)
+    if target == origin.folder and not origin.whole:
+        raise StorageError(
+            f"{target} has tensors that this model left out, and that saving would lose; use another folder"
+        )
+    base = dict[str, Any](network.named_parameters()) | (adapter.originals if adapter else {})
+    settings = _settings(network.config, dtype or parts(max(base.values(), key=lambda own: own.shape.numel()))[0].dtype)
     moe = Config.read(settings).moe
     tensors = itertools.chain(
-        _published(network, adapter, moe.layout if moe else None, dtype), origin.untouched.items()
+        _published(network, adapter, moe.layout if moe else None, dtype),
+        ((name, own.map()) for name, own in origin.untouched.items()),
     )
     with staged(target) as stage:
         with contextlib.suppress(CheckpointError):  # A damaged index names no shards.
@@ -89,7 +95,7 @@ def _settings(config: Config, dtype: torch.dtype) -> dict[str, Any]:
             level.pop(key, None)
         level["dtype"] = str(dtype).removeprefix("torch.")
     top["tie_word_embeddings"] = text["tie_word_embeddings"] = config.tie_word_embeddings
-    top["architectures"] = top.get("architectures") or [_ARCHITECTURES[config.model_type]]
+    top["architectures"] = top.get("architectures") or [ARCHITECTURES[config.model_type]]
 
     read = Config.read(top)
     moe = config.moe and read.moe and dataclasses.replace(config.moe, layout=read.moe.layout)
@@ -111,7 +117,8 @@ def _published(
         weight = state[name]
         merged = weight if adapter is None else adapter.merged(name, weight)
         stays = weight.dim() == 1 and name.endswith(("A_log", "dt_bias"))
-        return merged.to("cpu", weight.dtype if stays else dtype or weight.dtype)
+        own = parts(adapter.originals.get(name, weight) if adapter else weight)[0].dtype
+        return merged.to("cpu", own if stays else dtype or own)
 
     moe = network.config.moe
     for name in state:

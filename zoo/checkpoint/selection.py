@@ -23,16 +23,24 @@ def bare(name: str) -> str:
     return re.sub(f"^{_WRAPPERS}", "", name)
 
 
-def select(tensors: Sequence[StoredTensor], key_prefix: str | None, foreign: bool) -> dict[str, StoredTensor]:
+def select(
+    tensors: Sequence[StoredTensor], key_prefix: str | None, config: Config, foreign: bool
+) -> dict[str, StoredTensor]:
     """Every tensor of a checkpoint as published. Of another model's, only the decoder with its head and tower."""
     prefix = _find_decoder(tensors, key_prefix)
     if prefix is None or (prefix in _PUBLISHED and key_prefix is None and not foreign):
         return _by_name((bare(tensor.name), tensor) for tensor in tensors)
     root = re.sub(rf"(?:^|(?<=\.)){_WRAPPERS}$", "", prefix)
-    own = re.compile(
-        rf"{re.escape(prefix)}((?:layers|embed_tokens|norm)\..*)|{re.escape(root)}{_WRAPPERS}((?:lm_head|visual)\..*)"
-    )
-    found = [(match[1] or match[2], tensor) for tensor in tensors if (match := own.fullmatch(tensor.name))]
+    blocks = re.compile(rf"{re.escape(prefix)}((?:layers|embed_tokens|norm)\..*)")
+    found = [(match[1], tensor) for tensor in tensors if (match := blocks.fullmatch(tensor.name))]
+    for part in ("lm_head", "visual") if config.vision else ("lm_head",):
+        pattern = re.compile(rf"({re.escape(root)}{_WRAPPERS})({part}\..*)")
+        matches = [(match, tensor) for tensor in tensors if (match := pattern.fullmatch(tensor.name))]
+        homes = {match[1] for match, _ in matches}
+        home = min(homes, key=lambda own: (not prefix.startswith(own), abs(len(prefix) - len(own))), default=None)
+        # A tied decoder needs no head, so one that stands further out than a published model's is another module's.
+        if part != "lm_head" or not config.tie_word_embeddings or any(f"{home}{own}" == prefix for own in _PUBLISHED):
+            found += [(match[2], tensor) for match, tensor in matches if match[1] == home]
     if others := len(tensors) - len(found):
         logging.getLogger("zoo").info(f'using the decoder under "{prefix}", and none of the {others:,} other tensors')
     return _by_name(found)

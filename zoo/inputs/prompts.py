@@ -1,5 +1,6 @@
 """One prompt to its token ids and pictures."""
 
+import contextlib
 import logging
 import math
 import numbers
@@ -31,6 +32,7 @@ from zoo.transforms.budget import UNLIMITED, Budget
 Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
 
 _SLOW_TOKENS = 2000  # A full-HD frame. The tower's attention grows with the square of this.
+_TOKENISING_BYTES = 400  # For each character: the library keeps offsets and a string for every token.
 _VISION_START, _VISION_END = "<|vision_start|>", "<|vision_end|>"
 _logger = logging.getLogger("zoo")
 
@@ -132,7 +134,8 @@ class PromptReader:
                 [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, rendering
             )
         elif isinstance(prompt, str) and not rendering.thinking and not rendering.tools:
-            prepared = Prepared(self.require_vocabulary().encode(prompt, add_special_tokens=True))
+            with self._tokenising(prompt):
+                prepared = Prepared(self.require_vocabulary().encode(prompt, add_special_tokens=True))
         else:
             raise InputError("raw=True takes a string; messages, images, tools and thinking need the chat template")
 
@@ -165,7 +168,7 @@ class PromptReader:
             rendering.thinking,
             rendering.add_generation_prompt,
         )
-        prepared = self._with_pictures(text, parts) if parts else Prepared(vocabulary.encode_rendered(text))
+        prepared = self._with_pictures(text, parts) if parts else Prepared(self._encode(text))
         if not rendering.labels or len(prepared.ids) > self._config.context_length:
             return prepared
         if not (turns := sum(message["role"] == "assistant" for message in plain)):
@@ -175,6 +178,13 @@ class PromptReader:
         if self.vision:
             labels = [IGNORED if label in self.vision.placeholders else label for label in labels]
         return replace(prepared, labels=labels)
+
+    def _tokenising(self, text: str) -> contextlib.AbstractContextManager[None]:
+        return self.budget.on_host.hold(len(text) * _TOKENISING_BYTES, f"tokenising {len(text):,} characters")
+
+    def _encode(self, rendered: str) -> list[int]:
+        with self._tokenising(rendered):
+            return self.require_vocabulary().encode_rendered(rendered)
 
     def _with_pictures(self, text: str, parts: Sequence[MediaPart]) -> Prepared:
         """Timestamps go in as text, because they can join the text before them in one token."""
@@ -197,7 +207,7 @@ class PromptReader:
             if sum(sizes) > self._config.context_length:
                 break  # The prompt will be refused: decode no more for it.
         counts, ids = iter(sizes), []
-        for token in vocabulary.encode_rendered("".join(pieces)):
+        for token in self._encode("".join(pieces)):
             ids += [token] * (next(counts) if token in vision.placeholders else 1)
         return Prepared(ids, pictures)
 

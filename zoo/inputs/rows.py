@@ -35,8 +35,9 @@ class Row:
 
 def collate(rows: Sequence[Row], pad_id: int, vision: VisionConfig | None, budget: Budget) -> dict[str, Tensor]:
     """Padded on the right."""
-    ids = pad_sequence([row.ids for row in rows], batch_first=True, padding_value=pad_id)
-    mask = pad_sequence([torch.ones_like(row.ids) for row in rows], batch_first=True)
+    with budget.on_host.hold(48 * len(rows) * max(len(row.ids) for row in rows), "padding these prompts"):
+        ids = pad_sequence([row.ids for row in rows], batch_first=True, padding_value=pad_id)
+        mask = pad_sequence([torch.ones_like(row.ids) for row in rows], batch_first=True)
     inputs = {"input_ids": ids, "attention_mask": mask}
     if labels := [row.labels for row in rows if row.labels is not None]:
         inputs["labels"] = pad_sequence(labels, batch_first=True, padding_value=IGNORED)

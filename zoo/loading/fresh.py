@@ -8,7 +8,7 @@ import torch
 
 import zoo.kernels
 from zoo.checkpoint.locate import Source
-from zoo.checkpoint.origin import Origin
+from zoo.checkpoint.origin import Origin, read_input_files
 from zoo.kernels.table import KernelChoice
 from zoo.loading.setup import Setup, read_config
 from zoo.model import Model
@@ -49,4 +49,4 @@ def from_config(
             for name, weight in list(module.named_parameters(recurse=False)):
                 if format := formats.get((module, name)):
                     module.hold(name, zoo.kernels.quantize(weight, format))
-    return Model(engine, Origin.read(None, None, folder)).eval()
+    return Model(engine, Origin(files=read_input_files(folder))).eval()

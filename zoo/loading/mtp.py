@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch import Tensor
 
 from zoo.checkpoint.assign import match_module
 from zoo.checkpoint.experts import settle_layout
@@ -17,31 +16,12 @@ from zoo.models.qwen3_5_mtp import MtpHead, head_config
 
 
 @dataclass(frozen=True)
-class _Mapped:
-    """Stands for a `StoredTensor`, whose file may be gone by now."""
-
-    name: str
-    tensor: Tensor
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.tensor.shape)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.tensor.dtype
-
-    def map(self) -> Tensor:
-        return self.tensor
-
-
-@dataclass(frozen=True)
 class HeadLoader:
     tensors: Mapping[str, Any]
 
     @classmethod
     def of(cls, origin: Origin, config: Config) -> Self | None:
-        own = {name[4:]: _Mapped(name, x) for name, x in origin.untouched.items() if name.startswith("mtp.")}
+        own = {name[4:]: x for name, x in origin.untouched.items() if name.startswith("mtp.")}
         return cls(own) if own and config.delta else None
 
     @torch.inference_mode(False)

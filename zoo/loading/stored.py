@@ -11,7 +11,7 @@ from torch import Tensor
 from zoo.checkpoint.assign import Slot, match
 from zoo.checkpoint.experts import settle_layout
 from zoo.checkpoint.locate import Source, folder_of, lasting_name, locate
-from zoo.checkpoint.origin import Origin
+from zoo.checkpoint.origin import Origin, read_input_files, set_aside
 from zoo.checkpoint.selection import EMBEDDING, drop_later_blocks, select, settle_head, settle_tower
 from zoo.checkpoint.tensors import StoredTensor, read_tensors
 from zoo.errors import InputError, ModelNotFoundError, UnsupportedError
@@ -99,8 +99,9 @@ def load(
         ) from error
     folder = folder_of(path)
     every = read_tensors(path)
-    tensors = select(every, key_prefix, foreign=given is not None)
-    stored = _settle(given or Config.read(folder), tensors, setup)
+    declared = given or Config.read(folder)
+    tensors = select(every, key_prefix, declared, foreign=given is not None)
+    stored = _settle(declared, tensors, setup)
     network = setup.skeleton(stored)
     turned = bool(stored.moe and stored.moe.layout == "transposed" and setup.quantize)
     slots, files = match(network, tensors, turned), MappedFiles(tensor.shard for tensor in tensors.values())
@@ -115,9 +116,11 @@ def load(
         require_a_short_exchange(network, engine.pool, streamer.budget)
     else:
         _fill(network, slots, files, setup, activations)
-    origin = Origin(lasting_name(base), revision)
+    as_published = num_layers is None and key_prefix is None and given is None
+    origin = Origin(lasting_name(base) if as_published else None, revision, folder.resolve())
     if not streamer:  # A streamed model is never saved.
-        origin = Origin.read(origin.name, revision, inputs, every, tower=not vision)
+        untouched, whole = set_aside(every, tensors.values(), tower=not vision)
+        origin = replace(origin, whole=whole, files=read_input_files(inputs), untouched=untouched)
         engine.load_head = HeadLoader.of(origin, stored)
     return Model(engine, origin, adapters.apply(peft, network, tensors, setup) if peft else None).eval()
 

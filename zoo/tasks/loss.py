@@ -34,8 +34,8 @@ def _piece(network: Network, hidden: Tensor, rows: Tensor, targets: Tensor) -> T
 
 def log_probabilities(network: Network, hidden: Tensor, rows: Integers, targets: Integers) -> Tensor:
     """Of each target after its row of `hidden`. The head runs on a few rows at a time, and again in backward."""
-    if not len(rows):
-        return hidden[:0].sum(1).float()
+    if not len(rows):  # The head stays in the graph, as DDP needs it to.
+        return network.logits(hidden[:1])[:0, 0].float()
     order, step = rows.argsort(kind="stable"), head_rows(network)
     distinct, places = np.unique(rows[order], return_inverse=True)
     counts = np.bincount(places // step).tolist()
@@ -44,7 +44,8 @@ def log_probabilities(network: Network, hidden: Tensor, rows: Integers, targets:
     )
     pieces = zip(hidden.index_select(0, read).split(step), own.split(counts), wanted.split(counts), strict=True)
     again = hidden.requires_grad or any(parameter.requires_grad for parameter in network.parameters())
-    return torch.cat([run(functools.partial(_piece, network), *piece, again=again) for piece in pieces])[back]
+    head, function = network.lm_head or network.decoder.embed_tokens, functools.partial(_piece, network)
+    return torch.cat([run(head, *piece, again=again, function=function) for piece in pieces])[back]
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class Objective:
         places = np.flatnonzero(given != IGNORED)
         if isinstance(items, Tensor) and items.numel() == 1:
             items = items.reshape(()).to(network.device)
+            items = items + (items == 0)
         elif items is not None and (not isinstance(items, numbers.Real) or not 0 < float(items) < math.inf):
             raise InputError(f"num_items_in_batch must be a positive number, not {items!r}")
         return cls(places, given[places], max(1, len(places)) if items is None else items, _weight(balance, network))

@@ -68,6 +68,7 @@ class Adapter:
     originals: dict[str, Matrix] = field(default_factory=dict)  # of the weights that it replaces
     enabled: bool = True
 
+    @torch.inference_mode(False)
     def attach(self, replacements: Mapping[str, Tensor], streamed: bool) -> None:
         network = self.network
         if streamed and any(name.rpartition(".")[2] in STACKS and ".experts." in name for name in self.terms):
@@ -126,6 +127,7 @@ class Adapter:
             return weight
         return delta.add_(weight.detach())
 
+    @torch.inference_mode(False)
     def merge(self) -> None:
         """Weights are replaced, never edited, since a head may share its tensor with the embedding."""
         found = sites(self.network)

@@ -14,6 +14,7 @@ from zoo.kernels.quantized import Matrix, Quantized, parts, storage
 from zoo.kernels.table import Kernels
 
 SCALES = "_scale_inv"  # After a weight's name, as in the published FP8 checkpoints.
+_FP8 = torch.float8_e4m3fn
 
 
 def changed(module: nn.Module) -> bool:
@@ -76,6 +77,15 @@ class Owner(Adaptable):
         """`to` moves codes and scales, and does not cast them."""
         fixed = {id(part) for name in self._depths for part in parts(self.matrix(name))}
         return super()._apply(lambda x: x.to(fn(x.new_empty(0)).device) if id(x) in fixed else fn(x), recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """PyTorch cannot unpickle float8."""
+        narrow = {name: x.view(torch.uint8) for name, x in self._buffers.items() if x is not None and x.dtype == _FP8}
+        return {**super().__getstate__(), "_buffers": self._buffers | narrow, "_narrow": list(narrow)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state["_buffers"] |= {name: state["_buffers"][name].view(_FP8) for name in state.pop("_narrow")}
+        super().__setstate__(state)
 
     def own(self, **shapes: tuple[int, ...] | None) -> None:
         for name, shape in shapes.items():

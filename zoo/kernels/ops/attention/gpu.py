@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from zoo.kernels.gpu.launch import launch
+from zoo.kernels.gpu.launch import card, launch
 from zoo.kernels.gpu.tiles import all_registers, attention_tile, padded
 from zoo.kernels.layout import PageTable, Segments, unit_stride
 
@@ -113,7 +113,8 @@ def attend(
         q, k, v, out, lse, segments.starts, segments.parents, *paging, q.stride(0), k.stride(0), v.stride(0), blocks,
         HEADS=heads, GROUP=heads // k.shape[1], DIM=dim, PAGE=k.shape[2] if table else 1, SCALE=base_two_scale(dim),
         CAUSAL=causal, ROWS=tile.rows, COLUMNS=tile.columns, DIM_BLOCK=padded(dim),
-        num_warps=tile.warps, num_stages=tile.stages, **all_registers(q),
+        num_warps=tile.warps, num_stages=tile.stages,
+        **all_registers(q) if card(q.device).shared_memory < 160_000 else {},
     )  # fmt: skip
     return out
 

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from zoo.errors import KernelError
 from zoo.kernels.gpu.launch import card, launch
-from zoo.kernels.gpu.tiles import MIN_DOT, padded, scalar_dots, wide_program
+from zoo.kernels.gpu.tiles import MIN_DOT, all_registers, padded, scalar_dots, wide_program
 from zoo.kernels.layout import Segments, States, state_tensors, unit_stride
 from zoo.kernels.ops.delta_rule.reference import EPS
 from zoo.kernels.ops.swiglu.gpu import sigmoid
@@ -296,5 +296,6 @@ def delta_rule(
             _recur, state_grid(segments, v), q, k, v, *gates, q.stride(0), k.stride(0), v.stride(0), snapshots, out,
             segments.starts, segments.parents, *state_tensors(states), handed_on,
             **reading_of(q, v), **sizes_of(q, v), COLUMNS=columns_of(v), CHILDREN=children,
+            **{} if snapshots is None else all_registers(v),
         )  # fmt: skip
     return out

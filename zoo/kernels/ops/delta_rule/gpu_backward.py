@@ -107,17 +107,18 @@ def _chunk_back(
         x = _product(incoming, tl.trans(tl.load(corrections + place, inside, 0.0)), x, OPERAND)
         of_query = _product(incoming, tl.trans(state), of_query, OPERAND)
     spans = tl.where(i > j, log_decay[:, None], 0.0)
-    between, to_end = tl.exp(tl.cumsum(spans, 0)), tl.exp(tl.sum(spans, 0))
+    between = tl.exp(tl.cumsum(spans, 0))
     x, of_query = tl.where(i >= j, x * between * SCALE, 0.0), of_query * (from_start * SCALE)[:, None]
     query, query_factor = _unit(q + by_key, has_key)
     key, key_factor = _unit(k + by_key, has_key)
-    early, pairs = tl.sum(query * of_query, 1), x * _product(query, tl.trans(key), tl.zeros_like(x), OPERAND)
+    pairs = tl.cumsum(x * _product(query, tl.trans(key), tl.zeros_like(x), OPERAND), 0, reverse=True)
+    by_queries = tl.sum(tl.where(j < i, pairs, tl.sum(query * of_query, 1)[None, :]), 1)
     of_query = _product(x, key, of_query, OPERAND)
     tl.store(of_q + results, (of_query - query * tl.sum(query * of_query, 1)[:, None]) * query_factor, has_key)
 
     inverse = tl.trans(tl.load(inverses + own[:, None] * CHUNK + j, live[:, None], 0.0))
     by_recall, by_update = tl.zeros((CHUNK, K_BLOCK), tl.float32), tl.zeros((CHUNK, K_BLOCK), tl.float32)
-    y, by_step, kept = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros_like(step), tl.zeros((K_BLOCK,), tl.float32)
+    y, by_step, kept = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros_like(step), 0.0
     for column in range(0, V, COLUMNS):
         c = column + tl.arange(0, COLUMNS)[None, :]
         place, inside, in_state = own[:, None] * V + c, live[:, None] & (c < V), (r < K)[:, None] & (c < V)
@@ -129,16 +130,17 @@ def _chunk_back(
         y = _product(pulled, tl.trans(correction), y, OPERAND)
         by_recall = _product(pulled, tl.trans(state), by_recall, OPERAND)
         by_update = _product(correction, tl.trans(carried), by_update, OPERAND)
-        kept += tl.sum(state.to(tl.float32) * carried.to(tl.float32), 1)
+        kept += tl.sum(state.to(tl.float32) * carried.to(tl.float32))
     key = tl.load(k + by_key, has_key, 0.0).to(tl.float32) * key_factor
+    to_end = tl.exp(tl.sum(tl.where(i > j, log_decay[:, None], 0.0), 0))
     recalled, updated = tl.sum(key * by_recall, 1) * from_start, tl.sum(key * by_update, 1) * to_end
     of_key = by_update * to_end[:, None] - by_recall * (step * from_start)[:, None]
     y = tl.where(i > j, -y * between, 0.0)
     solved = y * _product(key, tl.trans(key), tl.zeros_like(y), OPERAND)
     tl.store(of_beta + own, by_step - recalled + tl.sum(solved, 1), live)
-    later = tl.cumsum(pairs + solved * step[:, None], 0, reverse=True)
-    spanning = tl.where(j < i, later + updated[None, :], (early - step * recalled)[None, :])
-    tl.store(of_g + own, tl.sum(spanning, 1) + tl.sum(kept) * tl.exp(tl.sum(log_decay)), live)
+    later = tl.cumsum(solved * step[:, None], 0, reverse=True)
+    spanning = tl.where(j < i, later + updated[None, :], (-step * recalled)[None, :])
+    tl.store(of_g + own, by_queries + tl.sum(spanning, 1) + kept * tl.exp(tl.sum(log_decay)), live)
 
     y *= step[:, None]
     of_key = _product(tl.trans(x), tl.load(q + by_key, has_key, 0.0) * query_factor, of_key, OPERAND)
