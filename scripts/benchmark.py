@@ -50,7 +50,7 @@ def load_peer(folder: Path, dtype: torch.dtype, **options: Any) -> Any:
 
 def of_peer(model: Any) -> Generator:
     def generate(ids: list[int], count: int) -> list[float]:
-        clock, inputs = _Clock(), torch.tensor([ids])
+        clock, inputs = _Clock(), torch.tensor([ids], device=model.device)
         mask = torch.ones_like(inputs)
         model.generate(
             inputs,

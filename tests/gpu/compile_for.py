@@ -79,6 +79,14 @@ def stack_bytes(compiled):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
+def share_of_wide_loads(ptx):
+    """Of the bytes that the code's loads from global memory name, those that come 16 at a time."""
+    loads = re.findall(r"ld\.global[\w.:]*?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx)
+    sizes = [int(count or 1) * int(bits) // 8 for count, bits in loads]
+    sizes += [int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared\.global .*\], (\w+)", ptx)]
+    return sum(size for size in sizes if size >= 16) / max(1, sum(sizes))
+
+
 def main(name, *folders):
     target, card = TARGETS[name]
     triton.runtime.driver.set_active(
@@ -100,6 +108,7 @@ def main(name, *folders):
             "fits": compiled.metadata.shared <= card.shared_memory,
             "shared": compiled.metadata.shared,
             "stack": stack_bytes(compiled),
+            "wide_loads": round(share_of_wide_loads(compiled.asm.get("ptx", "")), 2),
             "has_dot": "tt.dot" in compiled.asm["ttir"],
             "tf32": "inputPrecision = tf32" in compiled.asm["ttir"],
             "matrix_units": bool(

@@ -1,5 +1,6 @@
 import ast
 import collections
+import math
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 pytest.importorskip("triton")
 
 import zoo
-from tests.gpu.recording import DENSE, build, draft, look, one_of_each_block, recording, step, train, without_cache
+from tests.gpu.recording import (
+    DENSE,
+    H100,
+    MODELS,
+    build,
+    draft,
+    look,
+    one_of_each_block,
+    recording,
+    step,
+    train,
+    without_cache,
+)
 from zoo.kernels.compare import relative_error
 
 
@@ -47,17 +60,31 @@ def test_a_dense_layer_decodes_in_nine_launches(metadata, name, rows):
 @pytest.mark.parametrize(
     ("name", "block", "most"),
     [
+        ("Qwen3.5-0.8B", 3, 9),
+        ("Qwen3.5-0.8B", 8, 10),
         ("Qwen3-30B-A3B", 3, 12),
         *((f"Qwen3.5-{size}", *kind) for size in ("35B-A3B", "397B-A17B") for kind in ((3, 14), (8, 15))),
     ],
 )
-def test_a_layer_with_experts_decodes_in_few_launches(metadata, name, block, most):
+def test_other_layers_decode_in_few_launches(metadata, name, block, most):
     def count(rows):
         return launches_in_a_decode_step(metadata(name), block, rows) - launches_in_a_decode_step(
             metadata(name), block - 1, rows
         )
 
     assert count(1) == count(16) == most
+
+
+@pytest.mark.parametrize("name", [*MODELS, "Qwen3.5-0.8B"])
+def test_one_token_fills_the_card_wherever_weights_keys_or_states_stream(metadata, name):
+    with recording() as launches:
+        step(one_of_each_block(metadata(name)), [1], past=40)()
+    streaming = ("project._project", "grouped_project._multiply", "paged_attention._decode", "delta_rule._recur")
+    own = [launch for launch in launches if launch.name in streaming]
+    assert len(own) >= 6
+    for launch in own:  # A router of 128 experts has a program for each.
+        rows = sum(launch.constants.get(f"N{i}", 0) for i in range(4)) or math.inf
+        assert math.prod(launch.grid) >= min(H100.multiprocessors, rows), launch.name
 
 
 def test_the_rest_of_a_greedy_step_takes_few_launches(metadata):

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
@@ -38,8 +39,10 @@ _ELEMENTS = {
     torch.int64: types.int64,
 }
 _MAX_ARGUMENTS = 28
-# One launch: next program, number of programs, the kernel's address, then its arguments.
-_Launch = ctypes.c_int64 * (3 + _MAX_ARGUMENTS)
+# One launch: next program, number of programs, the kernel's address, its arguments, and the programs that are done.
+_WORDS, _DONE = 4 + _MAX_ARGUMENTS, 3 + _MAX_ARGUMENTS
+_Launch = ctypes.c_int64 * _WORDS
+_SPINS = 20_000  # Some microseconds. After them a waiting thread offers its core, in case there are too few.
 _FLOAT, _BITS = struct.Struct("f"), struct.Struct("i")
 _compiling = threading.Lock()
 
@@ -79,11 +82,24 @@ def real(_: Any, bits: Any) -> Any:
 
 
 @intrinsic
-def _claim(_: Any, launch: Any) -> Any:
+def _count(_: Any, counter: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "monotonic")
+        return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "acq_rel")
 
-    return types.int64(launch), emit
+    return types.int64(counter), emit
+
+
+@intrinsic
+def _read(_: Any, counter: Any) -> Any:
+    return types.int64(counter), lambda context, builder, signature, args: builder.load_atomic(args[0], "acquire", 8)
+
+
+@intrinsic
+def _call(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.call(builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), []).as_pointer()), [])
+
+    return types.void(types.int64), emit
 
 
 @intrinsic
@@ -99,21 +115,45 @@ def _run(_: Any, launch: Any, program: Any) -> Any:
 
 
 def _work(launch: simd.Pointer) -> None:
-    while True:
-        program = _claim(launch)
-        if program >= launch[1]:
-            return
+    program = _count(launch)
+    while program < launch[1]:
         _run(launch, program)
+        _count(simd.at(launch, _DONE))
+        program = _count(launch)
+
+
+_work_inline = simd.inline(_work)
+
+
+def _work_through(series: simd.Pointer) -> None:
+    """The first row holds the number of launches, and the function that yields a core."""
+    for index in range(1, 1 + series[0]):
+        launch, spins = simd.at(series, index * _WORDS), 0
+        _work_inline(launch)
+        while _read(simd.at(launch, _DONE)) < launch[1]:
+            spins += 1
+            if spins > _SPINS and series[1]:
+                _call(series[1])
 
 
 @functools.cache
-def _worker() -> Any:
-    return _compile(_work, types.CPointer(types.int64))
+def _compiled(function: Callable[..., None]) -> Any:
+    return _compile(function, types.CPointer(types.int64))
 
 
-def _start(launch: Any) -> None:
-    launch[0] = 0
-    threads.run(_worker().ctypes, launch, alone=launch[1] <= 1)
+class _Series:
+    """Launches that follow each other on a tape. They replay in one parallel region, with no Python between them."""
+
+    def __init__(self) -> None:
+        self.launches: list[Any] = []
+
+    @functools.cached_property
+    def _table(self) -> Any:
+        return np.array([_Launch(len(self.launches), threads.yield_address()), *self.launches], np.int64)
+
+    def __call__(self) -> None:
+        self._table[1:, 0] = self._table[1:, _DONE] = 0
+        threads.run(_compiled(_work_through).ctypes, _Launch.from_buffer(self._table), alone=False)
 
 
 class kernel:
@@ -145,9 +185,11 @@ class kernel:
         key = tuple(dtypes)
         compiled = self._compiled.get(key) or self._compiled.setdefault(key, self._specialise(key))
         launch = _Launch(0, programs, compiled.address, *words)
-        _start(launch)
+        threads.run(_compiled(_work).ctypes, launch, alone=programs <= 1)
         if tape := recording.tape:
-            tape.steps.append(functools.partial(_start, launch))
+            if not (tape.steps and isinstance(tape.steps[-1], _Series)):
+                tape.steps.append(_Series())
+            tape.steps[-1].launches.append(launch)  # type: ignore[attr-defined]
             tape.kept.append(arguments)
 
     def _specialise(self, dtypes: tuple[torch.dtype | None, ...]) -> Any:

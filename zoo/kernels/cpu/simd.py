@@ -231,6 +231,36 @@ def scalar(_: Any, pointer: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def nibbles(_: Any, pointer: Any, offset: Any, place: Any) -> Any:
+    """Of the LANES words of eight int4 codes from code `offset` on, the code at `place` in each, times 16^place.
+
+    It is masked and not shifted, which saves two instructions. All but the last place come out 8 too large.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.gep(args[0], [builder.ashr(args[1], _I64(1))])
+        words = builder.load(builder.bitcast(address, ir.VectorType(_I32, LANES).as_pointer()), align=1)
+        mask = builder.shl(_I32(15), builder.shl(builder.trunc(args[2], _I32), _I32(2)))
+        codes = builder.and_(builder.xor(words, _all(_I32, LANES, 0x08888888)), _repeat(builder, mask, LANES))
+        return builder.sitofp(codes, ir.VectorType(_F32, LANES))
+
+    return Vector(LANES)(pointer, types.int64, types.int64), emit
+
+
+@intrinsic
+def fourfold(_: Any, pointer: Any, offset: Any) -> Any:
+    """LANES / 4 values from `pointer + offset`, each in four lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.VectorType(args[0].type.pointee, LANES // 4)
+        raw = builder.load(builder.bitcast(builder.gep(args[0], [args[1]]), kind.as_pointer()), align=1)
+        values = _widen(builder, raw, pointer.dtype)
+        return _pick(builder, values, values, [lane // 4 for lane in range(LANES)])
+
+    return Vector(LANES)(pointer, types.int64), emit
+
+
+@intrinsic
 def format_of(_: Any, pointer: Any) -> Any:
     """PLAIN, FP8, INT8 or INT4, as a constant."""
     return types.int64(pointer), lambda context, builder, signature, args: _I64(_CODES.get(pointer.dtype, PLAIN))

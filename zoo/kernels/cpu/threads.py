@@ -34,6 +34,12 @@ def _openmp_team() -> Callable[..., None] | None:
 
 
 @functools.cache
+def yield_address() -> int:
+    """Of the C function by which a thread offers its core to others, or 0."""
+    return (ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0) if os.name == "posix" else 0
+
+
+@functools.cache
 def _python_pool(size: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(size, thread_name_prefix="zoo")
 

@@ -290,12 +290,15 @@ def delta_rule(
     if segments.longest > _FEW_TOKENS and snapshots is None:
         chunk = MIN_DOT if not card(q.device).matrix_units else 32 if scalar_dots(q) else 64
         return scan(prepare(q, k, v, gates, segments, chunk), segments, states, handed_on)
-    out = v.new_empty(v.shape)
+    out, columns = v.new_empty(v.shape), columns_of(v)
+    while columns > 8 and v.shape[1] * triton.cdiv(v.shape[2], columns) < card(v.device).multiprocessors:
+        columns //= 2  # One sequence should fill the card. Eight floats are the least that memory delivers.
+    grid = len(segments), v.shape[1], triton.cdiv(v.shape[2], columns)
     for children in (False, True)[: 1 + segments.has_parents]:
         launch(
-            _recur, state_grid(segments, v), q, k, v, *gates, q.stride(0), k.stride(0), v.stride(0), snapshots, out,
+            _recur, grid, q, k, v, *gates, q.stride(0), k.stride(0), v.stride(0), snapshots, out,
             segments.starts, segments.parents, *state_tensors(states), handed_on,
-            **reading_of(q, v), **sizes_of(q, v), COLUMNS=columns_of(v), CHILDREN=children,
+            **reading_of(q, v), **sizes_of(q, v), COLUMNS=columns, CHILDREN=children,
             **{} if snapshots is None else all_registers(v),
         )  # fmt: skip
     return out

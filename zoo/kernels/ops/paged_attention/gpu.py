@@ -16,7 +16,8 @@ from zoo.kernels.gpu.tiles import attention_tile, padded
 from zoo.kernels.layout import Pages, PageTable, Segments, unit_stride
 from zoo.kernels.ops.attention.gpu import absorb, attend, base_two_scale
 
-_MAX_SPLITS = 32
+_MAX_SPLITS = 128  # Two key heads then fill a card.
+_MERGED = 32  # The channels that one program merges.
 
 
 @triton.jit(do_not_specialize=["table_stride", "splits"])
@@ -50,7 +51,8 @@ def _merge(
     out: tl.tensor, partials: tl.tensor, stats: tl.tensor, splits: tl.tensor,
     DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, SPLIT_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    query, split, d = tl.program_id(0).to(tl.int64), tl.arange(0, SPLIT_BLOCK), tl.arange(0, DIM_BLOCK)
+    query, split = tl.program_id(0).to(tl.int64), tl.arange(0, SPLIT_BLOCK)
+    d = tl.program_id(1) * DIM_BLOCK + tl.arange(0, DIM_BLOCK)
     place, live = query * splits + split, split < splits
     peaks = tl.load(stats + 2 * place, live, -float("inf"))
     shares = tl.exp2(peaks - tl.max(peaks))
@@ -75,7 +77,6 @@ def paged_attention(q: Tensor, pages: Pages, table: PageTable, segments: Segment
         ROWS=padded(heads // kv_heads), COLUMNS=tile.columns,
         DIM_BLOCK=padded(dim), num_warps=4, num_stages=tile.stages,
     )  # fmt: skip
-    launch(
-        _merge, (count * heads,), out, partials, stats, splits, DIM=dim, DIM_BLOCK=padded(dim), SPLIT_BLOCK=_MAX_SPLITS
-    )
+    grid = count * heads, triton.cdiv(dim, _MERGED)
+    launch(_merge, grid, out, partials, stats, splits, DIM=dim, DIM_BLOCK=_MERGED, SPLIT_BLOCK=_MAX_SPLITS)
     return out

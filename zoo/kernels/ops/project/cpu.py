@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.cpu.launch import fp32, kernel
-from zoo.kernels.cpu.matrix import dot, prefetch_column, read, row_of
+from zoo.kernels.cpu.matrix import ARRANGED, arrange, dot, prefetch_column, read, row_of
 from zoo.kernels.cpu.simd import (
     LANES,
     WIDE,
@@ -107,12 +107,13 @@ def few_rows(
 ) -> None:  # fmt: skip
     """Up to FEW_ROWS rows of the output, in the `step` columns from `first`."""
     columns = min(step, width - first)
-    sums, up_sums = scratch(_FEW_SUMS), scratch(_FEW_SUMS)
+    sums, up_sums, arranged = scratch(_FEW_SUMS), scratch(_FEW_SUMS), scratch(ARRANGED)
+    covered = arrange(x, depth, weight, arranged) if rows == 1 else 0
     for part in range(1 + gated):
         source, factors, target = (up, up_scales, up_sums) if part else (weight, scales, sums)
         if rows == 1:
             for n in range(columns):
-                target[n] = dot(x, row_of(source, factors, first + n, depth), depth)
+                target[n] = dot(x, row_of(source, factors, first + n, depth), depth, arranged, covered)
         else:
             _four_by_two(x, rows, source, factors, first, columns, depth, target)
     for row in range(rows):

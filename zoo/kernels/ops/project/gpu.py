@@ -98,7 +98,7 @@ def _launch(
     if count == 1:  # Narrower programs until there are two for every multiprocessor.
         rows, step = 1, min(512, padded(depth))
         columns = 2048 // step  # Sixteen sums a thread.
-        while columns > 2 and sum(widths) < 2 * columns * card(x.device).multiprocessors:
+        while columns > 1 and sum(widths) < 2 * columns * card(x.device).multiprocessors:
             columns //= 2
     elif count <= _FEW_ROWS:
         rows, columns, step = _FEW_ROWS, MIN_DOT, 32 if scalar_dots(x) else 64

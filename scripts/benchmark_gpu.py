@@ -1,0 +1,90 @@
+"""Check and time every Triton kernel and two whole models on this GPU, and write one report.
+
+    python scripts/benchmark_gpu.py --out report.md
+
+It needs no network and no weights, and zoo need not be installed. Each section runs in a process of its own with a time
+limit, so one that crashes or hangs leaves the others whole. The exit status is 1 if anything failed.
+"""
+
+import importlib.metadata
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+# Each section's share of the time. What one leaves goes to those after it.
+SECTIONS = {"errors": 2, "times": 2, "Qwen3-VL-4B": 1.5, "Qwen3.5-35B-A3B": 2.5}
+
+
+def _lines(section: str, toy: bool) -> Iterator[str]:
+    import torch
+
+    if not torch.cuda.is_available():
+        if not toy:
+            raise click.ClickException("there is no GPU; --toy runs the script in Triton's interpreter")
+        os.environ["TRITON_INTERPRET"] = "1"
+    from scripts.gpu_report import kernels, models
+    from scripts.gpu_report.timing import Bench
+
+    yield f"On {torch.cuda.get_device_name() if torch.cuda.is_available() else 'the interpreter'}.\n"
+    bench = Bench(toy)
+    yield from (
+        getattr(kernels, section)(bench) if section in ("errors", "times", "sweep") else models.whole(bench, section)
+    )
+
+
+def _run(section: str, toy: bool, seconds: float) -> str:
+    command = [sys.executable, __file__, f"--child={section}", *["--toy"] * toy]
+    pipes = subprocess.PIPE
+    with subprocess.Popen(
+        command, stdout=pipes, stderr=pipes, text=True, env={**os.environ, "HF_HUB_OFFLINE": "1"}
+    ) as child:
+        try:
+            text, log = child.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired:
+            child.kill()
+            text = child.communicate()[0]
+            return f"{text}\nFAILED to finish in {seconds:.0f} s; compiled kernels are kept for a next run.\n"
+    return text + (f"\nFAILED:\n\n```\n{log[-2000:].strip()}\n```\n" if child.returncode else "")
+
+
+def _version(package: str) -> str:
+    try:
+        return f"{package} {importlib.metadata.version(package)}"
+    except importlib.metadata.PackageNotFoundError:
+        return f"no {package}"
+
+
+@click.command()
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), default="gpu-report.md", show_default=True)
+@click.option("--only", multiple=True, type=click.Choice(list(SECTIONS)), help="Run this section. Repeatable.")
+@click.option("--sweep", is_flag=True, help="Search for better tiles instead.")
+@click.option("--seconds", type=click.FloatRange(1), help="For all sections.  [default: 460, or an hour to sweep]")
+@click.option("--toy", is_flag=True, help="Tiny sizes, to test the script.")
+@click.option("--child", hidden=True)
+def main(out: Path, only: tuple[str, ...], sweep: bool, seconds: float | None, toy: bool, child: str | None) -> None:
+    if child:
+        for line in _lines(child, toy):
+            print(line, flush=True)
+        return
+    shares = {"sweep": 1.0} if sweep else {name: SECTIONS[name] for name in only or SECTIONS}
+    deadline = time.monotonic() + (seconds or (3600 if sweep or toy else 460))
+    report = (
+        f"# zoo on a GPU\n\n{', '.join(map(_version, ('torch', 'triton', 'transformers', 'flash-linear-attention')))}\n"
+    )
+    for section in list(shares):
+        allowed = (deadline - time.monotonic()) * shares[section] / sum(shares.values())
+        del shares[section]
+        click.echo(part := f"\n## {section}\n\n{_run(section, toy, allowed)}")
+        out.write_text(report := report + part, "utf-8")
+    sys.exit("FAILED" in report)
+
+
+if __name__ == "__main__":
+    main()

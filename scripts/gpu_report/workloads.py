@@ -1,0 +1,190 @@
+"""Every op at the sizes of Qwen3-VL-4B and Qwen3.5-35B-A3B, with its peers and the least that it must move and do."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from scripts.gpu_report.timing import Bench
+from zoo.kernels import ExpertWeights, Pages, PageTable, Segments, States, quantize
+from zoo.kernels.table import OPS, Kernels
+
+OURS = Kernels.choose("triton")
+Call = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    op: str
+    label: str
+    ours: Call
+    bytes: float
+    flops: float = 0
+    peers: Mapping[str, Call] = field(default_factory=dict)
+    trained: Sequence[Tensor] = ()  # whose gradients are timed too
+    brief: bool = False  # whether it takes microseconds
+
+
+def _plain(
+    op: str, label: str, *args: Any, brief: bool = False, trained: Sequence[Tensor] = (), **options: Any
+) -> Workload:
+    """One that only moves memory, beside its reference in PyTorch."""
+    size = sum(x.nbytes for x in (args[0], *args) if isinstance(x, Tensor))
+    ours, peer = (partial(OPS[op].using(side), *args, **options) for side in ("triton", "reference"))
+    return Workload(op, label, ours, size, 0, {"PyTorch": peer}, trained, brief)
+
+
+def _small_ops(bench: Bench) -> Iterator[Workload]:
+    tokens, width, make = bench.size(8192, 2), bench.size(2560, 32), bench.random
+    x, weight = make(tokens, width), make(width)
+    peer: dict[str, Call] = {"F.rms_norm": partial(F.rms_norm, x, [width], weight, 1e-6)}
+    yield Workload(
+        "rms_norm", f"{tokens} x {width}", partial(OURS.rms_norm, x, weight, 1e-6), 2 * x.nbytes, 0, peer, [x]
+    )
+    gate, up = (make(tokens, bench.size(9728, 32)) for _ in range(2))
+    yield _plain("swiglu", f"{tokens} rows", gate, up, trained=[gate, up])
+    x, gate = (make(tokens, bench.size(16, 1), 256) for _ in range(2))
+    yield _plain("output_gate", f"{tokens} rows", x, gate, trained=[x, gate])
+    q, k, angles = make(tokens, bench.size(32, 2), 128), make(tokens, bench.size(8, 1), 128), make(tokens, 64).float()
+    yield _plain(
+        "rotary",
+        f"{tokens} rows",
+        q,
+        k,
+        angles.cos(),
+        angles.sin(),
+        q_weight=make(128),
+        k_weight=make(128),
+        trained=[q, k],
+    )
+    logits = make(tokens, 256)
+    yield _plain("route", f"{tokens} rows, 8 of 256", logits, 8, trained=[logits])
+    x, taps = make(tokens, channels := bench.size(8192, 32)), make(channels, 1, 4)
+    peer = {"F.conv1d": lambda: F.silu(F.conv1d(x.T[None], taps, padding=3, groups=channels))}
+    ours = partial(OURS.causal_conv, x, taps, Segments.of([tokens], device=bench.device))
+    yield Workload("causal_conv", f"{tokens} rows", ours, 2 * x.nbytes, 0, peer, [x, taps])
+
+
+def _projections(bench: Bench) -> Iterator[Workload]:
+    depth, width = bench.size(2560, 32), bench.size(9728, 32)
+    weight = bench.random(width, depth, scale=0.02)
+    for format in ("bf16", "int8", "int4"):
+        own = weight if format == "bf16" else quantize(weight, format)
+        size = own.nbytes if isinstance(own, Tensor) else own.values.nbytes + own.scales.nbytes
+        for rows in (1, bench.size(16, 2), bench.size(4096, 17)):
+            x, flops = bench.random(rows, depth), 2 * rows * weight.numel()
+            ours, peers = partial(OURS.project, x, [own]), {"F.linear, unquantised": partial(F.linear, x, weight)}
+            yield Workload("project", f"{rows} rows, {format}", ours, size, flops, peers, [x] * (rows > 16), rows <= 16)
+    count, side, width = bench.size(4800, 4), bench.size(16, 2), bench.size(1024, 16)
+    patches, filters, bias = (
+        bench.random(count, 6 * side**2),
+        bench.random(width, 3, 2, side, side),
+        bench.random(width),
+    )
+    peers = {
+        "F.linear": partial(lambda: F.linear(patches, filters.flatten(1), bias)),
+        "Conv3d": partial(lambda: F.conv3d(patches.view(-1, *filters.shape[1:]), filters, bias, filters.shape[2:])),
+    }
+    embed, size = partial(OURS.patch_embed, patches, filters, bias), patches.nbytes + filters.nbytes + 2 * count * width
+    yield Workload("patch_embed", f"{count} patches", embed, size, 2 * count * filters.numel(), peers, [filters], True)
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+
+
+def attention(bench: Bench) -> Iterator[Workload]:
+    tokens = bench.size(8192, 16)
+    for heads, kv_heads, dim, causal in ((32, 8, 128, True), (16, 2, 256, True), (16, 16, 64, False)):
+        q, k, v = (bench.random(tokens, bench.size(own, 1), dim) for own in (heads, kv_heads, kv_heads))
+        ours = partial(OURS.attention, q, k, v, Segments.of([tokens], device=bench.device), causal=causal)
+        size, flops = 2 * (q.nbytes + k.nbytes), (2 if causal else 4) * tokens * q.numel()
+        yield Workload(
+            "attention",
+            f"{tokens} rows, D {dim}",
+            ours,
+            size,
+            flops,
+            {"SDPA": partial(_sdpa, q, k, v, causal)},
+            [q, k, v],
+        )
+        if causal:
+            pages = Pages(*(x.view(-1, 16, *x.shape[1:]).transpose(1, 2).contiguous().detach() for x in (k, v)))
+            order = torch.arange(tokens // 16, dtype=torch.int32, device=bench.device)
+            table, query = PageTable(order[None], order.new_full((1,), tokens)), q[:1].detach()
+            ours = partial(OURS.paged_attention, query, pages, table, Segments.of([1], device=bench.device))
+            peers = {"SDPA": partial(_sdpa, query, k.detach(), v.detach(), False)}
+            yield Workload("paged_attention", f"1 row on {tokens}, D {dim}", ours, 2 * k.nbytes, 0, peers, brief=True)
+
+
+def _grouped_experts(x: Tensor, gate_up: Tensor, down: Tensor, shares: Tensor, chosen: Tensor) -> Tensor:
+    ids, order = chosen.flatten().sort()
+    ends = torch.searchsorted(ids, torch.arange(len(down), device=x.device, dtype=ids.dtype), right=True).int()
+    gate, up = F.grouped_mm(x[order // chosen.shape[1]], gate_up.mT, offs=ends).chunk(2, dim=1)
+    results = F.grouped_mm(F.silu(gate) * up, down.mT, offs=ends)[order.argsort()]
+    return (results.unflatten(0, chosen.shape) * shares[..., None]).sum(1).to(x.dtype)
+
+
+def _experts(bench: Bench) -> Iterator[Workload]:
+    count, top_k, width, inner = bench.size(256, 2), bench.size(8, 1), bench.size(2048, 32), bench.size(512, 16)
+    gate_up, down = bench.random(count, 2 * inner, width, scale=0.02), bench.random(count, width, inner, scale=0.02)
+    weights = ExpertWeights(gate_up[:, :inner], gate_up[:, inner:], down)
+    for tokens in (1, bench.size(16, 2), bench.size(4096, 17)):
+        x, routing = bench.random(tokens, width), OURS.route(bench.random(tokens, count), top_k)
+        size, flops = len(routing[1].unique()) * 3 * down[0].nbytes, 6 * tokens * top_k * inner * width
+        ours, peers = (
+            partial(OURS.experts, x, weights, *routing),
+            {"F.grouped_mm": partial(_grouped_experts, x, gate_up, down, *routing)},
+        )
+        yield Workload("experts", f"{tokens} rows", ours, size, flops, peers, [x] * (tokens > 16), tokens <= 16)
+    rows = bench.random(count * (each := bench.size(128, 4)), inner)
+    counts = torch.full((count,), each, dtype=torch.int32, device=bench.device)
+    peers = {"F.grouped_mm": partial(lambda: F.grouped_mm(rows, down.mT, offs=counts.cumsum(0).int()))}
+    ours = partial(OURS.grouped_project, rows, down, counts)
+    yield Workload(
+        "grouped_project", f"{len(rows)} rows", ours, down.nbytes, 2 * rows.numel() * width, peers, [rows, down]
+    )
+
+
+def _fla(name: str, inputs: Sequence[Tensor], **options: Any) -> Tensor:
+    function = getattr(importlib.import_module("fla.ops.gated_delta_rule"), name)
+    q, k, *rest = (x[None] for x in inputs)
+    q, k = (x.repeat_interleave(rest[0].shape[2] // x.shape[2], 2) for x in (q, k))  # As transformers calls it.
+    return function(q, k, *rest, use_qk_l2norm_in_kernel=True, **options)[0]
+
+
+def _delta_rule(bench: Bench) -> Iterator[Workload]:
+    heads, dim = bench.size(32, 2), bench.size(128, 16)
+    pool = torch.zeros(2, heads, dim, dim, device=bench.device)
+    states = States(pool, pool, *torch.arange(2, dtype=torch.int32, device=bench.device).chunk(2))
+    for tokens in (1, bench.size(8192, 17)):
+        q, k, v = (bench.random(tokens, own, dim) for own in (heads // 2, heads // 2, heads))
+        inputs, brief = (
+            [q, k, v, -bench.random(tokens, heads).float().abs(), bench.random(tokens, heads).sigmoid()],
+            tokens == 1,
+        )
+        ours = partial(
+            OURS.delta_rule, *inputs, Segments.of([tokens], device=bench.device), states=states if brief else None
+        )
+        peer = partial(_fla, "chunk_gated_delta_rule", inputs)
+        if brief:
+            peer = partial(
+                _fla, "fused_recurrent_gated_delta_rule", inputs, initial_state=pool[:1], output_final_state=True
+            )
+        peers = {"flash-linear-attention": peer} if importlib.util.find_spec("fla") else {}
+        size = 2 * (q.nbytes + v.nbytes) + pool.nbytes * brief
+        yield Workload(
+            "delta_rule", f"{tokens} rows", ours, size, 6 * v.numel() * dim, peers, inputs * (not brief), brief
+        )
+
+
+def workloads(bench: Bench) -> Iterator[Workload]:
+    for make in (_projections, attention, _experts, _delta_rule, _small_ops):
+        yield from make(bench)

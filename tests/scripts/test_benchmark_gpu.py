@@ -1,0 +1,57 @@
+import dataclasses
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import zoo
+from scripts.gpu_report import configs
+from zoo.kernels.table import OPS
+
+SCRIPT = Path(__file__).parents[2] / "scripts/benchmark_gpu.py"
+
+
+def run(folder, *flags, missing=("av",)):
+    """From another folder, and without some packages."""
+    pytest.importorskip("triton")
+    for name in missing:
+        (folder / f"{name}.py").write_text("raise ImportError('not installed')")
+    command, environment = [sys.executable, SCRIPT, "--toy", *flags], {**os.environ, "PYTHONPATH": str(folder)}
+    status = subprocess.run(command, cwd=folder, env=environment, capture_output=True).returncode
+    return status, (folder / "gpu-report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "published"), list(zip(configs.NAMES, ["Qwen3-VL-4B-Instruct", "Qwen3.5-35B-A3B"], strict=True))
+)
+def test_the_built_in_sizes_are_the_published_ones(metadata, name, published):
+    ours, theirs = (
+        zoo.models.Config.read(configs.config_of(name, toy=False)),
+        zoo.models.Config.read(metadata(published)),
+    )
+    vision = dataclasses.replace(theirs.vision, image_token_id=5, video_token_id=6)
+    assert ours == dataclasses.replace(theirs, vision=vision, eos_token_ids=(), dtype=None)
+
+
+@pytest.mark.slow
+def test_the_toy_run_reports_every_op_and_both_models(tmp_path):
+    status, report = run(tmp_path)
+    assert status == 0, report
+    for section in report.split("\n## ")[1:3]:
+        assert set(re.findall(r"^\| ([a-z_]+) \|", section, re.MULTILINE)) == OPS.keys()
+    assert report.count("| transformers |") == report.count("to the bit |  |  | ok") == 2
+
+
+@pytest.mark.slow
+def test_a_failing_section_does_not_stop_the_next(tmp_path):
+    status, report = run(tmp_path, "--only=Qwen3-VL-4B", "--only=Qwen3.5-35B-A3B", missing=["transformers"])
+    assert (status, report.count("FAILED"), report.count("| zoo |")) == (1, 2, 2)
+
+
+@pytest.mark.slow
+def test_the_sweep_prints_tiles(tmp_path):
+    status, report = run(tmp_path, "--sweep")
+    assert (status, report.count("Tile(rows=")) == (0, 3), report
