@@ -13,7 +13,7 @@ import click
 import torch
 
 import zoo
-from scripts.measure import Figures, block_bytes, compete, machine, medians, peak_memory, read_bandwidth
+from scripts.measure import Figures, compete, machine, medians, peak_memory, read_bandwidth, token_bytes, token_rate
 from scripts.synthesize import MARKER
 
 ZOO, PEER_BF16, PEER_FP32 = "zoo", "transformers bf16", "transformers fp32"
@@ -78,8 +78,9 @@ def speeds(generate: Generator, folder: Path, prompt_tokens: int | None, new_tok
     if prompt_tokens:
         ids, start = prompt(prompt_tokens), time.perf_counter()
         figures["prefill"] = prompt_tokens / (generate(ids, 1)[0] - start)
+    generate(prompt(_SHORT_PROMPT), 3)  # Each side prepares its step once for a range of lengths.
     times = generate(prompt(_SHORT_PROMPT), new_tokens + 1)
-    return figures | {"decode": (len(times) - 1) / (times[-1] - times[0]), "memory": peak_memory()}
+    return figures | {"decode": token_rate(times), "memory": peak_memory()}
 
 
 @click.command()
@@ -105,7 +106,7 @@ def main(folder: Path, rounds: int, prompt_tokens: int, new_tokens: int, contend
     bandwidth = max(before, read_bandwidth())
 
     click.echo(f"{folder.name}{' (synthetic)' if (folder / MARKER).exists() else ''} on {machine()}")
-    limit = bandwidth / ((network.lm_head or network.decoder.embed_tokens).weight.nbytes + block_bytes(network))
+    limit = bandwidth / token_bytes(network)
     click.echo(f"Read bandwidth {bandwidth / 1e9:.1f} GB/s, which limits decode to {limit:.1f} tokens/s\n")
     click.echo(
         f"| | Decode, tokens/s | Prefill of {prompt_tokens}, tokens/s | Peak memory, GB |\n| --- | --- | --- | --- |"

@@ -73,7 +73,7 @@ def main(name: str, text: TextIO | None, count: int, length: int) -> None:
 
     def of_peer(runner: llama_peer.Runner, chunk: int) -> Predictor:
         def predict(ids: list[int]) -> Tensor:
-            runner.reset()
+            runner.cut(0)
             return torch.cat([runner.logits(ids[i : i + chunk], chunk).clone() for i in range(0, len(ids), chunk)])
 
         return predict

@@ -88,9 +88,10 @@ class Runner:
         self._width = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         self._batch, self._length = llama_cpp.llama_batch_init(context, 0, 1), 0
 
-    def reset(self) -> None:
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
-        self._length = 0
+    def cut(self, length: int) -> None:
+        """Forget all but the first tokens."""
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), 0, length, -1)
+        self._length = length
 
     def logits(self, ids: Sequence[int], rows: int = 1) -> Tensor:
         """Of the last `rows` of these tokens, which continue those before. The next call overwrites them."""

@@ -61,6 +61,11 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def token_rate(times: Sequence[float]) -> float:
+    """From the times at which tokens were ready."""
+    return (len(times) - 1) / (times[-1] - times[0])
+
+
 def alternate(works: Sequence[Callable[[], object]], rounds: int, calls: int = 1) -> list[float]:
     """The median seconds of one call of each, taken in turns after a round that is not counted."""
     times = [[statistics.mean(seconds(work) for _ in range(calls)) for work in works] for _ in range(1 + rounds)]
@@ -74,6 +79,11 @@ def block_bytes(network: Any) -> float:
         weight.nbytes * (moe.num_experts_per_tok / moe.num_experts if ".experts." in name else 1)
         for name, weight in network.decoder.layers.named_parameters()
     )
+
+
+def token_bytes(network: Any) -> float:
+    """Those of the blocks, and the head."""
+    return block_bytes(network) + (network.lm_head or network.decoder.embed_tokens).weight.nbytes
 
 
 def read_bandwidth() -> float:

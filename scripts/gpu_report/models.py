@@ -12,7 +12,7 @@ from scripts.benchmark import Generator, of_peer, of_zoo
 from scripts.gpu_report.configs import config_of
 from scripts.gpu_report.kernels import row, table
 from scripts.gpu_report.timing import Bench
-from scripts.measure import block_bytes
+from scripts.measure import token_bytes, token_rate
 
 
 def _peer(config: dict[str, Any], bench: Bench) -> Any:
@@ -35,7 +35,7 @@ def _speeds(generate: Generator, bench: Bench, prompt: int, count: int) -> tuple
         prefill = prompt / (generate(ids, 1)[0] - start)
     for _ in range(bench.size(2, 1)):
         times = generate(ids[:16], count)
-    return prefill, (len(times) - 1) / (times[-1] - times[0])
+    return prefill, token_rate(times)
 
 
 def whole(bench: Bench, name: str) -> Iterator[str]:
@@ -47,8 +47,7 @@ def whole(bench: Bench, name: str) -> Iterator[str]:
     )
     torch.manual_seed(0)
     model = zoo.from_config(config, device=bench.device, dtype=bench.dtype, kernels="triton", prefix_memory=0)
-    network = model.network
-    size = block_bytes(network) + (network.lm_head or network.decoder.embed_tokens).weight.nbytes
+    size = token_bytes(model.network)
 
     def line(label: str, generate: Generator) -> str:
         prefill, decode = _speeds(generate, bench, prompt, count)
@@ -67,7 +66,7 @@ def whole(bench: Bench, name: str) -> Iterator[str]:
         eager = replies()
     same = [(a.tokens, a.logprobs) == (b.tokens, b.logprobs) for a, b in zip(graphed, eager, strict=True)]
     yield row("Graph decode equals eager, to the bit", "", "", "ok" if all(same) else "FAILED")
-    model = network = None  # type: ignore[assignment]
+    model = None  # type: ignore[assignment]
     gc.collect()
     torch.cuda.empty_cache()
     yield line("transformers", of_peer(_peer(config, bench)))

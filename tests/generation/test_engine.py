@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -162,3 +164,9 @@ def test_logprobs_are_the_models_own_whatever_the_sampling(text_model, speculate
     assert [(piece.token, piece.logprob) for piece in pieces] == list(zip(reply.tokens, reply.logprobs, strict=True))
     assert text_model.generate(prompt, logprobs=True, **options).top_logprobs == [{}] * len(exact)
     assert text_model.generate(prompt, logprobs=False, **options).logprobs is None
+
+
+def test_a_program_can_end_with_a_stream_unfinished(checkpoint):
+    program = "import sys, zoo; s = zoo.load(sys.argv[1]).stream([1] * 20, ignore_eos=True); next(s); next(s)"
+    run = subprocess.run([sys.executable, "-c", program, checkpoint("qwen3")], capture_output=True, text=True)
+    assert (run.returncode, run.stderr) == (0, "")

@@ -24,6 +24,11 @@ SPILL_WITHOUT_MATRIX_UNITS = {
 }
 
 
+def memory_bound(report):
+    """All but the sort of a few indices, and the rotation of heads of 72, whose halves lie 72 bytes apart."""
+    return report["kernel"] != "experts._sort" and report["constants"].get("HALF") != 36
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_launch_compiles_fits_and_uses_the_matrix_units(metadata, target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -38,6 +43,9 @@ def test_every_launch_compiles_fits_and_uses_the_matrix_units(metadata, target):
     assert [report for report in reports if not report["fits"] or report["tf32"]] == []
     spilling = {report["kernel"] for report in reports if report["from_model"] and report["stack"]}
     assert spilling <= (SPILL_WITHOUT_MATRIX_UNITS if target == "sm_75" else set())
+    if target in ("sm_80", "sm_90"):  # The rest are indices, scales and inputs, which come from the cache.
+        narrow = [own for own in reports if own["from_model"] and memory_bound(own) and own["wide_loads"] < 0.25]
+        assert narrow == []
     if TARGETS[target][1].matrix_units:
         assert [
             report for report in reports if report["has_dot"] and not (report["fp32"] or report["matrix_units"])

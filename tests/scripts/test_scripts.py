@@ -1,3 +1,4 @@
+import functools
 import re
 import subprocess
 import sys
@@ -54,3 +55,10 @@ def test_the_benchmark_of_blocks_reports_every_op(checkpoint, tmp_path):
     report = python("-m", "scripts.benchmark_blocks", tmp_path / "slice", "--rounds=1")
     assert re.search(r"GB/s: \d+% of", report)
     assert re.findall(r"^\| ([\w ]+) \| \d+ \|", report, re.MULTILINE) == ["Routing", "Experts", "Delta rule"] * 2
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_limits_reports_each(checkpoint):
+    run = functools.partial(python, "-m", "scripts.benchmark_limits")
+    assert "% of the limit" in run("decode", checkpoint("qwen3"), "--rounds=1", "--new-tokens=2")
+    assert re.search(r"40 tokens: [\d,]+ MB", run("growth", checkpoint("qwen3"), "--layers=1", "--length=40"))

@@ -57,7 +57,7 @@ class Recordings:
 
     def follow(self, structure: object) -> None:
         """Everything that recordings depend on besides their keys, or None if steps have to run in Python."""
-        if structure != self._structure:
+        if structure is not self._structure and structure != self._structure:
             self._kept, self._structure, self._memory = {}, structure, None
 
     def run(self, key: Hashable, tokens: int, work: Work) -> list[Tensor]:

@@ -6,6 +6,7 @@ step, for everyone.
 """
 
 import contextlib
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,7 +20,7 @@ from zoo.generation.reply import Piece
 from zoo.generation.request import Job, Request
 from zoo.generation.runner import Outcome, Runner
 from zoo.models.pool import History
-from zoo.models.stamps import Stamp, sample_weights
+from zoo.models.stamps import Stamp, Watch, sample_weights
 from zoo.transforms.budget import Budget
 
 _AHEAD = 32  # Pieces by which another thread's steps may run ahead of a call's reader.
@@ -31,6 +32,7 @@ class Scheduler:
         self._network, self._pool = runner.stepper.network, runner.stepper.pool
         self._arrivals, self._jobs = deque[Job](), list[Job]()
         self._turn, self._stepping = threading.Condition(), list[int]()  # the thread whose turn it is, if any
+        self._watcher = Watch(self._network, self._network.tower)
         self._stamp: Stamp | None = None
         self._whole: object = None
         self._epoch = 0
@@ -45,6 +47,8 @@ class Scheduler:
     def cancel(self, job: Job) -> None:
         """From any thread, at any time. A step that is running finishes the work."""
         job.cancelled = True
+        if sys.is_finalizing():  # A stream that was left unfinished ends when modules are already gone.
+            return
         with self._turn:
             if not self._stepping:
                 self._stepping.append(threading.get_ident())
@@ -211,8 +215,8 @@ class Scheduler:
 
     def _watch(self) -> None:
         """At every step: a change of the network ends its recordings, and what was remembered of it."""
-        stamp = Stamp.of(self._network, self._network.tower, quick=True)
-        if stamp != self._stamp:
+        stamp = self._watcher.stamp()
+        if stamp is not self._stamp and stamp != self._stamp:
             self.forget()
         self._stamp = stamp
         self.runner.stepper.recordings.follow(stamp and stamp.structure)

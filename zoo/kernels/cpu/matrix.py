@@ -4,7 +4,6 @@ from typing import Any
 
 from zoo.kernels.cpu.simd import (
     FP8,
-    INT4,
     INT8,
     LANES,
     PLAIN,
@@ -15,16 +14,12 @@ from zoo.kernels.cpu.simd import (
     fill,
     fill_wide,
     format_of,
-    fourfold,
     inline,
     load,
     load_wide,
-    nibbles,
     prefetch,
     splat,
-    store,
     total,
-    transpose,
 )
 from zoo.kernels.quantized import BLOCK, GROUP
 
@@ -32,8 +27,6 @@ Row = Any  # pointers to its values and to its scales
 
 _BLOCK_BITS, _GROUP_BITS = BLOCK.bit_length() - 1, GROUP.bit_length() - 1
 _AHEAD = 1024  # Elements to prefetch ahead: the hardware stops at the end of each page.
-_RUN, _MOST_ARRANGED = 8 * LANES, 1 << 15
-ARRANGED = _MOST_ARRANGED // 8 * 9 + LANES * LANES
 
 
 @inline
@@ -65,28 +58,7 @@ def prefetch_column(row: Row, k: int) -> None:
 
 
 @inline
-def arrange(x: Pointer, depth: int, weight: Pointer, arranged: Pointer) -> int:
-    """For `dot` with int4 weights: x in the order and scale of `nibbles`. Returns how many values that covers.
-
-    Each run of eight vectors is followed by a ninth, which takes away what the codes have too much.
-    """
-    if format_of(weight) != INT4:
-        return 0
-    covered = min(depth, _MOST_ARRANGED) // _RUN * _RUN
-    for k in range(0, covered, _RUN):
-        own, sums = at(arranged, k // 8 * 9), fill(0.0)
-        for place in range(0, 8, LANES):
-            transpose(at(x, k + place), 8, LANES, 8 - place, at(own, place * LANES), LANES)
-        for place in range(8):
-            values = load(own, place * LANES, LANES)
-            store(own, place * LANES, values * (1.0 / (1 << 4 * place)), LANES)
-            sums += values * (place < 7)
-        store(own, _RUN, sums * -8.0, LANES)
-    return covered
-
-
-@inline
-def dot(x: Pointer, row: Row, depth: int, arranged: Pointer, covered: int) -> float:
+def dot(x: Pointer, row: Row, depth: int) -> float:
     values = row[0]
     if format_of(values) == PLAIN:
         wide = fill_wide(0.0)
@@ -96,18 +68,7 @@ def dot(x: Pointer, row: Row, depth: int, arranged: Pointer, covered: int) -> fl
             wide += load_wide(x, k, depth - k) * load_wide(values, k, depth - k)
         return total(wide)
     result, whole = fill(0.0), depth >> _GROUP_BITS
-    for k in range(0, covered if format_of(values) == INT4 else 0, _RUN):
-        prefetch_column(row, k + 8 * _AHEAD)
-        own = at(arranged, (k >> 3) * 9)
-        even, odd = load(own, _RUN, LANES), load(own, LANES, LANES) * nibbles(values, k, 1)
-        for place in range(0, 8, 2):
-            even += load(own, place * LANES, LANES) * nibbles(values, k, place)
-        for place in range(3, 8, 2):
-            odd += load(own, place * LANES, LANES) * nibbles(values, k, place)
-        result += (even + odd) * fourfold(row[1], k >> _GROUP_BITS)
-    for group in range(
-        covered >> _GROUP_BITS, whole
-    ):  # The scale multiplies the sum of a group, not each of its codes.
+    for group in range(whole):  # The scale multiplies the sum of a group, not each of its codes.
         k = group << _GROUP_BITS
         prefetch_column(row, k + 4 * _AHEAD)
         part = load(x, k, LANES) * load(values, k, LANES)

@@ -68,7 +68,7 @@ def _all(element: ir.Type, lanes: int, value: Any) -> ir.Constant:
     return ir.Constant(ir.VectorType(element, lanes), [value] * lanes)
 
 
-def _repeat(builder: Any, scalar: Any, lanes: int) -> Any:
+def repeat(builder: Any, scalar: Any, lanes: int) -> Any:
     first = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, lanes), None), scalar, _I32(0))
     return builder.shuffle_vector(first, first, _all(_I32, lanes, 0))
 
@@ -82,7 +82,7 @@ def _call(builder: Any, name: str, result: ir.Type, *args: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
-def _widen(builder: Any, raw: Any, stored: types.Type) -> Any:
+def widen(builder: Any, raw: Any, stored: types.Type) -> Any:
     lanes = raw.type.count
     floats = ir.VectorType(_F32, lanes)
     if stored == type_of_bfloat16:
@@ -98,7 +98,7 @@ def _widen(builder: Any, raw: Any, stored: types.Type) -> Any:
     if stored == type_of_float8:  # Its bits, moved up, are the value / 256 in float16, also when it is subnormal.
         shifted = builder.shl(builder.sext(raw, ir.VectorType(_I16, lanes)), _all(_I16, lanes, 7))
         halves = builder.and_(shifted, _all(_I16, lanes, ~0x4000))
-        return builder.fmul(_widen(builder, halves, type_of_float16), _all(_F32, lanes, 256.0))
+        return builder.fmul(widen(builder, halves, type_of_float16), _all(_F32, lanes, 256.0))
     return raw
 
 
@@ -163,7 +163,7 @@ def _access(builder: Any, pointer: Any, count: Any, lanes: int) -> tuple[Any, An
     element = pointer.type.pointee
     address = builder.bitcast(pointer, ir.VectorType(element, lanes).as_pointer())
     order = ir.Constant(ir.VectorType(_I32, lanes), list(range(lanes)))
-    mask = builder.icmp_signed("<", order, _repeat(builder, builder.trunc(count, _I32), lanes))
+    mask = builder.icmp_signed("<", order, repeat(builder, builder.trunc(count, _I32), lanes))
     suffix = f"v{lanes}{'f32' if element == _F32 else element}.p0"
     return address, builder.icmp_signed(">=", count, _I64(lanes)), mask, suffix
 
@@ -178,7 +178,7 @@ def _read(builder: Any, pointer: Any, count: Any, stored: types.Type, lanes: int
         with part:
             zeros = ir.Constant(kind, None)
             builder.store(_call(builder, f"llvm.masked.load.{suffix}", kind, address, _I32(1), mask, zeros), raw)
-    return _widen(builder, builder.load(raw), stored)
+    return widen(builder, builder.load(raw), stored)
 
 
 def _loader(lanes: int) -> Callable[..., Floats]:
@@ -200,7 +200,7 @@ def _filler(lanes: int) -> Callable[..., Floats]:
     @intrinsic
     def fill(_: Any, value: Any) -> Any:
         """`value` in every lane."""
-        return Vector(lanes)(types.float32), lambda context, builder, signature, args: _repeat(builder, args[0], lanes)
+        return Vector(lanes)(types.float32), lambda context, builder, signature, args: repeat(builder, args[0], lanes)
 
     return fill
 
@@ -214,7 +214,7 @@ def splat(_: Any, pointer: Any, offset: Any) -> Any:
     """The one value at `pointer + offset` in every lane."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _widen(builder, _repeat(builder, builder.load(builder.gep(args[0], [args[1]])), LANES), pointer.dtype)
+        return widen(builder, repeat(builder, builder.load(builder.gep(args[0], [args[1]])), LANES), pointer.dtype)
 
     return Vector(LANES)(pointer, types.int64), emit
 
@@ -224,40 +224,10 @@ def scalar(_: Any, pointer: Any, offset: Any) -> Any:
     """The one value at `pointer + offset`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        raw = _repeat(builder, builder.load(builder.gep(args[0], [args[1]])), 1)
-        return builder.extract_element(_widen(builder, raw, pointer.dtype), _I32(0))
+        raw = repeat(builder, builder.load(builder.gep(args[0], [args[1]])), 1)
+        return builder.extract_element(widen(builder, raw, pointer.dtype), _I32(0))
 
     return types.float32(pointer, types.int64), emit
-
-
-@intrinsic
-def nibbles(_: Any, pointer: Any, offset: Any, place: Any) -> Any:
-    """Of the LANES words of eight int4 codes from code `offset` on, the code at `place` in each, times 16^place.
-
-    It is masked and not shifted, which saves two instructions. All but the last place come out 8 too large.
-    """
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = builder.gep(args[0], [builder.ashr(args[1], _I64(1))])
-        words = builder.load(builder.bitcast(address, ir.VectorType(_I32, LANES).as_pointer()), align=1)
-        mask = builder.shl(_I32(15), builder.shl(builder.trunc(args[2], _I32), _I32(2)))
-        codes = builder.and_(builder.xor(words, _all(_I32, LANES, 0x08888888)), _repeat(builder, mask, LANES))
-        return builder.sitofp(codes, ir.VectorType(_F32, LANES))
-
-    return Vector(LANES)(pointer, types.int64, types.int64), emit
-
-
-@intrinsic
-def fourfold(_: Any, pointer: Any, offset: Any) -> Any:
-    """LANES / 4 values from `pointer + offset`, each in four lanes."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.VectorType(args[0].type.pointee, LANES // 4)
-        raw = builder.load(builder.bitcast(builder.gep(args[0], [args[1]]), kind.as_pointer()), align=1)
-        values = _widen(builder, raw, pointer.dtype)
-        return _pick(builder, values, values, [lane // 4 for lane in range(LANES)])
-
-    return Vector(LANES)(pointer, types.int64), emit
 
 
 @intrinsic
@@ -308,7 +278,7 @@ def _lanewise(operation: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
     vector = next(kind for kind in operands if isinstance(kind, Vector))
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return operation(builder, *(_repeat(builder, arg, vector.lanes) if arg.type == _F32 else arg for arg in args))
+        return operation(builder, *(repeat(builder, arg, vector.lanes) if arg.type == _F32 else arg for arg in args))
 
     return vector(*(kind if isinstance(kind, Vector) else types.float32 for kind in operands)), emit
 

@@ -52,6 +52,20 @@ def wide_program(x: torch.Tensor) -> dict[str, int]:
     return {"num_warps": 256 // card(x.device).warp_size, **all_registers(x)}
 
 
+def streaming_tile(values: torch.Tensor, outputs: int, depth: int) -> tuple[int, int, int]:
+    """For one row of inputs: a program's outputs, its step along `depth`, and its warps.
+
+    A thread keeps 16 sums, or 32 of int4, so that it loads 16 bytes at a time. Programs narrow until there are two for
+    every multiprocessor.
+    """
+    each = 32 if values.dtype == torch.uint8 else 16
+    step = min(32 * each, padded(depth))
+    columns = 128 * each // step
+    while columns > 1 and outputs < 2 * columns * card(values.device).multiprocessors:
+        columns, step = columns // 2, min(2 * step, padded(depth))
+    return columns, step, max(1, columns * step // (32 * each))
+
+
 def attention_tile(q: torch.Tensor, k: torch.Tensor) -> Tile:
     if q.shape[2] > 256:
         raise KernelError(f'the triton kernels take heads of up to 256, not {q.shape[2]}; use kernels="reference"')

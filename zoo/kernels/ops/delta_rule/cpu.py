@@ -30,6 +30,7 @@ from zoo.kernels.cpu.simd import (
     load,
     load_wide,
     pointer_to,
+    scalar,
     scratch,
     store,
     total,
@@ -170,39 +171,18 @@ def _scan(
             rescale(key, at(keys, i * _PITCH), key_dim, 1.0 / math.sqrt(dot(key, key, key_dim) + EPS))
             log_decay, share = float(g[(first + i) * heads + head]), float(beta[(first + i) * heads + head])
             if given(A_log):
-                raw = log_decay + dt_bias[head]
-                log_decay = -math.exp(A_log[head]) * (raw if raw > 20 else math.log1p(math.exp(raw)))
+                raw = log_decay + scalar(dt_bias, head)
+                log_decay = -math.exp(scalar(A_log, head)) * (raw if raw > 20 else math.log1p(math.exp(raw)))
                 share = 1.0 / (1.0 + math.exp(-share))
             decays[i], betas[i] = flush(math.exp(log_decay)), share
         values, results = at(v, first * v_stride + head * value_dim), at(out, (first * heads + head) * value_dim)
         if step > 1:
-            _chunk(
-                queries,
-                keys,
-                values,
-                decays,
-                betas,
-                state,
-                results,
-                count,
-                key_dim,
-                value_dim,
-                v_stride,
-                heads * value_dim,
-            )
+            pitch = heads * value_dim
+            _chunk(queries, keys, values, decays, betas, state, results, count, key_dim, value_dim, v_stride, pitch)
             continue
         for c in range(0, value_dim, WIDE):
-            _token(
-                queries,
-                keys,
-                at(values, c),
-                decays[0],
-                betas[0],
-                at(state, c * _PITCH),
-                at(results, c),
-                key_dim,
-                value_dim - c,
-            )
+            strip = at(state, c * _PITCH)
+            _token(queries, keys, at(values, c), decays[0], betas[0], strip, at(results, c), key_dim, value_dim - c)
         if given(snapshots):
             _move(state, WIDE, _PITCH, at(snapshots, (first * heads + head) * size), value_dim, 1, key_dim, value_dim)
 
@@ -229,7 +209,7 @@ def delta_rule(
     if max(key_dim, value_dim) > MAX_DIM:
         raise KernelError(f'the cpu kernels take heads of up to {MAX_DIM}; use kernels="reference"')
     q, k, v = (unit_stride(fp32(x), 2) for x in (q, k, v))
-    gates = [None if x is None else fp32(x).contiguous() for x in (g, beta, A_log, dt_bias)]
+    gates = [None if x is None else x.contiguous() for x in (fp32(g), fp32(beta), A_log, dt_bias)]
     expect_state_slots(states)
     out = v.new_empty(v.shape)
     handed_on = v.new_empty(len(segments), heads, key_dim, value_dim) if segments.has_parents else None

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from zoo.errors import KernelError
 from zoo.kernels.gpu.launch import launch
+from zoo.kernels.gpu.tiles import all_registers
 from zoo.kernels.layout import ExpertWeights
 from zoo.kernels.ops.grouped_project.gpu import product, stack
 from zoo.kernels.ops.swiglu.gpu import sigmoid
@@ -84,6 +85,6 @@ def experts(
     extras = (None if extra is None else extra.contiguous() for extra in (shared, shared_gate, residual))
     launch(
         _combine, (tokens, triton.cdiv(width, _BLOCK)), results, shares.contiguous(), *extras, out,
-        TOP_K=chosen.shape[1], WIDTH=width, BLOCK=_BLOCK, num_warps=8,
+        TOP_K=chosen.shape[1], WIDTH=width, BLOCK=_BLOCK, **all_registers(x),
     )  # fmt: skip
     return out

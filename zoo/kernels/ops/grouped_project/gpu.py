@@ -11,7 +11,7 @@ from torch import Tensor
 from zoo.errors import KernelError
 from zoo.kernels.gpu.launch import launch
 from zoo.kernels.gpu.matrix import layout, load_tile, pointers
-from zoo.kernels.gpu.tiles import MIN_DOT, padded, scalar_dots
+from zoo.kernels.gpu.tiles import MIN_DOT, padded, scalar_dots, streaming_tile
 from zoo.kernels.layout import Matrices
 from zoo.kernels.ops.project.gpu import accumulate
 from zoo.kernels.ops.swiglu.gpu import gate_values
@@ -92,9 +92,11 @@ def product(
     pairs = x.shape[0] if chosen is None else chosen.numel()
     if isinstance(weight, Quantized) and weight.format == "int4" and values.stride(2) != 1:
         raise KernelError("the rows of int4 weights must be contiguous")
-    if counts is None:  # Sixteen sums a thread, in runs along whichever axis is dense.
-        rows, tiles, step = 1, pairs, min(512 if values.stride(2) == 1 else 64, padded(depth))
-        columns = 2048 // step
+    warps = 4
+    if counts is None and values.stride(2) == 1:
+        rows, tiles, (columns, step, warps) = 1, pairs, streaming_tile(values, pairs * width, depth)
+    elif counts is None:  # Transposed, so the runs go along the outputs.
+        rows, tiles, columns, step = 1, pairs, 16, min(128, padded(depth))
     else:  # Rows to suit an expert's average share. Three stages of these tiles take at most 60 kB.
         rows = MIN_DOT if scalar_dots(x) or pairs <= MIN_DOT * experts else 64
         tiles, columns, step = (
@@ -110,7 +112,8 @@ def product(
         EXPERTS=experts, WIDTH=width, DEPTH=depth, PAIRS_PER_ROW=pairs // x.shape[0],
         EXPERT_STRIDE=values.stride(0), SCALE_STRIDE=0 if scales is None else scales.stride(0),
         **layout(values, scales),
-        ROWS=rows, COLUMNS=columns, STEP=step, EXPERT_BLOCK=triton.next_power_of_2(experts), num_warps=4, num_stages=3,
+        ROWS=rows, COLUMNS=columns, STEP=step, EXPERT_BLOCK=triton.next_power_of_2(experts),
+        num_warps=warps, num_stages=3,
     )  # fmt: skip
     return out
 

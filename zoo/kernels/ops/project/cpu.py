@@ -15,15 +15,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from zoo.kernels.cpu import int4
 from zoo.kernels.cpu.launch import fp32, kernel
-from zoo.kernels.cpu.matrix import ARRANGED, arrange, dot, prefetch_column, read, row_of
+from zoo.kernels.cpu.matrix import dot, prefetch_column, read, row_of
 from zoo.kernels.cpu.simd import (
+    INT4,
     LANES,
     WIDE,
     Floats,
     Pointer,
     at,
     fill,
+    format_of,
     given,
     inline,
     load,
@@ -107,13 +110,15 @@ def few_rows(
 ) -> None:  # fmt: skip
     """Up to FEW_ROWS rows of the output, in the `step` columns from `first`."""
     columns = min(step, width - first)
-    sums, up_sums, arranged = scratch(_FEW_SUMS), scratch(_FEW_SUMS), scratch(ARRANGED)
-    covered = arrange(x, depth, weight, arranged) if rows == 1 else 0
+    sums, up_sums = scratch(_FEW_SUMS), scratch(_FEW_SUMS)
     for part in range(1 + gated):
         source, factors, target = (up, up_scales, up_sums) if part else (weight, scales, sums)
-        if rows == 1:
+        if rows == 1 and format_of(source) == INT4 and int4.suits(depth):
+            values, own_scales = row_of(source, factors, first, depth)
+            int4.dots(x, values, own_scales, columns, depth, target)
+        elif rows == 1:
             for n in range(columns):
-                target[n] = dot(x, row_of(source, factors, first + n, depth), depth, arranged, covered)
+                target[n] = dot(x, row_of(source, factors, first + n, depth), depth)
         else:
             _four_by_two(x, rows, source, factors, first, columns, depth, target)
     for row in range(rows):

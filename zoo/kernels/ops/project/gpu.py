@@ -14,9 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from zoo.kernels.gpu.launch import card, launch
+from zoo.kernels.gpu.launch import launch
 from zoo.kernels.gpu.matrix import layout, load_tile, pointers
-from zoo.kernels.gpu.tiles import MIN_DOT, all_registers, padded, scalar_dots
+from zoo.kernels.gpu.tiles import MIN_DOT, all_registers, padded, scalar_dots, streaming_tile
 from zoo.kernels.ops.project import reference
 from zoo.kernels.ops.swiglu.gpu import gate_values, swiglu
 from zoo.kernels.quantized import Matrix, dense_parts, storage
@@ -95,18 +95,15 @@ def _launch(
     count, depth = x.shape
     widths = [weight.shape[0] for weight in weights[: 1 if gated else None]]
     out, warps = x.new_empty(count * sum(widths)), 4
-    if count == 1:  # Narrower programs until there are two for every multiprocessor.
-        rows, step = 1, min(512, padded(depth))
-        columns = 2048 // step  # Sixteen sums a thread.
-        while columns > 1 and sum(widths) < 2 * columns * card(x.device).multiprocessors:
-            columns //= 2
+    stored = [dense_parts(weight) for weight in weights]
+    if count == 1:
+        rows, (columns, step, warps) = 1, streaming_tile(stored[0][0], sum(widths), depth)
     elif count <= _FEW_ROWS:
         rows, columns, step = _FEW_ROWS, MIN_DOT, 32 if scalar_dots(x) else 64
     else:  # Tall tiles, so that many rows share the work of widening each weight.
         rows, columns, step, warps = (32, 32, 16, 4) if scalar_dots(x) else (128, 64, 32, 8)
 
     places = [min(i, len(weights) - 1) for i in range(_MAX_WEIGHTS)]
-    stored = [dense_parts(weight) for weight in weights]
     values, scales = zip(*(pointers(*stored[i]) for i in places), strict=True)
     n0, n1, n2, n3 = widths + [0] * (_MAX_WEIGHTS - len(widths))
     launch(

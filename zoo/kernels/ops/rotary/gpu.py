@@ -64,22 +64,8 @@ def _rotary(
         else:
             slot = tl.load(slots + token).to(tl.int64)
             place, kept = ((slot // PAGE * KV_HEADS + head) * PAGE + slot % PAGE) * DIM, live & (slot >= 0)
-            _turn(
-                source,
-                k_weight,
-                out,
-                keys + place,
-                live,
-                kept,
-                cos,
-                sin,
-                eps,
-                OFFSET,
-                DIM,
-                HALF,
-                HALF_BLOCK,
-                REST_BLOCK,
-            )
+            copy = keys + place
+            _turn(source, k_weight, out, copy, live, kept, cos, sin, eps, OFFSET, DIM, HALF, HALF_BLOCK, REST_BLOCK)
             d = tl.arange(0, DIM_BLOCK)[None, :]
             value = tl.load(v + token * v_stride + head * DIM + d, kept & (d < DIM))
             tl.store(values + place + d, value.to(tl.float32), kept & (d < DIM))
