@@ -65,6 +65,7 @@ class Op(Generic[P, R]):
         self._found: dict[tuple[str, torch.device, bool], Callable[..., R]] = {}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """The same as `using("auto")`."""
         return self._run("auto", *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:

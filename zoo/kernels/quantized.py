@@ -33,10 +33,12 @@ class Quantized:
 
     @property
     def format(self) -> str:
+        """One of "fp8", "int8" and "int4"."""
         return FORMATS[self.values.dtype]
 
     @property
     def shape(self) -> torch.Size:
+        """Of the weight that the codes stand for."""
         return torch.Size([*self.values.shape[:-1], self.depth])
 
     @property
@@ -46,6 +48,7 @@ class Quantized:
 
     @property
     def mT(self) -> Self:
+        """A view with each matrix transposed. Only fp8 has one."""
         if self.format != "fp8":
             raise KernelError("only fp8 weights, whose blocks are square, can be transposed")
         return type(self)(self.values.mT, self.scales.mT, self.values.shape[-2])
@@ -66,10 +69,11 @@ class Quantized:
         return type(self)(self.values.narrow(dim, start, length), scales, self.depth)
 
     def to(self, device: torch.device | str) -> Self:
+        """The same codes and scales on `device`."""
         return type(self)(self.values.to(device), self.scales.to(device), self.depth)
 
     def dequantize(self) -> Tensor:
-        """In fp32."""
+        """The weight that the codes stand for, in fp32."""
         codes, (rows, columns) = self.values, self.block
         if self.format == "int4":
             signed = codes.view(torch.int8)
@@ -80,6 +84,7 @@ class Quantized:
         )
 
     def check(self) -> None:
+        """Raise `KernelError` unless the values and scales fit one of the formats. The ops call this."""
         if self.values.dtype not in FORMATS or self.values.dim() < 2 or not self.scales.is_floating_point():
             raise KernelError(f"quantised weights are matrices of {', '.join(map(str, FORMATS))} with float scales")
         values, scales = stored_shapes(self.shape, self.format)

@@ -58,7 +58,10 @@ def build_decoder(config: Config, kernels: Kernels, qk_norm: bool = True) -> Dec
 
 
 class Qwen3(Network):
-    """`network.logits(network(ids, Batch.pack([len(ids)])))` gives the logits of one sequence."""
+    """Qwen3, dense or with experts. It is built with random, frozen weights; `kernels` is as in `zoo.load`.
+
+    `network.logits(network(ids, Batch.pack([len(ids)])))` gives the logits of one sequence.
+    """
 
     qk_norm = True
 
