@@ -8,6 +8,7 @@ limit, so one that crashes or hangs leaves the others whole. The exit status is 
 
 import importlib.metadata
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -19,7 +20,7 @@ import click
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 # Each section's share of the time. What one leaves goes to those after it.
-SECTIONS = {"errors": 2, "times": 2, "Qwen3-VL-4B": 1.5, "Qwen3.5-35B-A3B": 2.5}
+SECTIONS = {"errors": 2, "times": 2.5, "Qwen3-VL-4B": 1.5, "Qwen3.5-35B-A3B": 2}
 
 
 def _lines(section: str, toy: bool) -> Iterator[str]:
@@ -41,14 +42,14 @@ def _lines(section: str, toy: bool) -> Iterator[str]:
 
 def _run(section: str, toy: bool, seconds: float) -> str:
     command = [sys.executable, __file__, f"--child={section}", *["--toy"] * toy]
-    pipes = subprocess.PIPE
-    with subprocess.Popen(
-        command, stdout=pipes, stderr=pipes, text=True, env={**os.environ, "HF_HUB_OFFLINE": "1"}
-    ) as child:
+    pipes, offline = subprocess.PIPE, {**os.environ, "HF_HUB_OFFLINE": "1"}
+    with subprocess.Popen(command, stdout=pipes, stderr=pipes, text=True, env=offline, process_group=0) as child:
         try:
             text, log = child.communicate(timeout=seconds)
-        except subprocess.TimeoutExpired:
-            child.kill()
+        except (subprocess.TimeoutExpired, KeyboardInterrupt) as reason:
+            os.killpg(child.pid, signal.SIGKILL)  # With the processes that it started.
+            if isinstance(reason, KeyboardInterrupt):
+                raise
             text = child.communicate()[0]
             return f"{text}\nFAILED to finish in {seconds:.0f} s; compiled kernels are kept for a next run.\n"
     return text + (f"\nFAILED:\n\n```\n{log[-2000:].strip()}\n```\n" if child.returncode else "")

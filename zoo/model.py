@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self, Unpack
 
 import torch
 from torch import Tensor, nn
 
+from zoo.checkpoint.gathering import write_whole
 from zoo.checkpoint.keeper import Keeper
 from zoo.checkpoint.locate import Source
 from zoo.checkpoint.origin import Origin
@@ -42,10 +44,12 @@ class Model(nn.Module):
 
     @property
     def config(self) -> Config:
-        return self.network.config
+        """The sizes of the whole model, also on a mesh."""
+        return ranks.config if (ranks := self._engine.ranks) else self.network.config
 
     @property
     def device(self) -> torch.device:
+        """Where it computes."""
         return self.network.device
 
     @property
@@ -114,6 +118,8 @@ class Model(nn.Module):
         """
         refuse_keywords(unsupported)
         pool, budget = self._engine.pool, self._engine.budget
+        if ranks := self._engine.ranks:
+            ranks.agree(input_ids, attention_mask, position_ids, inputs_embeds, image_grid_thw, video_grid_thw, labels)
         if isinstance(input_ids, scoring.Continuations):
             with budget.hold():
                 return scoring.run(self.network, budget, input_ids)
@@ -267,6 +273,8 @@ class Model(nn.Module):
             names, such as "q_proj". The other keywords are peft's.
         """
         self._refuse_streamed("add_lora")
+        if self._engine.ranks:
+            raise InputError("add_lora cannot be combined with mesh; train an adapter under FSDP2")
         if self._adapter:
             raise InputError("the model has an adapter; train that with unfreeze_adapter(), or merge_adapter() first")
         self._adapter = add_lora(
@@ -294,17 +302,21 @@ class Model(nn.Module):
         return self
 
     def save_adapter(self, folder: Source) -> None:
-        """Write the adapter in peft's format."""
-        self._keeper.save_adapter(self._require_adapter("save_adapter"), folder_to_write(folder))
+        """Write the adapter in peft's format. Under FSDP2, every rank calls this."""
+        adapter = self._require_adapter("save_adapter")
+        write = partial(self._keeper.save_adapter, adapter, folder_to_write(folder))
+        write_whole(self, self.network, None, adapter.parameters, write)
 
     def save(self, folder: Source, *, dtype: torch.dtype | str | None = None) -> None:
         """Write a checkpoint that transformers loads too, with any adapter merged in. The model stays as it is.
 
         Weights keep their dtypes unless `dtype` is given. `folder` may be the one that the model came from.
+        On a mesh and under FSDP2, every rank calls this.
         """
         self._refuse_streamed("save")
         adapter = self._adapter if self._adapter and self._adapter.enabled else None
-        self._keeper.save(adapter, folder_to_write(folder), parse_dtype(dtype, "dtype"))
+        write = partial(self._keeper.save, adapter, folder_to_write(folder), parse_dtype(dtype, "dtype"))
+        write_whole(self, self.network, self._engine.ranks, self.network.parameters, write)
 
     def _require_adapter(self, action: str) -> Adapter:
         if self._adapter is None:

@@ -3,7 +3,10 @@
 import contextlib
 import itertools
 import math
+import multiprocessing
+import os
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -31,19 +34,28 @@ def attempt(work: Callable[[], float]) -> float | str:
     try:
         return work()
     except Exception as error:  # One kernel that does not compile is a finding, and the others still run.
-        return f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2][:100]}"
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()  # After a bad access nothing can run, and this ends the section.
+        lines = str(error).strip().splitlines() or [""]  # Triton's compiler puts the source first.
+        return f"{type(error).__name__}: {lines[0 if isinstance(error, RuntimeError) else -1][:100]}"
+
+
+def _error(bench: Bench, index: int) -> float | str:
+    return attempt(partial(cases()[index].error, "triton", bench.device, bench.dtype, bench.dtype))
 
 
 def errors(bench: Bench) -> Iterator[str]:
     every, limit = cases(), TOLERANCE[bench.dtype]
-    if bench.toy:
-        every = list({(case.op, case.backward): case for case in reversed(every)}.values())
+    chosen = list(range(len(every)))
+    if bench.toy:  # The first of each op, forward and backward.
+        chosen = sorted({(every[index].op, every[index].backward): index for index in reversed(chosen)}.values())
     yield f"Relative RMS error against the reference in {bench.dtype}; the limit is {limit:.1e}.\n"
     yield table("Op", "Case", "Error", "Result")
-    for case in every:
-        error = attempt(partial(case.error, "triton", bench.device, bench.dtype, bench.dtype))
-        shown = error if isinstance(error, str) else f"{error:.1e}"
-        yield row(case.op, case.label, shown, "ok" if not isinstance(error, str) and error <= limit else "FAILED")
+    # Nearly all the time goes to compiling, so several processes share the card.
+    with ProcessPoolExecutor(min(6, max(1, (os.cpu_count() or 1) // 2)), multiprocessing.get_context("spawn")) as pool:
+        for index, error in zip(chosen, pool.map(partial(_error, bench), chosen), strict=True):
+            shown, passed = (error, False) if isinstance(error, str) else (f"{error:.1e}", error <= limit)
+            yield row(every[index].op, every[index].label, shown, "ok" if passed else "FAILED")
 
 
 def _backward(call: Call, load: Workload) -> Call:
@@ -67,7 +79,7 @@ def _seconds(bench: Bench, call: Call, load: Workload, backward: bool) -> float:
 def times(bench: Bench) -> Iterator[str]:
     rates = f"{bench.bandwidth / 1e9:,.0f} GB/s and {bench.flops / 1e12:,.0f} TFLOP/s"
     yield f"Microseconds. Floors are at the measured {rates}."
-    yield "A backward pass counts as twice the bytes and FLOPs, and includes autograd's own time.\n"
+    yield "A backward pass counts as twice the forward's floors if it takes several gradients, else once.\n"
     yield table("Op", "Case", "zoo", "Floor by bytes", "Floor by FLOPs", "Peers", "Best peer over zoo")
     for load in workloads(bench):
         for backward in (False, True)[: 1 + bool(load.trained)]:
@@ -75,9 +87,8 @@ def times(bench: Bench) -> Iterator[str]:
                 attempt(partial(_seconds, bench, call, load, backward)) for call in (load.ours, *load.peers.values())
             )
             shown = [own if isinstance(own, str) else f"{own * 1e6:,.1f}" for own in (ours, *theirs)]
-            floors = (
-                f"{(1 + backward) * 1e6 * own:,.1f}" for own in (load.bytes / bench.bandwidth, load.flops / bench.flops)
-            )
+            scale = 2e6 if backward and len(load.trained) > 1 else 1e6
+            floors = (f"{scale * own:,.1f}" for own in (load.bytes / bench.bandwidth, load.flops / bench.flops))
             best = min((own for own in theirs if not isinstance(own, str)), default=None)
             ratio = "FAILED" if isinstance(ours, str) else f"{best / ours:.2f}x" if best else ""
             peers = "; ".join(f"{name} {own}" for name, own in zip(load.peers, shown[1:], strict=True))
@@ -120,8 +131,11 @@ def sweep(bench: Bench) -> Iterator[str]:
         )
     for load in workloads(bench):
         for backward in (False, True)[: 1 + bool(load.trained and not bench.toy)]:
+            shipped, timed = _seconds(bench, load.ours, load, backward), load.ours
+            if backward:
+                timed = _backward(load.ours, load)
             with _launching({}) as seen:
-                shipped = _seconds(bench, load.ours, load, backward)
+                timed()
             for name, constants in seen.items():
                 results = {}
                 for warps, stages in some((2, 4, 8), (1, 2, 3, 4) if "num_stages" in constants else (3,)):

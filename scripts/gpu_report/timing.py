@@ -11,6 +11,7 @@ from torch import Tensor
 
 Work = Callable[[], object]
 _CALLS = 10
+_HEAD_START = 4_000_000  # Cycles for which the device idles, while Python queues the work that is then timed.
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Bench:
         return torch.empty(shape, device=self.device, dtype=self.dtype).normal_(std=scale)
 
     def seconds(self, work: Work, graphed: bool = False) -> float:
-        """Of one call with a cold L2 cache. Work of microseconds must be `graphed`, or Python would be timed."""
+        """Of one call with a cold L2 cache. Work of a few microseconds is `graphed`, since events are too coarse."""
         if self.device.type == "cpu":
             start = time.perf_counter()
             work()
@@ -72,6 +73,7 @@ class Bench:
 
     def _timed(self, work: Work) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(_HEAD_START)
         self._flush()
         start.record()
         work()

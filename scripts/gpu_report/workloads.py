@@ -35,7 +35,7 @@ def _plain(
     op: str, label: str, *args: Any, brief: bool = False, trained: Sequence[Tensor] = (), **options: Any
 ) -> Workload:
     """One that only moves memory, beside its reference in PyTorch."""
-    size = sum(x.nbytes for x in (args[0], *args) if isinstance(x, Tensor))
+    size = sum(x.nbytes for x in args if isinstance(x, Tensor)) + args[0].nbytes * (op != "route")
     ours, peer = (partial(OPS[op].using(side), *args, **options) for side in ("triton", "reference"))
     return Workload(op, label, ours, size, 0, {"PyTorch": peer}, trained, brief)
 
@@ -178,7 +178,7 @@ def _delta_rule(bench: Bench) -> Iterator[Workload]:
             peer = partial(
                 _fla, "fused_recurrent_gated_delta_rule", inputs, initial_state=pool[:1], output_final_state=True
             )
-        peers = {"flash-linear-attention": peer} if importlib.util.find_spec("fla") else {}
+        peers = {"flash-linear-attention, q and k repeated first": peer} if importlib.util.find_spec("fla") else {}
         size = 2 * (q.nbytes + v.nbytes) + pool.nbytes * brief
         yield Workload(
             "delta_rule", f"{tokens} rows", ours, size, 6 * v.numel() * dim, peers, inputs * (not brief), brief
@@ -186,5 +186,5 @@ def _delta_rule(bench: Bench) -> Iterator[Workload]:
 
 
 def workloads(bench: Bench) -> Iterator[Workload]:
-    for make in (_projections, attention, _experts, _delta_rule, _small_ops):
+    for make in (_projections, attention, _experts, _small_ops, _delta_rule):  # The last one's peer tunes itself.
         yield from make(bench)

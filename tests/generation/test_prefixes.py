@@ -110,3 +110,18 @@ def test_memory_is_bounded_and_yields_to_a_users_cache(checkpoint, family):
     model(random_ids(1, int(pool.most_tokens)), cache=model.new_cache())
     off = zoo.load(checkpoint(family), prefix_memory=0)
     assert [off.generate(PROMPT, **OPTIONS).cached_tokens for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+def test_a_prompt_past_the_limit_is_kept_in_part_or_leaves_the_others_alone(checkpoint, family):
+    pool, long = zoo.load(checkpoint(family))._engine.pool, random_ids(400, seed=1).tolist()
+    model = zoo.load(checkpoint(family), prefix_memory=20 * pool.pages.row_bytes + 3 * pool.states.row_bytes // 2)
+    if pool.states.tensors:
+        model.generate(PROMPT, max_tokens=1)
+        kept = model.generate([*PROMPT, 1], max_tokens=1).cached_tokens
+    model.generate(long, **OPTIONS)
+    if pool.states.tensors:
+        assert kept == 50
+        assert assert_as_cold(model, [*PROMPT, 1, 2]) == 51
+    else:
+        assert assert_as_cold(model, long) == 320

@@ -145,7 +145,7 @@ def test_graphs_are_warmed_up_captured_once_for_a_shape_and_then_only_replayed(c
     model, options = zoo.load(checkpoint("qwen3_5"), prefix_memory=0), {"max_tokens": 20, "temperature": 1, "seed": 0}
     expected = model.generate(PROMPT, **options)
     model._engine.reset()
-    monkeypatch.setattr(recordings.Recordings, "_blank", lambda self: recordings.Graph(torch.device("cpu"), None))
+    monkeypatch.setattr(recordings.Recordings, "_blank", lambda _: recordings.Graph("cpu", None, torch.cuda.Stream()))
     assert [model.generate(PROMPT, **options) for _ in range(2)] == [expected] * 2
     assert len(graphs) == 1
 

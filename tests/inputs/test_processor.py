@@ -136,3 +136,9 @@ def test_a_bad_prompt_is_refused_before_any_work(vision_model, prompt, options, 
 def test_an_image_for_a_text_model_raises(text_model):
     with pytest.raises(zoo.InputError, match="reads only text"):
         text_model.processor([turn(PICTURE, "Hi")])
+
+
+def test_tokens_that_split_characters_know_their_bytes(text_model):
+    vocabulary, text = text_model._engine.reader.vocabulary, "".join(map(chr, range(1, 300))) + "\N{CAT}"
+    assert b"".join(map(vocabulary.bytes_of, vocabulary.encode(text))) == text.encode()
+    assert vocabulary.encode("ab " * 40_000) == vocabulary.encode("ab ") * 40_000

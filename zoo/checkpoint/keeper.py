@@ -31,7 +31,7 @@ class Keeper:
             self._stored = _edits(self._network)
         elif adapter and target == self._origin.folder:
             self.forget_base()
-            warnings.warn(f"{target} now includes the adapter, so do not load the adapter onto it again", stacklevel=3)
+            warnings.warn(f"{target} now includes the adapter, so do not load the adapter onto it again", stacklevel=4)
 
     def save_adapter(self, adapter: Adapter, target: Path) -> None:
         base = {name: count for name, count in _edits(self._network).items() if ".adapter." not in name}
@@ -44,6 +44,6 @@ class Keeper:
             warnings.warn(
                 f"{changed[0]} has changed and is no part of the adapter, which will name no base; "
                 "use save(), or modules_to_save",
-                stacklevel=3,
+                stacklevel=4,
             )
         write_adapter(adapter, Origin() if changed else self._origin, target)

@@ -1,9 +1,12 @@
 """`zoo features`."""
 
+import collections
+import contextlib
 import os
 import re
 import signal
 import sys
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +18,10 @@ from zoo.checkpoint.locate import locate_config
 from zoo.cli.console import note, printable
 from zoo.cli.flags import check_config, load_flags, load_options, system_flag, thinking_flag, video_flags, video_options
 from zoo.extraction.digests import of_checkpoint
-from zoo.extraction.job import Job, Recipe, remaining
+from zoo.extraction.job import Job, Outcome, Recipe, remaining, store
 from zoo.extraction.manifest import Entry, read_manifest
 from zoo.extraction.stored import Index
+from zoo.extraction.team import Team
 from zoo.extraction.writer import Writer, claim
 from zoo.inputs.frames import SELECTORS, Selection
 from zoo.inputs.prompts import Rendering
@@ -75,47 +79,22 @@ def features(name: str, manifest: Path, out: Path, **flags: Any) -> None:
     if any(isinstance(entry.video, str) and not entry.options.keys() & SELECTORS for entry in entries):
         Selection(*map(options.get, SELECTORS)).check_for_file()
 
-    loading = load_options(flags)
-    path = check_config(name, loading, lambda config: resolve_layers(layers, config.num_hidden_layers))
-    model, peft = load(name, **loading), find_base(name, None, flags["adapter"])[2]
-    pool, reader, budget = (
-        None if flags["pool"] == "none" else flags["pool"],
-        model._engine.reader,
-        model._engine.budget,
-    )
-    extractor = Extractor.of(model, model.network, budget, layers, pool, flags["batch_tokens"])
-    reader.prepare("Hello", Rendering(flags["thinking"], raw=flags["raw"]))  # What fails here would fail every row.
-    prompting = {key: flags[key] for key in ("system", "thinking", "raw", "add_generation_prompt")}
-    dtype = str(model.dtype).removeprefix("torch.")
-    digest = of_checkpoint(
-        path, flags["config"] and locate_config(flags["config"], inputs=True), peft.folder if peft else None
-    )
-    shaping = {key: flags[key] for key in ("quantize", "num_layers", "key_prefix")}
-    recipe = Recipe(digest, dtype, extractor.layers, pool, **prompting, **shaping, options=options)
+    with Team.joined() as team:
+        job = _job(name, manifest.parent, layers, options, flags | {"device": team.device(flags["device"])})
+        workers = flags["workers"] or min(1 if flags["max_memory"] else 8, max(1, (os.cpu_count() or 1) // 2))
+        if team.rank:
+            with _running(job, team, (), workers) as outcomes:
+                collections.deque(outcomes, maxlen=0)
+            return
+        with claim(out) as found:
+            index = found if found and found.shards else Index({"model": name, **job.recipe.as_settings()})
+            left = remaining(entries, manifest.parent, job.recipe, index, out)
+            writer = Writer(out, index, [entry.id for entry in entries if entry.id], shard_bytes)
+            before = len(entries) - len(left)
+            with _progress(manifest, len(entries), before) as report, _running(job, team, left, workers) as outcomes:
+                store(outcomes, writer, report)
 
-    with claim(out) as found:
-        index = found if found and found.shards else Index({"model": name, **recipe.as_settings()})
-        left = remaining(entries, manifest.parent, recipe, index, out)
-        writer = Writer(out, index, [entry.id for entry in entries if entry.id], shard_bytes)
-        # In a log, a line a minute is enough.
-        with tqdm(
-            total=len(entries),
-            initial=len(entries) - len(left),
-            unit="row",
-            smoothing=0,
-            mininterval=0.1 if sys.stderr.isatty() else 60,
-        ) as bar:
-
-            def report(entry: Entry, reason: str | None) -> None:
-                if reason:
-                    bar.write(printable(f"{manifest.name}, line {entry.line}: {reason}"), file=sys.stderr)
-                bar.update()
-
-            workers = flags["workers"] or min(1 if flags["max_memory"] else 8, max(1, (os.cpu_count() or 1) // 2))
-            _run_until_told_to_stop(Job(recipe, manifest.parent, reader, extractor, writer, report), left, workers)
-
-    failed, before = len(writer.failed), len(entries) - len(left)
-    resumed = f", {before:,} of them from before" if before else ""
+    failed, resumed = len(writer.failed), f", {before:,} of them from before" if before else ""
     note(
         f"{len(entries) - failed:,} rows are in {out}{resumed}."
         + (f" {failed:,} failed; run again to retry them." if failed else "")
@@ -124,11 +103,42 @@ def features(name: str, manifest: Path, out: Path, **flags: Any) -> None:
         sys.exit(SOME_ROWS_FAILED)
 
 
-@torch.no_grad()
-def _run_until_told_to_stop(job: Job, entries: list[Entry], workers: int) -> None:
+def _job(name: str, source: Path, layers: list[Any], options: dict[str, Any], flags: dict[str, Any]) -> Job:
+    loading = load_options(flags)
+    path = check_config(name, loading, lambda config: resolve_layers(layers, config.num_hidden_layers))
+    model, peft = load(name, **loading), find_base(name, None, flags["adapter"])[2]
+    pool, reader = None if flags["pool"] == "none" else flags["pool"], model._engine.reader
+    extractor = Extractor.of(model, model.network, model._engine.budget, layers, pool, flags["batch_tokens"])
+    reader.prepare("Hello", Rendering(flags["thinking"], raw=flags["raw"]))  # What fails here would fail every row.
+    prompting = {key: flags[key] for key in ("system", "thinking", "raw", "add_generation_prompt")}
+    dtype = str(model.dtype).removeprefix("torch.")
+    digest = of_checkpoint(
+        path, flags["config"] and locate_config(flags["config"], inputs=True), peft.folder if peft else None
+    )
+    shaping = {key: flags[key] for key in ("quantize", "num_layers", "key_prefix")}
+    recipe = Recipe(digest, dtype, extractor.layers, pool, **prompting, **shaping, options=options)
+    return Job(recipe, source, reader, extractor)
+
+
+@contextlib.contextmanager
+def _progress(manifest: Path, total: int, done: int) -> Iterator[Callable[[Entry, str | None], None]]:
+    interval = 0.1 if sys.stderr.isatty() else 60  # In a log, a line a minute is enough.
+    with tqdm(total=total, initial=done, unit="row", smoothing=0, mininterval=interval) as bar:
+
+        def report(entry: Entry, reason: str | None) -> None:
+            if reason:
+                bar.write(printable(f"{manifest.name}, line {entry.line}: {reason}"), file=sys.stderr)
+            bar.update()
+
+        yield report
+
+
+@contextlib.contextmanager
+def _running(job: Job, team: Team, left: Sequence[Entry], workers: int) -> Iterator[Iterator[Outcome]]:
     """A scheduler's SIGTERM acts like Ctrl-C, so the rows that are done are saved."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        job.run(entries, workers)
+        with torch.no_grad(), contextlib.closing(job.run(team.divide(job.recipe, left), workers)) as own:
+            yield team.pool(own)
     finally:
         signal.signal(signal.SIGTERM, before)

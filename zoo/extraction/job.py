@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from zoo.errors import InputError, StorageError
 from zoo.extraction.digests import Origin
@@ -20,6 +22,7 @@ from zoo.tasks.features import Extractor, Pool
 from zoo.tasks.forward import Layer
 
 _Decoded = tuple[Entry, tuple[Origin, Prepared] | str]  # or the reason why not
+Outcome = tuple[Entry, tuple[Origin, Mapping[Layer, Tensor]] | str]  # likewise
 
 _NEW_FOLDER = "or give --out a new folder"
 
@@ -73,28 +76,21 @@ class Job:
     source: Path  # the folder that paths start from
     reader: PromptReader
     extractor: Extractor
-    writer: Writer
-    report: Callable[[Entry, str | None], None]  # called once for each row, with the reason if it failed
 
-    def run(self, entries: Sequence[Entry], workers: int) -> None:
-        for entry in entries:
-            if entry.fault:
-                self._fail(entry, entry.fault)
-        sound = (entry for entry in entries if not entry.fault)
+    def run(self, entries: Sequence[Entry], workers: int) -> Generator[Outcome, None, None]:
+        """One outcome for each entry."""
+        yield from ((entry, entry.fault) for entry in entries if entry.fault)
+        sound, failed = (entry for entry in entries if not entry.fault), list[Outcome]()
         decoded = prefetch(self._prepare, sound, _tokens, self.extractor.batch_tokens, workers)
         with contextlib.closing(decoded):
-            try:
-                for (entry, origin), features in self.extractor.run(self._rows(decoded)):
-                    if all(tensor.isfinite().all() for tensor in features.values()):
-                        self.writer.add(entry, origin, features)
-                        self.report(entry, None)
-                    else:
-                        self._fail(entry, "its features are NaN or infinite; in float16, try another --dtype")
-            except BaseException:
-                with contextlib.suppress(StorageError):  # The first fault is the one to report.
-                    self.writer.save()
-                raise
-        self.writer.save(complete=True)
+            for (entry, origin), features in self.extractor.run(self._rows(decoded, failed)):
+                while failed:
+                    yield failed.pop(0)
+                if all(tensor.isfinite().all() for tensor in features.values()):
+                    yield entry, (origin, {layer: tensor.to("cpu", copy=True) for layer, tensor in features.items()})
+                else:
+                    yield entry, "its features are NaN or infinite; in float16, try another --dtype"
+        yield from failed
 
     def _prepare(self, entry: Entry) -> _Decoded:
         recipe = self.recipe
@@ -109,16 +105,28 @@ class Job:
         except InputError as error:
             return entry, str(error)
 
-    def _rows(self, decoded: Iterator[_Decoded]) -> Iterator[tuple[tuple[Entry, Origin], Row]]:
+    def _rows(self, decoded: Iterator[_Decoded], failed: list[Outcome]) -> Iterator[tuple[tuple[Entry, Origin], Row]]:
         for entry, outcome in decoded:
             if isinstance(outcome, str):
-                self._fail(entry, outcome)
+                failed.append((entry, outcome))
             else:
                 yield (entry, outcome[0]), self.reader.row(outcome[1])
 
-    def _fail(self, entry: Entry, reason: str) -> None:
-        self.writer.fail(entry, reason)
-        self.report(entry, reason)
+
+def store(outcomes: Iterable[Outcome], writer: Writer, report: Callable[[Entry, str | None], None]) -> None:
+    """`report` is called for each row, with the reason if it failed. Rows that are done are saved in any case."""
+    try:
+        for entry, outcome in outcomes:
+            if isinstance(outcome, str):
+                writer.fail(entry, outcome)
+            else:
+                writer.add(entry, *outcome)
+            report(entry, outcome if isinstance(outcome, str) else None)
+    except BaseException:
+        with contextlib.suppress(StorageError):  # The first fault is the one to report.
+            writer.save()
+        raise
+    writer.save(complete=True)
 
 
 def _tokens(decoded: _Decoded) -> int:

@@ -30,6 +30,7 @@ from zoo.models.layers.decoder import Network
 from zoo.models.pool import PAGE_SIZE, Pool
 from zoo.models.qwen3_5_mtp import MtpHead
 from zoo.transforms.budget import Budget
+from zoo.transforms.mesh import Ranks
 
 PREFIX_MEMORY = 10**9
 _making = threading.RLock()
@@ -44,8 +45,10 @@ class CacheSettings:
 
 class Engine:
     def __init__(
-        self, network: Network, reader: PromptReader, defaults: Defaults, cache: CacheSettings, budget: Budget
-    ) -> None:
+        self, network: Network, reader: PromptReader, defaults: Defaults, cache: CacheSettings,
+        budget: Budget, ranks: Ranks | None,
+    ) -> None:  # fmt: skip
+        self.ranks = ranks
         self.network, self.reader, self.defaults, self.budget, self._cache = network, reader, defaults, budget, cache
         self.load_head: Callable[[Network], MtpHead] | None = None
         self._pool: Pool | None = None
@@ -94,11 +97,19 @@ class Engine:
     def job(self, prompts: Sequence[Prepared], settings: Sequence[Sampling]) -> Job:
         """The settings may differ only in their seeds."""
         self.network.require_head()
+        if vars(self.network.decoder.norm).get("_is_fsdp_managed_module"):
+            raise InputError("a model under FSDP2 cannot generate; save it, and load that whole or with mesh=")
         if self.network.device.type == "meta":
             raise InputError("a model on the meta device has no weights to generate with")
         for prompt in prompts:
             self.pool.require_room(len(prompt.ids))
         first = settings[0] if settings else Sampling()
+        if self.ranks:  # They must all draw the same tokens.
+            seed = self.ranks.agree([prompt.ids for prompt in prompts], settings)
+            settings = [
+                dataclasses.replace(own, seed=seed + index) if own.seed is None else own
+                for index, own in enumerate(settings)
+            ]
         self.prepare_speculation(first.speculate)
         reply, exactly = first.max_tokens or MAX_TOKENS, first.max_tokens is not None
         allowance = Allowance.of(self.network, self.pool, self.budget, prompts, reply, exactly)

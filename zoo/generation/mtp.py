@@ -103,7 +103,7 @@ class MtpDrafter:
                 drafts.append(tokens := network.logits(states)[:, : stepper.size].argmax(1))
             return [torch.stack(drafts, dim=1)]
 
-        return ("draft", rows, depth, table.shape[1], self.pool.pages.tensors[0].shape[0]), work
+        return ("draft", rows, depth, table.shape[1], self.pool.pages.moves), work
 
 
 def adapt_depth(request: Request, drafted: int, accepted: int) -> None:

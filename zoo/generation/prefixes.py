@@ -41,8 +41,11 @@ class PrefixCache:
 
     @property
     def bytes(self) -> int:
-        page_bytes = sum(pool.pages.row_bytes for pool in (self._pool, self.head_pool) if pool)
-        return len(self._pages) * page_bytes + len(self._entries) * self._pool.states.row_bytes
+        return len(self._pages) * self._page_bytes + len(self._entries) * self._pool.states.row_bytes
+
+    @property
+    def _page_bytes(self) -> int:
+        return sum(pool.pages.row_bytes for pool in (self._pool, self.head_pool) if pool)
 
     def resume(self, request: Request) -> None:
         """Give a request that holds nothing the longest beginning that is known, and the marks for its own."""
@@ -64,8 +67,11 @@ class PrefixCache:
     def keep(self, request: Request) -> None:
         if not request.history or request.stored < PAGE_SIZE or not self.limit:
             return
-        keys = request.keys()[: request.stored].copy()
-        new = _Entry(keys, self._pool.fork(request.history), self._fork(request.trail))
+        fitting = (self.limit - self._pool.states.row_bytes) // max(1, self._page_bytes) * PAGE_SIZE
+        if fitting < request.stored and (fitting < PAGE_SIZE or request.history.state is not None or request.trail):
+            return  # It would only push the others out.
+        keys = request.keys()[: min(fitting, request.stored)].copy()
+        new = _Entry(keys, self._pool.fork(request.history, len(keys)), self._fork(request.trail))
         covered = [
             entry
             for entry in self._entries

@@ -19,13 +19,13 @@ _MOST_GRAPHS = 128
 class Graph:
     """A CUDA graph with the interface of a tape. Graphs share one pool, so read one's results before another runs."""
 
-    def __init__(self, device: torch.device, memory: Any) -> None:
-        self._device, self._memory, self._graph = device, memory, torch.cuda.CUDAGraph()
+    def __init__(self, device: torch.device, memory: Any, stream: torch.cuda.Stream) -> None:
+        self._device, self._memory, self._stream, self._graph = device, memory, stream, torch.cuda.CUDAGraph()
 
     def record(self, work: Work) -> list[Tensor]:
         """A step reads nothing that it writes, so the run that compiles its kernels changes no result."""
         with torch.cuda.device(self._device):
-            stream = torch.cuda.Stream()
+            stream = self._stream
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 work()
@@ -78,5 +78,6 @@ class Recordings:
     def _blank(self) -> Tape | Graph:
         if self._device.type == "cpu":
             return Tape()
-        self._memory = self._memory or torch.cuda.graph_pool_handle()
-        return Graph(self._device, self._memory)
+        # Captures reuse each other's memory only if they are made on one stream.
+        self._memory = self._memory or (torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device))
+        return Graph(self._device, *self._memory)

@@ -32,7 +32,10 @@ class Choice:
     def numbers(self, size: int) -> list[float]:
         own = self.settings
         top_k = own.top_k if 0 < own.top_k < size else size
-        return [own.temperature, top_k, own.top_p, own.min_p, own.presence_penalty, own.repetition_penalty, self.roll]
+        # Products and quotients of these must stay within fp32.
+        top_p, repetition = max(own.top_p, 1e-30), min(max(own.repetition_penalty, 1e-30), 1e30)
+        presence = min(max(own.presence_penalty, -1e30), 1e30)
+        return [min(own.temperature, 1e30), top_k, top_p, own.min_p, presence, repetition, self.roll]
 
 
 class Chosen(NamedTuple):

@@ -177,6 +177,9 @@ class Scheduler:
                 if not plan:  # It is alone, beside the caches that users hold.
                     self._fail(owners[request], error)
                 continue
+            except Exception as error:  # The pool could not grow for this one.
+                self._fail(owners[request], error)
+                continue
             room -= 0 if request.decoding else count
             plan[request] = count
 

@@ -111,7 +111,7 @@ class Stepper:
             logits = network.logits(hidden if picked is None else hidden.index_select(0, picked))
             return [hidden, *choose(logits, numbers, marks, mode)]
 
-        memory = [own.tensors[0].shape[0] for own in (self.pool.pages, self.pool.states) if own.tensors]
+        memory = self.pool.pages.moves, self.pool.states.moves
         return (len(rows), counts[0], indices[1].shape[1], mode, *memory), work
 
     def roll_back(self, history: History, token: int) -> None:

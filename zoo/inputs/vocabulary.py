@@ -13,6 +13,11 @@ from zoo.fields import read_text
 
 # Marks a place where the text is tokenised in two halves. No user's text holds it, and no filter escapes it.
 _SEAM = uuid.uuid4().hex
+_LONG = 100_000  # characters
+
+# A vocabulary of bytes spells the visible ones of Latin-1 as themselves, and the others from U+0100 on.
+_HIDDEN = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+_BYTES = {chr(256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte): byte for byte in range(256)}
 
 
 class Vocabulary:
@@ -42,10 +47,19 @@ class Vocabulary:
             raise InputError(
                 f"the text is not valid Unicode near {text[error.start : error.end]!r}; use UTF-8"
             ) from error
+        if len(text) > _LONG:  # Only the batch form lets other threads run, and it starts threads that a fork dislikes.
+            return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def bytes_of(self, token: int) -> bytes | None:
+        """Also of a token that is part of a character. None if the vocabulary is not one of bytes."""
+        if "\N{REPLACEMENT CHARACTER}" not in (text := self.decode([token], skip_special_tokens=False)):
+            return text.encode()
+        spelling = self._tokenizer.id_to_token(token) or ""
+        return bytes(map(_BYTES.__getitem__, spelling)) if _BYTES.keys() >= set(spelling) else None
 
     def as_text(self, value: Any) -> Any:
         """A copy of `value` in which no string can become a control token, once `encode_rendered` reads it."""

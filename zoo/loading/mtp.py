@@ -18,15 +18,16 @@ from zoo.models.qwen3_5_mtp import MtpHead, head_config
 @dataclass(frozen=True)
 class HeadLoader:
     tensors: Mapping[str, Any]
+    config: Config  # of the whole model: on a mesh, every rank has all of the head
 
     @classmethod
     def of(cls, origin: Origin, config: Config) -> Self | None:
         own = {name[4:]: x for name, x in origin.untouched.items() if name.startswith("mtp.")}
-        return cls(own) if own and config.delta else None
+        return cls(own, config) if own and config.delta else None
 
     @torch.inference_mode(False)
     def __call__(self, network: Network) -> MtpHead:
-        config, device = settle_layout(head_config(network.config), self.tensors), network.device
+        config, device = settle_layout(head_config(self.config), self.tensors), network.device
         stacked = device.type != "cpu" or network.kernels.choices["experts"] == "triton"
         if config.moe and config.moe.layout == "separate" and stacked:
             config = dataclasses.replace(config, moe=dataclasses.replace(config.moe, layout="fused"))

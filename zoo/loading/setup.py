@@ -22,6 +22,8 @@ from zoo.models.layers.decoder import Network
 from zoo.sizes import parse_size
 from zoo.transforms import quantization
 from zoo.transforms.budget import UNLIMITED, Budget
+from zoo.transforms.mesh import Ranks, check_mesh
+from zoo.transforms.sharding import narrowed
 
 
 def read_config(config: Config | Mapping[str, Any] | Source) -> tuple[Config, Path | None]:
@@ -32,6 +34,10 @@ def read_config(config: Config | Mapping[str, Any] | Source) -> tuple[Config, Pa
     if not isinstance(config, (Config, Mapping)):
         raise InputError(f"config must be a mapping or a path, not {type(config).__name__}; try its to_dict()")
     return config if isinstance(config, Config) else Config.read(config), None
+
+
+def _size_or_zero(size: Any, option: str) -> int:
+    return 0 if size in (0, "0") else parse_size(size, option)
 
 
 @dataclass(frozen=True)
@@ -45,12 +51,13 @@ class Setup:
     max_memory: int | None
     cache: CacheSettings
     quantize: str | None
+    ranks: int | None  # of the mesh
 
     @classmethod
     def of(
         cls, device: Any, dtype: Any, kernels: KernelChoice, vision: bool, num_layers: int | None,
         max_pixels: int | None, max_memory: Any, cache_memory: Any, cache_dtype: Any, quantize: str | None,
-        prefix_memory: Any,
+        prefix_memory: Any, mesh: Any = None,
     ) -> Self:  # fmt: skip
         if vision not in (True, False):
             raise InputError(f"vision must be True or False, not {vision!r}")
@@ -62,7 +69,13 @@ class Setup:
                 "quantize and max_memory cannot be combined, since streamed weights are read as they are stored; "
                 "use one of them, or max_memory with an FP8 checkpoint"
             )
-        place = parse_device(device)
+        if mesh is not None:
+            check_mesh(mesh)
+            if max_memory is not None:
+                raise InputError("mesh and max_memory cannot be combined; use more ranks, or quantize")
+        place = parse_device(mesh.device_type if mesh is not None and device in (None, "auto") else device)
+        if mesh is not None and place.type != mesh.device_type:
+            raise InputError(f"the mesh is on {mesh.device_type}, and device is {place}; leave device out")
         if max_memory is not None and place.type not in ("cpu", "cuda"):
             raise InputError(f"max_memory works on a CPU or a GPU, not on {place}")
         if quantize and place.type == "meta":
@@ -73,18 +86,14 @@ class Setup:
         cache = CacheSettings(
             parse_dtype(cache_dtype, "cache_dtype"),
             None if cache_memory is None else parse_size(cache_memory, "cache_memory"),
-            None
-            if prefix_memory is None
-            else 0
-            if prefix_memory in (0, "0")
-            else parse_size(prefix_memory, "prefix_memory"),
+            None if prefix_memory is None else _size_or_zero(prefix_memory, "prefix_memory"),
         )
         if cache.prefix_memory and max_memory is not None:
             raise InputError("prefix_memory and max_memory cannot be combined; under a limit, no prefixes are kept")
         return cls(
             place, parse_dtype(dtype, "dtype"), kernels, vision, num_layers, max_pixels,
             None if max_memory is None else parse_size(max_memory, "max_memory"),
-            cache, quantize,
+            cache, quantize, None if mesh is None else mesh.size(),
         )  # fmt: skip
 
     def trim(self, config: Config) -> Config:
@@ -94,6 +103,8 @@ class Setup:
 
     def approve(self, config: Config) -> None:
         PromptReader(self.trim(config), None, self.max_pixels)
+        if self.ranks:
+            narrowed(self.trim(config), self.ranks)
         if self.quantize and config.fp8:
             raise InputError("quantize cannot be combined with an FP8 checkpoint; leave it out, or load the 16-bit one")
 
@@ -106,12 +117,13 @@ class Setup:
             return FAMILIES[config.model_type](config, self.kernels)
 
     def engine(
-        self, network: Network, folder: Path | None, activations: torch.dtype, budget: Budget = UNLIMITED
-    ) -> Engine:
+        self, network: Network, folder: Path | None, activations: torch.dtype,
+        budget: Budget = UNLIMITED, ranks: Ranks | None = None,
+    ) -> Engine:  # fmt: skip
         network.decoder.embed_tokens.activations = torch.empty(0, device=self.device, dtype=activations)
         reader = PromptReader(network.config, folder, self.max_pixels, budget)
         defaults = Defaults.read(folder) if folder else Defaults()
-        return Engine(network, reader, defaults, self.cache, budget)
+        return Engine(network, reader, defaults, self.cache, budget, ranks)
 
     def activations(self, stored: torch.dtype) -> torch.dtype:
         return self.dtype or default_activations(self.device, stored)

@@ -1,12 +1,13 @@
 """`load`. Whatever can be checked is checked before weights are fetched or touched."""
 
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from zoo.checkpoint.assign import Slot, match
 from zoo.checkpoint.experts import settle_layout
@@ -21,6 +22,7 @@ from zoo.kernels.table import KernelChoice
 from zoo.loading import adapters
 from zoo.loading.mtp import HeadLoader
 from zoo.loading.setup import Setup, read_config
+from zoo.loading.sharded import shard
 from zoo.mapped import MappedFiles
 from zoo.model import Model
 from zoo.models.config import Config
@@ -28,6 +30,7 @@ from zoo.models.layers.decoder import Network
 from zoo.models.layers.weights import SCALES
 from zoo.transforms import quantization
 from zoo.transforms.budget import UNLIMITED
+from zoo.transforms.mesh import Ranks
 from zoo.transforms.streaming import Streamer, streams
 
 
@@ -50,6 +53,7 @@ def load(
     config: Config | Mapping[str, Any] | Source | None = None,
     key_prefix: str | None = None,
     revision: str | None = None,
+    mesh: DeviceMesh | None = None,
 ) -> Model:
     """Load a model by short name, hub id, folder or safetensors file, frozen and in eval mode.
 
@@ -69,26 +73,20 @@ def load(
     config: takes the place of the checkpoint's config.json; anything that `from_config` takes.
     key_prefix: what stands before `layers.0` in the names of the decoder to take, if the checkpoint has several.
     revision: a branch, tag or commit on the hub.
+    mesh: a `DeviceMesh` of one dimension, among whose ranks the blocks are divided. They all make the same calls.
     """
     setup = Setup.of(
-        device,
-        dtype,
-        kernels,
-        vision,
-        num_layers,
-        max_pixels,
-        max_memory,
-        cache_memory,
-        cache_dtype,
-        quantize,
-        prefix_memory,
-    )
+        device, dtype, kernels, vision, num_layers, max_pixels, max_memory, cache_memory, cache_dtype, quantize,
+        prefix_memory, mesh,
+    )  # fmt: skip
     if not isinstance(key_prefix, (str, type(None))):
         raise InputError(f'key_prefix must be a string such as "model.backbone.", not {key_prefix!r}')
     given, elsewhere = (None, None) if config is None else read_config(config)
     if given:
         setup.approve(given)
     base, revision, peft = adapters.find_base(source, revision, adapter)
+    if peft and mesh is not None:
+        raise InputError("mesh cannot be combined with an adapter; merge and save it first")
     try:
         path = locate(base, revision, None if given else setup.approve)
     except ModelNotFoundError as error:
@@ -104,12 +102,14 @@ def load(
     stored = _settle(declared, tensors, setup)
     network = setup.skeleton(stored)
     turned = bool(stored.moe and stored.moe.layout == "transposed" and setup.quantize)
-    slots, files = match(network, tensors, turned), MappedFiles(tensor.shard for tensor in tensors.values())
+    every_slot, files = match(network, tensors, turned), MappedFiles(tensor.shard for tensor in tensors.values())
+    ranks = None if mesh is None else Ranks(mesh.get_group(), setup.device, network.config)
+    slots = shard(network, every_slot, files, setup, ranks) if ranks else every_slot
 
     activations = setup.activations(_stored_dtype(tensors))
     streamer = None if setup.max_memory is None else _streamer(network, tensors, files, setup, activations)
     inputs = elsewhere if elsewhere and not (folder / "tokenizer.json").exists() else folder
-    engine = setup.engine(network, inputs, activations, streamer.budget if streamer else UNLIMITED)
+    engine = setup.engine(network, inputs, activations, streamer.budget if streamer else UNLIMITED, ranks)
     if streamer:
         _leave_in_files(slots, files, setup, activations)
         streamer.attach(network)
@@ -121,7 +121,7 @@ def load(
     if not streamer:  # A streamed model is never saved.
         untouched, whole = set_aside(every, tensors.values(), tower=not vision)
         origin = replace(origin, whole=whole, files=read_input_files(inputs), untouched=untouched)
-        engine.load_head = HeadLoader.of(origin, stored)
+        engine.load_head = HeadLoader.of(origin, ranks.config if ranks else network.config)
     return Model(engine, origin, adapters.apply(peft, network, tensors, setup) if peft else None).eval()
 
 
@@ -148,7 +148,7 @@ def _stored_dtype(tensors: Mapping[str, StoredTensor]) -> torch.dtype:
     return (tensors.get(EMBEDDING) or max(plain, key=lambda tensor: tensor.size)).dtype
 
 
-def _fill(network: Network, slots: Sequence[Slot], files: MappedFiles, setup: Setup, activations: torch.dtype) -> None:
+def _fill(network: Network, slots: Iterable[Slot], files: MappedFiles, setup: Setup, activations: torch.dtype) -> None:
     formats = quantization.formats(network, setup.quantize) if setup.quantize else {}
     for slot in slots:
         if format := formats.get((slot.owner, slot.attribute)):
@@ -173,7 +173,7 @@ def _streamer(
     return Streamer(network, files, setup.max_memory, setup.device, None if as_stored else activations)
 
 
-def _leave_in_files(slots: Sequence[Slot], files: MappedFiles, setup: Setup, activations: torch.dtype) -> None:
+def _leave_in_files(slots: Iterable[Slot], files: MappedFiles, setup: Setup, activations: torch.dtype) -> None:
     """All but the small tensors, which are copied so that using them brings in none of their neighbours."""
 
     def copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,7 @@
 """The one description of a packed forward pass: prefill, decode and a shared prefix differ only in this."""
 
-from collections.abc import Mapping, Sequence
+from collections import UserDict
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -39,8 +40,9 @@ class Batch:
     positions: Tensor  # int64 [3, T]: time, height and width, which are equal for text
     stored: Stored | None = None
     visual: VisualTokens | None = None
-    routing: dict[nn.Module, Tensor] | None = None  # if given, each block with experts leaves its router's logits here
-    _angles: dict[Rope, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False, repr=False, compare=False)
+    # If given, each block with experts leaves its router's logits here. FSDP2 would copy a dict, and cast its tensors.
+    routing: MutableMapping[nn.Module, Tensor] | None = None
+    _angles: UserDict[object, tuple[Tensor, Tensor]] = field(default_factory=UserDict, repr=False, compare=False)
 
     @classmethod
     def pack(
@@ -61,6 +63,6 @@ class Batch:
 
     def angles(self, rope: Rope) -> tuple[Tensor, Tensor]:
         """Cosines and sines at these positions, computed for the first layer that asks."""
-        if rope not in self._angles:
-            self._angles[rope] = rope.angles(self.positions)
-        return self._angles[rope]
+        if (key := (rope, self.positions)) not in self._angles:
+            self._angles[key] = rope.angles(self.positions)
+        return self._angles[key]

@@ -22,6 +22,7 @@ class Store:
             self.tensors = [torch.empty(0, *shape, device=device, dtype=dtype) for shape in shapes]
         self.row_bytes = sum(map(math.prod, shapes)) * dtype.itemsize
         self.most = math.inf
+        self.moves = 0  # Counts the times that any of the tensors may have changed its address.
         self._users: list[int] = []
         self._free: list[int] = []
 
@@ -65,6 +66,7 @@ class Store:
 
     @torch.inference_mode(False)  # Or a store that grew under inference mode could not be written outside it.
     def _grow(self, needed: int) -> None:
+        self.moves += 1
         old = len(self._users)
         size = int(min(self.most, max(needed, self._growth * old)))
         for tensor in self.tensors:  # One at a time, so both sizes are never held in full.

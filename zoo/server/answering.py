@@ -113,13 +113,8 @@ class ChatAnswer(Answer):
         self, index: int, tokens: Sequence[int], logprobs: Sequence[float], tops: Sequence[Mapping[int, float]]
     ) -> dict[str, Any]:
         def entry(token: int, logprob: float) -> dict[str, Any]:
-            text = self._text(token)
-            whole = "\N{REPLACEMENT CHARACTER}" not in text
-            return {
-                "token": text,
-                "logprob": max(_LEAST_LOGPROB, logprob),
-                "bytes": list(text.encode()) if whole else None,
-            }
+            raw = None if (own := self._vocabulary.bytes_of(token)) is None else list(own)
+            return {"token": self._text(token), "logprob": max(_LEAST_LOGPROB, logprob), "bytes": raw}
 
         each = zip(tokens, logprobs, tops, strict=True)
         return {

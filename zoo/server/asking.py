@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -19,6 +20,7 @@ from zoo.server.problems import Problem
 
 MOST_CHOICES = 32
 _LONGEST_TOKEN = 64  # Characters that a prompt may have for each token of the context, before it is even tokenised.
+_SLICE = 1 << 17  # characters
 # What these ask for changes no reply, or is the default.
 _IGNORED = {"user", "store", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"}
 _NEUTRAL = {"frequency_penalty": 0, "logit_bias": {}, "echo": False, "best_of": 1, "suffix": "", "modalities": ["text"]}
@@ -80,7 +82,7 @@ class ChatBody(_Body):
     response_format: dict[str, Any] | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    reasoning_effort: str | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: dict[Literal["enable_thinking"], bool] | None = None
 
     def job(self, engine: Engine, policy: Policy, defaults: Mapping[str, Any]) -> Job:
@@ -100,7 +102,7 @@ class ChatBody(_Body):
 
         plain, media = normalise(self.messages)
         policy.check_media(media)
-        _check_length(len(str([plain, self.tools])), engine)
+        _check_length(_text_in([plain, self.tools]), engine)
         reader.most_pixels = policy.max_request_pixels
         prompt = reader.prepare(self.messages, rendering)
         ids = prompt.ids + reader.require_vocabulary().encode(opening)
@@ -115,7 +117,7 @@ class ChatBody(_Body):
             raise Problem(
                 400, "response_format must be text, json_object, or json_schema with one", param="response_format"
             )
-        return wrapper.get("schema") or {}
+        return {} if wrapper.get("schema") is None else wrapper["schema"]
 
     def _opening(self, xml: bool) -> str:
         """A call is forced by beginning it."""
@@ -143,7 +145,8 @@ class TextBody(_Body):
         (settings, rendering), given = parse_options(options, engine.defaults.sampling), as_prompts(self.prompt)
         if not 0 < len(given) * (self.n or 1) <= MOST_CHOICES:
             raise Problem(400, f"prompts times n must be from 1 to {MOST_CHOICES}", param="prompt")
-        _check_length(max(map(len, given)), engine)
+        for prompt in given:
+            _check_length(prompt, engine)
         prompts = [dataclasses.replace(own, verbatim=True) for own in engine.reader.prepare_each(given, rendering)]
         return self._job(engine, prompts, settings)
 
@@ -154,8 +157,20 @@ def _function_name(tool: Any) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def _check_length(characters: int, engine: Engine) -> None:
-    if characters > _LONGEST_TOKEN * (context := engine.network.config.context_length):
+def _check_length(prompt: Sequence[Any], engine: Engine) -> None:
+    """Refuse what is far too long, without tokenising more of it than that takes."""
+    context, count = engine.network.config.context_length, len(prompt)
+    if isinstance(prompt, str) and 2 * context < count <= _LONGEST_TOKEN * context:
+        encode = engine.reader.require_vocabulary().encode
+        counts = itertools.accumulate(len(encode(prompt[i : i + _SLICE])) for i in range(0, count, _SLICE))
+        count = next((own for own in counts if own > 2 * context), 0)
+    if count > 2 * context:
         raise Problem(
             400, f"the prompt is far longer than the model's context of {context:,} tokens", "context_length_exceeded"
         )
+
+
+def _text_in(value: Any) -> str:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return "".join(map(_text_in, value)) if isinstance(value, list) else value if isinstance(value, str) else ""

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import numbers
+from collections import UserDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -117,7 +118,7 @@ def forward(
             sharing.parents,
             dataclasses.replace(packing, source=sharing.source),
         )
-    routing: dict[Any, Tensor] | None = {} if objective and objective.balance is not None else None
+    routing = UserDict[Any, Tensor]() if objective and objective.balance is not None else None
     seen: dict[Layer, Tensor] = {}
 
     def observe(layer: Layer, hidden: Tensor) -> None:
@@ -167,7 +168,7 @@ def _add_losses(
     network: Network,
     hidden: Tensor,
     packing: Packing,
-    routing: dict[Any, Tensor] | None,
+    routing: Mapping[Any, Tensor] | None,
 ) -> None:
     each = log_probabilities(network, hidden, packing.running(objective.places - 1), objective.targets)
     packed = each.new_zeros(sum(packing.lengths)).index_copy(
