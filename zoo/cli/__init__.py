@@ -9,10 +9,12 @@ from zoo import __version__
 from zoo.cli.chat import chat
 from zoo.cli.check import check
 from zoo.cli.console import status_line
+from zoo.cli.evaluate import evaluate
 from zoo.cli.features import features
 from zoo.cli.generate import generate
 from zoo.cli.info import info
 from zoo.cli.list_models import list_models
+from zoo.cli.parity import parity
 from zoo.cli.serve import serve
 from zoo.errors import ZooError
 
@@ -34,7 +36,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[generate, chat, serve, features, list_models, info, check],
+    commands=[generate, chat, serve, features, evaluate, list_models, info, check, parity],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="zoo")

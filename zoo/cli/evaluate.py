@@ -1,0 +1,54 @@
+"""`zoo eval`."""
+
+import importlib
+import json
+import sys
+from typing import Any
+
+import click
+
+from zoo.cli.flags import load_flags, load_options, thinking_flag
+from zoo.errors import InputError, ZooError
+from zoo.extras import require_extra
+
+
+@click.command(
+    "eval",
+    context_settings={"ignore_unknown_options": True},
+    epilog="Other flags go to `lm-eval run`, such as --tasks, --num_fewshot, --apply_chat_template and --output_path.",
+)
+@click.argument("source", metavar="MODEL")
+@click.argument("others", nargs=-1, type=click.UNPROCESSED, metavar="--tasks NAMES")
+@click.option("--max-length", type=int, help="Cut prompts on the left to this many tokens.  [default: the context]")
+@click.option("--batch-tokens", type=int, help="The most tokens in one scoring pass.")
+@thinking_flag
+@load_flags
+def evaluate(source: str, others: tuple[str, ...], **flags: Any) -> None:
+    """Run tasks of lm-evaluation-harness."""
+    require_extra("eval", "zoo eval", "lm_eval")
+    if source.startswith("-"):
+        raise click.UsageError("Name the model first: zoo eval MODEL --tasks NAMES.")
+    if any(word.partition("=")[0] in ("--model", "-M") for word in others):
+        raise click.UsageError("--model chooses another backend of the harness; run lm-eval for that.")
+    options = load_options(flags) | {name: flags[name] for name in ("max_length", "batch_tokens")}
+    options |= {
+        "pretrained": source,
+        "enable_thinking": flags["thinking"],
+        "vision": None if flags["vision"] else False,
+    }
+    device = options.pop("device") or "auto"  # The harness would choose cuda:0, even where there is none.
+    given = json.dumps({name: value for name, value in options.items() if value is not None})
+
+    from lm_eval.__main__ import cli_evaluate
+
+    importlib.import_module("zoo.harness")
+    before = sys.argv  # The harness takes its arguments from nowhere else.
+    sys.argv = ["zoo eval", "run", "--model", "zoo", "--model_args", given, "--device", device, *others]
+    try:
+        cli_evaluate()
+    except ZooError:
+        raise
+    except ValueError as error:
+        raise InputError(f"the harness stopped: {error}; `lm-eval run --help` describes its flags") from error
+    finally:
+        sys.argv = before

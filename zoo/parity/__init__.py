@@ -1,0 +1,1 @@
+"""`zoo parity`: one checkpoint through zoo and through transformers."""
