@@ -9,15 +9,12 @@ import typing
 from pathlib import Path
 
 import zoo
+import zoo.harness
 
-PACKAGES = (zoo, zoo.models, zoo.kernels)
+PACKAGES = (zoo, zoo.models, zoo.kernels, zoo.harness)
 LISTING = Path(__file__).with_name("public.txt")
 # Users get these from zoo. Their constructors take private types, and are not promised.
 MADE_BY_ZOO = (zoo.Cache, zoo.Model, zoo.Processor, zoo.StoredFeatures)
-# These still lack a docstring. Take each out as it gets one.
-UNDOCUMENTED = [
-    f"Network.{name}" for name in ("decoder", "device", "require_head", "require_tower", "set_checkpointing", "tower")
-]
 
 
 def is_zoos(thing):
@@ -99,7 +96,7 @@ def test_every_public_name_has_a_docstring_of_its_own():
     kinds = {own if inspect.isclass(own) else type(own) for own in things.values()}
     for kind in filter(is_zoos, kinds):
         things |= {getattr(own, "fget", own).__qualname__: own for own in members(kind).values()}
-    assert sorted(name for name, thing in things.items() if not documented(thing)) == UNDOCUMENTED
+    assert sorted(name for name, thing in things.items() if not documented(thing)) == []
 
 
 def test_names_and_signatures_are_those_that_were_promised():

@@ -3,7 +3,7 @@
     model = zoo.load("Qwen3-VL-4B")
     print(model.generate("What is this?", images=["cat.jpg"]).text)
 
-What this file, `zoo.models` and `zoo.kernels` export is public. Everything else is private.
+What this file, `zoo.models`, `zoo.kernels` and `zoo.harness` export is public. Everything else is private.
 """
 
 from zoo import kernels, models

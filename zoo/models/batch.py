@@ -42,7 +42,9 @@ class Batch:
     visual: VisualTokens | None = None
     # If given, each block with experts leaves its router's logits here. FSDP2 would copy a dict, and cast its tensors.
     routing: MutableMapping[nn.Module, Tensor] | None = None
-    _angles: UserDict[object, tuple[Tensor, Tensor]] = field(default_factory=UserDict, repr=False, compare=False)
+    _angles: UserDict[object, tuple[Tensor, Tensor]] = field(
+        default_factory=UserDict, repr=False, compare=False, kw_only=True
+    )
 
     @classmethod
     def pack(

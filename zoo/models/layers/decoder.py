@@ -74,14 +74,17 @@ class Network(nn.Module):
 
     @property
     def decoder(self) -> Decoder:
+        """The module with `embed_tokens`, `layers` and `norm`."""
         return self.model.language_model if isinstance(self.model, VisionLanguageModel) else self.model
 
     @property
     def tower(self) -> VisionTower | None:
+        """The vision tower, if there is one."""
         return self.model.visual if isinstance(self.model, VisionLanguageModel) else None
 
     @property
     def device(self) -> torch.device:
+        """Where it computes."""
         return self.decoder.embed_tokens.activations.device
 
     @property
@@ -117,16 +120,19 @@ class Network(nn.Module):
         return self.kernels.project(hidden, [self.decoder.embed_tokens.matrix()])[0]
 
     def set_checkpointing(self, enabled: bool) -> None:
+        """Whether the blocks of the decoder and the tower run again in the backward pass."""
         for stack in (self.decoder, self.tower):
             if stack is not None:
                 stack.checkpointing = enabled
 
     def require_tower(self) -> VisionTower:
+        """The tower. Raises if there is none."""
         if self.tower is None:
             raise InputError("this model has no vision tower, so it takes no pixels")
         return self.tower
 
     def require_head(self) -> None:
+        """Raises if the checkpoint gave no weights for `logits`."""
         if self.lm_head is None and (not self.config.tie_word_embeddings or self.decoder.embed_tokens.weight is None):
             raise CheckpointError(
                 "the checkpoint has no lm_head.weight and no embedding tied to it, so it gives hidden states "
