@@ -27,10 +27,19 @@ def parse_device(device: torch.device | str | int | None) -> torch.device:
     return torch.device("cpu") if chosen.type == "cpu" else chosen
 
 
+def kind_of(device: torch.device) -> str:
+    """The key in tables of sizes that differ between "cpu" and "gpu"."""
+    return "cpu" if device.type == "cpu" else "gpu"
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def parse_dtype(dtype: torch.dtype | str | None, option: str) -> torch.dtype | None:
     if dtype is None or dtype == "auto":
         return None
-    name = str(dtype).lower().removeprefix("torch.")
+    name = dtype_name(dtype).lower()
     if _SHORT.get(name, name) not in DTYPES:
         raise InputError(f"{option} must be one of {', '.join(DTYPES)}, not {dtype!r}")
     return DTYPES[_SHORT.get(name, name)]

@@ -27,7 +27,8 @@ from zoo.models.config import Config
 from zoo.models.positions import IMAGE, VIDEO
 from zoo.tasks import score as scoring
 from zoo.tasks.features import Extractor, Pool, peek_processed, read_batch_tokens, split
-from zoo.tasks.forward import Layer, Output, Request, forward, refuse_keywords
+from zoo.tasks.forward import Output, Request, forward, refuse_keywords
+from zoo.tasks.layers import Layer
 from zoo.tasks.tokens import Inputs
 from zoo.transforms.adapter import Adapter
 from zoo.transforms.targets import add_lora

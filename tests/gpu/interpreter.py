@@ -1,7 +1,9 @@
-"""Importing this halves the time that Triton's interpreter takes, by leaving out two things that change no result."""
+"""Importing this speeds up Triton's interpreter several times, by leaving out work that changes no result."""
 
 import dataclasses
 
+import triton
+import triton.language as tl
 from triton.runtime import interpreter
 
 # It works out whether each integer operation overflowed, for an assertion that is only made in debug mode.
@@ -25,3 +27,31 @@ def call(self, *args, **kwargs):
 
 
 interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.__call__ = launch, call
+
+# It describes the type and the shape of every intermediate value from scratch, and a kernel has only a few of them.
+_known, _block, _tensor, _numpy_dtype = {}, tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
+
+
+def block(self, element_ty, shape):
+    key = element_ty.name, *map(int, shape.values if isinstance(shape, tl.tuple) else shape)
+    if key not in _known:
+        _block(self, element_ty, shape)
+        _known[key] = dict(vars(self))
+    vars(self).update(_known[key])
+
+
+def tensor(self, handle, type):
+    if (key := ("tensor", type.name)) not in _known:
+        _tensor(self, None, type)
+        _known[key] = dict(vars(self))
+    vars(self).update(_known[key], handle=handle)
+
+
+def numpy_dtype(dtype):
+    if (key := ("numpy", dtype.name)) not in _known:
+        _known[key] = _numpy_dtype(dtype)
+    return _known[key]
+
+
+if triton.knobs.runtime.interpret:
+    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block, tensor, numpy_dtype

@@ -11,6 +11,7 @@ def with_fused_experts(tensors):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow_interpreted
 def test_the_loss_and_every_gradient_equal_transformers(load, checkpoint, family):
     model, theirs = load(family).requires_grad_(), tiny.load_oracle(checkpoint(family)).requires_grad_()
     first = ["What?", tiny.picture(16, 24)] if family in VISION_FAMILIES else ["What is it?"]

@@ -11,9 +11,9 @@ from torch import Tensor
 from zoo.checkpoint.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from zoo.checkpoint.origin import Origin
 from zoo.checkpoint.peft_reader import PREFIX
-from zoo.checkpoint.saving import ARCHITECTURES
 from zoo.checkpoint.staging import staged
 from zoo.errors import StorageError
+from zoo.models.config import architecture_of
 from zoo.models.layers.weights import PatchProjection
 from zoo.transforms.adapter import Adapter, sites
 from zoo.transforms.lora import EmbeddingLowRank
@@ -45,7 +45,7 @@ def write_adapter(adapter: Adapter, origin: Origin, target: Path) -> None:
 
     rank, alpha = (collections.Counter(own.values() or [8]).most_common(1)[0][0] for own in (ranks, alphas))
     owners = dict.fromkeys(name.rpartition(".")[0] for name in adapter.originals)
-    multimodal = (kind := ARCHITECTURES[adapter.network.config.model_type]).endswith("ConditionalGeneration")
+    multimodal = (kind := architecture_of(adapter.network.config)).endswith("ConditionalGeneration")
     config = {
         "peft_type": "LORA",
         "peft_version": _FORMAT,

@@ -15,26 +15,16 @@ from zoo.checkpoint.hub import ADAPTER_CONFIG, CONFIG
 from zoo.checkpoint.origin import INPUT_FILES, Origin
 from zoo.checkpoint.staging import staged
 from zoo.checkpoint.tensors import INDEX, SINGLE, shard_names
+from zoo.devices import dtype_name
 from zoo.errors import CheckpointError, InputError, StorageError
 from zoo.kernels.quantized import parts
-from zoo.models.config import Config, ExpertLayout
+from zoo.models.config import Config, ExpertLayout, architecture_of
 from zoo.models.layers.decoder import Network
 from zoo.models.layers.experts import STACKS
 from zoo.transforms.adapter import Adapter
 
 SHARD_BYTES = 2 * 10**9  # A shard that is merged, cast or on a GPU is held in memory while it is written.
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-    "qwen3_vl": "Qwen3VLForConditionalGeneration",
-    "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
-    "qwen3_5": "Qwen3_5ForConditionalGeneration",
-    "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
-    "qwen3_5_text": "Qwen3_5ForCausalLM",
-    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
-}
 
 
 def save(network: Network, adapter: Adapter | None, origin: Origin, target: Path, dtype: torch.dtype | None) -> None:
@@ -93,9 +83,9 @@ def _settings(config: Config, dtype: torch.dtype) -> dict[str, Any]:
     for level in (top, text, top.get("vision_config") or {}):
         for key in ("torch_dtype", "quantization_config"):
             level.pop(key, None)
-        level["dtype"] = str(dtype).removeprefix("torch.")
+        level["dtype"] = dtype_name(dtype)
     top["tie_word_embeddings"] = text["tie_word_embeddings"] = config.tie_word_embeddings
-    top["architectures"] = top.get("architectures") or [ARCHITECTURES[config.model_type]]
+    top["architectures"] = top.get("architectures") or [architecture_of(config)]
 
     read = Config.read(top)
     moe = config.moe and read.moe and dataclasses.replace(config.moe, layout=read.moe.layout)

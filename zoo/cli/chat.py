@@ -10,7 +10,8 @@ from typing import Any
 import click
 
 from zoo.cli.console import note, show
-from zoo.cli.flags import Settings, generation_flags
+from zoo.cli.flags import generation_flags
+from zoo.cli.settings import Settings
 from zoo.errors import InputError, ZooError
 from zoo.inputs.image_files import read_image
 

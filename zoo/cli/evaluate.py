@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from zoo.cli.flags import load_flags, load_options, thinking_flag
+from zoo.cli.flags import load_flags, thinking_flag
+from zoo.cli.settings import load_options
 from zoo.errors import InputError, ZooError
 from zoo.extras import require_extra
 

@@ -16,7 +16,9 @@ from tqdm import tqdm
 
 from zoo.checkpoint.locate import locate_config
 from zoo.cli.console import note, printable
-from zoo.cli.flags import check_config, load_flags, load_options, system_flag, thinking_flag, video_flags, video_options
+from zoo.cli.flags import load_flags, system_flag, thinking_flag, video_flags
+from zoo.cli.settings import check_config, load_options, video_options
+from zoo.devices import dtype_name
 from zoo.extraction.digests import of_checkpoint
 from zoo.extraction.job import Job, Outcome, Recipe, remaining, store
 from zoo.extraction.manifest import Entry, read_manifest
@@ -29,7 +31,7 @@ from zoo.loading.adapters import find_base
 from zoo.loading.stored import load
 from zoo.sizes import parse_size
 from zoo.tasks.features import BATCH_TOKENS, Extractor
-from zoo.tasks.forward import resolve_layers
+from zoo.tasks.layers import resolve_layers
 
 SOME_ROWS_FAILED = 3
 
@@ -111,7 +113,7 @@ def _job(name: str, source: Path, layers: list[Any], options: dict[str, Any], fl
     extractor = Extractor.of(model, model.network, model._engine.budget, layers, pool, flags["batch_tokens"])
     reader.prepare("Hello", Rendering(flags["thinking"], raw=flags["raw"]))  # What fails here would fail every row.
     prompting = {key: flags[key] for key in ("system", "thinking", "raw", "add_generation_prompt")}
-    dtype = str(model.dtype).removeprefix("torch.")
+    dtype = dtype_name(model.dtype)
     digest = of_checkpoint(
         path, flags["config"] and locate_config(flags["config"], inputs=True), peft.folder if peft else None
     )

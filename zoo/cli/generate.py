@@ -8,7 +8,8 @@ import click
 from zoo.checkpoint.locate import find_local, is_checkpoint
 from zoo.checkpoint.names import hub_id_of
 from zoo.cli.console import show
-from zoo.cli.flags import DEFAULT_MODEL, Settings, generation_flags
+from zoo.cli.flags import generation_flags
+from zoo.cli.settings import DEFAULT_MODEL, Settings
 from zoo.errors import InputError
 from zoo.inputs.image_files import read_image
 

@@ -10,6 +10,7 @@ import torch
 from zoo.checkpoint.locate import locate_config
 from zoo.cli.flags import revision_flag
 from zoo.cli.table import column_widths, print_row
+from zoo.devices import dtype_name
 from zoo.kernels.quantized import stored_shapes
 from zoo.loading.fresh import from_config
 from zoo.models.config import Config
@@ -36,7 +37,7 @@ def info(name: str, revision: str | None) -> None:
 
 def _architecture(config: Config, network: Network) -> Iterator[tuple[str, str]]:
     yield "Family", f"{type(network).__name__} ({config.model_type})"
-    yield "Stored as", "FP8" if config.fp8 else str(config.dtype or "not stated").removeprefix("torch.")
+    yield "Stored as", "FP8" if config.fp8 else dtype_name(config.dtype or "not stated")
     scanning = f", {len(config.delta.layers)} of them with the delta rule" if config.delta else ""
     yield "Blocks", f"{config.num_hidden_layers} of width {config.hidden_size:,}{scanning}"
     yield "Context", f"{config.context_length:,} tokens"

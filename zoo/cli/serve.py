@@ -1,6 +1,5 @@
 """`zoo serve`."""
 
-import importlib.util
 import logging
 import socket
 from pathlib import Path
@@ -9,7 +8,9 @@ from typing import Any
 import click
 
 from zoo.cli.console import note
-from zoo.cli.flags import cache_flags, load_flags, load_options, thinking_flag
+from zoo.cli.flags import cache_flags, load_flags, thinking_flag
+from zoo.cli.settings import load_options
+from zoo.extras import require_extra
 from zoo.generation.options import MAX_TOKENS
 from zoo.loading.stored import load
 from zoo.sizes import parse_size
@@ -38,8 +39,7 @@ from zoo.sizes import parse_size
 @cache_flags
 def serve(source: str, host: str, port: int, **flags: Any) -> None:
     """Serve a model with OpenAI's API."""
-    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
-        raise click.ClickException('the server needs FastAPI and uvicorn; run pip install ".[serve]" in zoo\'s folder')
+    require_extra("serve", "zoo serve", "fastapi", "uvicorn")
     import uvicorn
 
     from zoo.server.app import build

@@ -19,7 +19,7 @@ from zoo.extraction.writer import Writer
 from zoo.inputs.prompts import Prepared, PromptReader, Rendering
 from zoo.inputs.rows import Row
 from zoo.tasks.features import Extractor, Pool
-from zoo.tasks.forward import Layer
+from zoo.tasks.layers import Layer
 
 _Decoded = tuple[Entry, tuple[Origin, Prepared] | str]  # or the reason why not
 Outcome = tuple[Entry, tuple[Origin, Mapping[Layer, Tensor]] | str]  # likewise

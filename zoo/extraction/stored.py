@@ -15,7 +15,7 @@ from torch import Tensor
 
 from zoo.errors import StorageError, suggestion
 from zoo.tasks.features import RAGGED
-from zoo.tasks.forward import Layer
+from zoo.tasks.layers import Layer
 
 FORMAT, VERSION = "zoo-features", 1
 INDEX, ROWS = "index.json", "rows.json"

@@ -22,7 +22,7 @@ from zoo.errors import StorageError
 from zoo.extraction.digests import Origin
 from zoo.extraction.manifest import Entry
 from zoo.extraction.stored import FORMAT, INDEX, ROWS, VERSION, Index
-from zoo.tasks.forward import Layer
+from zoo.tasks.layers import Layer
 
 _LOCK, _PARTIAL = ".lock", ".partial"
 _LONGEST_UNSAVED = 60  # Seconds of work that a crash can cost.

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from zoo.devices import kind_of
 from zoo.inputs.prompts import Prepared
 from zoo.models.layers.decoder import Network
 from zoo.models.pool import PAGE_SIZE, Pool
@@ -19,7 +20,7 @@ _SAMPLING = 12  # Rows of logits that choosing a token can take.
 
 
 def prefill_chunk(network: Network) -> int:
-    return PREFILL_CHUNK["cpu" if network.device.type == "cpu" else "gpu"]
+    return PREFILL_CHUNK[kind_of(network.device)]
 
 
 def step_bytes(network: Network, tokens: int, context: int, sampled: int) -> int:

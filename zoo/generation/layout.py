@@ -59,5 +59,5 @@ class Layout:
         need = footprint.of_tower(network, grids) + footprint.of_visual_tokens(network, grids)
         with self._reader.budget.hold(need, f"this {noun}"):
             return network.require_tower()(
-                self._reader.patches(picture).values.to(network.device, network.dtype), grids
+                self._reader.pictures.patches(picture).values.to(network.device, network.dtype), grids
             )

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zoo.devices import kind_of
 from zoo.generation.buffers import Buffers
 from zoo.generation.options import Sampling
 from zoo.generation.recordings import Recordings, Work
@@ -48,7 +49,7 @@ class Stepper:
         """Only the first `size` ids can be chosen."""
         self.network, self.pool, self.size = network, pool, size
         self.buffers, self.recordings = Buffers(network), Recordings(network, record)
-        self._kind = "cpu" if network.device.type == "cpu" else "gpu"
+        self._kind = kind_of(network.device)
         self.narrowest_table = _NARROWEST_TABLE[self._kind]
         self._snapshots: list[Tensor] = []
         self.segments = functools.cache(functools.partial(_even_segments, network.device))

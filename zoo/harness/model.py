@@ -69,7 +69,7 @@ class ZooLM(TemplateLM):
             raise InputError(f"max_length is {max_length:,}, and the model's context holds {context:,}; lower it")
         self._max_length, self._device = max_length or context, model.device
         self._batch_tokens = read_batch_tokens(batch_tokens, model.network, model._engine.budget, 0)
-        self._vocabulary, self._template = reader.require_vocabulary(), reader._template
+        self._vocabulary, self._template = reader.require_vocabulary(), reader.template
         self._thinking, self._think_end = enable_thinking, think_end_token or (END_THINK if enable_thinking else None)
         self._add_special = add_bos_token in (True, None)
 

@@ -1,7 +1,6 @@
 """One prompt to its token ids and pictures."""
 
 import contextlib
-import logging
 import math
 import numbers
 import re
@@ -16,25 +15,20 @@ from torch import Tensor
 
 from zoo.errors import CheckpointError, InputError
 from zoo.fields import Fields
-from zoo.inputs.frames import choose
-from zoo.inputs.image_files import read_image
 from zoo.inputs.labels import TurnMarks
 from zoo.inputs.messages import MediaPart, Message, normalise
-from zoo.inputs.patches import Patcher, Picture
-from zoo.inputs.rows import IGNORED, Patches, Row
-from zoo.inputs.sources import describe
+from zoo.inputs.patches import Picture
+from zoo.inputs.pictures import PictureReader
+from zoo.inputs.rows import IGNORED, Row
 from zoo.inputs.template import ChatTemplate, named_tokens
 from zoo.inputs.vocabulary import Vocabulary
 from zoo.models.config import Config
-from zoo.models.positions import IMAGE, VIDEO
 from zoo.transforms.budget import UNLIMITED, Budget
 
 Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
 
-_SLOW_TOKENS = 2000  # A full-HD frame. The tower's attention grows with the square of this.
 _TOKENISING_BYTES = 400  # For each character: the library keeps offsets and a string for every token.
 _VISION_START, _VISION_END = "<|vision_start|>", "<|vision_end|>"
-_logger = logging.getLogger("zoo")
 
 
 @dataclass(frozen=True)
@@ -86,16 +80,10 @@ class PromptReader:
     def __init__(
         self, config: Config, folder: Path | None, max_pixels: int | None = None, budget: Budget = UNLIMITED
     ) -> None:
-        self._config, self._max_pixels, self._hinted = config, max_pixels, False
-        self.vision, self.budget = config.vision, budget
-        self._patchers = {
-            noun: Patcher.read(folder, config.vision, noun) for noun in ("image", "video") if config.vision
-        }
-        if max_pixels is not None:
-            self._require_patcher("image").check_budget(max_pixels)
-
+        self._config, self.vision, self.budget = config, config.vision, budget
+        self.pictures = PictureReader(config, folder, max_pixels, budget)
         self.vocabulary: Vocabulary | None = None
-        self._template: ChatTemplate | None = None
+        self.template: ChatTemplate | None = None
         self.most_pixels = math.inf  # in one picture as it is given, and in all of a prompt's once they are scaled
         self._marks: TurnMarks | None = None
         self.eos_ids: tuple[int, ...] = ()
@@ -103,7 +91,7 @@ class PromptReader:
         if folder and (folder / "tokenizer.json").exists():
             settings = Fields.read(folder / "tokenizer_config.json", optional=True)
             self.vocabulary = Vocabulary(folder / "tokenizer.json")
-            self._template = ChatTemplate.read(folder, settings)
+            self.template = ChatTemplate.read(folder, settings)
             eos_id, pad_id = (
                 self.vocabulary.id_of(named_tokens(settings).get(key)) for key in ("eos_token", "pad_token")
             )
@@ -111,11 +99,11 @@ class PromptReader:
 
     @property
     def can_think(self) -> bool:
-        return self._template is not None and self._template.can_think
+        return self.template is not None and self.template.can_think
 
     @property
     def writes_xml_calls(self) -> bool:
-        return self._template is not None and "<function=" in self._template.source
+        return self.template is not None and "<function=" in self.template.source
 
     def prepare(self, prompt: Any, rendering: Rendering, images: Any = None, videos: Any = None) -> Prepared:
         if isinstance(prompt, (Tensor, np.ndarray)):
@@ -157,12 +145,12 @@ class PromptReader:
 
     def _chat(self, messages: Sequence[Message], rendering: Rendering) -> Prepared:
         vocabulary = self.require_vocabulary()
-        if self._template is None:
+        if self.template is None:
             raise InputError("this checkpoint has no chat template; pass raw=True to continue plain text")
         plain, parts = normalise(messages)
         if parts:
-            self._require_patcher(parts[0].noun)
-        text = self._template.render(
+            self.pictures.require_patcher(parts[0].noun)
+        text = self.template.render(
             vocabulary.as_text(plain),
             vocabulary.as_text(rendering.tools),
             rendering.thinking,
@@ -173,7 +161,7 @@ class PromptReader:
             return prepared
         if not (turns := sum(message["role"] == "assistant" for message in plain)):
             raise InputError("labels=True needs a message of the assistant; to train on plain text, add raw=True")
-        self._marks = self._marks or TurnMarks.of(self._template, vocabulary)
+        self._marks = self._marks or TurnMarks.of(self.template, vocabulary)
         labels = self._marks.labels(prepared.ids, turns)
         if self.vision:
             labels = [IGNORED if label in self.vision.placeholders else label for label in labels]
@@ -188,7 +176,7 @@ class PromptReader:
 
     def _with_pictures(self, text: str, parts: Sequence[MediaPart]) -> Prepared:
         """Timestamps go in as text, because they can join the text before them in one token."""
-        vocabulary, vision = self.require_vocabulary(), self._require_patcher("image").vision
+        vocabulary, vision = self.require_vocabulary(), self.pictures.require_patcher("image").vision
         image, video = (vocabulary.decode([index], skip_special_tokens=False) for index in vision.placeholders)
         marks = [image, f"{_VISION_START}{video}{_VISION_END}", video]
         first, *rest = re.split(f"({'|'.join(map(re.escape, marks))})", text)
@@ -199,7 +187,8 @@ class PromptReader:
         pieces, pictures, sizes = [first], list[Picture](), list[int]()
         for part, after in zip(parts, rest[1::2], strict=True):
             with self.budget.on_host.hold():
-                picture = self._picture(part, self.most_pixels - sum(own.pixels[:, 0].numel() for own in pictures))
+                room = self.most_pixels - sum(own.pixels[:, 0].numel() for own in pictures)
+                picture = self.pictures.read(part, self.most_pixels, room)
             groups = "".join(f"<{time:.1f} seconds>{marks[1]}" for time in picture.times)
             pieces += groups or image, after
             pictures.append(picture)
@@ -211,42 +200,11 @@ class PromptReader:
             ids += [token] * (next(counts) if token in vision.placeholders else 1)
         return Prepared(ids, pictures)
 
-    def _picture(self, part: MediaPart, room: float) -> Picture:
-        patcher = self._require_patcher(part.noun)
-        name = describe(part.source, part.noun)
-
-        def expect(count: int, given: int = 0, scaled: int = 0) -> None:
-            if given > self.most_pixels or scaled > room:
-                raise InputError(
-                    f"{name} takes the prompt past the limit of {self.most_pixels:,} pixels; scale it down"
-                )
-            self.budget.on_host.expect(count, f"decoding {name}")
-
-        chosen = self._max_pixels if part.max_pixels is None else patcher.check_budget(part.max_pixels)
-        if part.noun == "image":
-            picture = patcher.image(read_image(part.source, expect), chosen or patcher.max_pixels)
-            cure = f"max_pixels={1000 * patcher.token_side**2} (--max-pixels) would keep it within 1,000"
-        else:
-            total = patcher.max_pixels
-            if part.total_pixels is not None:
-                total = patcher.check_budget(part.total_pixels, "total_pixels")
-            picture = patcher.video(choose(part.source, part.selection, patcher.rate, expect), chosen, total, expect)
-            cure = "max_pixels (--max-pixels) or num_frames (--num-frames) would make it smaller"
-        expect(0, scaled=picture.pixels[:, 0].numel())
-        tokens = picture.tokens * picture.grid[0]
-        if chosen is None and part.total_pixels is None and tokens > _SLOW_TOKENS and not self._hinted:
-            self._hinted = True
-            _logger.warning(f"{name} becomes {tokens:,} tokens, which is slow; {cure}")
-        return picture
-
-    def patches(self, picture: Picture) -> Patches:
-        noun, kind = ("video", VIDEO) if picture.times else ("image", IMAGE)
-        with self.budget.on_host.hold(picture.pixels.numel() * (8 if picture.times else 12), f"this {noun}"):
-            return Patches(kind, self._require_patcher(noun).patches(picture), picture.grid)
-
     def row(self, prepared: Prepared) -> Row:
         labels = None if prepared.labels is None else torch.tensor(prepared.labels, device="cpu")
-        return Row(torch.tensor(prepared.ids, device="cpu"), list(map(self.patches, prepared.pictures)), labels)
+        return Row(
+            torch.tensor(prepared.ids, device="cpu"), list(map(self.pictures.patches, prepared.pictures)), labels
+        )
 
     def prepare_each(
         self, prompts: Sequence[Any], rendering: Rendering, images: Any = None, videos: Any = None
@@ -280,13 +238,6 @@ class PromptReader:
         if self.vocabulary is None:
             raise InputError("this model has no tokenizer.json, so it takes token ids and no text")
         return self.vocabulary
-
-    def _require_patcher(self, noun: str) -> Patcher:
-        if not self._patchers:
-            raise InputError(
-                f"this model reads only text; for {noun}s load one with a vision tower, such as Qwen3-VL-2B"
-            )
-        return self._patchers[noun]
 
 
 def _shorthand(images: Any, videos: Any) -> list[dict[str, Any]]:

@@ -6,12 +6,13 @@ import numbers
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
 
-from zoo.devices import DTYPES
+from zoo.devices import DTYPES, dtype_name
 from zoo.errors import CheckpointError, InputError, UnsupportedError
 from zoo.fields import Fields
 from zoo.kernels.quantized import BLOCK
@@ -178,7 +179,7 @@ class Config:
             moe=moe,
             delta=_read_delta(text, depth) if defaults.hybrid else None,
             fp8=_is_fp8(top) | _is_fp8(text),
-            _source=json.dumps(dict(top.values), default=lambda value: str(value).removeprefix("torch.")),
+            _source=json.dumps(dict(top.values), default=dtype_name),
         )
 
 
@@ -186,8 +187,9 @@ class Config:
 class _Defaults:
     """What a family means by a key that its config leaves out."""
 
-    head_dim: int | None
-    rope_theta: float
+    architecture: str  # transformers' class, which saved checkpoints and adapters name
+    head_dim: int | None = None
+    rope_theta: float = 10_000
     mrope_section: tuple[int, ...] = ()
     vision: bool = False
     rotary_share: float = 1.0
@@ -195,18 +197,23 @@ class _Defaults:
     experts: ExpertLayout | None = None  # as the family publishes them
 
 
-_QWEN3_5 = _Defaults(256, 10_000, (11, 11, 10), rotary_share=0.25, hybrid=True)
+_QWEN3_5 = partial(_Defaults, head_dim=256, mrope_section=(11, 11, 10), rotary_share=0.25, hybrid=True)
+_QWEN3_VL = partial(_Defaults, rope_theta=500_000, mrope_section=(24, 20, 20), vision=True)
 _DEFAULTS = {
-    "llama": _Defaults(None, 10_000),
-    "qwen3": _Defaults(128, 10_000),
-    "qwen3_moe": _Defaults(None, 10_000, experts="separate"),
-    "qwen3_vl": _Defaults(128, 500_000, (24, 20, 20), vision=True),
-    "qwen3_vl_moe": _Defaults(None, 500_000, (24, 20, 20), vision=True, experts="transposed"),
-    "qwen3_5": replace(_QWEN3_5, vision=True),
-    "qwen3_5_moe": replace(_QWEN3_5, vision=True, experts="fused"),
-    "qwen3_5_text": _QWEN3_5,
-    "qwen3_5_moe_text": replace(_QWEN3_5, experts="fused"),
+    "llama": _Defaults("LlamaForCausalLM"),
+    "qwen3": _Defaults("Qwen3ForCausalLM", head_dim=128),
+    "qwen3_moe": _Defaults("Qwen3MoeForCausalLM", experts="separate"),
+    "qwen3_vl": _QWEN3_VL("Qwen3VLForConditionalGeneration", head_dim=128),
+    "qwen3_vl_moe": _QWEN3_VL("Qwen3VLMoeForConditionalGeneration", experts="transposed"),
+    "qwen3_5": _QWEN3_5("Qwen3_5ForConditionalGeneration", vision=True),
+    "qwen3_5_moe": _QWEN3_5("Qwen3_5MoeForConditionalGeneration", vision=True, experts="fused"),
+    "qwen3_5_text": _QWEN3_5("Qwen3_5ForCausalLM"),
+    "qwen3_5_moe_text": _QWEN3_5("Qwen3_5MoeForCausalLM", experts="fused"),
 }
+
+
+def architecture_of(config: Config) -> str:
+    return _DEFAULTS[config.model_type].architecture
 
 
 def _is_fp8(level: Fields) -> bool:

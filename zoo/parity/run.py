@@ -15,7 +15,7 @@ from zoo.model import Model
 from zoo.parity.peer import Peer
 from zoo.parity.report import Report, input_difference
 from zoo.parity.samples import KEPT_LOGITS, Sample, Trace, choose
-from zoo.tasks.forward import Layer
+from zoo.tasks.layers import Layer
 
 _logger = logging.getLogger("zoo")
 

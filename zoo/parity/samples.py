@@ -41,7 +41,7 @@ class Trace:
 
 def choose(config: Config, reader: PromptReader, texts: Sequence[str], images: Sequence[Image.Image]) -> list[Sample]:
     """The user's prompts, the first with the images; or else built-in ones that reach every part of the model."""
-    chat = reader._template is not None
+    chat = reader.template is not None
     if images and not chat:
         raise InputError("--image needs a tokenizer with a chat template, and this checkpoint has none")
     if reader.vocabulary is None:

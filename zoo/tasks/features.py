@@ -12,11 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zoo.devices import kind_of
 from zoo.errors import InputError
 from zoo.inputs.rows import KEYWORDS, Patches, Row, collate
 from zoo.models.layers.decoder import Network
 from zoo.models.positions import token_kinds
-from zoo.tasks.forward import Layer, Output, resolve_layers
+from zoo.tasks.forward import Output
+from zoo.tasks.layers import Layer, resolve_layers
 from zoo.tasks.media import read_media
 from zoo.tasks.packing import integers, read_mask
 from zoo.tasks.sharing import common_length, read_share
@@ -137,7 +139,7 @@ class Extractor:
 
 def read_batch_tokens(tokens: Any, network: Network, budget: Budget, layers: int) -> int:
     if tokens is None:
-        tokens = BATCH_TOKENS["cpu" if network.device.type == "cpu" else "gpu"]
+        tokens = BATCH_TOKENS[kind_of(network.device)]
         while tokens > 1 and budget.spare(need := _footprint(network, tokens, layers)) < need:
             tokens //= 2
     if isinstance(tokens, bool) or not isinstance(tokens, numbers.Integral) or tokens < 1:

@@ -2,9 +2,8 @@
 
 import contextlib
 import dataclasses
-import numbers
 from collections import UserDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +18,7 @@ from zoo.models.cache import Cache, histories_of
 from zoo.models.layers.decoder import Network
 from zoo.models.pool import History, Pool
 from zoo.models.positions import join
+from zoo.tasks.layers import Layer, resolve_layers
 from zoo.tasks.loss import Objective, balance_loss, head_rows, log_probabilities
 from zoo.tasks.media import given_grids
 from zoo.tasks.packing import Integers, Packing, integers, pack, read_mask
@@ -27,8 +27,6 @@ from zoo.tasks.tokens import Inputs, Laid, lay_out, read_ids, sequences_of
 from zoo.transforms import footprint
 from zoo.transforms.budget import Budget
 from zoo.transforms.streaming import WINDOW
-
-Layer = int | str
 
 _ZOO_WAY = {
     "past_key_values": "pass cache=model.new_cache()",
@@ -192,22 +190,6 @@ def pass_bytes(
     results = footprint.of_rows(network, rows * width, config.hidden_size) * (layers + copies)
     work = max(footprint.of_tower(network, grids), footprint.of_blocks(network, tokens, context) + logits)
     return work + results + footprint.of_visual_tokens(network, grids)
-
-
-def resolve_layers(capture: Any, depth: int) -> dict[Layer, Layer]:
-    """Each name that was asked for, with negative indices counted from the front."""
-    resolved: dict[Layer, Layer] = {}
-    names = capture.tolist() if isinstance(capture, (Tensor, np.ndarray)) else () if capture is None else capture
-    for layer in names if isinstance(names, Iterable) and not isinstance(names, str) else [names]:
-        if isinstance(layer, str) and layer in ("embed", "final"):
-            resolved[layer] = layer
-        elif isinstance(layer, numbers.Integral) and not isinstance(layer, bool) and -depth <= int(layer) < depth:
-            resolved[int(layer)] = int(layer) % depth
-        else:
-            raise InputError(
-                f'there is no layer {layer!r}; the layers are {-depth} to {depth - 1}, "embed" and "final"'
-            )
-    return resolved
 
 
 def _kept_columns(logits_to_keep: Any, width: int) -> Integers:

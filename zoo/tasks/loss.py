@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zoo.devices import kind_of
 from zoo.errors import InputError
 from zoo.inputs.rows import IGNORED
 from zoo.models.config import MoeConfig
@@ -24,7 +25,7 @@ _MOST_ROWS = {"cpu": 64, "gpu": 1024}
 
 def head_rows(network: Network) -> int:
     """The tokens whose logits are held at once."""
-    kind = "cpu" if network.device.type == "cpu" else "gpu"
+    kind = kind_of(network.device)
     return max(1, min(_MOST_ROWS[kind], _LOGITS[kind] // network.config.vocab_size))
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from zoo.devices import kind_of
 from zoo.kernels import Segments
 from zoo.kernels.table import Kernels
 from zoo.models.config import RopeConfig, VisionConfig
@@ -23,7 +24,7 @@ _PASS_PATCHES = {"cpu": 2048, "gpu": 65_536}  # Groups are independent, so a lon
 
 
 def patches_per_pass(device: torch.device) -> int:
-    return _PASS_PATCHES["cpu" if device.type == "cpu" else "gpu"]
+    return _PASS_PATCHES[kind_of(device)]
 
 
 class VisionAttention(nn.Module):

@@ -1,0 +1,92 @@
+"""From the values of the shared flags to options, and to the model that they name."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, cast
+
+from zoo.checkpoint.locate import locate
+from zoo.cli.console import note
+from zoo.errors import HubRefusedError, InputError
+from zoo.extraction.manifest import parse_option
+from zoo.generation.options import Options, Sampling, parse_options
+from zoo.inputs.frames import SELECTORS, FrameRate, Selection, choose
+from zoo.inputs.sources import describe, explained, resolve
+from zoo.loading.adapters import find_base
+from zoo.loading.setup import read_config
+from zoo.loading.stored import load
+from zoo.model import Model
+from zoo.models.config import Config
+
+DEFAULT_MODEL, SECOND_CHOICE = "Qwen3-0.6B", "SmolLM2-135M"
+
+
+def load_options(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the flags that are keywords of `load`."""
+    return {name: flags[name] for name in inspect.signature(load).parameters if name in flags}
+
+
+def check_config(name: str, loading: Mapping[str, Any], approve: Callable[[Config], object]) -> Path:
+    """Show `approve` the config before any weights are downloaded. Returns where they are."""
+    base, revision, _ = find_base(name, loading["revision"], loading["adapter"])
+    if loading["config"] is None:
+        return locate(base, revision, approve)
+    approve(read_config(loading["config"])[0])
+    return locate(base, revision, None)
+
+
+def video_options(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """What `video_flags` collected, as the keys of a video part."""
+    names = (*SELECTORS, "total_pixels")
+    options = {name: None if flags[name] is None else parse_option(name, flags[name]) for name in names}
+    Selection(*map(options.get, SELECTORS))
+    return options
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `generation_flags` collected."""
+
+    system: str | None
+    loading: Mapping[str, Any]
+    video: Mapping[str, Any]
+    options: Options
+
+    @classmethod
+    def of(cls, flags: dict[str, Any]) -> Self:
+        loading, video = load_options(flags), video_options(flags)
+        options = {name: value for name, value in flags.items() if name not in {"system", *loading, *video}}
+        parse_options(options, Sampling())  # A bad flag should not have to wait for a download.
+        return cls(flags["system"], loading, video, cast(Options, options))
+
+    def opening(self) -> list[dict[str, Any]]:
+        return [{"role": "system", "content": self.system}] if self.system else []
+
+    def video_part(self, source: str) -> dict[str, Any]:
+        """The video is opened now, so that a bad one does not wait for a model."""
+        with explained(describe(source, "video")):
+            file = resolve(source)
+        choose(file, Selection(*map(self.video.get, SELECTORS)), FrameRate())
+        return {"type": "video", "video": file, **self.video}
+
+    def load(self, name: str | None, *, needs_vision: bool = False) -> Model:
+        """The named model. Only when none is named can another stand in."""
+        if needs_vision:
+            if not self.loading["vision"]:
+                raise InputError("--image and --video need the tower, which --no-vision leaves out")
+            if name is None:
+                raise InputError("an image or video needs a vision model; name one first, such as Qwen3-VL-2B")
+            check_config(name, self.loading, _require_vision)
+        try:
+            return load(DEFAULT_MODEL if name is None else name, **self.loading)
+        except HubRefusedError:
+            if name is not None:
+                raise
+        note(f"The hub refused {DEFAULT_MODEL}; using {SECOND_CHOICE}.")
+        return load(SECOND_CHOICE, **self.loading)
+
+
+def _require_vision(config: Config) -> None:
+    if config.vision is None:
+        raise InputError("this model reads only text; for --image or --video use a vision model such as Qwen3-VL-2B")
