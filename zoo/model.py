@@ -31,6 +31,7 @@ from zoo.tasks.forward import Output, Request, forward, refuse_keywords
 from zoo.tasks.layers import Layer
 from zoo.tasks.tokens import Inputs
 from zoo.transforms.adapter import Adapter
+from zoo.transforms.mesh import refuse_under_fsdp
 from zoo.transforms.targets import add_lora
 
 
@@ -62,6 +63,11 @@ class Model(nn.Module):
     def layers(self) -> nn.ModuleList:
         """The blocks. Each is called as `(hidden, batch)` and returns the residual stream, packed as [T, H]."""
         return self.network.decoder.layers
+
+    @property
+    def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
+        """Or DDP would broadcast all quantised weights in every step. No buffer ever changes."""
+        return [name for name, _ in self.named_buffers()]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if self._engine.budget.limit is None:
@@ -119,17 +125,16 @@ class Model(nn.Module):
         """
         refuse_keywords(unsupported)
         pool, budget = self._engine.pool, self._engine.budget
-        if ranks := self._engine.ranks:
-            ranks.agree(input_ids, attention_mask, position_ids, inputs_embeds, image_grid_thw, video_grid_thw, labels)
-        if isinstance(input_ids, scoring.Continuations):
-            with budget.hold():
-                return scoring.run(self.network, budget, input_ids)
         media = {IMAGE: (pixel_values, image_grid_thw), VIDEO: (pixel_values_videos, video_grid_thw)}
         inputs = Inputs(input_ids, inputs_embeds, attention_mask, position_ids, media, mm_token_type_ids)
         request = Request(
             capture, logits, hidden, logits_to_keep, share_prefix, labels, num_items_in_batch, balance_loss
         )
+        if ranks := self._engine.ranks:
+            ranks.agree(inputs, request, getattr(cache, "lengths", None), torch.is_grad_enabled())
         with budget.hold():
+            if isinstance(input_ids, scoring.Continuations):
+                return scoring.run(self.network, budget, input_ids)
             return forward(self.network, pool, budget, inputs, cache, request)
 
     def features(
@@ -274,6 +279,7 @@ class Model(nn.Module):
             names, such as "q_proj". The other keywords are peft's.
         """
         self._refuse_streamed("add_lora")
+        refuse_under_fsdp(self.network, "add_lora", "call it before fully_shard")
         if self._engine.ranks:
             raise InputError("add_lora cannot be combined with mesh; train an adapter under FSDP2")
         if self._adapter:
@@ -292,11 +298,14 @@ class Model(nn.Module):
 
     def disable_adapter(self) -> contextlib.AbstractContextManager[None]:
         """Within `with`, this is the base model. A cache keeps what it read with or without the adapter."""
+        if self._adapter and self._adapter.originals:
+            refuse_under_fsdp(self.network, "disable_adapter with modules_to_save", "load the base a second time")
         return self._adapter.disabled() if self._adapter else contextlib.nullcontext()
 
     def merge_adapter(self) -> Self:
         """Add the adapter into the weights, each rounded to its own dtype, and remove it."""
         self._refuse_streamed("merge_adapter")
+        refuse_under_fsdp(self.network, "merge_adapter", "save() writes the merged weights")
         self._require_adapter("merge_adapter").merge()
         self._adapter = None
         self._keeper.forget_base()

@@ -179,3 +179,10 @@ def test_trained_weights_pass():
     result = parity(served("SmolLM2-135M"))
     assert result.exit_code == 0, result.output
     assert len(verdicts(result)) == 33
+
+
+def test_a_file_beside_the_folder_s_own_weights_is_not_taken_for_them(copy_of):
+    folder = copy_of("qwen3").folder
+    (folder / "tuned.safetensors").write_bytes((folder / "model.safetensors").read_bytes())
+    result = parity(folder / "tuned.safetensors")
+    assert (result.exit_code, "other weights" in result.stderr) == (1, True)

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import os
 import re
@@ -5,6 +6,7 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import zoo
@@ -139,7 +141,7 @@ def test_only_its_slices_stay_in_a_rank_s_memory(pair, tmp_path):
     assert all(share < 0.65 for share in pair.run(resident_share, tmp_path / "wide"))
 
 
-def refusals(mesh, folder, narrow, biased):
+def refusals(mesh, folder, narrow, biased, vision):
     model, rank = zoo.load(folder, mesh=mesh), dist.get_rank()
     for message, call in {
         "delta rule do not divide among 2 ranks; a mesh of 1 would": lambda: zoo.load(narrow, mesh=mesh),
@@ -156,11 +158,24 @@ def refusals(mesh, folder, narrow, biased):
     }.items():  # fmt: skip
         with pytest.raises(zoo.ZooError, match=message):
             call()
+    seeing, pictures = zoo.load(vision, mesh=mesh), [picture(16, 16, rank)]
+    for call in (
+        lambda: model.features("Hi", layers=rank),
+        lambda: model(inputs_embeds=torch.full((1, 2, 48), 1.0 + rank)),
+        lambda: seeing.generate("Hi", images=pictures),
+        lambda: seeing.features("Hi", images=pictures),
+        lambda: seeing.score("Hi", ["a"], images=pictures),
+    ):
+        with pytest.raises(zoo.InputError, match="these differ"):
+            call()
+    hook = contextlib.nullcontext() if rank else model.layers[0].register_forward_hook(lambda *_: None)
+    with hook, pytest.raises(zoo.InputError, match="hooks"):
+        model.generate("Hi")
     return model.generate("Hi", **GREEDY).tokens
 
 
 def test_what_cannot_work_is_refused_and_the_model_goes_on(pair, checkpoint, text_model):
-    replies = pair.run(refusals, *map(checkpoint, ["qwen3", "qwen3_5", "llama"]))
+    replies = pair.run(refusals, *map(checkpoint, ["qwen3", "qwen3_5", "llama", "qwen3_vl"]))
     assert replies == [text_model.generate("Hi", **GREEDY).tokens] * 2
 
 

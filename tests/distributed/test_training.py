@@ -1,5 +1,6 @@
 import json
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 import zoo
 from tests.distributed.processes import torchrun
 from tests.tiny import assert_equal, assert_same_gradients, conversation, gradients, picture, random_ids
+from zoo.checkpoint import saving
 
 pytestmark = pytest.mark.slow
 
@@ -49,8 +51,13 @@ def trains_like_one_process(mesh, folder, wrapper, lora, target):
     with torch.no_grad():
         assert_equal(model.score("Hi", ["a", "bc"]), alone.score("Hi", ["a", "bc"]))
     if wrapper == "fsdp":
-        with pytest.raises(zoo.InputError, match="FSDP2"):
-            model.generate("Hi")
+        for call in [
+            lambda: model.generate("Hi"),
+            model.add_lora,
+            *[model.merge_adapter, model.disable_adapter] * lora,
+        ]:
+            with pytest.raises(zoo.InputError, match="FSDP2"):
+                call()
         for name in ("save", "save_adapter")[: 1 + lora]:
             getattr(model, name)(target / name)
             assert_equal(zoo.load(target / name, device="cpu")(ids := random_ids(1, 6)).logits, alone(ids).logits)
@@ -63,6 +70,35 @@ def trains_like_one_process(mesh, folder, wrapper, lora, target):
 )
 def test_two_processes_train_and_save_like_one(pair, checkpoint, tmp_path, wrapper, family, lora):
     pair.run(trains_like_one_process, checkpoint(family), wrapper, lora, tmp_path)
+
+
+def trains_only_the_head(mesh, folder):
+    model, alone = (zoo.load(folder, device="cpu") for _ in range(2))
+    for own in (model, alone):
+        own.network.lm_head.requires_grad_()
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=mesh)
+    loss_of(model, model, 0).backward()
+    loss_of(alone, alone, 0).backward()
+    assert_equal(model.network.lm_head.weight.grad.full_tensor(), alone.network.lm_head.weight.grad)
+
+
+def test_fsdp_finds_the_outputs_when_no_block_is_trained(pair, checkpoint):
+    pair.run(trains_only_the_head, checkpoint("qwen3"))
+
+
+def saves_at_once(mesh, folder, target):
+    model = zoo.load(folder, device="cpu")
+    with mock.patch.object(saving, "SHARD_BYTES", 20_000):
+        for _ in range(5):
+            dist.barrier()
+            model.save(target)
+            dist.barrier()
+            assert_equal(zoo.load(target, device="cpu")(ids := random_ids(1, 3)).logits, model(ids).logits)
+
+
+def test_processes_that_save_into_one_folder_take_turns(pair, checkpoint, tmp_path):
+    pair.run(saves_at_once, checkpoint("qwen3"), tmp_path / "saved")
 
 
 def test_the_example_learns_the_same_under_both_wrappers(checkpoint, tmp_path):

@@ -44,8 +44,9 @@ class Stage:
 @contextlib.contextmanager
 def staged(target: Path) -> Iterator[Stage]:
     """A new folder appears in one rename. In one that exists, nothing changes until every file has been written."""
-    scratch = None
+    scratch, turn = None, contextlib.ExitStack()
     try:
+        turn.enter_context(_alone_in(target.parent))
         exists = target.exists()
         if exists and not target.is_dir():
             raise StorageError(f"{target} is a file; name a folder to save into")
@@ -62,6 +63,20 @@ def staged(target: Path) -> Iterator[Stage]:
     finally:
         if scratch:
             shutil.rmtree(scratch, ignore_errors=True)
+        turn.close()
+
+
+@contextlib.contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Ranks that save at once take turns, where the system can lock a folder. That leaves no file behind."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError, ImportError):
+            import fcntl
+
+            folder.mkdir(parents=True, exist_ok=True)
+            held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def _commit(stage: Stage, target: Path, backups: Path) -> None:

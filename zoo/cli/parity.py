@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from zoo.checkpoint.locate import folder_of, locate
+from zoo.checkpoint.tensors import weight_files
 from zoo.cli.flags import device_flag, dtype_flag, kernels_flag, revision_flag
 from zoo.cli.table import column_widths, print_row
 from zoo.devices import parse_device, parse_dtype
@@ -60,7 +61,10 @@ def parity(
         if pictures and config.vision is None:
             raise InputError("this model reads only text; leave out --image")
 
-    outcome = compare(Peer(folder_of(locate(source, revision, approve)), device, dtype), loading, texts, pictures)
+    folder = folder_of(path := locate(source, revision, approve))
+    if weight_files(path) != weight_files(folder):
+        raise InputError(f"transformers would load other weights from {folder}; move {path.name} to its own folder")
+    outcome = compare(Peer(folder, device, dtype), loading, texts, pictures)
     limit = tolerance or max(TOLERANCE[outcome.dtype], TOLERANCE[dtype])
     click.echo(f"zoo in {outcome.dtype} on {outcome.device}, against transformers in {dtype} on {device}")
     _print(outcome, limit)

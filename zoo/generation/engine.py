@@ -30,7 +30,7 @@ from zoo.models.layers.decoder import Network
 from zoo.models.pool import PAGE_SIZE, Pool
 from zoo.models.qwen3_5_mtp import MtpHead
 from zoo.transforms.budget import Budget
-from zoo.transforms.mesh import Ranks
+from zoo.transforms.mesh import Ranks, refuse_under_fsdp
 
 PREFIX_MEMORY = 10**9
 _making = threading.RLock()
@@ -74,7 +74,9 @@ class Engine:
             if not stepper or stepper.pool is not self.pool or stepper.buffers.embeddings.dtype != self.network.dtype:
                 self.reset()
                 resident, limit = self.budget.limit is None, self._cache.prefix_memory
-                runner = Runner(Stepper(self.network, self.pool, self._size, resident), self.budget)
+                # NCCL's watchdog cannot see into a CUDA graph, and a group cannot be closed while one lives.
+                record = resident and not (self.ranks and self.network.device.type != "cpu")
+                runner = Runner(Stepper(self.network, self.pool, self._size, record), self.budget)
                 prefixes = PrefixCache(self.pool, (PREFIX_MEMORY if limit is None else limit) * resident)
                 self._scheduler = Scheduler(runner, prefixes, self.budget)
             assert self._scheduler
@@ -97,15 +99,14 @@ class Engine:
     def job(self, prompts: Sequence[Prepared], settings: Sequence[Sampling]) -> Job:
         """The settings may differ only in their seeds."""
         self.network.require_head()
-        if vars(self.network.decoder.norm).get("_is_fsdp_managed_module"):
-            raise InputError("a model under FSDP2 cannot generate; save it, and load that whole or with mesh=")
+        refuse_under_fsdp(self.network, "generation", "save the model, and load that whole or with mesh=")
         if self.network.device.type == "meta":
             raise InputError("a model on the meta device has no weights to generate with")
         for prompt in prompts:
             self.pool.require_room(len(prompt.ids))
         first = settings[0] if settings else Sampling()
         if self.ranks:  # They must all draw the same tokens.
-            seed = self.ranks.agree([prompt.ids for prompt in prompts], settings)
+            seed = self._agree(self.ranks, prompts, settings)
             settings = [
                 dataclasses.replace(own, seed=seed + index) if own.seed is None else own
                 for index, own in enumerate(settings)
@@ -115,6 +116,14 @@ class Engine:
         allowance = Allowance.of(self.network, self.pool, self.budget, prompts, reply, exactly)
         pairs = enumerate(zip(prompts, settings, strict=True))
         return Job([self._request(index, prompt, own, allowance) for index, (prompt, own) in pairs], allowance)
+
+    def _agree(self, ranks: Ranks, prompts: Sequence[Prepared], settings: Sequence[Sampling]) -> int:
+        """Ranks that reused different prefixes would sum tensors of different sizes."""
+        try:
+            return ranks.agree(prompts, settings, self.scheduler.remembered())
+        except InputError:
+            self.forget()
+            raise
 
     def prepare_speculation(self, kind: str | None) -> None:
         if self.budget.limit is not None and (kind == "mtp" or (kind and self.network.config.delta)):

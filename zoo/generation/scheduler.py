@@ -95,6 +95,13 @@ class Scheduler:
             self._epoch += 1
             self.prefixes.clear()
 
+    def remembered(self) -> tuple[bool, int]:
+        """Whether prefixes are reused at present, and the bytes that they take."""
+        with self._pool.lock:
+            self._watch()
+            self._check_weights()
+            return bool(self._whole), self.prefixes.bytes
+
     def _end_turn(self) -> None:
         try:
             with self._pool.lock:

@@ -214,6 +214,8 @@ class ZooLM(TemplateLM):
 def _loaded(pretrained: Model | Source | None, loading: Mapping[str, Any]) -> Model:
     if pretrained is None:
         raise InputError("name the model, as in pretrained=Qwen3-0.6B")
+    # The harness passes this flag on. zoo runs no code of a checkpoint in any case.
+    loading = {name: value for name, value in loading.items() if name != "trust_remote_code"}
     known = [name for name in inspect.signature(load).parameters if name != "source"]
     for name in loading.keys() - set(known):
         own = inspect.signature(ZooLM).parameters

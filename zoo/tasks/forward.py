@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import register_pytree_node
 
 from zoo.errors import InputError
 from zoo.kernels import Segments
@@ -54,6 +55,12 @@ class Output:
     loss: Tensor | None = None  # with `labels`: the mean cross-entropy, plus any weighted balance loss
     logprobs: Tensor | None = None  # fp32 [B, T], with `labels`: of each label after the tokens before it, or 0
     balance_loss: Tensor | None = None  # the router's, unweighted, if it was asked for
+
+
+# FSDP2 looks through an output in this way for the tensors that begin its backward pass.
+register_pytree_node(
+    Output, lambda out: ([getattr(out, own.name) for own in dataclasses.fields(out)], None), lambda own, _: Output(*own)
+)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from zoo.errors import InputError
 from zoo.kernels.cpu.tape import on_host
 from zoo.models.config import Config
+from zoo.models.layers.decoder import Network
 from zoo.transforms.sharding import Cut, cut_of
 
 _BRANCHES = ("self_attn", "linear_attn", "mlp")
@@ -32,6 +33,12 @@ def check_mesh(mesh: Any) -> None:
         raise InputError(f'mesh must have one dimension, not {mesh.ndim}; name the one to use, as in mesh["tp"]')
     if mesh.get_coordinate() is None:
         raise InputError(f"rank {dist.get_rank()} is not in the mesh; load the model only on the ranks that are")
+
+
+def refuse_under_fsdp(network: Network, action: str, cure: str) -> None:
+    """FSDP2 has the parameters whole only during a call of the model, and puts its own back at each."""
+    if any(vars(module).get("_is_fsdp_managed_module") for module in (network, *network.decoder.layers)):
+        raise InputError(f"{action} cannot be used under FSDP2; {cure}")
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,9 @@ class Ranks:
         dist.all_gather(every, own, self.group)
         digests, numbers = torch.stack(every).T.tolist()
         if len(set(digests)) > 1:
-            raise InputError("the ranks of a mesh must make the same calls with the same inputs, and these differ")
+            raise InputError(
+                "the ranks of a mesh must make the same calls with the same inputs and hooks; these differ"
+            )
         return numbers[0]
 
     def __reduce__(self) -> Any:
@@ -72,9 +81,12 @@ class Ranks:
 
 
 def _summary(value: Any) -> object:
-    """Integers in full, and of pixels and embeddings the shape."""
+    """Integers in full. Of pixels and embeddings, the sum of each row's bytes, which is exact on any device."""
+    if isinstance(value, Tensor) and value.numel() and (value.is_floating_point() or value.dtype == torch.uint8):
+        rows = torch.atleast_1d(value.detach()).contiguous().view(torch.uint8)
+        return value.shape, [part.sum(-1).tolist() for part in rows.reshape(-1, rows.shape[-1]).split(1024)]
     if isinstance(value, Tensor):
-        return value.tolist() if value.dtype in (torch.int64, torch.int32, torch.bool) else value.shape
+        return value.tolist()
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
