@@ -31,10 +31,14 @@ TARGETS = {
 }
 
 
-# Compiling takes most of CI's time. The two extremes of hardware get everything; the other targets get every kernel at
-# every head size, but of the matrix products, which differ only in their sizes, those of the last model alone.
-THOROUGH = ("sm_75", "sm_90")
-_PRODUCTS = ("project.", "grouped_project.")
+# Compiling takes most of CI's time. One target gets every launch. The others get every kernel with every tile that it
+# takes, and not again for each size of a matrix or count of heads; the one with the least shared memory also gets fp32.
+THOROUGH, SMALLEST = "sm_90", "sm_75"
+_TILE = re.compile(r"ROWS|COLUMNS|STEP|CHUNK|DIM|FORMAT|GATED|PAGE|CAUSAL|\w*BLOCK|num_\w+")
+
+
+def tiling(launch):
+    return launch.name, launch.arguments[0].dtype, *(own for own in launch.constants.items() if _TILE.fullmatch(own[0]))
 
 
 def launches(name, folders):
@@ -50,21 +54,20 @@ def launches(name, folders):
             if network.tower:
                 look(network, 30, 40)
             train(network.requires_grad_(), [300, 20], [None, 0])
-            if name not in THOROUGH and folder != Path(folders[-1]):
-                recorded[:] = [launch for launch in recorded if not launch.name.startswith(_PRODUCTS)]
         for format in ("fp8", "int8", "int4"):
             network = narrow(one_of_each_block(folder, half), format)
             del network.decoder.layers[1:]
-            for counts in ([1], [1] * 8, [300]) if name in THOROUGH or format == "int4" else ([1],):
+            for counts in ([1], [1] * 8, [300]) if name == THOROUGH or format == "int4" else ([1],):
                 step(network, counts, past=100)()
         train(with_lora(narrow(one_of_each_block(folder, half), "int4")), [300])
         from_models = len(recorded)
-        for case in cases.cases() if name in THOROUGH else ():
+        for case in cases.cases() if name in (THOROUGH, SMALLEST) else ():
             if (name, case.label) != ("sm_75", "backward, parents, D 256"):  # That is refused.
                 case.results("triton", torch.device("cpu"), torch.float32, torch.float32)
     distinct = {}
     for index, launch in enumerate(recorded):
-        distinct.setdefault(launch.specialisation(), (launch, index < from_models))
+        key = launch.specialisation() if name == THOROUGH and index < from_models else tiling(launch)
+        distinct.setdefault(key, (launch, index < from_models))
     return distinct.values()
 
 

@@ -25,8 +25,8 @@ SPILL_WITHOUT_MATRIX_UNITS = {
 
 
 def memory_bound(report):
-    """All but the sort of a few indices, and the rotation of heads of 72, whose halves lie 72 bytes apart."""
-    return report["kernel"] != "experts._sort" and report["constants"].get("HALF") != 36
+    """All but routing, which reads a few values a token, and turning heads of 72, whose halves lie 72 bytes apart."""
+    return not report["kernel"].startswith(("route.", "experts._sort")) and report["constants"].get("HALF") != 36
 
 
 @pytest.mark.parametrize("target", TARGETS)
