@@ -19,17 +19,17 @@ COLOURS, SHAPES = ["red", "green", "blue", "yellow"], ["circle", "square", "tria
 CONTROL = [
     f"<|{name}|>" for name in ("pad", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
 ]
-WORDS = [*CONTROL, "<unknown>", "user", "assistant", "what", "is", "this", *COLOURS, *SHAPES]
+VOCABULARY = 96
 TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }} {% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for p in m.content %}{{ p.text or '<|vision_start|><|image_pad|><|vision_end|>' }}{% endfor %}{% endif %}"
-    "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant {% endif %}"
+    "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 CONFIG = {
     "model_type": "qwen3_5_moe", "vision_start_token_id": 3, "vision_end_token_id": 4,
     "image_token_id": 5, "video_token_id": 6,
     "text_config": {
-        "vocab_size": len(WORDS), "hidden_size": 64, "num_hidden_layers": 2, "max_position_embeddings": 256,
+        "vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2, "max_position_embeddings": 256,
         "layer_types": ["linear_attention", "full_attention"], "initializer_range": 0.06, "eos_token_id": 2,
         "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32,
         "rope_parameters": {"rope_type": "default", "rope_theta": 100, "mrope_section": [2, 1, 1]},
@@ -50,10 +50,13 @@ PIXELS = {
 
 def write_settings(folder: Path) -> None:
     """All of a checkpoint but its weights."""
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "<unknown>"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer.add_special_tokens(CONTROL)
-    tokens = {"eos_token": "<|im_end|>", "pad_token": "<|pad|>", "tokenizer_class": "PreTrainedTokenizerFast"}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())  # Of bytes, since transformers takes no other for Qwen.
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    answers = [f"{colour} {shape}" for colour in COLOURS for shape in SHAPES]
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=VOCABULARY, special_tokens=CONTROL, show_progress=False)
+    tokenizer.train_from_iterator(["user\n", "assistant\n", "what is this", *answers], trainer)
+    tokens = {"eos_token": "<|im_end|>", "pad_token": "<|pad|>", "tokenizer_class": "Qwen2Tokenizer"}
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     for name, values in {"config": CONFIG, "tokenizer_config": tokens, "preprocessor_config": PIXELS}.items():

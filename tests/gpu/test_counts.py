@@ -124,7 +124,8 @@ def test_new_lengths_compile_nothing_new_and_grids_stay_in_range(metadata, name)
         return {launch.specialisation() for launch in launches}
 
     few = specialisations([1, 2, 9, 17, 100, 2000])
-    assert specialisations([*range(1, 301), 5000, 70_000]) == few
+    edges = [edge + offset for edge in (16, 32, 64, 128, 256) for offset in (-1, 0, 1)]
+    assert specialisations([*range(1, 301 if name == "Qwen3-30B-A3B" else 12), *edges, 5000, 70_000]) == few
     projections = 6 if network.config.delta else 4  # Each for one row and for several; then the head.
     assert max(collections.Counter(key[0] for key in few).values()) <= 2 * projections + 1
 

@@ -20,5 +20,6 @@ def test_the_example_learns_shapes_and_transformers_gives_the_same_answers(tmp_p
         inputs = processor.apply_chat_template(
             question, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
         )
+        assert inputs["input_ids"].tolist() == model.processor([question])["input_ids"].tolist()
         answer = theirs.generate(**inputs, max_new_tokens=4, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         assert processor.decode(answer, skip_special_tokens=True) == model.generate(question, max_tokens=4).text.strip()

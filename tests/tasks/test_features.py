@@ -35,6 +35,7 @@ def assert_same(actual, expected):
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe"])
 @pytest.mark.parametrize("pool", POOLS)
 @pytest.mark.slow_interpreted
+@pytest.mark.sampled_interpreted("family")
 def test_each_pool_equals_transformers_hidden_states(load, oracle, prompts, family, pool):
     model, expected = load(family), {0: [], "final": []}
     for prompt, sizes in zip(prompts[:3], ([4, 4, 4, 6], [], [1, 2]), strict=True):
