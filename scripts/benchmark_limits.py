@@ -22,12 +22,18 @@ model = zoo.load(sys.argv[1], device="cpu", num_layers=int(sys.argv[2]))
 model.generate([i % 100 for i in range(int(sys.argv[3]))], max_tokens=1)
 """
 _PEER_START = """
-import sys, transformers
+import os, sys, transformers
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 messages = [{"role": "user", "content": "Hi"}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 model.generate(**inputs, max_new_tokens=1)
+os._exit(0)
+"""
+_START = """
+import os, sys, zoo.cli
+zoo.cli.main(["generate", sys.argv[1], "Hi", "--max-tokens=1"], standalone_mode=False)
+os._exit(0)
 """
 
 folder_argument = click.argument("folder", type=click.Path(exists=True, file_okay=False))
@@ -70,8 +76,8 @@ def growth(folder: str, layers: int, lengths: tuple[int, ...]) -> None:
 @folder_argument
 @click.option("--rounds", default=3, type=click.IntRange(1), show_default=True)
 def start(folder: str, rounds: int) -> None:
-    """A whole process that generates one token, with the files cached and the kernels compiled."""
-    commands = ["-m", "zoo", "generate", folder, "Hi", "--max-tokens=1"], ["-c", _PEER_START, folder]
+    """From the start of a process to its first token, with the files cached and the kernels compiled."""
+    commands = ["-c", _START, folder], ["-c", _PEER_START, folder]
     runs = [partial(subprocess.run, [sys.executable, *own], check=True, capture_output=True) for own in commands]
     ours, theirs = alternate(runs, rounds)
     click.echo(f"zoo: {ours:.2f} s; transformers: {theirs:.2f} s; {ours / theirs:.2f} of its time")

@@ -1,5 +1,6 @@
 """The `zoo` command. Text goes to stdout; speed, progress, thinking and errors go to stderr."""
 
+import gc
 from typing import Any
 
 import click
@@ -17,6 +18,8 @@ from zoo.cli.list_models import list_models
 from zoo.cli.parity import parity
 from zoo.cli.serve import serve
 from zoo.errors import ZooError
+
+gc.freeze()  # What the imports made lasts anyway, and looking through it again and again slows the start.
 
 
 class _Commands(click.Group):

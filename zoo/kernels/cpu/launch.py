@@ -22,6 +22,9 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from zoo.errors import KernelError
@@ -61,12 +64,25 @@ def _cache_folder() -> str:
     return str(folder)
 
 
+class _Cache(FunctionCache):
+    """numba's own imports all that it could ever compile, SciPy too, before it loads anything. That takes a second."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        rtsys.initialize(target_context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(sig, target_context)
+
+
 def _compile(function: Callable[..., None], *parameters: types.Type) -> Any:
     with _compiling:
         folder = _cache_folder()
         theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, folder
         try:
-            return numba.cfunc(types.void(*parameters), cache=os.access(folder, os.W_OK), error_model="numpy")(function)
+            compiled = CFunc(function, (parameters, types.void), locals={}, options={"error_model": "numpy"})
+            if os.access(folder, os.W_OK):
+                compiled._cache = _Cache(function)
+            compiled.compile()
+            return compiled
         finally:
             numba.config.CACHE_DIR = theirs
 
