@@ -78,7 +78,7 @@ def _compile(function: Callable[..., None], *parameters: types.Type) -> Any:
         folder = _cache_folder()
         theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, folder
         try:
-            compiled = CFunc(function, (parameters, types.void), locals={}, options={"error_model": "numpy"})
+            compiled: Any = CFunc(function, (parameters, types.void), locals={}, options={"error_model": "numpy"})
             if os.access(folder, os.W_OK):
                 compiled._cache = _Cache(function)
             compiled.compile()
