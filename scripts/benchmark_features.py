@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 
 import zoo
-from scripts.benchmark import PEER_BF16, PEER_FP32, ZOO, load_peer
+from scripts.contenders import PEER_BF16, PEER_FP32, ZOO, load_peer
 from scripts.measure import Figures, alternate, compete, machine, medians, peak_memory, seconds
 
 FRAMES, SIDE, TEXT = 8, 224, "Describe this clip."

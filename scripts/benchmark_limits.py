@@ -13,7 +13,7 @@ from functools import partial
 import click
 
 import zoo
-from scripts.benchmark import of_zoo
+from scripts.contenders import of_zoo
 from scripts.measure import alternate, machine, read_bandwidth, run_measured, token_bytes, token_rate
 
 _PREFILL = """

@@ -17,7 +17,7 @@ import torch
 
 import zoo
 from scripts import llama_peer
-from scripts.benchmark import Generator, of_zoo
+from scripts.contenders import Generator, of_zoo
 from scripts.measure import machine, read_bandwidth, seconds, token_rate
 
 PAIRS = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_0"}

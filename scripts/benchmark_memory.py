@@ -11,7 +11,7 @@ import click
 import torch
 
 import zoo
-from scripts.benchmark import load_peer, of_peer, of_zoo, speeds
+from scripts.contenders import load_peer, of_peer, of_zoo, speeds
 from scripts.measure import compete, machine, medians, peak_memory
 from zoo.sizes import parse_size
 

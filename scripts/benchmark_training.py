@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import zoo
-from scripts.benchmark import load_peer
+from scripts.contenders import load_peer
 from scripts.measure import compete, machine, medians, peak_memory, seconds
 
 SHARED, UNSHARED, PEER = "zoo, shared", "zoo, unshared", "transformers fp32 with peft"

@@ -14,7 +14,6 @@ import torch
 import zoo
 from tests import clips, fp8, tiny
 from tests.server import running
-from zoo.checkpoint import saving
 from zoo.checkpoint.names import MODELS
 from zoo.cli import main
 from zoo.generation import engine
@@ -91,7 +90,7 @@ def setting_of(page, model):
             for words in commands(page):
                 main(words, standalone_mode=False)
         if page.name == "adding-a-model.md":
-            for table in (families.FAMILIES, config._DEFAULTS, saving.ARCHITECTURES, tiny.CONFIGS):
+            for table in (families.FAMILIES, config._DEFAULTS, tiny.CONFIGS):
                 stack.enter_context(mock.patch.dict(table))
         yield stack.enter_context(running.thread(model)) if page.name == "serving.md" else SERVER
 

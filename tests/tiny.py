@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from tokenizers import pre_tokenizers
 
-from scripts.benchmark import load_peer
+from scripts.contenders import load_peer
 from scripts.published import byte_pair_tokenizer
 from zoo.kernels.compare import relative_error
 

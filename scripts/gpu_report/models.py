@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import zoo
-from scripts.benchmark import Generator, of_peer, of_zoo
+from scripts.contenders import Generator, of_peer, of_zoo
 from scripts.gpu_report.configs import config_of
 from scripts.gpu_report.kernels import row, table
 from scripts.gpu_report.timing import Bench

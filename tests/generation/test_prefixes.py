@@ -51,7 +51,7 @@ def test_pixels_are_part_of_the_key_and_a_known_picture_is_not_looked_at(checkpo
     before = model.processor([red])["mm_token_type_ids"][0].argmax()
     model.generate(red, **OPTIONS)
     assert assert_as_cold(model, blue) <= before
-    monkeypatch.setattr(model._engine.reader, "patches", looks.append)
+    monkeypatch.setattr(model._engine.reader.pictures, "patches", looks.append)
     assert model.generate(blue, **OPTIONS).cached_tokens > before
     assert not looks
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import zoo
-from scripts.benchmark import load_peer
+from scripts.contenders import load_peer
 from tests.tiny import CONFIGS, FAMILIES, assert_equal, load_oracle, random_ids
 from zoo.kernels.compare import relative_error
 
