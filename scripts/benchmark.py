@@ -10,11 +10,9 @@ import click
 import torch
 
 import zoo
-from scripts.contenders import load_peer, of_peer, of_zoo, speeds
+from scripts.contenders import PEER_BF16, PEER_FP32, ZOO, load_peer, of_peer, of_zoo, speeds
 from scripts.measure import compete, machine, medians, read_bandwidth, token_bytes
 from scripts.synthesize import MARKER
-
-ZOO, PEER_BF16, PEER_FP32 = "zoo", "transformers bf16", "transformers fp32"
 
 
 @click.command()

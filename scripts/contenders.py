@@ -10,6 +10,7 @@ import torch
 import zoo
 from scripts.measure import Figures, peak_memory, token_rate
 
+ZOO, PEER_BF16, PEER_FP32 = "zoo", "transformers bf16", "transformers fp32"
 _SHORT_PROMPT = 16
 
 # Generates this many greedy tokens after these ids, and gives the time at which each was ready.
