@@ -212,7 +212,7 @@ class Model(nn.Module):
 
     def generate(
         self,
-        prompt: Prompt,
+        prompt: Prompt = "",
         *,
         images: Sequence[ImageSource] | None = None,
         videos: Sequence[VideoSource] | None = None,
@@ -232,7 +232,7 @@ class Model(nn.Module):
 
     def stream(
         self,
-        prompt: Prompt,
+        prompt: Prompt = "",
         *,
         images: Sequence[ImageSource] | None = None,
         videos: Sequence[VideoSource] | None = None,

@@ -115,6 +115,19 @@ def test_a_bad_prompt_in_a_batch_is_named_and_no_prompts_give_no_replies(text_mo
     assert text_model.generate_batch([]) == []
 
 
+@pytest.mark.parametrize("call", ["generate", "stream"])
+def test_the_output_of_a_processor_is_refused_with_what_to_give_instead(vision_model, call):
+    with pytest.raises(zoo.InputError, match=r"input_ids.*the text or messages"):
+        getattr(vision_model, call)(**vision_model.processor(["Hi"]), max_new_tokens=2)
+    with pytest.raises(zoo.InputError, match="the prompt is empty"):
+        getattr(vision_model, call)()
+
+
+def test_a_picture_needs_no_text(vision_model):
+    options = {"images": [Image.new("RGB", (40, 16), "red")], "max_tokens": 3, "temperature": 0}
+    assert vision_model.generate(**options).tokens == vision_model.generate("", **options).tokens
+
+
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_interleaved_streams_of_text_and_different_pictures_equal_their_cold_runs(checkpoint, family):
     requests = [[Image.new("RGB", (40, 16), "red")], None, [Image.new("RGB", (40, 16), "blue")]]

@@ -53,6 +53,10 @@ _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
 }
 _FILTERS = ("top_k", "top_p", "min_p")
 _ELSEWHERE = {
+    **dict.fromkeys(
+        ["input_ids", "attention_mask", "pixel_values"],
+        "generation does its own processing, so give it the text or messages, or a list of ids",
+    ),
     "max_new_tokens": "use max_tokens",
     "do_sample": "temperature=0 is greedy, and any other temperature samples",
     "enable_thinking": "use thinking",
@@ -116,7 +120,7 @@ class Defaults:
 
 def parse_options(options: Mapping[str, Any], defaults: Sampling) -> tuple[Sampling, Rendering]:
     known = Options.__annotations__
-    for name in options.keys() - known.keys():
+    for name in (name for name in options if name not in known):
         hint = f"; {_ELSEWHERE[name]}" if name in _ELSEWHERE else suggestion(name, known)
         raise InputError(f"there is no option called {name}{hint}")
     given = {name: value for name, value in options.items() if value is not None}
