@@ -45,8 +45,6 @@ _SMALLER = {
     "linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_key_head_dim": 16, "linear_value_head_dim": 16,
 }  # fmt: skip
 
-NAMES = list(_MODELS)
-
 
 def config_of(name: str, toy: bool) -> dict[str, Any]:
     config = {**_MODELS[name], **_TOKENS}

@@ -25,7 +25,7 @@ def run(folder, *flags, missing=("av",)):
 
 
 @pytest.mark.parametrize(
-    ("name", "published"), list(zip(configs.NAMES, ["Qwen3-VL-4B-Instruct", "Qwen3.5-35B-A3B"], strict=True))
+    ("name", "published"), [("Qwen3-VL-4B", "Qwen3-VL-4B-Instruct"), ("Qwen3.5-35B-A3B", "Qwen3.5-35B-A3B")]
 )
 def test_the_built_in_sizes_are_the_published_ones(metadata, name, published):
     ours, theirs = (

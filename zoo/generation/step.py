@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from zoo.devices import kind_of
-from zoo.generation.buffers import Buffers
+from zoo.generation.buffers import MOST_VERIFIED, Buffers
 from zoo.generation.options import Sampling
 from zoo.generation.recordings import Recordings, Work
 from zoo.generation.sampling import Choice, Chosen, Mode, choose, read
@@ -57,7 +57,7 @@ class Stepper:
     @property
     def most_verified(self) -> int:
         """Tokens in a step that checks drafts. Past this they cost a CPU more than they save, and a hybrid memory."""
-        return 16 if self._kind == "cpu" or self.pool.states.tensors else 64
+        return 16 if self._kind == "cpu" or self.pool.states.tensors else MOST_VERIFIED
 
     def bucket(self, rows: int, width: int) -> int:
         sizes = BUCKETS[self._kind] if self.recordings.active else ()
