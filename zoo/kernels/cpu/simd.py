@@ -35,6 +35,11 @@ if _FEATURES is None:
     _FEATURES = llvmlite.binding.get_host_cpu_features().flatten()
 # Without these instructions LLVM would call library functions that numba does not link.
 _CONVERTS_HALVES = "+f16c" in _FEATURES or "+sse2" not in _FEATURES
+# The instructions of `multiply_pairs`, by the bits of a register.
+_PAIRS = {
+    256: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd") if "+avx2" in _FEATURES else None,
+    512: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if "+avx512bw" in _FEATURES else None,
+}
 
 
 def _register_shape() -> tuple[int, int]:
@@ -80,6 +85,19 @@ def _pick(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
 def _call(builder: Any, name: str, result: ir.Type, *args: Any) -> Any:
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+def multiply_pairs(builder: Any, a: Any, b: Any) -> Any:
+    """a[2i] * b[2i] + a[2i + 1] * b[2i + 1], for a register of 8- or 16-bit integers. Bytes of `a` are not negative."""
+    count, width = a.type.count, a.type.element.width
+    result = ir.VectorType(ir.IntType(2 * width), count // 2)
+    if names := _PAIRS.get(count * width):
+        return _call(builder, f"llvm.x86.{names[width == 16]}", result, a, b)
+    even, odd = (
+        builder.mul(*(builder.sext(_pick(builder, x, x, list(range(start, count, 2))), result) for x in (a, b)))
+        for start in (0, 1)
+    )
+    return builder.add(even, odd)
 
 
 def widen(builder: Any, raw: Any, stored: types.Type) -> Any:
