@@ -24,10 +24,10 @@ def product(x, weight):
 
 
 @pytest.mark.parametrize("inputs", INPUTS)
-@pytest.mark.parametrize(("rows", "depth"), [(1, 1024), (131, 384), (6, 1 << 15), (6, (1 << 15) + 128)])
-def test_inputs_keep_22_bits_of_the_largest_among_each_eight(inputs, rows, depth):
+@pytest.mark.parametrize(("rows", "depth"), [(1, 1024), (131, 592), (6, 1 << 15), (6, (1 << 15) + 512)])
+def test_inputs_keep_22_bits_of_the_largest_among_each_16(inputs, rows, depth):
     x, weight = INPUTS[inputs](torch.randn(1, depth)), kernels.quantize(torch.randn(rows, depth), "int4")
-    wide, peaks = weight.dequantize().double(), x.double().abs().view(-1, 8).amax(1).repeat_interleave(8)
+    wide, peaks = weight.dequantize().double(), x.double().abs().view(-1, 16).amax(1).repeat_interleave(16)
     result, expected = product(x, weight)[0], wide @ x[0].double()
     assert ((result - expected).abs() <= 2**-22 * (wide.abs() @ peaks)).all()
     assert rows == 1 or relative_error(result, expected) < 1e-6
@@ -36,8 +36,8 @@ def test_inputs_keep_22_bits_of_the_largest_among_each_eight(inputs, rows, depth
 @pytest.mark.parametrize("byte", [0x77, 0x88, 0x78])
 @pytest.mark.parametrize("value", [1.0, -1.0])
 def test_the_largest_codes_and_digits_do_not_overflow(byte, value):
-    weight = kernels.Quantized(torch.full((5, 64), byte, dtype=torch.uint8), torch.ones(5, 4).half(), 128)
-    x = torch.full((1, 128), value)
+    weight = kernels.Quantized(torch.full((5, 128), byte, dtype=torch.uint8), torch.ones(5, 8).half(), 256)
+    x = torch.full((1, 256), value)
     assert relative_error(product(x, weight), x @ weight.dequantize().T) < 1e-6
 
 

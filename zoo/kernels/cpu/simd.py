@@ -78,7 +78,7 @@ def repeat(builder: Any, scalar: Any, lanes: int) -> Any:
     return builder.shuffle_vector(first, first, _all(_I32, lanes, 0))
 
 
-def _pick(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
+def pick(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_I32, len(lanes)), lanes))
 
 
@@ -94,7 +94,7 @@ def multiply_pairs(builder: Any, a: Any, b: Any) -> Any:
     if names := _PAIRS.get(count * width):
         return _call(builder, f"llvm.x86.{names[width == 16]}", result, a, b)
     even, odd = (
-        builder.mul(*(builder.sext(_pick(builder, x, x, list(range(start, count, 2))), result) for x in (a, b)))
+        builder.mul(*(builder.sext(pick(builder, x, x, list(range(start, count, 2))), result) for x in (a, b)))
         for start in (0, 1)
     )
     return builder.add(even, odd)
@@ -153,9 +153,7 @@ def _read_int4(builder: Any, pointer: Any, offset: Any, lanes: int) -> Any:
     address = builder.gep(pointer, [builder.ashr(offset, _I64(1))])
     kind = ir.VectorType(_I32 if lanes >= 8 else _I16, max(1, lanes // 8))
     words = builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
-    spread = builder.zext(
-        _pick(builder, words, words, [lane // 8 for lane in range(lanes)]), ir.VectorType(_I32, lanes)
-    )
+    spread = builder.zext(pick(builder, words, words, [lane // 8 for lane in range(lanes)]), ir.VectorType(_I32, lanes))
     top = builder.shl(spread, ir.Constant(spread.type, [28 - lane % 8 * 4 for lane in range(lanes)]))
     return builder.sitofp(builder.ashr(top, _all(_I32, lanes, 28)), ir.VectorType(_F32, lanes))
 
@@ -283,7 +281,7 @@ def transpose(_: Any, source: Any, source_stride: Any, rows: Any, columns: Any, 
         half = LANES // 2
         zips = [[start + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
         for _ in range(LANES.bit_length() - 1):
-            square = [_pick(builder, square[i], square[i + half], lanes) for i in range(half) for lanes in zips]
+            square = [pick(builder, square[i], square[i + half], lanes) for i in range(half) for lanes in zips]
         for index, vector in enumerate(square):
             address = builder.gep(args[4], [builder.mul(_I64(index), args[5])])
             builder.store(vector, builder.bitcast(address, vector.type.as_pointer()), align=1)
@@ -332,7 +330,7 @@ def _reducer(combine: Callable[..., Any]) -> Callable[..., float]:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             value = args[0]
             while half := value.type.count // 2:
-                low, high = (_pick(builder, value, value, list(range(start, start + half))) for start in (0, half))
+                low, high = (pick(builder, value, value, list(range(start, start + half))) for start in (0, half))
                 value = combine(builder, low, high)
             return builder.extract_element(value, _I32(0))
 

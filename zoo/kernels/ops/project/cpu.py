@@ -113,9 +113,8 @@ def few_rows(
     sums, up_sums = scratch(_FEW_SUMS), scratch(_FEW_SUMS)
     for part in range(1 + gated):
         source, factors, target = (up, up_scales, up_sums) if part else (weight, scales, sums)
-        if rows == 1 and format_of(source) == INT4 and int4.suits(depth):
-            values, own_scales = row_of(source, factors, first, depth)
-            int4.dots(x, values, own_scales, columns, depth, target)
+        if rows == 1 and format_of(source) == INT4:
+            int4.dots(x, row_of(source, factors, first, depth), columns, depth, target)
         elif rows == 1:
             for n in range(columns):
                 target[n] = dot(x, row_of(source, factors, first + n, depth), depth)
