@@ -26,6 +26,12 @@ def libc() -> Any:
     return ctypes.CDLL(None)
 
 
+def trim_heap() -> None:
+    """Give the system what the allocator has freed and would keep resident."""
+    if sys.platform == "linux" and (trim := getattr(libc(), "malloc_trim", None)):
+        trim(0)
+
+
 def span_of(tensor: Tensor) -> Span:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize

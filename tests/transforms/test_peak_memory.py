@@ -74,3 +74,11 @@ def test_quantising_never_holds_the_unquantised_model(synthetic):
     few, all = (run_measured([sys.executable, "-c", program, str(folder), str(count)])[1] for count in (1, 12))
     stored = (folder / "model.safetensors").stat().st_size
     assert few < all < few + 0.3 * stored
+
+
+def test_qwen3_0_6b_reads_two_prompts_of_512_within_1_2_gb_of_its_weights(synthetic):
+    folder = synthetic("Qwen3-0.6B")
+    for options in (["--prompt-tokens=64"], []):  # The first run may compile.
+        run, peak = run_measured([sys.executable, "-m", "scripts.benchmark", str(folder), "--contender=zoo", *options])
+        assert run.returncode == 0, run.stderr
+    assert peak <= 1.192e9 + 1.2e9

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from zoo.mapped import trim_heap
+
 
 class Store:
     """Row n is index n of every one of `tensors`. They double when they run out, up to `most` rows.
@@ -75,6 +77,10 @@ class Store:
             )
             grown[:old] = tensor[:old]
             tensor.data = grown  # In place, so that a recorded step that names the tensor does not hold the old memory.
+        if old and any(
+            tensor.is_cpu for tensor in self.tensors
+        ):  # Nothing else fits the holes that the old tensors leave.
+            trim_heap()
         self._users += [0] * (size - old)
         self._free[:0] = reversed(range(old, size))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from zoo.errors import UnsupportedError
-from zoo.mapped import libc
+from zoo.mapped import trim_heap
 
 
 class ProcessMeter:
@@ -35,8 +35,7 @@ class ProcessMeter:
     def compact(self, *, thoroughly: bool = False) -> None:
         if thoroughly:
             gc.collect()
-        if trim := getattr(libc(), "malloc_trim", None):
-            trim(0)
+        trim_heap()
 
     def _read(self) -> tuple[int, int]:
         _, resident, from_files, *_ = Path("/proc/self/statm").read_bytes().split()
