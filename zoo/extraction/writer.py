@@ -22,6 +22,7 @@ from zoo.errors import StorageError
 from zoo.extraction.digests import Origin
 from zoo.extraction.manifest import Entry
 from zoo.extraction.stored import FORMAT, INDEX, ROWS, VERSION, Index
+from zoo.mapped import trim_heap
 from zoo.tasks.layers import Layer
 
 _LOCK, _PARTIAL = ".lock", ".partial"
@@ -69,6 +70,7 @@ class Writer:
         self._bytes += sum(tensor.nbytes for tensor in vectors.values())
         if self._bytes >= self._shard_bytes or time.monotonic() - self._saved_at >= _LONGEST_UNSAVED:
             self.save()
+            trim_heap()  # Or the holes that shards and pixels leave in the heap would add up.
 
     def fail(self, entry: Entry, reason: str) -> None:
         self.failed.append({"id": entry.id, "line": entry.line, "reason": reason})
