@@ -77,10 +77,8 @@ class Store:
             )
             grown[:old] = tensor[:old]
             tensor.data = grown  # In place, so that a recorded step that names the tensor does not hold the old memory.
-        if old and any(
-            tensor.is_cpu for tensor in self.tensors
-        ):  # Nothing else fits the holes that the old tensors leave.
-            trim_heap()
+        if old and any(tensor.is_cpu for tensor in self.tensors):
+            trim_heap()  # Or what was freed would stay resident beside the larger tensors.
         self._users += [0] * (size - old)
         self._free[:0] = reversed(range(old, size))
 

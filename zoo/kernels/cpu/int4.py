@@ -2,7 +2,7 @@
 
 So codes are never converted: they are multiplied as bytes. Each lane takes two words, which hold 16 codes. The inputs
 that meet them become integers of 22 bits with one factor, and each integer is cut into three digits that fit a byte.
-That adds an error of about 3e-7 to a result; two digits would add 2e-5.
+That adds an error of about 3e-7 to a result.
 """
 
 from typing import Any
@@ -14,6 +14,7 @@ from numba.extending import intrinsic
 from zoo.kernels.cpu.matrix import Row, read, row_of
 from zoo.kernels.cpu.simd import (
     LANES,
+    ROUNDER,
     Pointer,
     Vector,
     at,
@@ -54,7 +55,7 @@ def _write_digits(_: Any, columns: Any, inverses: Any, target: Any) -> Any:
     """Of 16 vectors of inputs, times `inverses`. Codes are read 8 too large, so the excess is 8 times their sum."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        rounder = _AS_FLOATS(1.5 * 2**23)  # Adding it leaves the nearest integer in the low bits.
+        rounder = _AS_FLOATS(ROUNDER)
         vectors = [_AS_WORDS(0)] * (_EXCESS + 1)
         for column in range(_COLUMNS):
             scaled = builder.fmul(builder.load(_vector(builder, args[0], column, _AS_FLOATS)), args[1])

@@ -10,6 +10,7 @@ from zoo.kernels.cpu.launch import kernel
 from zoo.kernels.cpu.simd import (
     INT8,
     LANES,
+    ROUNDER,
     Floats,
     Pointer,
     fill,
@@ -25,13 +26,12 @@ from zoo.kernels.cpu.simd import (
 )
 from zoo.kernels.quantized import GROUP, Quantized
 
-_ROUNDER = 1.5 * 2**23  # Adding it leaves no bits for a fraction.
 _TRIALS, _SPACING = 9, 0.25
 
 
 @inline
 def _codes(x: Floats, inverse: float, lowest: float) -> Floats:
-    rounded = x * inverse + _ROUNDER - _ROUNDER
+    rounded = x * inverse + ROUNDER - ROUNDER
     return if_less(rounded, lowest, lowest, if_less(rounded, -lowest, rounded, -1.0 - lowest))
 
 

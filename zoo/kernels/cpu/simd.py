@@ -352,16 +352,16 @@ def _low_bits_as_exponent(_: Any, vector: Any) -> Any:
     return _lanewise(shift, (vector,))
 
 
-# Adding 1.5 * 2^23 rounds a float to an integer held in its low bits; 127 more is the exponent's bias.
-_ROUNDER = 1.5 * 2**23 + 127
+ROUNDER = 1.5 * 2**23  # Adding it rounds a float to an integer, held in its low bits.
+_BIASED_ROUNDER = ROUNDER + 127  # With the exponent's bias.
 
 
 @inline
 def exp(x: Floats) -> Floats:
     """e^x as 2^n e^r with |r| <= ln(2) / 2. Saturates above 88; gives 0 below -80, which keeps denormals out."""
     capped = if_less(88.0, x, 88.0, x)
-    rounded = capped * 1.4426950408889634 + _ROUNDER
-    n = rounded - _ROUNDER
+    rounded = capped * 1.4426950408889634 + _BIASED_ROUNDER
+    n = rounded - _BIASED_ROUNDER
     r = capped - n * 0.693359375 + n * 2.1219444005469057e-4  # ln(2) in two parts, the first exact in 9 bits
     series = 1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))))
     return if_less(x, -80.0, 0.0, series * _low_bits_as_exponent(rounded))
