@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import itertools
 import json
@@ -21,7 +22,7 @@ from tests import clips
 from tests.clips import video
 from tests.tiny import assert_equal, picture, turn
 from zoo.cli import main
-from zoo.extraction.writer import claim
+from zoo.extraction.writer import Writer, claim
 
 ROWS = [
     {"id": "clip", "text": "What moves?", "video": "media/été 1.mp4"},
@@ -201,6 +202,19 @@ def test_a_job_that_fails_at_any_write_resumes_to_the_same_rows(data, monkeypatc
         shutil.rmtree(data.out)
 
 
+def test_a_sigterm_whose_exception_is_dropped_still_stops_the_job(data, monkeypatch):
+    add = Writer.add
+
+    def add_and_miss_a_signal(*arguments):
+        add(*arguments)
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Writer, "add", add_and_miss_a_signal)
+    assert "Aborted" in data.run(status=1)
+    assert list(zoo.read_features(data.out)) == ["clip"]
+
+
 def start(data, *flags):
     return subprocess.Popen([sys.executable, "-m", "zoo", *data.arguments(*flags)], stderr=subprocess.PIPE, text=True)
 
@@ -215,7 +229,11 @@ def test_a_job_killed_at_random_moments_loses_and_repeats_nothing(data):
             while len(list(data.out.glob("shard*"))) < wanted and process.poll() is None:
                 time.sleep(rng.random() / 100)
             process.send_signal(kind)
-        assert process.returncode == (-kind if kind == signal.SIGKILL else 1)
+            try:
+                errors = process.communicate(timeout=120)[1]
+            finally:
+                process.kill()
+        assert process.returncode == (-kind if kind == signal.SIGKILL else 1), errors
         assert not zoo.read_features(data.out).complete
     data.run()
     data.assert_holds(expected)

@@ -1,7 +1,12 @@
+import contextlib
 import random
 import threading
 import time
+from functools import partial
 
+import pytest
+
+from tests.interrupts import in_time, interrupted, places
 from zoo.extraction.prefetch import prefetch
 
 
@@ -34,3 +39,32 @@ def test_items_are_prepared_while_the_consumer_works_and_not_once_it_has_left():
     assert third.wait(30)
     results.close()
     assert begun == [0, 1, 2]
+
+
+def test_an_error_is_raised_in_its_turn():
+    results = prefetch(lambda item: 6 // item, [1, 2, 0, 3], lambda _: 1, room=9, workers=4)
+    assert [next(results), next(results)] == [6, 3]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+
+
+def consume():
+    with contextlib.closing(prefetch(str, range(9), len, room=2, workers=2)) as results:
+        assert "".join(results) == "012345678"
+
+
+def test_wherever_an_interrupt_comes_the_workers_end():
+    before = set(threading.enumerate())
+    assert sum(in_time(partial(interrupted, consume, own)) for own in places(consume, "zoo/extraction")) > 5
+    for thread in set(threading.enumerate()) - before:
+        in_time(thread.join)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_an_interrupt_inside_the_standard_librarys_locks_does_not_hang_the_consumer():
+    def attempt(place):
+        with contextlib.suppress(RuntimeError):  # `Thread.start` may release a lock twice.
+            return interrupted(consume, place)
+        return True
+
+    assert sum(in_time(partial(attempt, own)) for own in places(consume, "threading.py", "concurrent/futures")) > 5

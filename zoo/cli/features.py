@@ -138,9 +138,22 @@ def _progress(manifest: Path, total: int, done: int) -> Iterator[Callable[[Entry
 @contextlib.contextmanager
 def _running(job: Job, team: Team, left: Sequence[Entry], workers: int) -> Iterator[Iterator[Outcome]]:
     """A scheduler's SIGTERM acts like Ctrl-C, so the rows that are done are saved."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stopped = False
+
+    def stop(*_: object) -> None:
+        nonlocal stopped
+        stopped = True
+        raise KeyboardInterrupt
+
+    def until_stopped(outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
+        for outcome in outcomes:
+            yield outcome
+            if stopped:  # Python drops an exception that is raised in a finaliser, and the signal comes only once.
+                raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGTERM, stop)
     try:
         with torch.no_grad(), contextlib.closing(job.run(team.divide(job.recipe, left), workers)) as own:
-            yield team.pool(own)
+            yield until_stopped(team.pool(own))
     finally:
         signal.signal(signal.SIGTERM, before)

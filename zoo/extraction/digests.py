@@ -5,7 +5,6 @@ import json
 import logging
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -14,6 +13,7 @@ from zoo.checkpoint.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, SMALL_FI
 from zoo.checkpoint.locate import folder_of
 from zoo.checkpoint.tensors import INDEX, weight_files
 from zoo.extraction.manifest import Entry, find
+from zoo.extraction.prefetch import prefetch
 from zoo.inputs.sources import explained
 
 
@@ -36,8 +36,8 @@ def of_checkpoint(source: Path, config: Path | None = None, adapter: Path | None
     if adapter:
         files |= {name: adapter / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
     files = {name: path for name, path in files.items() if path.exists()}
-    with ThreadPoolExecutor() as threads:
-        return _digest(dict(zip(files, threads.map(_of_file, files.values()), strict=True)))
+    digests = prefetch(_of_file, list(files.values()), lambda _: 0, room=1, workers=os.cpu_count() or 1)
+    return _digest(dict(zip(files, digests, strict=True)))
 
 
 @dataclass(frozen=True, slots=True)

@@ -80,7 +80,7 @@ class Job:
     def run(self, entries: Sequence[Entry], workers: int) -> Generator[Outcome, None, None]:
         """One outcome for each entry."""
         yield from ((entry, entry.fault) for entry in entries if entry.fault)
-        sound, failed = (entry for entry in entries if not entry.fault), list[Outcome]()
+        sound, failed = [entry for entry in entries if not entry.fault], list[Outcome]()
         decoded = prefetch(self._prepare, sound, _tokens, self.extractor.batch_tokens, workers)
         with contextlib.closing(decoded):
             for (entry, origin), features in self.extractor.run(self._rows(decoded, failed)):

@@ -1,9 +1,13 @@
-"""Prepare items on other threads, a bounded amount ahead of their use."""
+"""Prepare items on other threads, a bounded amount ahead of their use.
 
+The consumer may get Ctrl-C or SIGTERM at any moment, so it uses only `SimpleQueue`, which is written in C. Futures and
+conditions take their locks in Python, and an interrupt there leaves the workers waiting for ever.
+"""
+
+import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Sequence
+from queue import SimpleQueue
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -13,41 +17,51 @@ _MOST_AHEAD = 1024
 
 
 def prefetch(
-    prepare: Callable[[Item], Result], items: Iterable[Item], size: Callable[[Result], int], room: int, workers: int
+    prepare: Callable[[Item], Result], items: Sequence[Item], size: Callable[[Result], int], room: int, workers: int
 ) -> Generator[Result, None, None]:
-    """`map(prepare, items)`. No item is begun while the results that wait add up to `room`, unless it is needed now."""
-    changed, futures = threading.Condition(), deque[Future[Result | None]]()
-    waiting, needed, closed = 0, 0, False
+    """`map(prepare, items)`. No item is begun while the results that wait add up to `room`, which is at least 1."""
+    done = SimpleQueue[tuple[int, Result | BaseException]]()  # by index, in any order
+    changes = SimpleQueue[tuple[int, int]]()  # to `taken` and `waiting`, which only the worker that is choosing touches
+    choosing, threads = threading.Lock(), list[threading.Thread]()
+    begun, taken, waiting, closed = 0, 0, 0, False
 
-    def work(index: int, item: Item) -> Result | None:
-        nonlocal waiting
-        with changed:
-            changed.wait_for(lambda: closed or waiting < room or index == needed)
-        if closed:
-            return None
-        result = prepare(item)
-        with changed:
-            waiting += size(result)
-        return result
+    def choose() -> int | None:
+        nonlocal begun, taken, waiting
+        with choosing:
+            while not closed and begun < len(items):
+                if changes.empty() and waiting < room and begun - taken < _MOST_AHEAD:
+                    begun += 1
+                    return begun - 1
+                count, amount = changes.get()
+                taken, waiting = taken + count, waiting + amount
+        return None
 
-    def take() -> Result:
-        nonlocal waiting, needed
-        result = futures.popleft().result()
-        assert result is not None
-        with changed:
-            waiting, needed = waiting - size(result), needed + 1
-            changed.notify_all()
-        return result
-
-    with ThreadPoolExecutor(workers, thread_name_prefix="zoo-decode") as pool:
+    def work(index: int) -> Result | BaseException:
         try:
-            for index, item in enumerate(items):
-                futures.append(pool.submit(work, index, item))
-                if len(futures) > _MOST_AHEAD:
-                    yield take()
-            while futures:
-                yield take()
-        finally:
-            with changed:
-                closed = True
-                changed.notify_all()
+            changes.put((0, size(result := prepare(items[index]))))
+        except BaseException as error:
+            return error
+        return result
+
+    def serve() -> None:
+        for index in iter(choose, None):
+            done.put((index, work(index)))
+
+    try:
+        for _ in range(min(workers, len(items))):
+            thread = threading.Thread(target=serve, name="zoo-prefetch", daemon=True)
+            thread.start()
+            threads.append(thread)
+        early: dict[int, Result | BaseException] = {}
+        for index in range(len(items)):
+            while index not in early:
+                early.update([done.get()])
+            if isinstance(result := early.pop(index), BaseException):
+                raise result
+            changes.put((1, -size(result)))
+            yield result
+    finally:
+        closed = True
+        changes.put((0, 0))
+        for thread in () if sys.is_finalizing() else threads:
+            thread.join()

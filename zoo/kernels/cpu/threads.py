@@ -7,12 +7,14 @@ pools reset PyTorch's thread count, abort on concurrent calls or hang after a fo
 import ctypes
 import functools
 import os
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import Any
 
 import torch
 
+_Call = tuple[Any, Any, SimpleQueue[None]]  # the function, its argument, and where to say that it has returned
 _forked = False
 
 
@@ -40,8 +42,17 @@ def yield_address() -> int:
 
 
 @functools.cache
-def _python_pool(size: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(size, thread_name_prefix="zoo")
+def _python_team(size: int) -> SimpleQueue[_Call]:
+    """Not an executor: Ctrl-C can leave a future's lock held, and its thread lost."""
+    calls = SimpleQueue[_Call]()
+
+    def serve() -> None:
+        for function, argument, done in iter(calls.get, None):
+            done.put(function(argument))
+
+    for _ in range(size):
+        threading.Thread(target=serve, name="zoo", daemon=True).start()
+    return calls
 
 
 def run(function: Any, argument: Any, *, alone: bool) -> None:
@@ -52,9 +63,12 @@ def run(function: Any, argument: Any, *, alone: bool) -> None:
     elif enter := _openmp_team():
         enter(function, argument, count, 0)
     else:  # Builds of PyTorch without GNU OpenMP's entry points. ctypes releases the GIL.
-        others = [_python_pool(count - 1).submit(function, argument) for _ in range(count - 1)]
+        calls, done, others = _python_team(count - 1), SimpleQueue[None](), 0
         try:
+            while others < count - 1:
+                others += 1
+                calls.put((function, argument, done))
             function(argument)
         finally:
-            for other in others:
-                other.result()
+            for _ in range(others):
+                done.get()
