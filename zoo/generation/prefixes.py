@@ -5,7 +5,6 @@ all of it, and requests leave entries where others are likely to continue.
 """
 
 import weakref
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,12 +35,12 @@ class PrefixCache:
         self._pool, self.limit = pool, limit
         self.head_pool: Pool | None = None
         self._entries: list[_Entry] = []
-        self._pages = Counter[int]()
         pool.reclaim = weakref.WeakMethod(self.evict)
 
     @property
     def bytes(self) -> int:
-        return len(self._pages) * self._page_bytes + len(self._entries) * self._pool.states.row_bytes
+        pages = set[int]().union(*(entry.history.pages for entry in self._entries))
+        return len(pages) * self._page_bytes + len(self._entries) * self._pool.states.row_bytes
 
     @property
     def _page_bytes(self) -> int:
@@ -57,9 +56,9 @@ class PrefixCache:
                 best, length = entry, usable
             parting = max(parting, common)
         if best:
-            self._entries.append(self._entries.pop(self._entries.index(best)))
-            request.history = self._pool.fork(best.history, length)
-            request.trail = self._fork(best.trail) if request.uses_head else None
+            self._entries = [*(entry for entry in self._entries if entry is not best), best]
+            trail = self._fork(best.trail) if request.uses_head else None
+            request.history, request.trail = self._pool.fork(best.history, length), trail
         whole = not (self._pool.states.tensors or request.uses_head)
         wanted = [len(request.layout.keys)] if whole else [request.boundary, parting]
         request.marks = {mark for mark in wanted if mark >= length + PAGE_SIZE}
@@ -81,7 +80,6 @@ class PrefixCache:
             )
         ]
         self._entries.append(new)
-        self._pages.update(new.history.pages)
         for entry in covered:
             self._drop(entry)
         while self.bytes > self.limit or len(self._entries) > MOST_ENTRIES:
@@ -102,7 +100,6 @@ class PrefixCache:
 
     def _drop(self, entry: _Entry) -> None:
         self._entries.remove(entry)
-        self._pages -= Counter(entry.history.pages)
         self._pool.release([entry.history])
         if entry.trail and self.head_pool:
             self.head_pool.release([entry.trail.history])

@@ -19,6 +19,7 @@ from zoo.generation.prefixes import PrefixCache
 from zoo.generation.reply import Piece
 from zoo.generation.request import Job, Request
 from zoo.generation.runner import Outcome, Runner
+from zoo.generation.turns import Turns
 from zoo.models.pool import History
 from zoo.models.stamps import Stamp, Watch, sample_weights
 from zoo.transforms.budget import Budget
@@ -31,7 +32,7 @@ class Scheduler:
         self.runner, self.prefixes, self._budget = runner, prefixes, budget
         self._network, self._pool = runner.stepper.network, runner.stepper.pool
         self._arrivals, self._jobs = deque[Job](), list[Job]()
-        self._turn, self._stepping = threading.Condition(), list[int]()  # the thread whose turn it is, if any
+        self._turns = Turns()
         self._watcher = Watch(self._network, self._network.tower)
         self._stamp: Stamp | None = None
         self._whole: object = None
@@ -47,18 +48,14 @@ class Scheduler:
     def cancel(self, job: Job) -> None:
         """From any thread, at any time. A step that is running finishes the work."""
         job.cancelled = True
-        if sys.is_finalizing():  # A stream that was left unfinished ends when modules are already gone.
-            return
-        with self._turn:
-            if not self._stepping:
-                self._stepping.append(threading.get_ident())
-                self._end_turn()
+        if not sys.is_finalizing():  # A stream that was left unfinished ends when modules are already gone.
+            self._turns.attempt(self._sweep)
 
     def pieces(self, job: Job) -> Iterator[tuple[int, Piece]]:
         """Run a job. While its reader pauses, this thread's other calls leave it alone."""
-        self.submit(job)
+        left = len(job.requests)  # Once it is submitted, another thread's step may finish some.
         try:
-            left = len(job.requests)
+            self.submit(job)
             while left:
                 job.thread = threading.get_ident()
                 while not job.events:
@@ -72,22 +69,10 @@ class Scheduler:
 
     def step(self, caller: Job | None = None) -> None:
         """One step for all jobs; or for the `caller`, unless a piece for it comes first, and other threads' jobs."""
-        thread = threading.get_ident()
-        with self._turn:
-            if thread in self._stepping:
-                raise InputError("a hook cannot generate with the model that is calling it")
-            self._turn.wait_for(lambda: not self._stepping or (caller and caller.events))
-            if caller and caller.events:
-                return
-            self._stepping.append(thread)
-        try:
-            with self._pool.lock, torch.no_grad():
-                self._sweep()
-                jobs = [j for j in self._jobs if caller in (None, j) or (j.thread != thread and len(j.events) < _AHEAD)]
-                jobs = [job for job in jobs if job.suspect][:1] or jobs
-                self._run(jobs[:1] if self._budget.limit else jobs)  # A budget was checked for one job at a time.
-        finally:
-            self._end_turn()
+        if self._turns.mine:
+            raise InputError("a hook cannot generate with the model that is calling it")
+        while not (caller and caller.events) and not self._turns.attempt(lambda: self._step(caller)):
+            self._turns.wait()
 
     def forget(self) -> None:
         """Drop all remembered prefixes, and keep running requests from leaving more."""
@@ -102,22 +87,29 @@ class Scheduler:
             self._check_weights()
             return bool(self._whole), self.prefixes.bytes
 
-    def _end_turn(self) -> None:
+    def _step(self, caller: Job | None) -> None:
+        thread = threading.get_ident()
         try:
-            with self._pool.lock:
+            with self._pool.lock, torch.no_grad():
                 self._sweep()
+                jobs = [j for j in self._jobs if caller in (None, j) or (j.thread != thread and len(j.events) < _AHEAD)]
+                jobs = [job for job in jobs if job.suspect][:1] or jobs
+                self._run(jobs[:1] if self._budget.limit else jobs)  # A budget was checked for one job at a time.
         finally:
-            with self._turn:
-                self._stepping.clear()
-                self._turn.notify_all()
+            self._sweep()
 
     def _sweep(self) -> None:
-        while self._arrivals:
-            self._jobs.append(self._arrivals.popleft())
-        for job in [job for job in self._jobs if job.cancelled or not job.requests]:
-            self._jobs.remove(job)
-            while job.requests:
-                self._release(job.requests.pop(), keep=True)
+        """Things leave a list last, so the next sweep finishes one that was interrupted."""
+        with self._pool.lock:
+            while self._arrivals:
+                if self._arrivals[0] not in self._jobs:
+                    self._jobs.append(self._arrivals[0])
+                self._arrivals.popleft()
+            for job in [job for job in self._jobs if job.cancelled or not job.requests]:
+                while job.requests:
+                    self._release(job.requests[-1], keep=True)
+                    job.requests.pop()
+                self._jobs.remove(job)
 
     def _run(self, jobs: Sequence[Job]) -> None:
         plan: dict[Request, int] = {}
@@ -133,6 +125,11 @@ class Scheduler:
             if len(involved) == 1:
                 self._fail(involved[0], error)
             return
+        except BaseException:  # The drafting head may have got ahead of the model, so its requests are read again.
+            for request in plan:
+                if request.trail:
+                    self._release(request, keep=False)
+            raise
         try:
             self._deliver(outcomes, owners)
         except BaseException as error:  # Requests may be half advanced, so none of them can go on.
@@ -217,11 +214,11 @@ class Scheduler:
     def _release(self, request: Request, keep: bool) -> None:
         if keep:
             self._keep(request)
-        if request.history:
-            self._pool.release([request.history])
-        if request.trail and self.runner.drafter:
-            self.runner.drafter.pool.release([request.trail.history])
-        request.history = request.trail = None
+        history, trail, request.history, request.trail = request.history, request.trail, None, None
+        if history:
+            self._pool.release([history])
+        if trail and self.runner.drafter:
+            self.runner.drafter.pool.release([trail.history])
 
     def _watch(self) -> None:
         """At every step: a change of the network ends its recordings, and what was remembered of it."""

@@ -2,6 +2,8 @@
 
 A fork shares both. A shared page is copied before it is written. A state is never written in place: a pass reads one
 slot and writes another, which replaces the first only if the pass succeeds.
+
+A history forgets a row before the store hears of it. Ctrl-C between the two wastes the row, and cannot free it twice.
 """
 
 import contextlib
@@ -116,16 +118,18 @@ class Pool:
             (history.next_state,) = self.states.take(1)
         pages, last = history.pages, history.length // PAGE_SIZE
         if history.length % PAGE_SIZE and self.pages.is_shared(pages[last]):
-            pages[last] = self._private_copy(pages[last])
+            shared, pages[last] = pages[last], self._copy(pages[last])
+            self.pages.leave([shared])
         pages += self._take_pages(max(0, _pages_for(history.length + count) - len(pages)))
 
     def trim(self, history: History) -> None:
         """Give back what was reserved and not filled."""
         with self.lock:
             kept = _pages_for(history.length)
-            self.pages.leave(history.pages[kept:])
-            self.states.leave(_present(history.next_state))
+            pages, states = history.pages[kept:], _present(history.next_state)
             history.pages, history.next_state = history.pages[:kept], None
+            self.pages.leave(pages)
+            self.states.leave(states)
 
     def describe(self, indices: Sequence[Tensor], snapshots: Sequence[Tensor] = ()) -> Stored:
         """From the arrays of `locate`, on the device. `snapshots` has a tensor for each one of `states`."""
@@ -155,10 +159,11 @@ class Pool:
     def advance(self, history: History, count: int, cursor: Cursor | None = None) -> None:
         """Called once a pass has succeeded, so a pass that fails leaves the sequence as it was."""
         with self.lock:
-            self.states.leave(_present(history.state))
+            old = _present(history.state)
             history.state, history.next_state = history.next_state, None
             history.length += count
             history.cursor = cursor or history.cursor
+            self.states.leave(old)
 
     def fork(self, history: History, length: int | None = None) -> History:
         """Of its first `length` tokens, which with a recurrent state must be all."""
@@ -172,15 +177,15 @@ class Pool:
     def release(self, histories: Sequence[History]) -> None:
         with self.lock:
             for history in histories:
-                self.pages.leave(reversed(history.pages))
-                self.states.leave(_present(history.state, history.next_state))
+                pages, states = history.pages, _present(history.state, history.next_state)
                 history.pages, history.state, history.next_state = [], None, None
+                self.pages.leave(reversed(pages))
+                self.states.leave(states)
 
-    def _private_copy(self, shared: int) -> int:
+    def _copy(self, shared: int) -> int:
         (page,) = self._take_pages(1)
         for tensor in self.pages.tensors:
             tensor[page] = tensor[shared]
-        self.pages.leave([shared])
         return page
 
     def _take_pages(self, count: int) -> list[int]:

@@ -79,8 +79,7 @@ class Store:
             tensor.data = grown  # In place, so that a recorded step that names the tensor does not hold the old memory.
         if old and any(tensor.is_cpu for tensor in self.tensors):
             trim_heap()  # Or what was freed would stay resident beside the larger tensors.
-        self._users += [0] * (size - old)
-        self._free[:0] = reversed(range(old, size))
+        self._free, self._users = [*reversed(range(old, size)), *self._free], self._users + [0] * (size - old)
 
 
 def _from_system(like: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -1,0 +1,71 @@
+import threading
+from functools import partial
+
+import pytest
+
+import zoo
+from tests import drafting
+from tests.generation.test_scheduler import drain, submit
+from tests.generation.test_speculation import wordy
+from tests.interrupts import in_time, interrupted, places
+from zoo.generation.turns import Turns
+
+STEM = [1, 2, 3, 4, 5, 6, 7] * 3
+SHARED = ["generation/scheduler", "generation/prefixes", "generation/mtp", "models/pool", "models/store"]
+
+
+def test_wherever_an_interrupt_comes_the_turn_ends_and_those_who_wait_go_on():
+    turns, waiters = Turns(), []
+
+    def work():
+        waiters.append(waiter := threading.Thread(target=turns.wait, daemon=True))
+        waiter.start()
+        assert turns.mine
+        assert not turns.attempt(pytest.fail)
+
+    attempt = partial(turns.attempt, work)
+    for place in places(attempt, "generation/turns"):
+        assert interrupted(attempt, place)
+        assert in_time(partial(turns.attempt, list))
+    for waiter in waiters:
+        in_time(waiter.join)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in generators that are being dropped
+@pytest.mark.parametrize(
+    ("family", "speculate", "files"),
+    [
+        ("qwen3", None, ["generation/scheduler", "generation/turns"]),
+        pytest.param("qwen3_5", "mtp", SHARED, marks=pytest.mark.slow),
+    ],
+)
+def test_wherever_an_interrupt_comes_later_replies_are_right_and_another_threads_call_ends(
+    copy_of, family, speculate, files
+):
+    checkpoint, options = copy_of(family), {"max_tokens": 5, "ignore_eos": True, "speculate": speculate}
+    if speculate:
+        drafting.add_head(wordy(checkpoint))
+    plain = zoo.load(checkpoint.folder, prefix_memory=0)
+    others_reply, reply = (plain.generate([*STEM, last], **options).tokens for last in (8, 9))
+    follow_up = [*STEM, 9, *reply, 3]
+    expected = plain.generate(follow_up, **options)
+
+    def busy_model():
+        model = zoo.load(checkpoint.folder)
+        model.generate(STEM, **options)
+        other = submit(model, [*STEM, 8], **options)
+        other.thread = 0
+        return model, other, partial(model.generate, [*STEM, 9], **options)
+
+    everywhere, reached = places(busy_model()[2], *files), 0
+    for place in everywhere:
+        model, other, call = busy_model()
+        reached += in_time(partial(interrupted, call, place))  # PyTorch's modes may stay changed on that thread.
+        assert in_time(partial(model.generate, follow_up, **options)) == expected, place
+        drain(model)
+        if not isinstance(other.events[-1], KeyboardInterrupt):
+            assert other.events[-1][1].reply.tokens == others_reply, place
+        for store in (model._engine.pool.pages, model._engine.pool.states):
+            assert min(store._users, default=0) >= 0, place
+            assert not any(store._users[row] for row in store._free), place
+    assert reached > 0.9 * len(everywhere) > 50
