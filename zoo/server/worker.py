@@ -48,7 +48,8 @@ class Worker:
             self._work.set()
 
     def _run(self) -> None:
-        while self._work.wait() and not self._stopping:
+        while not self._stopping:  # Looked at after `clear`, which may erase the call to stop.
+            self._work.wait()
             self._work.clear()
             while not (self._scheduler.idle or self._stopping):
                 self._scheduler.step()
