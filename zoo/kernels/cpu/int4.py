@@ -2,7 +2,7 @@
 
 So codes are never converted: they are multiplied as bytes. Each lane takes two words, which hold 16 codes. The inputs
 that meet them become integers of 22 bits with one factor, and each integer is cut into three digits that fit a byte.
-That adds an error of about 3e-7 to a result.
+That adds an error of about 3e-7 to a result, and more if all 16 inputs are under 1e-25. An infinite one gives NaN.
 """
 
 from typing import Any
