@@ -2,6 +2,7 @@ import threading
 from functools import partial
 
 import pytest
+import torch
 
 import zoo
 from tests import drafting
@@ -35,14 +36,15 @@ def test_wherever_an_interrupt_comes_the_turn_ends_and_those_who_wait_go_on():
 @pytest.mark.parametrize(
     ("family", "speculate", "files"),
     [
-        ("qwen3", None, ["generation/scheduler", "generation/turns"]),
+        ("qwen3", None, ["generation/scheduler", "generation/turns", "generation/chooser"]),
         pytest.param("qwen3_5", "mtp", SHARED, marks=pytest.mark.slow),
     ],
 )
 def test_wherever_an_interrupt_comes_later_replies_are_right_and_another_threads_call_ends(
     copy_of, family, speculate, files
 ):
-    checkpoint, options = copy_of(family), {"max_tokens": 5, "ignore_eos": True, "speculate": speculate}
+    checkpoint = copy_of(family)
+    options = {"max_tokens": 5, "ignore_eos": True, "speculate": speculate, "temperature": 1, "seed": 3}
     if speculate:
         drafting.add_head(wordy(checkpoint))
     plain = zoo.load(checkpoint.folder, prefix_memory=0)
@@ -69,3 +71,28 @@ def test_wherever_an_interrupt_comes_later_replies_are_right_and_another_threads
             assert min(store._users, default=0) >= 0, place
             assert not any(store._users[row] for row in store._free), place
     assert reached > 0.9 * len(everywhere) > 50
+
+
+def test_an_interrupt_inside_no_grad_leaves_gradients_on(text_model):
+    def gradients_after(place):
+        return interrupted(call, place) and torch.is_grad_enabled()
+
+    call = partial(text_model.generate, STEM, max_tokens=1)
+    call()
+    entering_or_leaving = [own for own in places(call, "grad_mode") if own[2].co_name == "_step"]
+    assert len(entering_or_leaving) > 3
+    assert all(in_time(partial(gradients_after, place)) for place in entering_or_leaving)
+
+
+def test_an_interrupt_while_a_job_is_told_of_its_failure_does_not_strand_it(text_model):
+    def interrupt(_):
+        del job.tell
+        raise KeyboardInterrupt
+
+    text_model.layers[0].register_forward_hook(lambda *_: 1 / 0)
+    job = submit(text_model, STEM)
+    job.tell = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        text_model._engine.scheduler.step()
+    drain(text_model)
+    assert [type(event) for event in job.events] == [ZeroDivisionError]

@@ -3,11 +3,15 @@ import os
 import platform
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 
+from tests.interrupts import interrupted, places
 from zoo import kernels
 from zoo.kernels.compare import relative_error
 from zoo.kernels.cpu import threads
@@ -36,6 +40,23 @@ def test_any_thread_count_works_and_is_left_as_it_was(monkeypatch, count, openmp
     torch.set_num_threads(count)
     assert error() < 1e-5
     assert torch.get_num_threads() == count
+
+
+def test_wherever_an_interrupt_comes_the_python_team_has_finished_when_it_is_raised():
+    caller, busy = threading.get_ident(), []
+
+    def work(_):
+        if threading.get_ident() != caller:
+            busy.append(True)
+            time.sleep(0.02)
+            busy.pop()
+
+    run = partial(threads._run_on_python_team, work, None, 2)
+    run()
+    for place in places(run, "cpu/threads"):
+        assert interrupted(run, place)
+        time.sleep(0.005)
+        assert not busy
 
 
 def test_kernels_can_be_called_from_several_threads_at_once():

@@ -1,5 +1,6 @@
 """One request's side of sampling, on the host: its random numbers, its penalties and its grammar."""
 
+import itertools
 import math
 import random
 from collections.abc import Sequence
@@ -19,15 +20,16 @@ class Chooser:
         self._settings, self._constraint, seed = settings, constraint, settings.seed
         if seed is None and settings.temperature:
             seed = int(torch.randint(2**62, (), device="cpu"))
-        self._random, self._rolls, self._marks = random.Random(str(seed)), list[float](), None
+        # Drawn and kept without running Python, so that Ctrl-C in another call's step cannot lose one.
+        self._numbers = map(max, iter(random.Random(str(seed)).random, None), itertools.repeat(math.ulp(1.0)))
+        self._rolls, self._marks = list[float](), None
         if settings.repetition_penalty != 1 or settings.presence_penalty or constraint:
             self._marks = np.zeros(size, np.uint8)
             self._marks[[token for token in prompt if token < size]] = SEEN
 
     def choices(self, drafts: Sequence[int]) -> list[Choice]:
         """For the next token, and for the one after each draft. A request with a grammar has no drafts."""
-        while len(self._rolls) <= len(drafts):
-            self._rolls.append(max(self._random.random(), math.ulp(1.0)))
+        self._rolls += itertools.islice(self._numbers, max(0, 1 + len(drafts) - len(self._rolls)))
         marks = self._marks
         if marks is not None and self._constraint:
             marks = marks | np.where(self._constraint.allowed()[: len(marks)], 0, FORBIDDEN).astype(np.uint8)

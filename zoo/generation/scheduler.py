@@ -88,7 +88,7 @@ class Scheduler:
             return bool(self._whole), self.prefixes.bytes
 
     def _step(self, caller: Job | None) -> None:
-        thread = threading.get_ident()
+        thread, gradients = threading.get_ident(), torch.is_grad_enabled()
         try:
             with self._pool.lock, torch.no_grad():
                 self._sweep()
@@ -96,6 +96,7 @@ class Scheduler:
                 jobs = [job for job in jobs if job.suspect][:1] or jobs
                 self._run(jobs[:1] if self._budget.limit else jobs)  # A budget was checked for one job at a time.
         finally:
+            torch.set_grad_enabled(gradients)  # `no_grad` does not, if Ctrl-C comes as it begins or ends.
             self._sweep()
 
     def _sweep(self) -> None:
@@ -156,8 +157,8 @@ class Scheduler:
                 job.tell((request.index, piece))
 
     def _fail(self, job: Job, error: BaseException) -> None:
+        job.tell(error)  # First, or Ctrl-C could leave its reader waiting on a job that is gone.
         job.cancelled = True
-        job.tell(error)
 
     def _plan(self, owners: dict[Request, Job], plan: dict[Request, int]) -> None:
         room, blocked, checked = min((job.allowance.chunk for job in owners.values()), default=0), False, False

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-_Call = tuple[Any, Any, SimpleQueue[None]]  # the function, its argument, and where to say that it has returned
+_Call = tuple[Any, Any, Any]  # the function, its argument, and a lock that is held until it returns
 _forked = False
 
 
@@ -47,8 +47,9 @@ def _python_team(size: int) -> SimpleQueue[_Call]:
     calls = SimpleQueue[_Call]()
 
     def serve() -> None:
-        for function, argument, done in iter(calls.get, None):
-            done.put(function(argument))
+        for function, argument, running in iter(calls.get, None):
+            function(argument)
+            running.release()
 
     for _ in range(size):
         threading.Thread(target=serve, name="zoo", daemon=True).start()
@@ -63,12 +64,24 @@ def run(function: Any, argument: Any, *, alone: bool) -> None:
     elif enter := _openmp_team():
         enter(function, argument, count, 0)
     else:  # Builds of PyTorch without GNU OpenMP's entry points. ctypes releases the GIL.
-        calls, done, others = _python_team(count - 1), SimpleQueue[None](), 0
-        try:
-            while others < count - 1:
-                others += 1
-                calls.put((function, argument, done))
-            function(argument)
-        finally:
-            for _ in range(others):
-                done.get()
+        _run_on_python_team(function, argument, count - 1)
+
+
+def _run_on_python_team(function: Any, argument: Any, helpers: int) -> None:
+    calls, sent = _python_team(helpers), list[Any]()
+    try:
+        for _ in range(helpers):
+            (running := threading.Lock()).acquire()
+            sent += [running]  # Not a call, after which an interrupt could come before `put`.
+            calls.put((function, argument, running))
+        function(argument)
+        _wait_for(sent)
+    except BaseException:  # The helpers have only addresses, so the caller's tensors must outlive them.
+        _wait_for(sent)
+        raise
+
+
+def _wait_for(locks: list[Any]) -> None:
+    for lock in locks:
+        with lock:
+            pass
