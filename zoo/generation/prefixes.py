@@ -82,7 +82,7 @@ class PrefixCache:
         self._entries.append(new)
         for entry in covered:
             self._drop(entry)
-        while self.bytes > self.limit or len(self._entries) > MOST_ENTRIES:
+        while len(self._entries) > MOST_ENTRIES or self.bytes > self.limit:
             self.evict()
 
     def evict(self) -> bool:
