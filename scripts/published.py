@@ -8,19 +8,13 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from zoo.fields import Fields
-
-# How Qwen splits text before its merges apply.
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+from zoo.inputs.byte_pairs import byte_pair_definition
 
 
 class Unavailable(Exception):
@@ -53,19 +47,6 @@ def config_of(folder: Path, layers: int | None = None) -> dict[str, Any]:
     return config
 
 
-def byte_pair_tokenizer(
-    vocabulary: Mapping[str, int], merges: Sequence[tuple[str, str]], added: Mapping[str, Mapping[str, Any]]
-) -> Tokenizer:
-    """A tokenizer with Qwen's settings. `added` is the "added_tokens_decoder" of a tokenizer_config.json."""
-    tokenizer = Tokenizer(models.BPE(dict(vocabulary), list(merges)))
-    tokenizer.normalizer = normalizers.NFC()
-    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_WORDS), "isolated"), as_bytes])
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_tokens([AddedToken(**added[index]) for index in sorted(added, key=int)])
-    return tokenizer
-
-
 @functools.cache
 def _qwen3_tokenizer() -> str:
     root = metadata_root()
@@ -73,7 +54,7 @@ def _qwen3_tokenizer() -> str:
         return (metadata("Qwen3-0.6B") / "tokenizer.json").read_text("utf-8")
     merges = re.findall(r"(\S+) (\S+)", (folder / "merges.txt").read_text("utf-8").partition("\n")[2])
     added = json.loads((folder / "tokenizer_config.json").read_bytes())["added_tokens_decoder"]
-    return byte_pair_tokenizer(json.loads((folder / "vocab.json").read_bytes()), merges, added).to_str()
+    return json.dumps(byte_pair_definition(json.loads((folder / "vocab.json").read_bytes()), merges, added))
 
 
 def _tokenizer_for(settings: Path) -> str:
@@ -85,7 +66,7 @@ def _tokenizer_for(settings: Path) -> str:
     if not added or (first := min(map(int, added))) == len(qwen3["vocab"]):
         return _qwen3_tokenizer()
     filler = {f"<unused{index}>": index for index in range(len(qwen3["vocab"]), first)}
-    return byte_pair_tokenizer(qwen3["vocab"] | filler, [*map(tuple, qwen3["merges"])], added).to_str()
+    return json.dumps(byte_pair_definition(qwen3["vocab"] | filler, qwen3["merges"], added))
 
 
 def copy_metadata(source: Path, target: Path) -> None:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import click
-import tokenizers
 import torch
 from PIL import Image, ImageDraw
 
 import zoo
+from zoo.inputs.byte_pairs import byte_pair_definition
 
 COLOURS, SHAPES = ["red", "green", "blue", "yellow"], ["circle", "square", "triangle"]
 CONTROL = [
@@ -48,18 +48,28 @@ PIXELS = {
 }  # fmt: skip
 
 
+def tokenizer() -> dict[str, Any]:
+    """One token for each word of the task. It is byte-level, since transformers takes no other kind for Qwen."""
+    space, newline = "\u0120", "\u010a"  # as byte-level tokens spell them
+    words = ["user", "assistant", "what", *COLOURS, *(space + word for word in ("is", "this", *SHAPES))]
+    merges: list[tuple[str, str]] = []
+    for word in words:
+        spelling = f" {' '.join(word)} "
+        for left, right in merges:
+            spelling = spelling.replace(f" {left} {right} ", f" {left}{right} ")
+        pieces = spelling.split()
+        merges += [("".join(pieces[:index]), pieces[index]) for index in range(1, len(pieces))]
+    tokens = [*CONTROL, newline, *sorted(set("".join(words))), *(left + right for left, right in merges)]
+    added = {str(index): {"content": token, "special": True} for index, token in enumerate(CONTROL)}
+    return byte_pair_definition({token: index for index, token in enumerate(tokens)}, merges, added)
+
+
 def write_settings(folder: Path) -> None:
     """All of a checkpoint but its weights."""
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())  # Of bytes, since transformers takes no other for Qwen.
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    answers = [f"{colour} {shape}" for colour in COLOURS for shape in SHAPES]
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=VOCABULARY, special_tokens=CONTROL, show_progress=False)
-    tokenizer.train_from_iterator(["user\n", "assistant\n", "what is this", *answers], trainer)
     tokens = {"eos_token": "<|im_end|>", "pad_token": "<|pad|>", "tokenizer_class": "Qwen2Tokenizer"}
-    tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
-    for name, values in {"config": CONFIG, "tokenizer_config": tokens, "preprocessor_config": PIXELS}.items():
+    files = {"config": CONFIG, "tokenizer": tokenizer(), "tokenizer_config": tokens, "preprocessor_config": PIXELS}
+    for name, values in files.items():
         (folder / f"{name}.json").write_text(json.dumps(values))
 
 

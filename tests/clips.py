@@ -5,6 +5,9 @@ from fractions import Fraction
 import av
 import numpy as np
 
+# FFmpeg's number for each, and the shares of red and of blue in its luma.
+COLOUR_SPACES = {"BT.601": (5, 0.299, 0.114), "BT.709": (1, 0.2126, 0.0722), "BT.2020": (9, 0.2627, 0.0593)}
+
 
 def frame(index, height=32, width=48, seed=0):
     texture = np.random.default_rng(seed).integers(0, 256, (height // 4 + 1, width // 4 + 1, 3), np.uint8)
@@ -20,8 +23,8 @@ def write(
     with av.open(str(path), "w", options=muxing) as container:
         settings = {"g": "12", "bf": "2", "x264-params": "b-adapt=0"} if codec == "libx264" else {}
         stream = container.add_stream(codec, rate=rate, options=settings | (options or {}))
-        stream.height, stream.width = size
-        stream.pix_fmt = {"gif": "rgb8", "mjpeg": "yuvj420p"}.get(codec, "yuv420p")
+        stream.codec_context.height, stream.codec_context.width = size
+        stream.codec_context.pix_fmt = {"gif": "rgb8", "mjpeg": "yuvj420p"}.get(codec, "yuv420p")
         if times:
             stream.codec_context.time_base = Fraction(1, 1000)
         if turn:
@@ -31,6 +34,30 @@ def write(
             picture.pts = round(times[index] * 1000) if times else index
             container.mux(stream.encode(picture))
         container.mux(stream.encode())
+    return path
+
+
+def write_flat(path, colour, colour_space, full_range):
+    """Three frames of one RGB colour, converted here by the standard's own formula. The title is not UTF-8."""
+    number, red_share, blue_share = COLOUR_SPACES[colour_space]
+    red, green, blue = colour
+    luma = red_share * red + (1 - red_share - blue_share) * green + blue_share * blue
+    u, v = (blue - luma) / (2 - 2 * blue_share), (red - luma) / (2 - 2 * red_share)
+    levels = (
+        (luma, 128 + u, 128 + v) if full_range else (16 + luma * 219 / 255, 128 + u * 224 / 255, 128 + v * 224 / 255)
+    )
+    with av.open(str(path), "w") as container:
+        container.metadata["title"] = "caf?"
+        stream = container.add_stream("libx264", rate=2)
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.colorspace, encoder.color_range = 32, 32, number, 1 + full_range
+        for _ in range(3):
+            picture = av.VideoFrame(32, 32, "yuv420p")
+            for plane, level in zip(picture.planes, levels, strict=True):
+                plane.update(bytes([round(level)]) * plane.buffer_size)
+            container.mux(stream.encode(picture))
+        container.mux(stream.encode())
+    path.write_bytes(path.read_bytes().replace(b"caf?", "café".encode("latin-1")))
     return path
 
 

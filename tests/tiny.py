@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from tokenizers import pre_tokenizers
 
 from scripts.contenders import load_peer
-from scripts.published import byte_pair_tokenizer
+from zoo.inputs.byte_pairs import BYTE_OF_CHARACTER, byte_pair_definition
 from zoo.kernels.compare import relative_error
 
 CONTROL = [
@@ -125,8 +124,8 @@ def write(family, folder, **changes):
     added = {
         str(index): {"content": token, "special": token in CONTROL, "normalized": False} for token, index in ID.items()
     }
-    alphabet = {character: index for index, character in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
-    byte_pair_tokenizer(alphabet, [], added).save(str(folder / "tokenizer.json"))
+    alphabet = {character: index for index, character in enumerate(sorted(BYTE_OF_CHARACTER))}
+    (folder / "tokenizer.json").write_text(json.dumps(byte_pair_definition(alphabet, [], added)))
     settings = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps({**settings, "tokenizer_class": "Qwen2Tokenizer"}))
     if vision:

@@ -69,6 +69,13 @@ def test_any_choice_of_frames_equals_decoding_the_whole_file(tmp_path, name, set
         assert np.array_equal(np.stack(list(file.frames(indices))), every[list(indices)]), indices
 
 
+@pytest.mark.parametrize("colour_space", clips.COLOUR_SPACES)
+@pytest.mark.parametrize("full_range", [False, True])
+def test_colours_follow_the_colour_space_of_the_file(tmp_path, colour_space, full_range):
+    path = clips.write_flat(tmp_path / "a.mp4", (200, 30, 40), colour_space, full_range)
+    assert np.abs(next(VideoFile(path).frames([0])).astype(int) - (200, 30, 40)).max() <= 3
+
+
 def test_frames_that_an_edit_trimmed_are_not_counted(clip, tmp_path):
     with av.open(f"file:{clip}") as source, av.open(str(tmp_path / "cut.mp4"), "w") as target:
         stream = target.add_stream_from_template(source.streams.video[0])

@@ -1,6 +1,8 @@
 """Holding an answer to a JSON schema, with llguidance. Thinking before it is free."""
 
+import itertools
 import json
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -15,6 +17,25 @@ from zoo.inputs.vocabulary import Vocabulary
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+class _Tokens:
+    """A vocabulary as llguidance takes it from any library. Its own reader knows only the files of tokenizers 0.x."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, eos_id: int) -> None:
+        self._vocabulary, self.eos_token_id = vocabulary, eos_id
+        self.tokens = [vocabulary.bytes_of(token) or b"" for token in range(vocabulary.size)]
+        # Tags such as <think> and <tool_call> have a meaning for the reply, so no string of the answer may use them.
+        tags = {index for index, text in vocabulary.added_tokens.items() if text[0] + text[-1] == "<>"}
+        self.special_token_ids = sorted(tags | vocabulary.control_ids)
+        self._special = re.compile("|".join(re.escape(vocabulary.added_tokens[i]) for i in self.special_token_ids))
+
+    def __call__(self, text: str) -> list[int]:
+        """The tokens of a text that the grammar dictates. A tag in it is spelled out, by cutting it in two."""
+        cuts = [0, *(match.start() + 1 for match in self._special.finditer(text)), len(text)]
+        return [token for start, end in itertools.pairwise(cuts) for token in self._vocabulary.encode(text[start:end])]
+
+
 class Grammars:
     """Takes a second to make, for a large vocabulary."""
 
@@ -24,7 +45,8 @@ class Grammars:
         if not (ends := sorted(token for token in eos_ids if token < vocabulary.size)):
             raise InputError("json_schema needs a model that has an end token")
         self._vocabulary, self._ends = vocabulary, ends
-        self._tokenizer = llguidance.LLTokenizer(vocabulary.as_json(), vocabulary.size, ends)
+        tokens = vocabulary.source_unless_byte_level or llguidance.TokenizerWrapper(_Tokens(vocabulary, ends[0]))
+        self._tokenizer = llguidance.LLTokenizer(tokens, vocabulary.size, ends)
 
     def constraint(self, schema: Mapping[str, Any], thinking: bool) -> "Constraint":
         import llguidance

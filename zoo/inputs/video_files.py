@@ -100,8 +100,10 @@ class VideoFile:
         if isinstance(self._file, Path) and self._file.exists() and not self._file.is_file():
             raise InputError(f"{self.name} is not a file; give a video file, or a list of frames")
         file = io.BytesIO(self._file) if isinstance(self._file, bytes) else f"file:{self._file}"
+        # A title that is not UTF-8 must not stop the reading. PyAV 19 tolerates one unasked, and lacks the keyword.
+        tolerant: Any = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
         try:
-            container = av.open(file, options={"format_whitelist": _FORMATS}, metadata_errors="ignore")
+            container = av.open(file, options={"format_whitelist": _FORMATS}, **tolerant)
         except (ValueError, EOFError) as error:
             raise InputError(
                 f"{self.name} is cut short, or not a video that zoo reads; use MP4, MKV or WebM"

@@ -10,32 +10,35 @@ import tokenizers
 
 from zoo.errors import CheckpointError, InputError
 from zoo.fields import read_text
+from zoo.inputs.byte_pairs import BYTE_OF_CHARACTER
 
 # Marks a place where the text is tokenised in two halves. No user's text holds it, and no filter escapes it.
 _SEAM = uuid.uuid4().hex
 _LONG = 100_000  # characters
-
-# A vocabulary of bytes spells the visible ones of Latin-1 as themselves, and the others from U+0100 on.
-_HIDDEN = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
-_BYTES = {chr(256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte): byte for byte in range(256)}
+# transformers needs tokenizers 0.x, and an environment without it gets 1.x, in which a tokenizer has to be compiled.
+_COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 
 
 class Vocabulary:
     def __init__(self, path: Path) -> None:
         text = read_text(path)
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+            definition = tokenizers.Tokenizer.from_str(text)
+            self._tokenizer = _without_truncation_or_padding(definition)
         except Exception as error:  # The library raises nothing narrower.
+            if not _COMPILES and re.match(r'\s*{\s*"version":\s*"2', text):
+                raise CheckpointError(
+                    f"{path} was written by tokenizers 1.0 or newer, and {tokenizers.__version__} cannot read it; "
+                    "upgrade tokenizers, or use the file that transformers saves"
+                ) from error
             raise CheckpointError(f"{path} is not a tokenizer ({error}); download it again") from error
-        self._tokenizer.no_truncation()  # Training runs save theirs into the file.
-        self._tokenizer.no_padding()
-        added = self._tokenizer.get_added_tokens_decoder()
+        # llguidance needs the bytes of every token. Where `bytes_of` cannot give them, it reads the file itself.
+        self.source_unless_byte_level = None if isinstance(definition.decoder, tokenizers.decoders.ByteLevel) else text
+        added = self._tokenizer.added_tokens if _COMPILES else self._tokenizer.get_added_tokens_decoder()
         self.size: int = max(self._tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
+        self.added_tokens: dict[int, str] = {index: token.content for index, token in added.items()}
         self.control_ids = frozenset(index for index, token in added.items() if token.special)
         self._control = re.compile("|".join(re.escape(added[index].content) for index in self.control_ids) or "(?!)")
-
-    def as_json(self) -> str:
-        return self._tokenizer.to_str()
 
     def id_of(self, token: str | None) -> int | None:
         return None if token is None else self._tokenizer.token_to_id(token)
@@ -47,7 +50,8 @@ class Vocabulary:
             raise InputError(
                 f"the text is not valid Unicode near {text[error.start : error.end]!r}; use UTF-8"
             ) from error
-        if len(text) > _LONG:  # Only the batch form lets other threads run, and it starts threads that a fork dislikes.
+        if len(text) > _LONG and not _COMPILES:
+            # Only the batch form lets other threads run, and it starts threads that a fork dislikes.
             return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
@@ -59,7 +63,9 @@ class Vocabulary:
         if "\N{REPLACEMENT CHARACTER}" not in (text := self.decode([token], skip_special_tokens=False)):
             return text.encode()
         spelling = self._tokenizer.id_to_token(token) or ""
-        return bytes(map(_BYTES.__getitem__, spelling)) if _BYTES.keys() >= set(spelling) else None
+        return (
+            bytes(map(BYTE_OF_CHARACTER.__getitem__, spelling)) if BYTE_OF_CHARACTER.keys() >= set(spelling) else None
+        )
 
     def as_text(self, value: Any) -> Any:
         """A copy of `value` in which no string can become a control token, once `encode_rendered` reads it."""
@@ -71,3 +77,13 @@ class Vocabulary:
 
     def encode_rendered(self, text: str) -> list[int]:
         return [token for piece in text.split(_SEAM) for token in self.encode(piece)]
+
+
+def _without_truncation_or_padding(definition: Any) -> Any:
+    """A tokenizer that is ready to encode. Training runs save their truncation and padding into the file."""
+    if _COMPILES:
+        definition.truncation = definition.padding = None
+        return definition.compile()
+    definition.no_truncation()
+    definition.no_padding()
+    return definition
