@@ -124,7 +124,7 @@ def test_the_commands_of_a_page_parse(page, tmp_path, monkeypatch):
 
 
 def test_the_table_of_commands_has_every_command():
-    assert set(re.findall(r"^\| `zoo (\w+)", prose(ROOT / "docs/generation.md"), re.MULTILINE)) == set(main.commands)
+    assert set(re.findall(r"^\| `zoo (\w+)", prose(ROOT / "docs/command.md"), re.MULTILINE)) == set(main.commands)
 
 
 @each(PAGES)

@@ -5,9 +5,19 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Protocol, Self
 
 from zoo.errors import CheckpointError
+
+
+class Folder(Protocol):
+    """Where a checkpoint's small files are: a `Path`, or anything else that gives the path of a file by its name."""
+
+    def __truediv__(self, name: str, /) -> Path: ...
+
+
+def has_tokenizer(folder: Folder) -> bool:
+    return (folder / "tokenizer.json").exists()
 
 
 def read_text(path: Path) -> str:

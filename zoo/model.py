@@ -246,9 +246,7 @@ class Model(nn.Module):
     def generate_batch(self, prompts: Sequence[Prompt], **options: Unpack[Options]) -> list[Reply]:
         """A reply to each prompt, in order, computed together. Takes the options of `generate`."""
         settings, rendering = parse_options(options, self._engine.defaults.sampling)
-        prepared = list(self._engine.reader.prepare_each(as_prompts(prompts), rendering))
-        replies = {index: piece.reply for index, piece in self._engine.run(prepared, settings) if piece.reply}
-        return [replies[index] for index in range(len(prepared))]
+        return self._engine.replies(as_prompts(prompts), rendering, settings)
 
     def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: Mapping[str, Any] | None = None) -> None:
         """Keep only each block's input for the backward pass, which runs the block again. The tower's blocks too."""

@@ -10,7 +10,7 @@ from PIL import Image
 import zoo
 from tests.tiny import FAMILIES, ID, TOKENS, VISION_FAMILIES, assert_nothing_held, picture, random_ids, saying, turn
 from zoo.generation import allowance
-from zoo.generation.options import Sampling
+from zoo.generation.settings import Sampling
 from zoo.inputs.prompts import Prepared
 
 

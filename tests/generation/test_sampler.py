@@ -8,8 +8,9 @@ import transformers
 
 import zoo
 from zoo.generation.chooser import Chooser
-from zoo.generation.options import Defaults, Sampling, parse_options
+from zoo.generation.options import parse_options
 from zoo.generation.sampling import NOT_FINITE, Choice, Mode, choose
+from zoo.generation.settings import Defaults, Sampling
 
 LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -0.5, -math.inf])
 

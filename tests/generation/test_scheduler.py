@@ -10,7 +10,7 @@ import zoo
 from tests import drafting
 from tests.tiny import assert_nothing_held, picture, random_ids, turn
 from zoo.generation import allowance, runner
-from zoo.generation.options import Sampling
+from zoo.generation.settings import Sampling
 from zoo.inputs.prompts import Rendering
 
 

@@ -13,8 +13,8 @@ from scripts.published import config_of
 from zoo.generation import allowance
 from zoo.generation.chooser import Chooser
 from zoo.generation.mtp import MtpDrafter
-from zoo.generation.options import Sampling
 from zoo.generation.request import Trail
+from zoo.generation.settings import Sampling
 from zoo.generation.step import Row, Stepper
 from zoo.kernels.gpu import launch
 from zoo.kernels.quantized import FORMATS, Quantized, stored_shapes

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 pytest.importorskip("triton")
 
 from tests.gpu.recording import MODELS, build, draft, recording, step
-from zoo.generation.options import Sampling
+from zoo.generation.settings import Sampling
 from zoo.kernels.gpu.launch import Launcher
 
 EVERY_FILTER = Sampling(

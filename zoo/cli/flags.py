@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from zoo.generation.options import MAX_TOKENS, SPECULATIONS
+from zoo.generation.settings import MAX_TOKENS, SPECULATIONS
 from zoo.kernels.op import BACKENDS
 from zoo.transforms.quantization import FORMATS
 

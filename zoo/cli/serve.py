@@ -11,7 +11,7 @@ from zoo.cli.console import note
 from zoo.cli.flags import cache_flags, load_flags, thinking_flag
 from zoo.cli.settings import load_options
 from zoo.extras import require_extra
-from zoo.generation.options import MAX_TOKENS
+from zoo.generation.settings import MAX_TOKENS
 from zoo.loading.stored import load
 from zoo.sizes import parse_size
 

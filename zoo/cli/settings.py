@@ -10,7 +10,8 @@ from zoo.checkpoint.locate import locate
 from zoo.cli.console import note
 from zoo.errors import HubRefusedError, InputError
 from zoo.extraction.manifest import parse_option
-from zoo.generation.options import Options, Sampling, parse_options
+from zoo.generation.options import Options, parse_options
+from zoo.generation.settings import Sampling
 from zoo.inputs.frames import SELECTORS, FrameRate, Selection, choose
 from zoo.inputs.sources import describe, explained, resolve
 from zoo.loading.adapters import find_base

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from zoo.generation.grammar import Constraint
-from zoo.generation.options import Sampling
 from zoo.generation.sampling import FORBIDDEN, GENERATED, SEEN, Choice
+from zoo.generation.settings import Sampling
 
 
 class Chooser:

@@ -15,16 +15,16 @@ from zoo.generation.grammar import Constraint, Grammars
 from zoo.generation.layout import Layout
 from zoo.generation.mtp import MtpDrafter
 from zoo.generation.ngram import NgramDrafter
-from zoo.generation.options import MAX_TOKENS, Defaults, Sampling
 from zoo.generation.prefixes import PrefixCache
-from zoo.generation.reply import Piece
+from zoo.generation.reply import Piece, Reply
 from zoo.generation.request import Job, Request
 from zoo.generation.runner import Runner
 from zoo.generation.scheduler import Scheduler
+from zoo.generation.settings import MAX_TOKENS, Defaults, Sampling
 from zoo.generation.step import Stepper
 from zoo.generation.text import opens_thinking
 from zoo.generation.writer import ReplyWriter
-from zoo.inputs.prompts import Prepared, PromptReader
+from zoo.inputs.prompts import Prepared, PromptReader, Rendering
 from zoo.inputs.template import THINK
 from zoo.models.layers.decoder import Network
 from zoo.models.pool import PAGE_SIZE, Pool
@@ -95,6 +95,12 @@ class Engine:
         """Each piece with its prompt's index. Bad requests raise now; the work is done as the pieces are taken."""
         job = self.job(prompts, [settings] * len(prompts))
         return self.scheduler.pieces(job)
+
+    def replies(self, prompts: Sequence[Any], rendering: Rendering, settings: Sampling) -> list[Reply]:
+        """A reply to each prompt, in order."""
+        prepared = list(self.reader.prepare_each(prompts, rendering))
+        replies = {index: piece.reply for index, piece in self.run(prepared, settings) if piece.reply}
+        return [replies[index] for index in range(len(prepared))]
 
     def job(self, prompts: Sequence[Prepared], settings: Sequence[Sampling]) -> Job:
         """The settings may differ only in their seeds."""

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from zoo.generation.options import MOST_LOGPROBS, Sampling
+from zoo.generation.settings import MOST_LOGPROBS, Sampling
 
 NOT_FINITE = -1
 SEEN, GENERATED, FORBIDDEN = 1, 2, 4  # The bits of a mark.

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from zoo.devices import kind_of
 from zoo.generation.buffers import MOST_VERIFIED, Buffers
-from zoo.generation.options import Sampling
 from zoo.generation.recordings import Recordings, Work
 from zoo.generation.sampling import Choice, Chosen, Mode, choose, read
+from zoo.generation.settings import Sampling
 from zoo.kernels import Segments
 from zoo.models.batch import Batch
 from zoo.models.layers.decoder import Network

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Collection
 
 from zoo.errors import InputError
-from zoo.generation.options import Sampling
 from zoo.generation.reply import FinishReason, Piece, Reply, ToolCall
 from zoo.generation.sampling import Chosen
+from zoo.generation.settings import Sampling
 from zoo.generation.text import Detokenizer, StopScanner, ThinkingSplitter, opens_thinking
 from zoo.generation.tools import CallScanner
 from zoo.inputs.prompts import Prepared

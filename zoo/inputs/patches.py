@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -13,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from zoo.errors import InputError, UnsupportedError
-from zoo.fields import Fields
+from zoo.fields import Fields, Folder
 from zoo.inputs.frames import Clip, FrameRate
 from zoo.inputs.sources import Expect
 from zoo.inputs.video_files import Pixels
@@ -50,7 +49,7 @@ class Patcher:
     rate: FrameRate
 
     @classmethod
-    def read(cls, folder: Path | None, vision: VisionConfig, noun: str) -> Self:
+    def read(cls, folder: Folder | None, vision: VisionConfig, noun: str) -> Self:
         file, least, most = _PUBLISHED[noun]
         fields = Fields({}, "the defaults")
         if folder:

@@ -1,12 +1,12 @@
 """The images and videos of a prompt, decoded and scaled within their limits."""
 
 import logging
-from pathlib import Path
 
 from zoo.errors import InputError
+from zoo.fields import Folder
 from zoo.inputs.frames import choose
 from zoo.inputs.image_files import read_image
-from zoo.inputs.messages import MediaPart
+from zoo.inputs.parts import MediaPart
 from zoo.inputs.patches import Patcher, Picture
 from zoo.inputs.rows import Patches
 from zoo.inputs.sources import describe
@@ -19,7 +19,7 @@ _logger = logging.getLogger("zoo")
 
 
 class PictureReader:
-    def __init__(self, config: Config, folder: Path | None, max_pixels: int | None, budget: Budget) -> None:
+    def __init__(self, config: Config, folder: Folder | None, max_pixels: int | None, budget: Budget) -> None:
         self._max_pixels, self._budget, self._hinted = max_pixels, budget, False
         self._patchers = {
             noun: Patcher.read(folder, config.vision, noun) for noun in ("image", "video") if config.vision

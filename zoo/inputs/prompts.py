@@ -6,7 +6,6 @@ import numbers
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,9 +13,10 @@ import torch
 from torch import Tensor
 
 from zoo.errors import CheckpointError, InputError
-from zoo.fields import Fields
+from zoo.fields import Fields, Folder, has_tokenizer
 from zoo.inputs.labels import TurnMarks
-from zoo.inputs.messages import MediaPart, Message, normalise
+from zoo.inputs.messages import Message, normalise
+from zoo.inputs.parts import MediaPart
 from zoo.inputs.patches import Picture
 from zoo.inputs.pictures import PictureReader
 from zoo.inputs.rows import IGNORED, Row
@@ -78,7 +78,7 @@ class PromptReader:
     """A checkpoint's tokenizer, chat template and pixel settings, any of which it may lack."""
 
     def __init__(
-        self, config: Config, folder: Path | None, max_pixels: int | None = None, budget: Budget = UNLIMITED
+        self, config: Config, folder: Folder | None, max_pixels: int | None = None, budget: Budget = UNLIMITED
     ) -> None:
         self._config, self.vision, self.budget = config, config.vision, budget
         self.pictures = PictureReader(config, folder, max_pixels, budget)
@@ -88,7 +88,7 @@ class PromptReader:
         self._marks: TurnMarks | None = None
         self.eos_ids: tuple[int, ...] = ()
         self.pad_id = 0
-        if folder and (folder / "tokenizer.json").exists():
+        if folder and has_tokenizer(folder):
             settings = Fields.read(folder / "tokenizer_config.json", optional=True)
             self.vocabulary = Vocabulary(folder / "tokenizer.json")
             self.template = ChatTemplate.read(folder, settings)

@@ -5,7 +5,6 @@ import functools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import jinja2
@@ -14,7 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from zoo.errors import CheckpointError, InputError
-from zoo.fields import Fields, read_text
+from zoo.fields import Fields, Folder, read_text
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -31,7 +30,7 @@ class ChatTemplate:
     tokens: Mapping[str, str]
 
     @classmethod
-    def read(cls, folder: Path, settings: Fields) -> Self | None:
+    def read(cls, folder: Folder, settings: Fields) -> Self | None:
         """From chat_template.jinja, chat_template.json or tokenizer_config.json: the first that has one."""
         source: Any
         if (folder / "chat_template.jinja").exists():

@@ -12,7 +12,7 @@ from zoo.checkpoint.locate import Source, locate_config
 from zoo.devices import default_activations, parse_device, parse_dtype
 from zoo.errors import InputError
 from zoo.generation.engine import CacheSettings, Engine
-from zoo.generation.options import Defaults
+from zoo.generation.settings import Defaults
 from zoo.inputs.prompts import PromptReader
 from zoo.kernels.op import resolve_backend
 from zoo.kernels.table import KernelChoice, Kernels

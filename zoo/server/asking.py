@@ -10,8 +10,9 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from zoo.generation.engine import Engine
-from zoo.generation.options import Sampling, parse_options
+from zoo.generation.options import parse_options
 from zoo.generation.request import Job
+from zoo.generation.settings import Sampling
 from zoo.generation.tools import OPEN
 from zoo.inputs.messages import normalise
 from zoo.inputs.prompts import Prepared, as_prompts

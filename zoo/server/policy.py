@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fastapi import Request
 
-from zoo.inputs.messages import MediaPart
+from zoo.inputs.parts import MediaPart
 from zoo.inputs.sources import resolve
 from zoo.server.problems import Problem
 from zoo.sizes import format_size
