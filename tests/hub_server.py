@@ -44,7 +44,7 @@ class Handler(BaseHTTPRequestHandler):
         if (listing or file)[2] not in (None, "main", COMMIT):
             return self.answer(404, X_Error_Code="RevisionNotFound")
         if listing:
-            files = [{"rfilename": path.name} for path in folder.iterdir()]
+            files = [{"rfilename": path.relative_to(folder).as_posix()} for path in folder.rglob("*") if path.is_file()]
             return self.answer(200, json.dumps({"id": listing[1], "sha": COMMIT, "siblings": files}).encode())
         if not (folder / file[3]).exists():
             return self.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=COMMIT)

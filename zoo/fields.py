@@ -17,7 +17,15 @@ class Folder(Protocol):
 
 
 def has_tokenizer(folder: Folder) -> bool:
-    return (folder / "tokenizer.json").exists()
+    """Whether there is a tokenizer.json, or the vocab.json and merges.txt that older tokenizers save."""
+    return (folder / "tokenizer.json").exists() or all(
+        (folder / name).exists() for name in ("vocab.json", "merges.txt")
+    )
+
+
+def _is_whole(value: object) -> bool:
+    """Tools that keep every number as a float write 20 as 20.0."""
+    return value.is_integer() if isinstance(value, float) else isinstance(value, int) and not isinstance(value, bool)
 
 
 def read_text(path: Path) -> str:
@@ -66,7 +74,7 @@ class Fields:
     def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         wanted = f"an integer of at least {least}"
         value = self._get(key, default, (int, float), wanted)
-        return int(value) if value >= least and float(value).is_integer() else self.refuse(key, wanted)
+        return int(value) if _is_whole(value) and value >= least else self.refuse(key, wanted)
 
     def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
         wanted = "a number of at least 0" if zero else "a positive number"
@@ -84,9 +92,11 @@ class Fields:
     def integers(self, key: str, default: tuple[int, ...] = ()) -> tuple[int, ...]:
         """A list of integers from 0, or a single one."""
         wanted = "an integer or a list of integers, none negative"
-        value = self._get(key, default, (int, list, tuple), wanted)
-        items = (value,) if isinstance(value, int) else tuple(value)
-        return items if all(type(item) is int and item >= 0 for item in items) else self.refuse(key, wanted)
+        value = self._get(key, default, (int, float, list, tuple), wanted)
+        items = value if isinstance(value, (list, tuple)) else [value]
+        if not all(_is_whole(item) and item >= 0 for item in items):
+            self.refuse(key, wanted)
+        return tuple(map(int, items))
 
     def section(self, key: str) -> "Fields":
         return Fields(self._get(key, {}, (Mapping,), "an object"), f"{self.where}, {key}")

@@ -47,6 +47,19 @@ def test_only_the_needed_files_are_downloaded_and_then_the_hub_is_not_asked(hub,
     assert hub.requests == []
 
 
+def test_every_file_of_a_tokenizer_is_downloaded_and_saved(hub, copy_of, tmp_path):
+    folder = hub.repositories["a/b"] = copy_of("qwen3").folder
+    extra = {"added_tokens.json": "{}", "special_tokens_map.json": "{ }", "additional_chat_templates/rag.jinja": "Hi"}
+    (folder / "additional_chat_templates").mkdir()
+    for name, text in {**extra, "vocab.json": "{}", "merges.txt": ""}.items():
+        (folder / name).write_text(text)
+    model = zoo.load("a/b")
+    assert set(hub.downloads) == NEEDED | extra.keys()
+    for _ in range(2):
+        model.save(tmp_path / "out")
+        assert {name: (tmp_path / "out" / name).read_text() for name in extra} == extra
+
+
 def test_a_cached_model_loads_offline_even_by_revision(hub, checkpoint, monkeypatch):
     hub.repositories["a/b"] = checkpoint("qwen3")
     zoo.load("a/b")

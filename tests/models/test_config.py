@@ -18,6 +18,15 @@ def test_every_spelling_of_the_rope_settings_agrees():
     assert (rope.theta, rope.sections, rope.yarn.factor) == (100, (4, 2, 2), 4)
 
 
+def test_whole_floats_are_integers():
+    floats = {"eos_token_id": 256.0, "hidden_size": 48.0, "mlp_only_layers": [1.0]}
+    config = Config.read(CONFIGS["qwen3_moe"] | floats)
+    assert config == Config.read(CONFIGS["qwen3_moe"])
+    assert type(config.eos_token_ids[0]) is type(config.hidden_size) is int
+    with pytest.raises(zoo.CheckpointError, match="eos_token_id"):
+        Config.read(CONFIGS["qwen3"] | {"eos_token_id": [256.5]})
+
+
 def test_yarn_extends_the_context():
     assert Config.read({**CONFIGS["qwen3"], "rope_parameters": {**ROPE, **YARN, "factor": 16}}).context_length == 4096
 

@@ -10,6 +10,7 @@ import huggingface_hub.constants
 import huggingface_hub.errors
 
 from zoo.checkpoint.formats import refuse_other_formats
+from zoo.checkpoint.input_files import needed_among
 from zoo.checkpoint.names import MODELS
 from zoo.checkpoint.tensors import INDEX, SINGLE, shard_names
 from zoo.errors import (
@@ -21,6 +22,7 @@ from zoo.errors import (
     ZooError,
     suggestion,
 )
+from zoo.fields import has_tokenizer
 from zoo.models.config import Config
 
 CONFIG = "config.json"
@@ -101,7 +103,7 @@ def _prefer_cache(folder: Path | None, enough: bool, download: Callable[[], Path
 def _has_inputs(folder: Path) -> bool:
     """Another library may have cached only the weights."""
     pictures = Config.read(folder).vision is None or any(folder.glob("*processor_config.json"))
-    return pictures and (folder / "tokenizer.json").exists()
+    return pictures and has_tokenizer(folder)
 
 
 def _listing(hub_id: str, revision: str | None) -> set[str]:
@@ -126,14 +128,15 @@ def _download(hub_id: str, revision: str | None, approve: Callable[[Config], obj
 
     def get(name: str) -> Path:
         # Every file comes from the commit that gave the first, even if the branch moves meanwhile.
-        return Path(huggingface_hub.hf_hub_download(hub_id, name, revision=folder.name if folder else revision)).parent
+        path = huggingface_hub.hf_hub_download(hub_id, name, revision=folder.name if folder else revision)
+        return Path(path).parents[name.count("/")]
 
     with _explained(hub_id):
         present = _listing(hub_id, revision)
         if weights and not present & {SINGLE, INDEX}:
             refuse_other_formats(present, hub_id)
             raise UnsupportedError(f"{hub_id} has no {SINGLE} and no {INDEX}; zoo reads only safetensors")
-        for name in SMALL_FILES:
+        for name in (*needed_among(present), INDEX):
             if name in present:
                 folder = get(name)
         if weights:  # Last, so that whole weights mean a whole copy.

@@ -9,15 +9,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from zoo.checkpoint.hub import SMALL_FILES
+from zoo.checkpoint.input_files import input_files_in
 from zoo.checkpoint.selection import HEAD, bare
-from zoo.checkpoint.tensors import INDEX, StoredTensor
+from zoo.checkpoint.tensors import StoredTensor
 from zoo.errors import CheckpointError
-
-INPUT_FILES = [
-    *(name for name in SMALL_FILES if name != INDEX),
-    *("vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-]
 
 
 @dataclass(frozen=True)
@@ -49,7 +44,7 @@ class Origin:
 
 def read_input_files(folder: Path | None) -> dict[str, bytes]:
     try:
-        return {name: (folder / name).read_bytes() for name in INPUT_FILES if folder and (folder / name).is_file()}
+        return {name: (folder / name).read_bytes() for name in input_files_in(folder)} if folder else {}
     except OSError as error:
         raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from error
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from zoo.checkpoint.hub import ADAPTER_CONFIG, CONFIG
-from zoo.checkpoint.origin import INPUT_FILES, Origin
+from zoo.checkpoint.input_files import input_files_in
+from zoo.checkpoint.origin import Origin
 from zoo.checkpoint.staging import staged
 from zoo.checkpoint.tensors import INDEX, SINGLE, shard_names
 from zoo.devices import dtype_name
@@ -48,7 +49,7 @@ def save(network: Network, adapter: Adapter | None, origin: Origin, target: Path
     with staged(target) as stage:
         with contextlib.suppress(CheckpointError):  # A damaged index names no shards.
             stage.obsolete += [SINGLE, INDEX, *shard_names(target)]
-        stage.obsolete += INPUT_FILES if "tokenizer.json" in origin.files else []
+        stage.obsolete += input_files_in(target) if origin.files.keys() & {"tokenizer.json", "vocab.json"} else []
         # Shards take names that are free, so that one rename, of the index or the single file, changes all weights.
         marks = ("" if not count else f"-{count}" for count in itertools.count())
         mark = next(own for own in marks if not any(target.glob(f"model{own}-{'[0-9]' * 5}.safetensors")))

@@ -31,6 +31,7 @@ class Stage:
 
     def write(self, name: str, contents: bytes | Mapping[str, Tensor]) -> None:
         path = self.folder / name
+        path.parent.mkdir(exist_ok=True)
         if isinstance(contents, bytes):
             path.write_bytes(contents)
         else:
@@ -88,6 +89,8 @@ def _commit(stage: Stage, target: Path, backups: Path) -> None:
             if (target / name).is_dir():
                 raise StorageError(f"{target / name} is a folder; move it away")
             done.append(name)
+            for folder in (target, backups):
+                (folder / name).parent.mkdir(exist_ok=True)
             if name in present:
                 _keep(target / name, backups / name)
             if name in stale:

@@ -16,6 +16,7 @@ from zoo.checkpoint.origin import Origin, read_input_files, set_aside
 from zoo.checkpoint.selection import EMBEDDING, drop_later_blocks, select, settle_head, settle_tower
 from zoo.checkpoint.tensors import StoredTensor, read_tensors
 from zoo.errors import InputError, ModelNotFoundError, UnsupportedError
+from zoo.fields import has_tokenizer
 from zoo.generation.allowance import require_a_short_exchange
 from zoo.kernels.quantized import Quantized
 from zoo.kernels.table import KernelChoice
@@ -108,7 +109,7 @@ def load(
 
     activations = setup.activations(_stored_dtype(tensors))
     streamer = None if setup.max_memory is None else _streamer(network, tensors, files, setup, activations)
-    inputs = elsewhere if elsewhere and not (folder / "tokenizer.json").exists() else folder
+    inputs = elsewhere if elsewhere and not has_tokenizer(folder) else folder
     engine = setup.engine(network, inputs, activations, streamer.budget if streamer else UNLIMITED, ranks)
     if streamer:
         _leave_in_files(slots, files, setup, activations)
