@@ -1,5 +1,6 @@
 """Holding an answer to a JSON schema, with llguidance. Thinking before it is free."""
 
+import functools
 import itertools
 import json
 import re
@@ -86,3 +87,16 @@ class Constraint:
     def check(self) -> None:
         if self._matcher.is_error():
             raise InputError(f"json_schema cannot be followed: {self._matcher.get_error().partition(chr(10))[0]:.300}")
+
+
+@functools.lru_cache(maxsize=256)
+def matches_pattern(pattern: str, text: str) -> bool:
+    """Whether a schema's regular expression is found in the text. False for one that llguidance cannot compile.
+
+    Python's `re` can take exponential time, and one client's pattern would then stall every request.
+    """
+    import llguidance
+
+    tokenizer, schema = llguidance.LLTokenizer("byte"), json.dumps({"type": "string", "pattern": pattern})
+    matcher = llguidance.LLMatcher(tokenizer, f"start: %json {schema}", log_level=0)
+    return matcher.consume_tokens(list(json.dumps(text, ensure_ascii=False).encode())) and matcher.is_accepting()

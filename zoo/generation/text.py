@@ -47,6 +47,11 @@ class ThinkingSplitter:
         self._held = ""
         self._after_tag = already_open
 
+    @property
+    def answering(self) -> bool:
+        """Whether the thinking is over, or there was none."""
+        return self._state == "answer"
+
     def add(self, text: str, last: bool) -> tuple[str, str]:
         self._held += text
         reasoning = ""

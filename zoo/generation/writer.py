@@ -8,7 +8,7 @@ from zoo.generation.reply import FinishReason, Piece, Reply, ToolCall
 from zoo.generation.sampling import Chosen
 from zoo.generation.settings import Sampling
 from zoo.generation.text import Detokenizer, StopScanner, ThinkingSplitter, opens_thinking
-from zoo.generation.tools import CallScanner
+from zoo.generation.tools import CallScanner, ThinkingCallScanner
 from zoo.inputs.prompts import Prepared
 from zoo.inputs.vocabulary import Vocabulary
 
@@ -29,6 +29,7 @@ class ReplyWriter:
             None if prompt.verbatim else ThinkingSplitter(bool(vocabulary and opens_thinking(prompt.ids, vocabulary)))
         )
         self._stops, self._scanner = StopScanner(settings.stop), CallScanner(prompt.tools) if prompt.tools else None
+        self._thinking_scanner = ThinkingCallScanner(prompt.tools) if prompt.tools else None
         self._opening, self._one_call, self._text, self._reasoning = prompt.opening, prompt.one_call, "", ""
         self._calls, self._logprobs, self._tops = list[ToolCall](), list[float](), list[dict[int, float]]()
 
@@ -46,10 +47,15 @@ class ReplyWriter:
         reasoning, text = self._splitter.add(decoded, last) if self._splitter else ("", decoded)
         text, calls = self._stops.add(text, last), list[ToolCall]()
         stopped = ended or self._stops.stopped
-        if self._scanner:
+        if self._thinking_scanner and self._splitter:
+            closed = self._splitter.answering
+            reasoning, calls = self._thinking_scanner.add(reasoning, last or closed, closed or not ended)
+            if closed:
+                self._thinking_scanner = None
+        if self._scanner and not calls:
             text, calls = self._scanner.add(text, last or stopped, not stopped)
-            if self._one_call and calls:
-                calls, stopped = calls[:1], True
+        if self._one_call and calls:
+            calls, stopped = calls[:1], True
         self._text, self._reasoning, self._calls = self._text + text, self._reasoning + reasoning, self._calls + calls
         piece = Piece(text, reasoning, None, tuple(calls), chosen.token)
         if self._settings.logprobs is not None:
