@@ -53,7 +53,7 @@ class MemoryBudgetError(ZooError, MemoryError):
 
 
 class NumericalError(ZooError):
-    """The model produced logits that are not finite."""
+    """The model produced logits, scores or features that are not finite."""
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:

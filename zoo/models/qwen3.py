@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from zoo.kernels.table import KernelChoice, Kernels
 from zoo.models.batch import Batch
 from zoo.models.config import Config
-from zoo.models.layers.attend import attend
+from zoo.models.layers.attend import attend, attention_weights
 from zoo.models.layers.decoder import Decoder, Network
 from zoo.models.layers.feed_forward import feed, feed_forward
 from zoo.models.layers.rope import Rope
@@ -36,6 +36,12 @@ class Attention(nn.Module):
         norms = (self.q_norm, self.k_norm) if self.qk_norm else None
         mixed = attend(q, k, v, norms, self.rope, batch, self.index, self.kernels)
         return add(residual, self.o_proj, mixed.flatten(1))
+
+    def attention_weights(self, x: Tensor, batch: Batch) -> list[Tensor]:
+        """[heads, queries, keys] for each sequence. A hook calls this with the arguments of `forward`."""
+        q, k = (layer(x).view(x.shape[0], -1, self.head_dim) for layer in (self.q_proj, self.k_proj))
+        norms = (self.q_norm, self.k_norm) if self.qk_norm else None
+        return attention_weights(q, k, norms, self.rope, batch, self.kernels)
 
 
 class DecoderLayer(nn.Module):

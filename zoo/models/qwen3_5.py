@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from zoo.kernels.table import KernelChoice, Kernels
 from zoo.models.batch import Batch
 from zoo.models.config import Config, DeltaConfig
-from zoo.models.layers.attend import attend
+from zoo.models.layers.attend import attend, attention_weights
 from zoo.models.layers.decoder import Decoder, Network, VisionLanguageModel
 from zoo.models.layers.feed_forward import feed, feed_forward
 from zoo.models.layers.rope import Rope
@@ -34,6 +34,12 @@ class GatedAttention(nn.Module):
         k, v = (part.view(x.shape[0], -1, self.head_dim) for part in (k, v))
         mixed = attend(q, k, v, (self.q_norm, self.k_norm), self.rope, batch, self.index, self.kernels)
         return add(residual, self.o_proj, self.kernels.output_gate(mixed, gate).flatten(1))
+
+    def attention_weights(self, x: Tensor, batch: Batch) -> list[Tensor]:
+        """[heads, queries, keys] for each sequence. A hook calls this with the arguments of `forward`."""
+        q = self.q_proj(x).view(x.shape[0], -1, 2, self.head_dim)[:, :, 0]
+        k = self.k_proj(x).view(x.shape[0], -1, self.head_dim)
+        return attention_weights(q, k, (self.q_norm, self.k_norm), self.rope, batch, self.kernels)
 
 
 class GatedDeltaNet(Owner):

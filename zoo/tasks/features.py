@@ -17,6 +17,8 @@ from zoo.errors import InputError
 from zoo.inputs.rows import KEYWORDS, Patches, Row, collate
 from zoo.models.layers.decoder import Network
 from zoo.models.positions import token_kinds
+from zoo.tasks.capture import Copies
+from zoo.tasks.finite import not_finite
 from zoo.tasks.forward import Output
 from zoo.tasks.layers import Layer, resolve_layers
 from zoo.tasks.media import read_media
@@ -75,11 +77,21 @@ class Extractor:
         )
 
     def gather(self, rows: Iterable[Row]) -> dict[Layer, Any]:
-        each = [features for _, features in self.run((None, row) for row in rows)]
+        each = []
+        for index, features in self.run(enumerate(rows)):
+            self.require_finite(features, f"the features of prompt {index}")
+            each.append(features)
         gathered: dict[Layer, Any] = {layer: [features[layer] for features in each] for layer in self.layers}
         if self.pool in RAGGED:
             return gathered
         return {layer: torch.stack(own) if own else self._no_vectors() for layer, own in gathered.items()}
+
+    def require_finite(self, features: Mapping[Layer, Tensor], name: str) -> None:
+        if any(tensor.requires_grad for tensor in features.values()):
+            return
+        for layer, tensor in features.items():
+            if not tensor.is_meta and not tensor.isfinite().all():
+                raise not_finite(f"{name} at layer {layer!r}", self.network.dtype)
 
     def run(self, rows: Iterable[tuple[Item, Row]]) -> Iterator[tuple[Item, dict[Layer, Tensor]]]:
         """Each row's features, in order and with what it came with. Rows are taken as passes need them."""
@@ -116,7 +128,7 @@ class Extractor:
     def _pass(self, batch: Sequence[tuple[Item, Row]]) -> Iterator[tuple[Item, dict[Layer, Tensor]]]:
         inputs = collate([row for _, row in batch], 0, self.network.config.vision, self.budget)
         captured = self.call(
-            **inputs, capture=self.layers, logits=False, hidden=False, share_prefix=self.share
+            **inputs, capture=Copies(self.layers), logits=False, hidden=False, share_prefix=self.share
         ).captured
         for index, (item, row) in enumerate(batch):
             yield item, {layer: self._pooled(hidden[index, : len(row.ids)], row) for layer, hidden in captured.items()}

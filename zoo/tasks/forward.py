@@ -19,6 +19,8 @@ from zoo.models.cache import Cache, histories_of
 from zoo.models.layers.decoder import Network
 from zoo.models.pool import History, Pool
 from zoo.models.positions import join
+from zoo.tasks.capture import Capture, Copies
+from zoo.tasks.keywords import read_keywords
 from zoo.tasks.layers import Layer, resolve_layers
 from zoo.tasks.loss import Objective, balance_loss, head_rows, log_probabilities
 from zoo.tasks.media import given_grids
@@ -28,21 +30,6 @@ from zoo.tasks.tokens import Inputs, Laid, lay_out, read_ids, sequences_of
 from zoo.transforms import footprint
 from zoo.transforms.budget import Budget
 from zoo.transforms.streaming import WINDOW
-
-_ZOO_WAY = {
-    "past_key_values": "pass cache=model.new_cache()",
-    "use_cache": "pass cache=model.new_cache() to keep keys and values, and nothing to keep none",
-    "cache_position": "a cache knows its own lengths",
-    "output_hidden_states": "pass capture=[layers] and read out.captured",
-    "output_attentions": "the kernels never form attention weights; hook q_proj and k_proj to compute them",
-    "output_router_logits": "pass balance_loss=True with labels, or hook mlp.gate",
-    "shift_labels": "pass labels, which are shifted inside",
-    "return_dict": "the output is always a dataclass",
-    "num_logits_to_keep": "pass logits_to_keep",
-    "token_type_ids": "leave it out",
-    "video_metadata": "leave it out: the timestamps are in the ids",
-    "rope_deltas": "a cache knows its own positions",
-}
 
 
 @dataclass
@@ -78,8 +65,8 @@ class Request:
 
 
 def refuse_keywords(keywords: Mapping[str, Any]) -> None:
-    for name in keywords:
-        raise InputError(f"forward does not take {name}" + (f"; {_ZOO_WAY[name]}" if name in _ZOO_WAY else ""))
+    for name in read_keywords(keywords):
+        raise InputError(f"forward does not take {name}")
 
 
 def forward(
@@ -91,14 +78,18 @@ def forward(
         len(network.decoder.layers),
     )
     wanted, columns = resolve_layers(request.capture, depth), _kept_columns(request.logits_to_keep, shape[1])
+    for name, switch in (("logits", request.logits), ("hidden", request.hidden)):
+        if getattr(switch, "ndim", 0) or switch not in (True, False, None):
+            raise InputError(
+                f"{name} must be True or False; choose columns with logits_to_keep, and layers with capture"
+            )
     logits = request.labels is None if request.logits is None else request.logits
     if logits:
         network.require_head()
     _check_sharing(inputs, share, cache, network)
     histories = None if cache is None else histories_of(cache, shape[0], pool)
-    packing = pack(
-        read_mask(inputs.attention_mask, shape, None if cache is None else cache.lengths), inputs.position_ids
-    )
+    mask = read_mask(inputs.attention_mask, shape, None if cache is None else cache.lengths)
+    packing = pack(mask, inputs.position_ids, inputs.boundaries)
     sequences = sequences_of(packing, histories, network.config.context_length)
     objective = Objective.read(request.labels, request.num_items_in_batch, request.balance_loss, packing, network)
     until: Layer = "final"
@@ -114,32 +105,23 @@ def forward(
 
     laid = lay_out(inputs, ids, packing, sequences, network, resumable=cache is not None, compare=bool(share))
     tokens, (positions, visual) = laid.tokens, join(laid.placements, network.device)
-    lengths, parents = packing.lengths, None
-    if share:
-        sharing = _share(laid, None if ids is None else ids[packing.mask], packing.lengths, share)
-        tokens, positions, visual = sharing.keep(tokens), sharing.keep(positions, 1), sharing.keep_visual(visual)
-        lengths, parents, packing = (
-            sharing.lengths,
-            sharing.parents,
-            dataclasses.replace(packing, source=sharing.source),
-        )
     routing = UserDict[Any, Tensor]() if objective and objective.balance is not None else None
-    seen: dict[Layer, Tensor] = {}
-
-    def observe(layer: Layer, hidden: Tensor) -> None:
-        if layer in wanted.values():
-            seen[layer] = packing.spread(packing.whole(hidden.clone()))  # A later hook may edit the original in place.
-
     with contextlib.nullcontext() if cache is None else pool.extending(sequences, packing.lengths) as stored:
-        batch = Batch(Segments.of(lengths, parents, network.device), positions, stored, visual, routing)
-        hidden = network(tokens, batch, observe, until)
-        out = Output(
-            packing.spread(packing.select(hidden, columns, network.logits), columns) if logits else None,
-            packing.spread(packing.whole(hidden)) if request.hidden else None,
-            {name: seen[layer] for name, layer in wanted.items()},
-        )
+        batch = unshared = Batch(Segments.of(packing.lengths, None, network.device), positions, stored, visual, routing)
+        if share:
+            sharing = _share(laid, None if ids is None else ids[packing.mask], packing.lengths, share)
+            tokens, packing = sharing.keep(tokens), dataclasses.replace(packing, source=sharing.source)
+            segments = Segments.of(sharing.lengths, sharing.parents, network.device)
+            batch = Batch(segments, sharing.keep(positions, 1), None, sharing.keep_visual(visual), routing)
+        capture = Capture(wanted.values(), packing, None if isinstance(request.capture, Copies) else unshared)
+        hidden = network(tokens, batch, capture.observe, until)
+        out = Output(None, None, {name: capture.padded[layer] for name, layer in wanted.items()})
+        if request.hidden:
+            out.hidden, hidden = capture.final(hidden)
+        if logits:
+            out.logits = packing.spread(capture.packing.select(hidden, columns, network.logits), columns)
         if objective:
-            _add_losses(out, objective, network, hidden, packing, routing)
+            _add_losses(out, objective, network, hidden, capture.packing, routing)
     for sequence, length, placement in zip(sequences, packing.lengths, laid.placements, strict=True):
         pool.advance(sequence, length, placement.after)
     return out
@@ -201,6 +183,8 @@ def pass_bytes(
 
 def _kept_columns(logits_to_keep: Any, width: int) -> Integers:
     keep = integers("logits_to_keep", logits_to_keep, (), (None,))
+    if keep.ndim and torch.as_tensor(logits_to_keep).dtype == torch.bool:
+        return np.flatnonzero(integers("logits_to_keep", keep, (width,)))
     if keep.ndim == 0 and keep >= 0:
         return np.arange(width)[-int(keep) :]
     if keep.ndim == 0 or ((keep < -width) | (keep >= width)).any():

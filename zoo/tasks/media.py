@@ -1,6 +1,7 @@
 """transformers' pixel keywords, checked and run through the tower."""
 
 import math
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -45,10 +46,11 @@ def first_equals(patches: Tensor | None, sizes: Sequence[Grid]) -> list[int]:
     """For each picture, the first one with the same grid and pixels."""
     if patches is None:
         return [sizes.index(size) for size in sizes]
-    parts, firsts = patches.detach().split([math.prod(size) for size in sizes]), list[int]()
+    parts, firsts = patches.detach().cpu().contiguous().split([math.prod(size) for size in sizes]), list[int]()
+    by_checksum: dict[tuple[Grid, int], int] = {}  # Comparing every pair would take time in the square of their number.
     for index, (size, part) in enumerate(zip(sizes, parts, strict=True)):
-        twins = (first for first in dict.fromkeys(firsts) if sizes[first] == size and torch.equal(parts[first], part))
-        firsts.append(next(twins, index))
+        first = by_checksum.setdefault((size, zlib.crc32(part.view(torch.uint8).numpy().data)), index)
+        firsts.append(first if first != index and torch.equal(parts[first], part) else index)
     return firsts
 
 

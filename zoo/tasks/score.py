@@ -15,6 +15,7 @@ from zoo.kernels import Segments
 from zoo.models.batch import Batch
 from zoo.models.layers.decoder import Network
 from zoo.models.positions import join
+from zoo.tasks.finite import not_finite
 from zoo.tasks.forward import Output, pass_bytes
 from zoo.tasks.loss import head_rows, log_probabilities
 from zoo.tasks.packing import pack, read_mask
@@ -32,6 +33,7 @@ class Continuations:
 
     prompts: Inputs
     candidates: Sequence[Sequence[list[int]]]  # for each prompt
+    first: int = 0  # the number of the first prompt among all that are being scored
 
 
 def read_candidates(candidates: Any, prompt: Prepared, reader: PromptReader, context: int) -> list[list[int]]:
@@ -78,7 +80,7 @@ def score(
         keywords = collate([reader.row(prompt) for prompt, _ in batch], reader.pad_id, reader.vision, reader.budget)
         media = {kind: (keywords.get(pixels), keywords.get(grids)) for kind, (pixels, grids) in KEYWORDS.items()}
         inputs = Inputs(keywords["input_ids"], None, keywords["attention_mask"], None, media, None)
-        logprobs = call(Continuations(inputs, [candidates for _, candidates in batch])).logprobs
+        logprobs = call(Continuations(inputs, [candidates for _, candidates in batch], len(scores))).logprobs
         assert logprobs is not None
         scores += (own.clone() for own in logprobs.sum(1).split([len(candidates) for _, candidates in batch]))
     return scores
@@ -127,5 +129,10 @@ def run(network: Network, budget: Budget, job: Continuations) -> Output:
     batch = Batch(Segments.of(lengths, parents, network.device), positions, visual=visual)
     hidden = network(torch.cat([laid.tokens, added[0]]), batch)
     each = log_probabilities(network, hidden, np.array(rows), np.concatenate(every))
+    # A score of -inf is left alone: a hook that bans a token gives it. Every other fault ends in NaN.
+    if not (each.requires_grad or each.is_meta) and each.isnan().any():
+        ends = np.cumsum([sum(map(len, candidates)) for candidates in job.candidates])
+        prompt = job.first + int(np.searchsorted(ends, int(each.isnan().nonzero()[0]), "right"))
+        raise not_finite(f"the logits for prompt {prompt}", network.dtype)
     real = np.arange(max(map(len, every))) < np.array([[len(candidate)] for candidate in every])
     return Output(None, None, {}, logprobs=pack(real, None).spread(each[:, None])[..., 0])

@@ -26,6 +26,7 @@ class Inputs:
     position_ids: Any
     media: Mapping[int, tuple[Any, Any]]  # the pixels and the grids of each kind
     mm_token_type_ids: Any
+    boundaries: Mapping[str, Any] | None = None  # the keywords that say where the sequences of a row begin
 
     @property
     def needs_gradient(self) -> bool:
@@ -63,7 +64,7 @@ def sequences_of(packing: Packing, histories: list[History] | None, context: int
     if not packing.rows or (histories is None and not packing.mask.any(1).all()):
         raise InputError("a row is empty: its attention_mask is all 0")
     if histories is not None and len(set(packing.rows)) < len(packing.rows):
-        raise InputError("position_ids restart within a row, and a cache holds one sequence a row")
+        raise InputError("a row holds several sequences, as where position_ids restart, and a cache holds one a row")
     sequences = [History() if histories is None else histories[row] for row in packing.rows]
     longest = max(sequence.length + length for sequence, length in zip(sequences, packing.lengths, strict=True))
     if longest > context:
@@ -81,20 +82,44 @@ def _packed_tokens(ids: Integers | None, embeds: Tensor | None, packing: Packing
     return torch.from_numpy(real).to(network.device)
 
 
-def _kinds(inputs: Inputs, ids: Integers | None, packing: Packing, network: Network) -> Integers:
-    vision, mask = network.config.vision, packing.mask
-    types = None
-    if inputs.mm_token_type_ids is not None:
-        types = integers("mm_token_type_ids", inputs.mm_token_type_ids, mask.shape)[mask]
-        if not np.isin(types, (TEXT, *NOUNS)).all():
-            raise InputError("mm_token_type_ids must hold 0 for text, 1 for images and 2 for video")
-    no_grids = all(grids is None for _, grids in inputs.media.values())
-    if vision and not (inputs.inputs_embeds is not None and packing.positions is not None and no_grids):
+def _read_types(inputs: Inputs, packing: Packing) -> Integers | None:
+    if inputs.mm_token_type_ids is None:
+        return None
+    types = integers("mm_token_type_ids", inputs.mm_token_type_ids, packing.mask.shape)[packing.mask]
+    if not np.isin(types, (TEXT, *NOUNS)).all():
+        raise InputError("mm_token_type_ids must hold 0 for text, 1 for images and 2 for video")
+    return types
+
+
+def _kinds(
+    inputs: Inputs, ids: Integers | None, types: Integers | None, packing: Packing, network: Network
+) -> Integers:
+    vision, no_grids = network.config.vision, all(grids is None for _, grids in inputs.media.values())
+    if vision and not (inputs.inputs_embeds is not None and packing.has_three_axes and no_grids):
         if ids is not None:
-            return token_kinds(ids[mask], vision)
+            return token_kinds(ids[packing.mask], vision)
         if types is not None:
             return types
-    return np.full(mask.sum(), TEXT)
+    return np.full(packing.mask.sum(), TEXT)
+
+
+def _at_positions(placement: Placement, given: Integers, kinds: Integers, sequence: History) -> Placement:
+    """Three axes are taken as they are. One axis counts tokens, and pictures are laid out from where it starts."""
+    after, cursor = placement.after, sequence.cursor
+    if len(given) == 3:
+        if after.image is None:
+            after = dataclasses.replace(after, position=int(given[:, -1].max()) + 1)
+        return dataclasses.replace(placement, positions=given, after=after)
+    # Pictures take fewer positions than tokens, so after one in a cache, the count of tokens is ahead of the cursor.
+    counts_on = cursor.image is not None or cursor.position < sequence.length == given[0, 0]
+    shift = given[0] - np.arange(len(kinds)) - (given[0, 0] if counts_on else cursor.position)
+    if np.diff(shift)[(kinds[1:] != TEXT) & (kinds[:-1] != TEXT)].any():
+        raise InputError(
+            "position_ids of shape [B, T] count tokens, and must rise by 1 within an image or video; "
+            "to place its tokens yourself, give [3, B, T]"
+        )
+    after = dataclasses.replace(after, position=after.position + int(shift[-1]))
+    return dataclasses.replace(placement, positions=placement.positions + shift, after=after)
 
 
 def lay_out(
@@ -103,7 +128,8 @@ def lay_out(
 ) -> Laid:  # fmt: skip
     """Runs the tower. With `compare`, it runs once for pictures that are equal."""
     tokens = _packed_tokens(ids, inputs.inputs_embeds, packing, network)
-    kinds, embedded = _kinds(inputs, ids, packing, network), inputs.inputs_embeds is not None
+    types = _read_types(inputs, packing)
+    kinds, embedded = _kinds(inputs, ids, types, packing, network), inputs.inputs_embeds is not None
     origins: dict[int, list[int]] = {kind: [] for kind in NOUNS if compare}
     media = {
         kind: encode(kind, *inputs.media[kind], network, embedded=embedded, origins=origins.get(kind)) for kind in NOUNS
@@ -115,14 +141,13 @@ def lay_out(
         if (placement.after.image or placement.after.later) and not resumable:
             raise InputError("a sequence ends in the middle of an image or video; was it truncated?")
         if packing.positions is not None:
-            given, after = packing.positions[:, start:end], placement.after
-            if after.image is None:
-                after = dataclasses.replace(after, position=int(given[:, -1].max()) + 1)
-            placement = dataclasses.replace(placement, positions=given, after=after)
+            placement = _at_positions(placement, packing.positions[:, start:end], kinds[start:end], sequence)
         placements.append(placement)
     for kind, noun in NOUNS.items():
         if next(media[kind], None):
             raise InputError(f"there are more {noun}s than runs of {noun} tokens; pass each once, with its first token")
+    if types is not None and network.config.vision and not packing.has_three_axes and (types != kinds).any():
+        raise InputError("mm_token_type_ids must mark exactly the image and video tokens of input_ids; or leave it out")
     pictures = np.zeros_like(kinds) if compare else None
     for kind, own in origins.items():
         assert pictures is not None

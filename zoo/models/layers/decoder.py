@@ -1,6 +1,7 @@
 """The stack of blocks that every family has, and what the rest of zoo asks of a family."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,21 @@ from zoo.models.layers.checkpointing import run
 from zoo.models.layers.vision import VisionTower
 from zoo.models.layers.weights import Embedding, Linear, RMSNorm
 
-Observer = Callable[[int | str, Tensor], None]
+
+@dataclass(frozen=True)
+class Detour:
+    """What an observer returns to have the pass go on from other hidden states, which this batch describes."""
+
+    hidden: Tensor
+    batch: Batch
+
+
+Observer = Callable[[int | str, Tensor], object]
+
+
+def _observed(observe: Observer, layer: int | str, hidden: Tensor, batch: Batch) -> tuple[Tensor, Batch]:
+    answer = observe(layer, hidden)
+    return (answer.hidden, answer.batch) if isinstance(answer, Detour) else (hidden, batch)
 
 
 class Decoder(nn.Module):
@@ -27,10 +42,9 @@ class Decoder(nn.Module):
 
     def forward(self, tokens: Tensor, batch: Batch, observe: Observer, until: int | str = "final") -> Tensor:
         hidden = tokens if tokens.is_floating_point() else self.embed_tokens(tokens)
-        visual = batch.visual
-        if visual:
+        if visual := batch.visual:
             hidden = hidden.index_copy(0, visual.rows, visual.features[:, 0])
-        observe("embed", hidden)
+        hidden, batch = _observed(observe, "embed", hidden, batch)
         if until == "embed":
             return hidden
         for index, layer in enumerate(self.layers):
@@ -40,14 +54,13 @@ class Decoder(nn.Module):
                     f"a hook on block {index} must return one tensor of shape {list(before.shape)}, or None"
                 )
             hidden = hidden.to(before.dtype)  # Steering by an fp32 vector widens it.
-            observe(index, hidden)
+            hidden, batch = _observed(observe, index, hidden, batch)
             if until == index:
                 return hidden
+            visual = batch.visual
             if visual and index + 1 < visual.features.shape[1]:  # Deepstack: the tower's earlier blocks join in.
                 hidden = hidden.index_add(0, visual.rows, visual.features[:, index + 1])
-        hidden = self.norm(hidden)
-        observe("final", hidden)
-        return hidden
+        return _observed(observe, "final", self.norm(hidden), batch)[0]
 
 
 class VisionLanguageModel(nn.Module):
