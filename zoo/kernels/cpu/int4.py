@@ -9,8 +9,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
+from zoo.kernels.cpu.compiler import inline_if
+from zoo.kernels.cpu.frontend import intrinsic
 from zoo.kernels.cpu.matrix import Row, read, row_of
 from zoo.kernels.cpu.simd import (
     LANES,
@@ -29,6 +30,7 @@ from zoo.kernels.cpu.simd import (
     store,
     total,
     transpose,
+    type_of_int4,
     widen,
 )
 from zoo.kernels.cpu.tile import copy
@@ -51,7 +53,7 @@ def _vector(builder: Any, pointer: Any, index: int, kind: ir.VectorType) -> Any:
 
 
 @intrinsic
-def _write_digits(_: Any, columns: Any, inverses: Any, target: Any) -> Any:
+def _write_digits(columns: Any, inverses: Any, target: Any) -> Any:
     """Of 16 vectors of inputs, times `inverses`. Codes are read 8 too large, so the excess is 8 times their sum."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -74,7 +76,7 @@ def _write_digits(_: Any, columns: Any, inverses: Any, target: Any) -> Any:
 
 
 @intrinsic
-def _products(_: Any, values: Any, digits: Any) -> Any:
+def _products(values: Any, digits: Any) -> Any:
     """For each lane of a run, the sum of its codes times their integers."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -100,7 +102,7 @@ def _products(_: Any, values: Any, digits: Any) -> Any:
 
 
 @intrinsic
-def _scales(_: Any, pointer: Any) -> Any:
+def _scales(pointer: Any) -> Any:
     """The scale of each lane's group."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -127,7 +129,7 @@ def _arrange(x: Pointer, target: Pointer) -> None:
     store(target, _FACTORS, peaks / _LARGEST + zeros, LANES)
 
 
-@inline
+@inline_if(lambda x, first, *others: first[0].dtype == type_of_int4)
 def dots(x: Pointer, first: Row, count: int, depth: int, sums: Pointer) -> None:
     """With `count` adjacent rows."""
     (values, scales), arranged, runs = first, scratch(_DEEPEST), min(depth, _DEEPEST) // _RUN

@@ -5,30 +5,20 @@ A kernel is written like a Triton one: a function of a program index, pointers a
 float as its bits (see `real`). Threads claim programs from one counter, so uneven programs balance themselves.
 """
 
-import contextlib
 import ctypes
 import functools
-import hashlib
-import logging
-import os
 import struct
-import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core.caching import FunctionCache
-from numba.core.ccallback import CFunc
-from numba.core.runtime import rtsys
-from numba.extending import intrinsic
 
 from zoo.errors import KernelError
-from zoo.kernels.cpu import simd, threads
+from zoo.kernels.cpu import machine_code, simd, threads
+from zoo.kernels.cpu.frontend import intrinsic
 from zoo.kernels.cpu.tape import recording
 
 _ELEMENTS = {
@@ -47,48 +37,10 @@ _WORDS, _DONE = 4 + _MAX_ARGUMENTS, 3 + _MAX_ARGUMENTS
 _Launch = ctypes.c_int64 * _WORDS
 _SPINS = 20_000  # Some microseconds. After them a waiting thread offers its core, in case there are too few.
 _FLOAT, _BITS = struct.Struct("f"), struct.Struct("i")
-_compiling = threading.Lock()
-
-
-@functools.cache
-def _cache_folder() -> str:
-    """Named after all CPU kernel sources, because numba would not notice a change in a file that a kernel imports."""
-    root = Path(__file__).parent
-    sources = sorted([*root.glob("*.py"), *root.parent.glob("ops/*/cpu*.py")])
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
-    home = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    folder = Path(home, "zoo", f"cpu-{digest}")
-    with contextlib.suppress(OSError):  # It exists, or the home is read-only, which costs the compile time each start.
-        folder.mkdir(parents=True)
-        logging.getLogger("zoo").info("compiling the CPU kernels, which later starts will reuse")
-    return str(folder)
-
-
-class _Cache(FunctionCache):
-    """numba's own imports all that it could ever compile, SciPy too, before it loads anything. That takes a second."""
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        rtsys.initialize(target_context)
-        with self._guard_against_spurious_io_errors():
-            return self._load_overload(sig, target_context)
-
-
-def _compile(function: Callable[..., None], *parameters: types.Type) -> Any:
-    with _compiling:
-        folder = _cache_folder()
-        theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, folder
-        try:
-            compiled: Any = CFunc(function, (parameters, types.void), locals={}, options={"error_model": "numpy"})
-            if os.access(folder, os.W_OK):
-                compiled._cache = _Cache(function)
-            compiled.compile()
-            return compiled
-        finally:
-            numba.config.CACHE_DIR = theirs
 
 
 @intrinsic
-def real(_: Any, bits: Any) -> Any:
+def real(bits: Any) -> Any:
     """The float that a launch passed as `bits`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -98,7 +50,7 @@ def real(_: Any, bits: Any) -> Any:
 
 
 @intrinsic
-def _count(_: Any, counter: Any) -> Any:
+def _count(counter: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "acq_rel")
 
@@ -106,12 +58,12 @@ def _count(_: Any, counter: Any) -> Any:
 
 
 @intrinsic
-def _read(_: Any, counter: Any) -> Any:
+def _read(counter: Any) -> Any:
     return types.int64(counter), lambda context, builder, signature, args: builder.load_atomic(args[0], "acquire", 8)
 
 
 @intrinsic
-def _call(_: Any, address: Any) -> Any:
+def _call(address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.call(builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), []).as_pointer()), [])
 
@@ -119,7 +71,7 @@ def _call(_: Any, address: Any) -> Any:
 
 
 @intrinsic
-def _run(_: Any, launch: Any, program: Any) -> Any:
+def _run(launch: Any, program: Any) -> Any:
     # Every argument is one 64-bit word and C callees ignore surplus ones, so this call fits every kernel.
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         word = ir.IntType(64)
@@ -130,6 +82,7 @@ def _run(_: Any, launch: Any, program: Any) -> Any:
     return types.void(launch, types.int64), emit
 
 
+@simd.inline
 def _work(launch: simd.Pointer) -> None:
     program = _count(launch)
     while program < launch[1]:
@@ -138,14 +91,11 @@ def _work(launch: simd.Pointer) -> None:
         program = _count(launch)
 
 
-_work_inline = simd.inline(_work)
-
-
 def _work_through(series: simd.Pointer) -> None:
     """The first row holds the number of launches, and the function that yields a core."""
     for index in range(1, 1 + series[0]):
         launch, spins = simd.at(series, index * _WORDS), 0
-        _work_inline(launch)
+        _work(launch)
         while _read(simd.at(launch, _DONE)) < launch[1]:
             spins += 1
             if spins > _SPINS and series[1]:
@@ -153,8 +103,10 @@ def _work_through(series: simd.Pointer) -> None:
 
 
 @functools.cache
-def _compiled(function: Callable[..., None]) -> Any:
-    return _compile(function, types.CPointer(types.int64))
+def _callable(function: Callable[..., None]) -> Any:
+    """A function of one pointer to 64-bit words, as ctypes calls it."""
+    address = machine_code.address_of(function, [types.CPointer(types.int64)])
+    return ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))(address)
 
 
 class _Series:
@@ -169,7 +121,7 @@ class _Series:
 
     def __call__(self) -> None:
         self._table[1:, 0] = self._table[1:, _DONE] = 0
-        threads.run(_compiled(_work_through).ctypes, _Launch.from_buffer(self._table), alone=False)
+        threads.run(_callable(_work_through), _Launch.from_buffer(self._table), alone=False)
 
 
 class kernel:
@@ -177,7 +129,7 @@ class kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
-        self._compiled: dict[tuple[torch.dtype | None, ...], Any] = {}
+        self._addresses: dict[tuple[torch.dtype | None, ...], int] = {}
 
     def __getitem__(self, programs: int) -> Callable[..., None]:
         return functools.partial(self._launch, programs)
@@ -199,21 +151,21 @@ class kernel:
             words.append(word)
             dtypes.append(dtype)
         key = tuple(dtypes)
-        compiled = self._compiled.get(key) or self._compiled.setdefault(key, self._specialise(key))
-        launch = _Launch(0, programs, compiled.address, *words)
-        threads.run(_compiled(_work).ctypes, launch, alone=programs <= 1)
+        address = self._addresses.get(key) or self._addresses.setdefault(key, self._specialise(key))
+        launch = _Launch(0, programs, address, *words)
+        threads.run(_callable(_work), launch, alone=programs <= 1)
         if tape := recording.tape:
             if not (tape.steps and isinstance(tape.steps[-1], _Series)):
                 tape.steps.append(_Series())
             tape.steps[-1].launches.append(launch)  # type: ignore[attr-defined]
             tape.kept.append(arguments)
 
-    def _specialise(self, dtypes: tuple[torch.dtype | None, ...]) -> Any:
+    def _specialise(self, dtypes: tuple[torch.dtype | None, ...]) -> int:
         for dtype in dtypes:
             if dtype is not None and dtype not in _ELEMENTS:
                 raise KernelError(f'the cpu kernels do not take {dtype} tensors; use kernels="reference"')
         parameters = (types.int64 if dtype is None else types.CPointer(_ELEMENTS[dtype]) for dtype in dtypes)
-        return _compile(self._function, types.int64, *parameters)
+        return machine_code.address_of(self._function, [types.int64, *parameters])
 
 
 def fp32(x: torch.Tensor) -> torch.Tensor:

@@ -11,12 +11,14 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import llvmlite.binding
-import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, register_model
+
+from zoo.kernels.cpu.compiler import inline
+from zoo.kernels.cpu.frontend import define, intrinsic
+from zoo.kernels.cpu.processor import FEATURES
 
 type_of_bfloat16, type_of_float16 = types.uint16, types.int16
 type_of_float8, type_of_int4 = types.boolean, types.uint8
@@ -30,31 +32,26 @@ Floats = Any
 _F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 
 
-_FEATURES = numba.config.CPU_FEATURES
-if _FEATURES is None:
-    _FEATURES = llvmlite.binding.get_host_cpu_features().flatten()
 # Without these instructions LLVM would call library functions that numba does not link.
-_CONVERTS_HALVES = "+f16c" in _FEATURES or "+sse2" not in _FEATURES
+_CONVERTS_HALVES = "+f16c" in FEATURES or "+sse2" not in FEATURES
 # The instructions of `multiply_pairs`, by the bits of a register.
 _PAIRS = {
-    256: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd") if "+avx2" in _FEATURES else None,
-    512: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if "+avx512bw" in _FEATURES else None,
+    256: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd") if "+avx2" in FEATURES else None,
+    512: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if "+avx512bw" in FEATURES else None,
 }
 
 
 def _register_shape() -> tuple[int, int]:
     """Floats in a register, and how many registers wide a six-row tile can be without spilling."""
-    if "+avx512f" in _FEATURES:
+    if "+avx512f" in FEATURES:
         return 16, 4
-    if "+avx" in _FEATURES:
+    if "+avx" in FEATURES:
         return 8, 2
-    return (4, 2) if "+sse2" in _FEATURES else (4, 4)
+    return (4, 2) if "+sse2" in FEATURES else (4, 4)
 
 
 LANES, _REGISTERS = _register_shape()
 WIDE = LANES * _REGISTERS
-
-inline = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 class Vector(types.Type):
@@ -199,7 +196,7 @@ def _read(builder: Any, pointer: Any, count: Any, stored: types.Type, lanes: int
 
 def _loader(lanes: int) -> Callable[..., Floats]:
     @intrinsic
-    def load(_: Any, pointer: Any, offset: Any, count: Any) -> Any:
+    def load(pointer: Any, offset: Any, count: Any) -> Any:
         """The first `count` values at `pointer + offset`, at most a vector's worth. Other lanes are 0."""
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -214,7 +211,7 @@ def _loader(lanes: int) -> Callable[..., Floats]:
 
 def _filler(lanes: int) -> Callable[..., Floats]:
     @intrinsic
-    def fill(_: Any, value: Any) -> Any:
+    def fill(value: Any) -> Any:
         """`value` in every lane."""
         return Vector(lanes)(types.float32), lambda context, builder, signature, args: repeat(builder, args[0], lanes)
 
@@ -226,7 +223,7 @@ fill, fill_wide = _filler(LANES), _filler(WIDE)
 
 
 @intrinsic
-def splat(_: Any, pointer: Any, offset: Any) -> Any:
+def splat(pointer: Any, offset: Any) -> Any:
     """The one value at `pointer + offset` in every lane."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -236,7 +233,7 @@ def splat(_: Any, pointer: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def scalar(_: Any, pointer: Any, offset: Any) -> Any:
+def scalar(pointer: Any, offset: Any) -> Any:
     """The one value at `pointer + offset`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -247,13 +244,13 @@ def scalar(_: Any, pointer: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def format_of(_: Any, pointer: Any) -> Any:
+def format_of(pointer: Any) -> Any:
     """PLAIN, FP8, INT8 or INT4, as a constant."""
     return types.int64(pointer), lambda context, builder, signature, args: _I64(_CODES.get(pointer.dtype, PLAIN))
 
 
 @intrinsic
-def store(_: Any, pointer: Any, offset: Any, vector: Any, count: Any) -> Any:
+def store(pointer: Any, offset: Any, vector: Any, count: Any) -> Any:
     """Write the first `count` lanes, or all if there are fewer, at `pointer + offset`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -269,7 +266,7 @@ def store(_: Any, pointer: Any, offset: Any, vector: Any, count: Any) -> Any:
 
 
 @intrinsic
-def transpose(_: Any, source: Any, source_stride: Any, rows: Any, columns: Any, target: Any, target_stride: Any) -> Any:
+def transpose(source: Any, source_stride: Any, rows: Any, columns: Any, target: Any, target_stride: Any) -> Any:
     """Write a LANES x LANES square, transposed. Only `rows` x `columns` of it are read; the rest is 0."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -300,15 +297,14 @@ def _lanewise(operation: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
 
 
 def _define_operator(instruction: str, *functions: Any) -> None:
-    @intrinsic
-    def apply(_: Any, a: Any, b: Any) -> Any:
-        return _lanewise(lambda builder, x, y: getattr(builder, instruction)(x, y, flags=("contract",)), (a, b))
-
-    def resolve(a, b):  # type: ignore[no-untyped-def]  # numba compares annotations with the lambda's
-        return (lambda a, b: apply(a, b)) if isinstance(a, Vector) or isinstance(b, Vector) else None
+    def definition(*operands: Any) -> Any:
+        if not any(isinstance(kind, Vector) for kind in operands):
+            return None
+        return _lanewise(lambda builder, x, y: getattr(builder, instruction)(x, y, flags=("contract",)), operands)
 
     for function in functions:
-        overload(function, jit_options={"forceinline": True})(resolve)
+        for operands in ((Vector, Vector), (Vector, types.float32), (types.float32, Vector)):
+            define(function, definition, *operands)
 
 
 _define_operator("fadd", operator.add, operator.iadd)
@@ -318,7 +314,7 @@ _define_operator("fdiv", operator.truediv)
 
 
 @intrinsic
-def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+def if_less(a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     """`then if a < b else otherwise`, lane by lane."""
     operands = (a, b, then, otherwise)
     return _lanewise(lambda builder, a, b, x, y: builder.select(builder.fcmp_ordered("<", a, b), x, y), operands)
@@ -326,7 +322,7 @@ def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 
 def _reducer(combine: Callable[..., Any]) -> Callable[..., float]:
     @intrinsic
-    def reduce(_: Any, vector: Any) -> Any:
+    def reduce(vector: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             value = args[0]
             while half := value.type.count // 2:
@@ -344,7 +340,7 @@ largest = _reducer(lambda builder, a, b: builder.select(builder.fcmp_ordered("<"
 
 
 @intrinsic
-def _low_bits_as_exponent(_: Any, vector: Any) -> Any:
+def _low_bits_as_exponent(vector: Any) -> Any:
     def shift(builder: Any, value: Any) -> Any:
         bits = builder.bitcast(value, ir.VectorType(_I32, vector.lanes))
         return builder.bitcast(builder.shl(bits, _all(_I32, vector.lanes, 23)), value.type)
@@ -373,25 +369,25 @@ def sigmoid(x: Floats) -> Floats:
 
 
 @intrinsic
-def pointer_to(_: Any, address: Any, like: Any) -> Any:
+def pointer_to(address: Any, like: Any) -> Any:
     """`address` as a pointer of the same type as `like`."""
     return like(types.int64, like), lambda context, builder, signature, args: builder.inttoptr(args[0], args[1].type)
 
 
 @intrinsic
-def at(_: Any, pointer: Any, offset: Any) -> Any:
+def at(pointer: Any, offset: Any) -> Any:
     """`pointer + offset`, in elements."""
     return pointer(pointer, types.int64), lambda context, builder, signature, args: builder.gep(args[0], [args[1]])
 
 
 @intrinsic
-def given(_: Any, pointer: Any) -> Any:
+def given(pointer: Any) -> Any:
     """False for the pointer that stands for `None`."""
     return types.boolean(pointer), lambda context, builder, signature, args: cgutils.is_not_null(builder, args[0])
 
 
 @intrinsic
-def prefetch(_: Any, pointer: Any, offset: Any) -> Any:
+def prefetch(pointer: Any, offset: Any) -> Any:
     """Ask for the cache line at `pointer + offset`. The address need not be valid."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -401,8 +397,7 @@ def prefetch(_: Any, pointer: Any, offset: Any) -> Any:
     return types.void(pointer, types.int64), emit
 
 
-@intrinsic(prefer_literal=True)
-def scratch(_: Any, size: Any) -> Any:
+def scratch(size: Any) -> Any:
     """A constant number of uninitialised floats on this thread's stack."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -411,3 +406,6 @@ def scratch(_: Any, size: Any) -> Any:
         return memory
 
     return types.CPointer(types.float32)(size), emit
+
+
+define(scratch, scratch, literal=True)

@@ -38,7 +38,7 @@ from zoo.kernels.cpu.simd import (
 from zoo.kernels.cpu.tape import on_host
 from zoo.kernels.cpu.tile import TILE_ROWS, multiply
 from zoo.kernels.layout import Matrices
-from zoo.kernels.ops.project.cpu import FEW_ROWS, column_step, few_rows, project
+from zoo.kernels.ops.project.cpu import FEW_ROWS, column_step, few_rows, one_row, project
 from zoo.kernels.ops.swiglu.cpu import gate_values
 from zoo.kernels.quantized import BLOCK, Matrix, Quantized, parts
 
@@ -57,11 +57,16 @@ def _row_major(
 ) -> None:  # fmt: skip
     index, block = divmod(program, (width + step - 1) // step)
     entry, nothing = at(table, index * ENTRY), pointer_to(0, x)
-    few_rows(
-        at(x, entry[START] * depth), pointer_to(entry[0], like), pointer_to(entry[1], scales_like),
-        pointer_to(entry[2], like), pointer_to(entry[3], scales_like), nothing, nothing, at(out, entry[START] * width),
-        entry[COUNT], width, depth, gated, block * step, step,
-    )  # fmt: skip
+    weight, scales = pointer_to(entry[0], like), pointer_to(entry[1], scales_like)
+    up, up_scales = pointer_to(entry[2], like), pointer_to(entry[3], scales_like)
+    inputs, outputs, first = at(x, entry[START] * depth), at(out, entry[START] * width), block * step
+    if entry[COUNT] == 1:
+        one_row(inputs, weight, scales, up, up_scales, nothing, nothing, outputs, width, depth, gated, first, step)
+    else:
+        few_rows(
+            inputs, weight, scales, up, up_scales, nothing, nothing, outputs,
+            entry[COUNT], width, depth, gated, first, step,
+        )  # fmt: skip
 
 
 @inline

@@ -103,28 +103,56 @@ def _four_by_two(
 
 
 @inline
+def _finish_few(
+    sums: Pointer, up_sums: Pointer, gated: int, bias: Pointer, residual: Pointer, out: Pointer,
+    row: int, first: int, columns: int, width: int,
+) -> None:  # fmt: skip
+    for n in range(0, columns, LANES):
+        value = load(sums, row * _FEW_COLUMNS + n, columns - n)
+        up_value = load(up_sums, row * _FEW_COLUMNS + n, columns - n) if gated else value
+        _finish(value, up_value, gated > 0, bias, residual, out, row, first + n, width)
+
+
+@inline
+def one_row(
+    x: Pointer, weight: Pointer, scales: Pointer, up: Pointer, up_scales: Pointer,
+    bias: Pointer, residual: Pointer, out: Pointer, width: int, depth: int, gated: int, first: int, step: int,
+) -> None:  # fmt: skip
+    """The `step` columns from `first` of an output with one row."""
+    columns = min(step, width - first)
+    sums, up_sums = scratch(_FEW_COLUMNS), scratch(_FEW_COLUMNS)
+    for part in range(1 + gated):
+        source, factors, target = (up, up_scales, up_sums) if part else (weight, scales, sums)
+        if format_of(source) == INT4:
+            int4.dots(x, row_of(source, factors, first, depth), columns, depth, target)
+        else:
+            for n in range(columns):
+                target[n] = dot(x, row_of(source, factors, first + n, depth), depth)
+    _finish_few(sums, up_sums, gated, bias, residual, out, 0, first, columns, width)
+
+
+@inline
 def few_rows(
     x: Pointer, weight: Pointer, scales: Pointer, up: Pointer, up_scales: Pointer,
     bias: Pointer, residual: Pointer, out: Pointer,
     rows: int, width: int, depth: int, gated: int, first: int, step: int,
 ) -> None:  # fmt: skip
-    """Up to FEW_ROWS rows of the output, in the `step` columns from `first`."""
+    """The same of an output with up to FEW_ROWS rows."""
     columns = min(step, width - first)
     sums, up_sums = scratch(_FEW_SUMS), scratch(_FEW_SUMS)
     for part in range(1 + gated):
         source, factors, target = (up, up_scales, up_sums) if part else (weight, scales, sums)
-        if rows == 1 and format_of(source) == INT4:
-            int4.dots(x, row_of(source, factors, first, depth), columns, depth, target)
-        elif rows == 1:
-            for n in range(columns):
-                target[n] = dot(x, row_of(source, factors, first + n, depth), depth)
-        else:
-            _four_by_two(x, rows, source, factors, first, columns, depth, target)
+        _four_by_two(x, rows, source, factors, first, columns, depth, target)
     for row in range(rows):
-        for n in range(0, columns, LANES):
-            value = load(sums, row * _FEW_COLUMNS + n, columns - n)
-            up_value = load(up_sums, row * _FEW_COLUMNS + n, columns - n) if gated else value
-            _finish(value, up_value, gated > 0, bias, residual, out, row, first + n, width)
+        _finish_few(sums, up_sums, gated, bias, residual, out, row, first, columns, width)
+
+
+@kernel
+def _one_row(
+    program: int, x: Pointer, weight: Pointer, scales: Pointer, up: Pointer, up_scales: Pointer,
+    bias: Pointer, residual: Pointer, out: Pointer, rows: int, width: int, depth: int, gated: int, step: int,
+) -> None:  # fmt: skip
+    one_row(x, weight, scales, up, up_scales, bias, residual, out, width, depth, gated, program * step, step)
 
 
 @kernel
@@ -222,6 +250,6 @@ def project(
             _many_rows[programs](panels, *shared, panels.shape[1], row_step)
         else:
             step = column_step(width)
-            _few_rows[math.ceil(width / step)](x, *shared, step)
+            (_one_row if rows == 1 else _few_rows)[math.ceil(width / step)](x, *shared, step)
         outs.append(out if dtype == torch.float32 else out.to(dtype))
     return tuple(outs)

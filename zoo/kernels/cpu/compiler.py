@@ -1,0 +1,87 @@
+"""From a kernel's Python to an object file.
+
+numba infers the types and writes LLVM IR. Left to itself, it would then optimise every helper and make machine code of
+it, once alone and again inside each caller. Here helpers stay unoptimised IR, and LLVM runs once, on the whole kernel.
+"""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+
+from zoo.kernels.cpu import processor
+from zoo.kernels.cpu.frontend import define, lower
+
+_lower_helper = functools.cache(lower)
+
+
+def inline_if(needed: Callable[..., bool]) -> Callable[[Callable[..., Any]], Any]:
+    """Like `inline`, for a helper with no result. Unless `needed(*types)`, it is not compiled and does nothing."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        def definition(*parameters: types.Type) -> Any:
+            if not needed(*parameters):
+                return types.void(*parameters), lambda context, builder, signature, arguments: None
+            lowered = _lower_helper(function, parameters)
+
+            def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+                context.add_linking_libs([lowered.library])
+                return context.call_internal(builder, lowered.fndesc, signature, arguments)
+
+            return lowered.signature, emit
+
+        define(function, definition)
+        return function
+
+    return decorate
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """Decorates a helper of kernels, which becomes part of each kernel that calls it."""
+    return inline_if(lambda *parameters: True)(function)
+
+
+def compile_kernel(function: Callable[..., None], parameters: Sequence[types.Type], symbol: str) -> bytes:
+    """An object file whose only symbol is a C function with these parameters and no result."""
+    with global_compiler_lock, _no_garbage_collection():
+        lowered = lower(function, tuple(parameters))
+        lowered.library.add_ir_module(_c_function(lowered, symbol))
+        module, machine = lowered.library.linked_module(), processor.new_machine()
+        for value in (*module.functions, *module.global_variables):
+            if not value.is_declaration and value.name != symbol:
+                value.linkage = "internal"  # So that it is dropped once it has been inlined.
+        builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
+        builder.getModulePassManager().run(module, builder)
+        return machine.emit_object(module)
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """numba makes many small objects, and each collection that they cause would look through all of PyTorch's too."""
+    was_on = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _c_function(lowered: Any, symbol: str) -> ir.Module:
+    """numba's functions return a status, for exceptions. No kernel raises one; if one did, the process would end."""
+    context, signature = lowered.target_context, lowered.signature
+    module = lowered.library.create_ir_module(symbol)
+    kind = ir.FunctionType(ir.VoidType(), [context.get_value_type(parameter) for parameter in signature.args])
+    function = ir.Function(module, kind, symbol)
+    builder = ir.IRBuilder(function.append_basic_block())
+    status, _ = context.call_internal_no_propagate(builder, lowered.fndesc, signature, function.args)
+    with builder.if_then(status.is_error, likely=False):
+        builder.call(module.declare_intrinsic("llvm.trap", fnty=ir.FunctionType(ir.VoidType(), [])), [])
+    builder.ret_void()
+    return module
