@@ -1,8 +1,10 @@
+import logging
 import os
 import re
 import shutil
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from click.testing import CliRunner
 import zoo
 from tests import clips
 from tests.tiny import picture, turn
-from zoo.cli import main
+from zoo.cli import console, main
 from zoo.kernels import cases
 from zoo.kernels.table import OPS
 
@@ -198,3 +200,23 @@ def test_info_needs_only_the_config(hub, metadata):
     assert rows["Parameters"].endswith("(35.11 B)")
     assert rows["bfloat16 or float16"] == "70.2 GB"
     assert rows["Cache for a token"].startswith(f"{10 * 2 * 2 * 256 * 2:,} bytes")
+
+
+def test_compiling_is_shown_and_is_not_counted_as_the_models_time(checkpoint, monkeypatch):
+    now, stream = [0.0], zoo.Model.stream
+    monkeypatch.setattr(console, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+
+    def slowly(model, *args, **options):
+        for index, piece in enumerate(list(stream(model, *args, **options))):
+            now[0] += 0.5
+            if index in (0, 3):
+                now[0] += 20
+                logging.getLogger("zoo").info(f"compiling kernel {index}")
+                logging.getLogger("zoo").debug("done", extra={"compile_seconds": 20})
+            yield piece
+
+    zoo.load(checkpoint("qwen3")).generate("Hi", max_tokens=6, ignore_eos=True)  # Nothing is left to compile.
+    monkeypatch.setattr(zoo.Model, "stream", slowly)
+    progress, speed = run("generate", checkpoint("qwen3"), "Hi", "--max-tokens=6", "--ignore-eos").stderr.splitlines()
+    assert progress == "compiling kernel 0"
+    assert re.search(r"tokens in 0.5 s; 6 generated at 2.0 tokens/s;.* 40.0 s of compiling", speed)

@@ -28,7 +28,13 @@ def note(message: str) -> None:
 class _StatusLine(logging.Handler):
     """On a terminal, progress overwrites itself and warnings stay."""
 
+    compile_seconds = 0.0  # of this process so far
+    in_reply = False  # Then the line holds the model's text, which progress must neither erase nor cut in two.
+
     def emit(self, record: logging.LogRecord) -> None:
+        _StatusLine.compile_seconds += getattr(record, "compile_seconds", 0.0)
+        if record.levelno < (logging.WARNING if self.in_reply else logging.INFO):
+            return
         if record.levelno < logging.WARNING and sys.stderr.isatty():
             click.echo(f"{_ERASE_LINE}{record.getMessage()}...", err=True, nl=False)
         else:
@@ -40,7 +46,7 @@ def status_line() -> Iterator[None]:
     logger, handler = logging.getLogger("zoo"), _StatusLine()
     level = logger.level
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.DEBUG)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
@@ -66,14 +72,22 @@ def _write(text: str, *, thinking: bool) -> None:
     stream.flush()
 
 
+def _model_clock() -> float:
+    """In seconds. It stands still while a kernel is compiled."""
+    return time.perf_counter() - _StatusLine.compile_seconds
+
+
 def show(pieces: Iterator[Piece]) -> Reply:
     """Stream a reply, then report its speed."""
-    start, first, thinking = time.perf_counter(), None, False
+    start, compiled_before = _model_clock(), _StatusLine.compile_seconds
+    arrivals: list[float] = []
+    thinking = False
     try:
         for piece in pieces:
-            if first is None:
-                first = time.perf_counter()
+            arrivals.append(_model_clock())
+            if len(arrivals) == 1:
                 _erase_status()
+                _StatusLine.in_reply = True
             if piece.reasoning:
                 _write(piece.reasoning, thinking=True)
                 thinking = True
@@ -82,16 +96,19 @@ def show(pieces: Iterator[Piece]) -> Reply:
                 thinking = False
             _write(piece.text, thinking=False)
     finally:
-        if first is not None:
+        _StatusLine.in_reply = False
+        if arrivals:
             _write("\n", thinking=False)
     reply = piece.reply
-    assert reply is not None and first is not None
+    assert reply is not None
     count = len(reply.tokens)
-    rate = f" at {(count - 1) / (time.perf_counter() - first):.1f} tokens/s" if count > 1 else ""
+    steady = arrivals[1:] if len(arrivals) > 2 else arrivals  # The first decode step is also recorded, for replay.
+    rate = f" at {(len(steady) - 1) / (steady[-1] - steady[0]):.1f} tokens/s" if count > 1 else ""
+    compiled = _StatusLine.compile_seconds - compiled_before
+    compiling = f"; besides, {compiled:.1f} s of compiling" if compiled else ""
     cut = "; cut off by --max-tokens, the context or a limit on memory" if reply.finish_reason == "length" else ""
     cached = f", {reply.cached_tokens} of them cached" if reply.cached_tokens else ""
     drafts = f"; {reply.accepted_tokens} of {reply.drafted_tokens} drafts accepted" if reply.drafted_tokens else ""
-    note(
-        f"[{reply.prompt_tokens} prompt tokens in {first - start:.1f} s{cached}; {count} generated{rate}{drafts}{cut}]"
-    )
+    reading = f"{reply.prompt_tokens} prompt tokens in {arrivals[0] - start:.1f} s{cached}"
+    note(f"[{reading}; {count} generated{rate}{drafts}{cut}{compiling}]")
     return reply
