@@ -21,7 +21,8 @@ from zoo.generation.reply import Piece, Reply
 from zoo.inputs.frames import VideoSource
 from zoo.inputs.image_files import ImageSource
 from zoo.inputs.processor import Processor
-from zoo.inputs.prompts import Prompt, Rendering, as_prompts
+from zoo.inputs.prompts import Prompt, as_prompts
+from zoo.inputs.rendering import ReasoningEffort, Rendering, Tool
 from zoo.models.cache import Cache
 from zoo.models.config import Config
 from zoo.models.positions import IMAGE, VIDEO
@@ -148,9 +149,12 @@ class Model(nn.Module):
         images: Sequence[ImageSource] | None = None,
         videos: Sequence[VideoSource] | None = None,
         thinking: bool | None = None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Sequence[Tool] | None = None,
         raw: bool = False,
         add_generation_prompt: bool = True,
+        continue_final_message: bool | str = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: ReasoningEffort | None = None,
     ) -> dict[Layer, Any]:
         """The hidden states of each prompt, by layer. `prompts` may also be outputs of `processor`.
 
@@ -161,7 +165,10 @@ class Model(nn.Module):
         """
         extractor = Extractor.of(self, self.network, self._engine.budget, layers, pool, batch_tokens, share_prefix)
         reader = self._engine.reader
-        rendering = Rendering(thinking, tools, raw, add_generation_prompt)
+        opened = add_generation_prompt and not continue_final_message
+        rendering = Rendering(
+            thinking, tools, raw, opened, False, continue_final_message, chat_template_kwargs, reasoning_effort
+        )
         processed, items = peek_processed(prompts)
         if not processed:
             return extractor.gather(map(reader.row, reader.prepare_each(as_prompts(items), rendering, images, videos)))
@@ -179,16 +186,22 @@ class Model(nn.Module):
         images: Sequence[ImageSource] | None = None,
         videos: Sequence[VideoSource] | None = None,
         thinking: bool | None = False,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Sequence[Tool] | None = None,
         raw: bool = False,
         add_generation_prompt: bool = True,
+        continue_final_message: bool | str = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: ReasoningEffort | None = None,
     ) -> Tensor:
         """fp32 [candidates]: the summed log-probability of each, a string or a list of ids, after the prompt.
 
         The prompt and its pictures run once. No end-of-turn token is added to a candidate.
         """
         reader = self._engine.reader
-        prepared = reader.prepare(prompt, Rendering(thinking, tools, raw, add_generation_prompt), images, videos)
+        rendering = _rendering_to_score(
+            thinking, tools, raw, add_generation_prompt, continue_final_message, chat_template_kwargs, reasoning_effort
+        )
+        prepared = reader.prepare(prompt, rendering, images, videos)
         group = prepared, scoring.read_candidates(candidates, prepared, reader, self.config.context_length)
         return scoring.score(self, reader, [group], 1)[0]
 
@@ -199,14 +212,20 @@ class Model(nn.Module):
         *,
         batch_tokens: int | None = None,
         thinking: bool | None = False,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Sequence[Tool] | None = None,
         raw: bool = False,
         add_generation_prompt: bool = True,
+        continue_final_message: bool | str = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: ReasoningEffort | None = None,
     ) -> list[Tensor]:
         """`score` for each prompt and its own list of candidates, packed into passes of up to `batch_tokens`."""
         reader, each = self._engine.reader, as_prompts(prompts)
         room = read_batch_tokens(batch_tokens, self.network, self._engine.budget, 0)
-        prepared = reader.prepare_each(each, Rendering(thinking, tools, raw, add_generation_prompt))
+        rendering = _rendering_to_score(
+            thinking, tools, raw, add_generation_prompt, continue_final_message, chat_template_kwargs, reasoning_effort
+        )
+        prepared = reader.prepare_each(each, rendering)
         groups = scoring.read_groups(prepared, len(each), candidates, reader, self.config.context_length)
         return scoring.score(self, reader, groups, room)
 
@@ -223,7 +242,8 @@ class Model(nn.Module):
         Sampling: `max_tokens`, `temperature`, `top_k`, `top_p`, `min_p`, `presence_penalty`, `repetition_penalty`,
         `seed`, `stop`, `ignore_eos`; those left out come from the checkpoint.
         The reply: `logprobs`, `json_schema`. Its speed: `speculate`.
-        The prompt: `thinking`, `tools`, `raw`, `add_generation_prompt`.
+        The prompt: `thinking`, `reasoning_effort`, `tools`, `raw`, `add_generation_prompt`, `continue_final_message`,
+        `chat_template_kwargs`.
         """
         (reply,) = (
             piece.reply for piece in self.stream(prompt, images=images, videos=videos, **options) if piece.reply
@@ -336,3 +356,25 @@ class Model(nn.Module):
     def _refuse_streamed(self, action: str) -> None:
         if self._engine.budget.limit is not None:
             raise InputError(f"{action} cannot be combined with max_memory; load the model without it")
+
+
+def _rendering_to_score(
+    thinking: bool | None,
+    tools: Sequence[Tool] | None,
+    raw: bool,
+    add_generation_prompt: bool,
+    continue_final_message: bool | str,
+    chat_template_kwargs: Mapping[str, Any] | None,
+    reasoning_effort: ReasoningEffort | None,
+) -> Rendering:
+    """`thinking=False` and `add_generation_prompt=True` are the defaults of `score`, so they yield to the others."""
+    return Rendering(
+        None if thinking is False else thinking,
+        tools,
+        raw,
+        add_generation_prompt and not continue_final_message,
+        continue_final_message=continue_final_message,
+        chat_template_kwargs=chat_template_kwargs,
+        reasoning_effort=reasoning_effort,
+        default_thinking=thinking,
+    )

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 from zoo.errors import InputError, suggestion
 from zoo.generation.settings import FILTERS, Sampling
 from zoo.inputs.frames import SELECTORS
-from zoo.inputs.prompts import Rendering
+from zoo.inputs.rendering import ReasoningEffort, Rendering, Tool
 
 
 class Options(TypedDict, total=False):
@@ -27,9 +27,12 @@ class Options(TypedDict, total=False):
     json_schema: Mapping[str, Any] | None
     speculate: str | None
     thinking: bool | None
-    tools: Sequence[Mapping[str, Any]] | None
+    tools: Sequence[Tool] | None
     raw: bool | None
     add_generation_prompt: bool | None
+    continue_final_message: bool | str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    reasoning_effort: ReasoningEffort | None
 
 
 _ELSEWHERE = {
@@ -40,6 +43,8 @@ _ELSEWHERE = {
     "max_new_tokens": "use max_tokens",
     "do_sample": "temperature=0 is greedy, and any other temperature samples",
     "enable_thinking": "use thinking",
+    **dict.fromkeys(["add_vision_id", "preserve_thinking", "documents"], "put it in chat_template_kwargs"),
+    "mm_processor_kwargs": "put its options in each image or video part",
     "max_pixels": "give it to zoo.load, or put it in an image or video part",
     **dict.fromkeys(["images", "videos"], "in a batch, put each in its message's content"),
     **dict.fromkeys(SELECTORS, 'it goes with its video: videos=[{"video": path, "fps": 1}]'),
@@ -57,7 +62,9 @@ def parse_options(options: Mapping[str, Any], defaults: Sampling) -> tuple[Sampl
     if "json_schema" in given:
         if given.get("tools"):
             raise InputError("json_schema cannot be combined with tools: a call would not fit the schema")
-        given.setdefault("thinking", False)
+        given["default_thinking"] = False
+    if given.get("continue_final_message"):
+        given.setdefault("add_generation_prompt", False)
     rendering = Rendering(
         **{field.name: given.pop(field.name) for field in dataclasses.fields(Rendering) if field.name in given}
     )

@@ -3,16 +3,38 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-# How Qwen splits text before its merges apply.
+# How Qwen splits text before its merges apply. Qwen3.5 keeps combining marks with their letters.
 QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN3_5_WORDS = QWEN_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
 
 # The visible bytes of Latin-1 are spelled as themselves, and the others from U+0100 on.
 _HIDDEN = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
 BYTE_OF_CHARACTER = {chr(256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte): byte for byte in range(256)}
 
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+def added_token(index: int, token: Mapping[str, Any]) -> dict[str, Any]:
+    """An entry of "added_tokens", with the library's defaults for the flags that `token` lacks."""
+    special = bool(token.get("special"))
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": not special, "special": special}
+    return {**flags, **{key: value for key, value in token.items() if key != "__type"}, "id": index}
+
+
+def splitting(words: str | None, add_prefix_space: bool = False) -> dict[str, Any]:
+    """The sections of a tokenizer.json between text and bytes: Qwen's with a pattern for `words`, else GPT-2's."""
+    as_bytes = {
+        "type": "ByteLevel",
+        "add_prefix_space": add_prefix_space,
+        "trim_offsets": False,
+        "use_regex": not words,
+    }
+    into_words = {"type": "Split", "pattern": {"Regex": words}, "behavior": "Isolated", "invert": False}
+    return {
+        "normalizer": {"type": "NFC"} if words else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [into_words, as_bytes]} if words else as_bytes,
+        "decoder": as_bytes,
+    }
 
 
 def byte_pair_definition(
@@ -22,18 +44,10 @@ def byte_pair_definition(
 
     It has version 1.0 of that format, which tokenizers 0.x and 1.x both read. Their classes for building one differ.
     """
-    as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    into_words = {"type": "Split", "pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": False}
     return {
         "version": "1.0",
-        "added_tokens": [
-            {"id": int(index), "content": added[index]["content"]}
-            | {flag: added[index].get(flag, False) for flag in _TOKEN_FLAGS}
-            for index in sorted(added, key=int)
-        ],
-        "normalizer": {"type": "NFC"},
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [into_words, as_bytes]},
+        "added_tokens": [added_token(int(index), added[index]) for index in sorted(added, key=int)],
+        **splitting(QWEN_WORDS),
         "post_processor": None,
-        "decoder": as_bytes,
         "model": {"type": "BPE", "vocab": dict(vocabulary), "merges": [list(pair) for pair in merges]},
     }

@@ -2,19 +2,43 @@
 
 Templates do not mark them, and render a turn differently once another follows it, so they are found in the ids of the
 one whole render: from each header of an assistant's turn through the token that ends the turn. Text in a message can
-hold neither, since it never becomes a control token.
+hold neither, since it never becomes a token that frames a turn.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from zoo.errors import CheckpointError
+from zoo.errors import CheckpointError, InputError
+from zoo.inputs.conversation import Conversation
+from zoo.inputs.messages import Message
 from zoo.inputs.rows import IGNORED
 from zoo.inputs.template import THINK, ChatTemplate
 from zoo.inputs.vocabulary import Vocabulary
 
+LOSS_KEYS = ("loss", "weight")  # as ms-swift and OpenAI call the switch on a turn
 _QUESTION, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "zoo-answer"}
+
+
+def trained_turns(messages: Sequence[Message]) -> list[bool]:
+    """For each message of the assistant, whether it is in the loss."""
+    turns = []
+    for index, message in enumerate(messages):
+        switches = {key: message[key] for key in LOSS_KEYS if key in message}
+        for key, value in switches.items():
+            if not isinstance(value, (int, float)) or value not in (0, 1):
+                raise InputError(
+                    f'"{key}" in message {index} is {value!r:.60}; a turn is in the loss or not, so give 1 or 0, '
+                    "or true or false"
+                )
+            if value and message["role"] != "assistant":
+                raise InputError(f'message {index} sets "{key}", and only the assistant\'s turns can be in the loss')
+        if message["role"] == "assistant":
+            turns.append(all(switches.values()))
+    if not turns:
+        raise InputError("labels=True needs a message of the assistant; to train on plain text, add raw=True")
+    return turns
 
 
 @dataclass(frozen=True)
@@ -24,10 +48,15 @@ class TurnMarks:
     end: int
 
     @classmethod
-    def of(cls, template: ChatTemplate, vocabulary: Vocabulary) -> Self:
-        closed, opened = (template.render([_QUESTION], None, None, prompt) for prompt in (False, True))
+    def of(cls, template: ChatTemplate, conversation: Conversation, vocabulary: Vocabulary) -> Self:
+        """From short samples, rendered with the variables and tools of `conversation`."""
+
+        def render(messages: Sequence[Message], add_generation_prompt: bool) -> str:
+            return template.render(messages, conversation.tools, None, add_generation_prompt, conversation.variables)
+
+        closed, opened = render([_QUESTION], False), render([_QUESTION], True)
         header = opened[len(closed) :].partition(THINK)[0]
-        after = template.render([_QUESTION, _ANSWER], None, None, False).partition(_ANSWER["content"])[2]
+        after = render([_QUESTION, _ANSWER], False).partition(_ANSWER["content"])[2]
         ends = [token for token in vocabulary.encode(after) if token in vocabulary.control_ids]
         ids = vocabulary.encode(header.rstrip())
         if not (opened.startswith(closed) and ends and vocabulary.control_ids & set(ids)):
@@ -37,14 +66,20 @@ class TurnMarks:
             )
         return cls(ids, len(vocabulary.encode(header)), ends[0])
 
-    def labels(self, ids: Sequence[int], turns: int) -> list[int]:
-        labels, index, found = [IGNORED] * len(ids), 0, 0
+    def labels(self, ids: Sequence[int], trained: Sequence[bool]) -> list[int]:
+        """`trained` says for each of the assistant's turns whether it gets labels."""
+        spans, index = [], 0
         while index < len(ids):
             if ids[index : index + len(self.header)] == self.header and self.end in ids[index + self.skipped :]:
-                start, found = index + self.skipped, found + 1
+                start = index + self.skipped
                 index = ids.index(self.end, start)
-                labels[start : index + 1] = ids[start : index + 1]
+                spans.append(slice(start, index + 1))
             index += 1
-        if found != turns:
-            raise CheckpointError(f"the chat template rendered {found} turns for {turns} messages of the assistant")
+        if len(spans) != len(trained):
+            raise CheckpointError(
+                f"the chat template rendered {len(spans)} turns for {len(trained)} messages of the assistant"
+            )
+        labels = [IGNORED] * len(ids)
+        for span in itertools.compress(spans, trained):
+            labels[span] = ids[span]
         return labels

@@ -8,7 +8,8 @@ from torch import Tensor
 from zoo.errors import InputError
 from zoo.inputs.frames import VideoSource
 from zoo.inputs.image_files import ImageSource
-from zoo.inputs.prompts import Prompt, PromptReader, Rendering, as_prompts
+from zoo.inputs.prompts import Prompt, PromptReader, as_prompts
+from zoo.inputs.rendering import ReasoningEffort, Rendering, Tool
 from zoo.inputs.rows import collate
 
 
@@ -25,21 +26,27 @@ class Processor:
         images: Sequence[ImageSource] | None = None,
         videos: Sequence[VideoSource] | None = None,
         thinking: bool | None = None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Sequence[Tool] | None = None,
         raw: bool = False,
         add_generation_prompt: bool | None = None,
         labels: bool = False,
+        continue_final_message: bool | str = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: ReasoningEffort | None = None,
     ) -> dict[str, Tensor]:
         """`input_ids` and `attention_mask`, padded on the right, and the pixels and grids of images and videos.
 
         `labels=True` adds `labels` for the assistant's tokens, or for every token of raw text and of ids.
-        `add_generation_prompt` is on unless there are labels.
+        `add_generation_prompt` is on unless there are labels, or the final message is continued.
         """
         batch = as_prompts(prompts)
         if not batch:
             raise InputError("there are no prompts")
-        opened = not labels if add_generation_prompt is None else add_generation_prompt
-        prepared = self._reader.prepare_each(batch, Rendering(thinking, tools, raw, opened, labels), images, videos)
+        opened = not (labels or continue_final_message) if add_generation_prompt is None else add_generation_prompt
+        rendering = Rendering(
+            thinking, tools, raw, opened, labels, continue_final_message, chat_template_kwargs, reasoning_effort
+        )
+        prepared = self._reader.prepare_each(batch, rendering, images, videos)
         rows = [self._reader.row(prompt) for prompt in prepared]
         return collate(rows, self._reader.pad_id, self._reader.vision, self._reader.budget)
 

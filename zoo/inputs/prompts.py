@@ -13,14 +13,19 @@ import torch
 from torch import Tensor
 
 from zoo.errors import CheckpointError, InputError
-from zoo.fields import Fields, Folder, has_tokenizer
-from zoo.inputs.labels import TurnMarks
+from zoo.fields import Folder, has_tokenizer
+from zoo.inputs import records, unread_keys
+from zoo.inputs.control_tokens import ControlTokens
+from zoo.inputs.conversation import Conversation
+from zoo.inputs.labels import TurnMarks, trained_turns
 from zoo.inputs.messages import Message, normalise
 from zoo.inputs.parts import MediaPart
 from zoo.inputs.patches import Picture
 from zoo.inputs.pictures import PictureReader
-from zoo.inputs.rows import IGNORED, Row
-from zoo.inputs.template import ChatTemplate, named_tokens
+from zoo.inputs.rendering import Rendering
+from zoo.inputs.rows import Row
+from zoo.inputs.template import ChatTemplate, read_templates
+from zoo.inputs.tokenizer_files import TokenizerFiles
 from zoo.inputs.vocabulary import Vocabulary
 from zoo.models.config import Config
 from zoo.transforms.budget import UNLIMITED, Budget
@@ -29,25 +34,6 @@ Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
 
 _TOKENISING_BYTES = 400  # For each character: the library keeps offsets and a string for every token.
 _VISION_START, _VISION_END = "<|vision_start|>", "<|vision_end|>"
-
-
-@dataclass(frozen=True)
-class Rendering:
-    """How a prompt becomes text."""
-
-    thinking: bool | None = None
-    tools: Sequence[Mapping[str, Any]] | None = None
-    raw: bool = False
-    add_generation_prompt: bool = True
-    labels: bool = False
-
-    def __post_init__(self) -> None:
-        for name in ("thinking", "raw", "add_generation_prompt", "labels"):
-            if getattr(self, name) not in (True, False, None):
-                raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}")
-        tools = self.tools or ()
-        if not isinstance(tools, Sequence) or not all(isinstance(tool, Mapping) for tool in tools):
-            raise InputError("tools must be a list of JSON schemas, each a mapping")
 
 
 @dataclass(frozen=True)
@@ -63,6 +49,7 @@ class Prepared:
     one_call: bool = False  # whether it ends with its first call
     opening: str = ""  # its first text, with which `ids` already end
     verbatim: bool = False  # whether thinking stays in its text
+    continued: bool = False  # whether it goes on with a text that the last message began
 
 
 def as_prompts(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
@@ -71,7 +58,8 @@ def as_prompts(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
     if isinstance(items, (str, Mapping)) or not hasattr(items, "__iter__"):
         return [items]
     items = list(items)
-    return [items] if items and isinstance(items[0], (Mapping, numbers.Integral)) else items
+    is_single = items and (isinstance(items[0], numbers.Integral) or records.is_record(items[0]))
+    return [items] if is_single else items
 
 
 class PromptReader:
@@ -83,27 +71,43 @@ class PromptReader:
         self._config, self.vision, self.budget = config, config.vision, budget
         self.pictures = PictureReader(config, folder, max_pixels, budget)
         self.vocabulary: Vocabulary | None = None
-        self.template: ChatTemplate | None = None
+        self.templates: dict[str, ChatTemplate] = {}
         self.most_pixels = math.inf  # in one picture as it is given, and in all of a prompt's once they are scaled
-        self._marks: TurnMarks | None = None
         self.eos_ids: tuple[int, ...] = ()
         self.pad_id = 0
         if folder and has_tokenizer(folder):
-            settings = Fields.read(folder / "tokenizer_config.json", optional=True)
-            self.vocabulary = Vocabulary(folder / "tokenizer.json")
-            self.template = ChatTemplate.read(folder, settings)
-            eos_id, pad_id = (
-                self.vocabulary.id_of(named_tokens(settings).get(key)) for key in ("eos_token", "pad_token")
+            self._read_tokenizer(folder)
+
+    def _read_tokenizer(self, folder: Folder) -> None:
+        files = TokenizerFiles.read(folder, self._config.model_type)
+        self.vocabulary = Vocabulary(files.source, files.path)
+        self.templates = read_templates(folder, files.settings, files.named_tokens)
+        ids = {role: self.vocabulary.id_of(token) for role, token in files.named_tokens.items()}
+        known = {role: token for role, token in ids.items() if token is not None and token < self._config.vocab_size}
+        self.eos_ids = (known["eos_token"],) if "eos_token" in known else ()
+        self.pad_id = known.get("pad_token", 0)
+        reserved = [known[role] for role in ("bos_token", "eos_token") if role in known]
+        reserved += self.vision.placeholders if self.vision else ()
+        self._control = ControlTokens(self.vocabulary, list(self.templates.values()), files.settings, reserved)
+
+    @property
+    def template(self) -> ChatTemplate | None:
+        return self.templates.get("default")
+
+    def template_for(self, rendering: Rendering) -> ChatTemplate:
+        """The one that is named, or as in transformers: "tool_use" if there are tools, and otherwise "default"."""
+        self.require_vocabulary()
+        if not self.templates:
+            raise InputError("this checkpoint has no chat template; pass raw=True to continue plain text")
+        name = rendering.template_name
+        if name is None:
+            name = "tool_use" if rendering.tools is not None and "tool_use" in self.templates else "default"
+        if not isinstance(name, str) or name not in self.templates:
+            raise InputError(
+                f"this checkpoint has no chat template called {name!r:.60}; "
+                f'name one of {", ".join(self.templates)} as "chat_template" in chat_template_kwargs'
             )
-            self.eos_ids, self.pad_id = () if eos_id is None else (eos_id,), pad_id or 0
-
-    @property
-    def can_think(self) -> bool:
-        return self.template is not None and self.template.can_think
-
-    @property
-    def writes_xml_calls(self) -> bool:
-        return self.template is not None and "<function=" in self.template.source
+        return self.templates[name]
 
     def prepare(self, prompt: Any, rendering: Rendering, images: Any = None, videos: Any = None) -> Prepared:
         if isinstance(prompt, (Tensor, np.ndarray)):
@@ -115,13 +119,13 @@ class PromptReader:
         if not prompt:
             raise InputError("the prompt is empty; give some text or an image")
 
-        if not isinstance(prompt, str) and not isinstance(prompt[0], Mapping):
-            prepared = Prepared(self.checked_ids(prompt))
+        if not isinstance(prompt, str) and not records.is_record(prompt[0]):
+            prepared = Prepared(self.checked_ids(prompt), thinking=_thinks_without_template(rendering))
         elif not rendering.raw:
             prepared = self._chat(
                 [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, rendering
             )
-        elif isinstance(prompt, str) and not rendering.thinking and not rendering.tools:
+        elif isinstance(prompt, str) and not _thinks_without_template(rendering) and not rendering.tools:
             with self._tokenising(prompt):
                 prepared = Prepared(self.require_vocabulary().encode(prompt, add_special_tokens=True))
         else:
@@ -141,31 +145,40 @@ class PromptReader:
         if self.vision and not prepared.pictures and set(self.vision.placeholders) & set(prepared.ids):
             raise InputError("the prompt has image tokens and no image or video; put it in a message's content")
         labels = (prepared.labels or prepared.ids) if rendering.labels else None
-        return replace(prepared, labels=labels, tools=rendering.tools or (), thinking=bool(rendering.thinking))
+        return replace(prepared, labels=labels, tools=rendering.tools or ())
 
-    def _chat(self, messages: Sequence[Message], rendering: Rendering) -> Prepared:
-        vocabulary = self.require_vocabulary()
-        if self.template is None:
-            raise InputError("this checkpoint has no chat template; pass raw=True to continue plain text")
+    def _chat(self, messages: Sequence[Any], rendering: Rendering) -> Prepared:
+        template = self.template_for(rendering)
         plain, parts = normalise(messages)
         if parts:
             self.pictures.require_patcher(parts[0].noun)
-        text = self.template.render(
-            vocabulary.as_text(plain),
-            vocabulary.as_text(rendering.tools),
-            rendering.thinking,
+        unread_keys.check_messages(plain, template, rendering.labels)
+        unread_keys.check_variables(rendering.variables, template)
+        trained = trained_turns(plain) if rendering.labels else None
+        conversation = Conversation(
+            list(map(self._control.in_message, plain)),
+            self._control.as_text(rendering.tools),
+            rendering.thinks(template.can_think),
             rendering.add_generation_prompt,
+            rendering.continued_key,
+            {
+                name: value if name in template.tokens else self._control.as_text(records.deep(value))
+                for name, value in rendering.variables.items()
+            },
         )
+        text = conversation.render(template)
         prepared = self._with_pictures(text, parts) if parts else Prepared(self._encode(text))
-        if not rendering.labels or len(prepared.ids) > self._config.context_length:
+        if rendering.continued_key:
+            return replace(prepared, continued=bool(plain[-1][rendering.continued_key]))
+        prepared = replace(prepared, thinking=bool(conversation.thinking))
+        if trained is None or len(prepared.ids) > self._config.context_length:
             return prepared
-        if not (turns := sum(message["role"] == "assistant" for message in plain)):
-            raise InputError("labels=True needs a message of the assistant; to train on plain text, add raw=True")
-        self._marks = self._marks or TurnMarks.of(self.template, vocabulary)
-        labels = self._marks.labels(prepared.ids, turns)
-        if self.vision:
-            labels = [IGNORED if label in self.vision.placeholders else label for label in labels]
+        labels = TurnMarks.of(template, conversation, self.require_vocabulary()).labels(prepared.ids, trained)
         return replace(prepared, labels=labels)
+
+    def encode_answer(self, text: str) -> list[int]:
+        """The ids that `text` has within a message of the assistant."""
+        return self.require_vocabulary().encode_rendered(self._control.in_answer(text))
 
     def _tokenising(self, text: str) -> contextlib.AbstractContextManager[None]:
         return self.budget.on_host.hold(len(text) * _TOKENISING_BYTES, f"tokenising {len(text):,} characters")
@@ -236,8 +249,18 @@ class PromptReader:
 
     def require_vocabulary(self) -> Vocabulary:
         if self.vocabulary is None:
-            raise InputError("this model has no tokenizer.json, so it takes token ids and no text")
+            raise InputError(
+                "this model has no tokenizer.json, nor vocab.json with merges.txt, so it takes token ids and no text; "
+                "transformers' save_pretrained writes the first from any other form, such as tokenizer.model"
+            )
         return self.vocabulary
+
+
+def _thinks_without_template(rendering: Rendering) -> bool:
+    """For ids and raw text, which no template sees."""
+    for name in rendering.variables.keys() - {"reasoning_effort"}:
+        raise InputError(f"chat_template_kwargs has {name!r:.60}, and ids and raw text pass through no template")
+    return bool(rendering.thinks(can_think=False))
 
 
 def _shorthand(images: Any, videos: Any) -> list[dict[str, Any]]:
@@ -253,6 +276,7 @@ def _shorthand(images: Any, videos: Any) -> list[dict[str, Any]]:
 
 def _with_media(prompt: Sequence[Any], parts: Sequence[Message]) -> list[Message]:
     turn = {"role": "user", "content": prompt} if isinstance(prompt, str) else prompt[0] if len(prompt) == 1 else None
+    turn = records.shallow(turn)
     if not (isinstance(turn, Mapping) and turn.get("role") == "user" and isinstance(turn.get("content"), str)):
         raise InputError(
             "images= and videos= go with one turn of text; in a conversation, put each in its message's content"

@@ -5,10 +5,11 @@ import functools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -18,48 +19,42 @@ from zoo.fields import Fields, Folder, read_text
 THINK, END_THINK = "<think>", "</think>"
 
 
-def named_tokens(settings: Fields) -> dict[str, str]:
-    """`eos_token` and its like from tokenizer_config.json, where each is a string or an object."""
-    tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.values.items()}
-    return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
-
-
 @dataclass(frozen=True)
 class ChatTemplate:
     source: str
-    tokens: Mapping[str, str]
+    tokens: Mapping[str, str]  # `eos_token` and its like
 
-    @classmethod
-    def read(cls, folder: Folder, settings: Fields) -> Self | None:
-        """From chat_template.jinja, chat_template.json or tokenizer_config.json: the first that has one."""
-        source: Any
-        if (folder / "chat_template.jinja").exists():
-            source = read_text(folder / "chat_template.jinja")
-        else:
-            homes = (Fields.read(folder / "chat_template.json", optional=True), settings)
-            source = next((home.values["chat_template"] for home in homes if "chat_template" in home), None)
-        if isinstance(source, list):
-            named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
-            source = next((entry.get("template") for entry in named), None)
-        return cls(source, named_tokens(settings)) if isinstance(source, str) and source.strip() else None
+    @property
+    def variables(self) -> frozenset[str]:
+        """The names that it takes from its caller."""
+        return _compile(self.source).variables
+
+    @property
+    def keys(self) -> frozenset[str]:
+        """The keys that it may look up in a message: its attributes and its string constants."""
+        return _compile(self.source).keys
 
     @property
     def can_think(self) -> bool:
         return THINK in self.source or "enable_thinking" in self.source
 
     def render(
-        self, messages: Sequence[Any], tools: Sequence[Any] | None, thinking: bool | None, add_generation_prompt: bool
+        self,
+        messages: Sequence[Any],
+        tools: Sequence[Any] | None,
+        thinking: bool | None,
+        add_generation_prompt: bool,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
         if thinking and not self.can_think:
             raise InputError("thinking=True needs a model that thinks, and this one's chat template does not")
-        if tools and "tools" not in self.source:
+        if tools and "tools" not in self.variables:
             raise InputError("this model's chat template has no place for tools")
         switch = {} if thinking is None else {"enable_thinking": thinking}
-        template = _compile(self.source)
+        conversation = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
+        template = _compile(self.source).template
         try:
-            text = template.render(
-                **self.tokens, **switch, messages=messages, tools=tools, add_generation_prompt=add_generation_prompt
-            )
+            text = template.render({"documents": None, **self.tokens, **(variables or {}), **switch, **conversation})
         except jinja2.exceptions.SecurityError as error:
             raise CheckpointError(f"the chat template tried to leave its sandbox: {error}") from error
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
@@ -67,6 +62,29 @@ class ChatTemplate:
         if thinking is False and add_generation_prompt and text.endswith(f"{THINK}\n"):  # A template with no switch.
             text += f"\n{END_THINK}\n\n"
         return text
+
+
+def read_templates(folder: Folder, settings: Fields, tokens: Mapping[str, str]) -> dict[str, ChatTemplate]:
+    """The templates by name; a single one is called "default". A .jinja file comes before either JSON file."""
+    files = {path.stem: path for path in sorted((folder / "additional_chat_templates").glob("*.jinja"))}
+    if (default := folder / "chat_template.jinja").exists():
+        files["default"] = default
+    sources = {} if "default" in files else _sources_in_json(folder, settings)
+    sources |= {name: read_text(path) for name, path in files.items()}
+    return {name: ChatTemplate(source, tokens) for name, source in sources.items() if source.strip()}
+
+
+def _sources_in_json(folder: Folder, settings: Fields) -> dict[str, str]:
+    separate = Fields.read(folder / "chat_template.json", optional=True)
+    home = separate if "chat_template" in separate else settings
+    sources = home.values.get("chat_template") or {}
+    if isinstance(sources, str):
+        sources = {"default": sources}
+    elif isinstance(sources, list) and all(isinstance(entry, dict) for entry in sources):
+        sources = {entry.get("name"): entry.get("template") for entry in sources}
+    if not isinstance(sources, dict) or not all(isinstance(text, str) for text in (*sources, *sources.values())):
+        raise CheckpointError(f'"chat_template" in {home.where} must be a template, or a list of named ones')
+    return sources
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -83,8 +101,15 @@ def _reject(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+@dataclass(frozen=True)
+class _Compiled:
+    template: jinja2.Template
+    variables: frozenset[str]
+    keys: frozenset[str]
+
+
 @functools.lru_cache(maxsize=16)
-def _compile(source: str) -> jinja2.Template:
+def _compile(source: str) -> _Compiled:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
     )
@@ -93,7 +118,11 @@ def _compile(source: str) -> jinja2.Template:
         raise_exception=_reject, strftime_now=lambda form: datetime.datetime.now().strftime(form)
     )
     try:
-        return environment.from_string(source)
+        tree = environment.parse(source)
+        keys = {node.attr for node in tree.find_all(jinja2.nodes.Getattr)}
+        keys |= {node.value for node in tree.find_all(jinja2.nodes.Const) if isinstance(node.value, str)}
+        variables = jinja2.meta.find_undeclared_variables(tree)
+        return _Compiled(environment.from_string(source), frozenset(variables), frozenset(keys))
     except jinja2.TemplateSyntaxError as error:
         raise CheckpointError(
             f"line {error.lineno} of the chat template is not valid Jinja: {error.message}"

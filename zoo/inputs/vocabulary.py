@@ -1,27 +1,28 @@
-"""tokenizer.json, and the difference between a template's control tokens and text that only looks like them."""
+"""The tokenizer, and the difference between a template's control tokens and text that only looks like them."""
 
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from zoo.errors import CheckpointError, InputError
-from zoo.fields import read_text
+from zoo.errors import CheckpointError, InputError, UnsupportedError
 from zoo.inputs.byte_pairs import BYTE_OF_CHARACTER
 
 # Marks a place where the text is tokenised in two halves. No user's text holds it, and no filter escapes it.
 _SEAM = uuid.uuid4().hex
+# These frame Qwen's turns and pictures, so they are control tokens also in files that do not flag them as special.
+_QWEN_FRAME = re.compile(r"<\|(endoftext|im_start|im_end|(vision|image|video|audio)_(start|end|pad))\|>")
 _LONG = 100_000  # characters
 # transformers needs tokenizers 0.x, and an environment without it gets 1.x, in which a tokenizer has to be compiled.
 _COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 
 
 class Vocabulary:
-    def __init__(self, path: Path) -> None:
-        text = read_text(path)
+    def __init__(self, text: str, path: Path) -> None:
+        """`text` is that of a tokenizer.json, and `path` the file to blame for it."""
         try:
             definition = tokenizers.Tokenizer.from_str(text)
             self._tokenizer = _without_truncation_or_padding(definition)
@@ -31,14 +32,16 @@ class Vocabulary:
                     f"{path} was written by tokenizers 1.0 or newer, and {tokenizers.__version__} cannot read it; "
                     "upgrade tokenizers, or use the file that transformers saves"
                 ) from error
+            if "cannot load this tokenizer" in str(error):
+                raise UnsupportedError(f'{path}: {error}; pip install "tokenizers<1" reads it') from error
             raise CheckpointError(f"{path} is not a tokenizer ({error}); download it again") from error
         # llguidance needs the bytes of every token. Where `bytes_of` cannot give them, it reads the file itself.
         self.source_unless_byte_level = None if isinstance(definition.decoder, tokenizers.decoders.ByteLevel) else text
         added = self._tokenizer.added_tokens if _COMPILES else self._tokenizer.get_added_tokens_decoder()
         self.size: int = max(self._tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
         self.added_tokens: dict[int, str] = {index: token.content for index, token in added.items()}
-        self.control_ids = frozenset(index for index, token in added.items() if token.special)
-        self._control = re.compile("|".join(re.escape(added[index].content) for index in self.control_ids) or "(?!)")
+        self.frame_ids = frozenset(index for index, token in added.items() if _QWEN_FRAME.fullmatch(token.content))
+        self.control_ids = self.frame_ids | {index for index, token in added.items() if token.special}
 
     def id_of(self, token: str | None) -> int | None:
         return None if token is None else self._tokenizer.token_to_id(token)
@@ -68,15 +71,26 @@ class Vocabulary:
         )
 
     def as_text(self, value: Any) -> Any:
-        """A copy of `value` in which no string can become a control token, once `encode_rendered` reads it."""
-        if isinstance(value, str):
-            return self._control.sub(lambda match: match[0][0] + _SEAM + match[0][1:], value)
-        if isinstance(value, Mapping):
-            return {self.as_text(key): self.as_text(item) for key, item in value.items()}
-        return [self.as_text(item) for item in value] if isinstance(value, (list, tuple)) else value
+        return TextGuard([self.added_tokens[index] for index in self.control_ids]).apply(value)
 
     def encode_rendered(self, text: str) -> list[int]:
+        """As `encode`, but the tokens that a `TextGuard` broke are spelled out."""
         return [token for piece in text.split(_SEAM) for token in self.encode(piece)]
+
+
+class TextGuard:
+    """Keeps some tokens from being recognised, by a seam after their first character."""
+
+    def __init__(self, tokens: Collection[str]) -> None:
+        self._first_character = re.compile(f"(?={'|'.join(map(re.escape, sorted(tokens))) or '(?!)'}).", re.DOTALL)
+
+    def apply(self, value: Any) -> Any:
+        """A copy of `value` with the seams in every string."""
+        if isinstance(value, str):
+            return self._first_character.sub(lambda match: match[0] + _SEAM, value)
+        if isinstance(value, Mapping):
+            return {self.apply(key): self.apply(item) for key, item in value.items()}
+        return [self.apply(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
 def _without_truncation_or_padding(definition: Any) -> Any:

@@ -4,10 +4,10 @@ import copy
 import dataclasses
 import itertools
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Collection, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from zoo.generation.engine import Engine
 from zoo.generation.options import parse_options
@@ -16,32 +16,54 @@ from zoo.generation.settings import Sampling
 from zoo.generation.tools import OPEN
 from zoo.inputs.messages import normalise
 from zoo.inputs.prompts import Prepared, as_prompts
+from zoo.inputs.rendering import ReasoningEffort, Rendering
 from zoo.server.policy import Policy
 from zoo.server.problems import Problem
 
 MOST_CHOICES = 32
 _LONGEST_TOKEN = 64  # Characters that a prompt may have for each token of the context, before it is even tokenised.
 _SLICE = 1 << 17  # characters
-# What these ask for changes no reply, or is the default.
-_IGNORED = {"user", "store", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"}
-_NEUTRAL = {"frequency_penalty": 0, "logit_bias": {}, "echo": False, "best_of": 1, "suffix": "", "modalities": ["text"]}
+# What these ask for changes no reply.
+_IGNORED = {"user", "store", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "request_id"}
+# These options of OpenAI, vLLM and SGLang are taken with the one value that describes what zoo does.
+_NEUTRAL = {
+    "frequency_penalty": 0,
+    "logit_bias": {},
+    "echo": False,
+    "best_of": 1,
+    "suffix": "",
+    "modalities": ["text"],
+    "min_tokens": 0,
+    "length_penalty": 1,
+    "use_beam_search": False,
+    "priority": 0,
+    "stop_token_ids": [],
+    "bad_words": [],
+    "include_stop_str_in_output": False,
+    "skip_special_tokens": False,
+    "include_reasoning": True,
+    "separate_reasoning": True,
+}
+# Some clients keep every number as a float.
+_Integer = Annotated[int, BeforeValidator(lambda x: int(x) if isinstance(x, float) and x.is_integer() else x)]
 
 
 class _Body(BaseModel):
     model_config = ConfigDict(extra="allow", strict=True)
+    adds_special_tokens: ClassVar[bool]  # around the prompt; a chat template writes its own
 
     model: str | None = None
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
-    n: int | None = Field(None, ge=1, le=MOST_CHOICES)
-    max_tokens: int | None = None
+    n: _Integer | None = Field(None, ge=1, le=MOST_CHOICES)
+    max_tokens: _Integer | None = None
     temperature: float | None = None
-    top_k: int | None = None
+    top_k: _Integer | None = None
     top_p: float | None = None
     min_p: float | None = None
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
-    seed: int | None = None
+    seed: _Integer | None = None
     stop: str | list[str] | None = None
     ignore_eos: bool | None = None
 
@@ -53,9 +75,13 @@ class _Body(BaseModel):
             first = error.errors()[0]
             param = str(first["loc"][0]) if first["loc"] else None
             raise Problem(400, f"{param or 'the body'}: {first['msg']}", param=param) from error
-        for name, value in (parsed.model_extra or {}).items():
-            if value is not None and name not in _IGNORED and value != _NEUTRAL.get(name):
-                raise Problem(400, f"{name:.60} is not supported", "unsupported_parameter", name[:60])
+        _refuse_others(parsed.model_extra, _IGNORED, {**_NEUTRAL, "add_special_tokens": cls.adds_special_tokens})
+        _refuse_others(
+            parsed.stream_options,
+            {"include_usage", "include_obfuscation"},
+            {"continuous_usage_stats": False},
+            "stream_options.",
+        )
         stops = [parsed.stop] if isinstance(parsed.stop, str) else parsed.stop or []
         if len(stops) > 16 or any(len(stop) > 200 for stop in stops):
             raise Problem(400, "stop takes up to 16 strings of up to 200 characters", param="stop")
@@ -75,50 +101,82 @@ class _Body(BaseModel):
 
 
 class ChatBody(_Body):
+    adds_special_tokens = False
+
     messages: list[dict[str, Any]] = Field(min_length=1)
-    max_completion_tokens: int | None = None
+    max_completion_tokens: _Integer | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     response_format: dict[str, Any] | None = None
     logprobs: bool | None = None
-    top_logprobs: int | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    chat_template_kwargs: dict[Literal["enable_thinking"], bool] | None = None
+    top_logprobs: _Integer | None = None
+    reasoning_effort: ReasoningEffort | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | str | None = None
+    # vLLM and Alibaba's own API take these variables of the template at the top of the request.
+    documents: list[dict[str, Any]] | None = None
+    enable_thinking: bool | None = None
+    preserve_thinking: bool | None = None
+    # vLLM's newer and older way to ask for a schema.
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: dict[str, Any] | None = None
 
     def job(self, engine: Engine, policy: Policy, defaults: Mapping[str, Any]) -> Job:
-        options, reader = self._options(defaults), copy.copy(engine.reader)
-        if self.max_completion_tokens is not None:
-            options["max_tokens"] = self.max_completion_tokens
-        if self.reasoning_effort is not None and (self.reasoning_effort == "none" or reader.can_think):
-            options["thinking"] = self.reasoning_effort != "none"
-        if self.chat_template_kwargs:
-            options["thinking"] = self.chat_template_kwargs["enable_thinking"]
-        if self.logprobs or self.top_logprobs:
-            options["logprobs"] = self.top_logprobs or 0
-        options |= {"json_schema": self._schema(), "tools": None if self.tool_choice == "none" else self.tools}
-        if opening := self._opening(reader.writes_xml_calls):
-            options["thinking"] = False
-        settings, rendering = parse_options(options, engine.defaults.sampling)
+        reader = copy.copy(engine.reader)
+        settings, rendering = self._parse_options(defaults, engine.defaults.sampling)
+        if opening := self._opening("<function=" in reader.template_for(rendering).source):
+            rendering = _before_forced_call(rendering)
 
         plain, media = normalise(self.messages)
         policy.check_media(media)
-        _check_length(_text_in([plain, self.tools]), engine)
+        _check_length(_text_in([plain, self.tools, rendering.variables]), engine)
         reader.most_pixels = policy.max_request_pixels
         prompt = reader.prepare(self.messages, rendering)
         ids = prompt.ids + reader.require_vocabulary().encode(opening)
         prompt = dataclasses.replace(prompt, ids=ids, opening=opening, one_call=self.parallel_tool_calls is False)
         return self._job(engine, [prompt], settings)
 
+    def _parse_options(self, defaults: Mapping[str, Any], sampling: Sampling) -> tuple[Sampling, Rendering]:
+        options = self._options(defaults)
+        default_thinking = options.pop("thinking", None)
+        if self.max_completion_tokens is not None:
+            options["max_tokens"] = self.max_completion_tokens
+        if self.logprobs or self.top_logprobs:
+            options["logprobs"] = self.top_logprobs or 0
+        options |= self.model_dump(include={"reasoning_effort", "add_generation_prompt", "continue_final_message"})
+        options |= {
+            "json_schema": self._schema(),
+            "tools": None if self.tool_choice == "none" else self.tools,
+            "chat_template_kwargs": self._template_kwargs(),
+        }
+        settings, rendering = parse_options(options, sampling)
+        if default_thinking is not None:
+            rendering = dataclasses.replace(rendering, default_thinking=default_thinking)
+        return settings, rendering
+
+    def _template_kwargs(self) -> dict[str, Any]:
+        nested = self.chat_template_kwargs or {}
+        at_top = self.model_dump(include={"documents", "enable_thinking", "preserve_thinking"}, exclude_none=True)
+        for name in (name for name, value in at_top.items() if nested.get(name, value) != value):
+            raise Problem(400, f"{name} and chat_template_kwargs.{name} disagree; give one of them", param=name)
+        return at_top | nested
+
     def _schema(self) -> Any:
-        form = self.response_format or {"type": "text"}
-        if form.get("type") in ("text", "json_object"):
-            return None if form["type"] == "text" else {"type": "object"}
-        if form.get("type") != "json_schema" or not isinstance(wrapper := form.get("json_schema"), dict):
-            raise Problem(
-                400, "response_format must be text, json_object, or json_schema with one", param="response_format"
-            )
-        return {} if wrapper.get("schema") is None else wrapper["schema"]
+        structured = self.structured_outputs or {}
+        _refuse_others(structured, {"json", "json_object"}, {}, "structured_outputs.")
+        any_object = {"type": "object"} if structured.get("json_object") else None
+        given = (
+            _schema_in(self.response_format or {"type": "text"}),
+            self.guided_json,
+            structured.get("json"),
+            any_object,
+        )
+        schemas = [schema for schema in given if schema is not None]
+        if len(schemas) > 1:
+            raise Problem(400, "give only one of response_format, structured_outputs and guided_json")
+        return schemas[0] if schemas else None
 
     def _opening(self, xml: bool) -> str:
         """A call is forced by beginning it."""
@@ -134,8 +192,10 @@ class ChatBody(_Body):
 
 
 class TextBody(_Body):
+    adds_special_tokens = True
+
     prompt: str | list[str] | list[int] | list[list[int]]
-    logprobs: int | None = None
+    logprobs: _Integer | None = None
 
     def job(self, engine: Engine, policy: Policy, defaults: Mapping[str, Any]) -> Job:
         options = self._options({"max_tokens": 16, **defaults}) | {
@@ -150,6 +210,48 @@ class TextBody(_Body):
             _check_length(prompt, engine)
         prompts = [dataclasses.replace(own, verbatim=True) for own in engine.reader.prepare_each(given, rendering)]
         return self._job(engine, prompts, settings)
+
+
+def _refuse_others(
+    given: Mapping[str, Any] | None, taken: Collection[str], neutral: Mapping[str, Any], prefix: str = ""
+) -> None:
+    """Refuses a key that is not `taken`, unless it is null or has its `neutral` value."""
+    for key, value in (given or {}).items():
+        if value is not None and key not in taken and value != neutral.get(key):
+            name = f"{prefix}{key:.60}"
+            only = f", except as {json.dumps(neutral[key])}" if key in neutral else ""
+            raise Problem(400, f"{name} is not supported{only}", "unsupported_parameter", name)
+
+
+def _schema_in(form: Mapping[str, Any]) -> Any:
+    """The schema that a response_format asks for, or None for free text."""
+    kind, wrapper = form.get("type"), form.get("json_schema")
+    if kind == "text":
+        _refuse_others(form, {"type"}, {}, "response_format.")
+        return None
+    if kind == "json_object":  # llama.cpp's clients put a schema here.
+        _refuse_others(form, {"type", "schema", "strict"}, {}, "response_format.")
+        return form.get("schema") or {"type": "object"}
+    if kind != "json_schema" or not isinstance(wrapper, dict):
+        raise Problem(
+            400, "response_format must be text, json_object, or json_schema with one", param="response_format"
+        )
+    _refuse_others(form, {"type", "json_schema", "strict"}, {}, "response_format.")
+    _refuse_others(wrapper, {"name", "description", "schema", "strict"}, {}, "response_format.json_schema.")
+    return {} if wrapper.get("schema") is None else wrapper["schema"]
+
+
+def _before_forced_call(rendering: Rendering) -> Rendering:
+    """The call has to begin a new turn of the assistant, so there is no thinking."""
+    if not rendering.add_generation_prompt:
+        raise Problem(
+            400,
+            "a forced call begins a new turn, so it cannot be combined with continue_final_message, "
+            "or with add_generation_prompt false",
+            param="tool_choice",
+        )
+    variables = {**(rendering.chat_template_kwargs or {}), "enable_thinking": False}
+    return dataclasses.replace(rendering, chat_template_kwargs=variables)
 
 
 def _function_name(tool: Any) -> str | None:

@@ -1,0 +1,64 @@
+"""Which tokens stay text when a message spells them out.
+
+What users, tools and the system say never becomes a special token. The assistant's words may, since a model has to be
+trained on `<|box_start|>` as it will write it. Only the tokens that frame turns and pictures stay text there too.
+"""
+
+import contextlib
+from collections.abc import Collection
+from typing import Any
+
+from zoo.errors import CheckpointError, InputError
+from zoo.fields import Fields
+from zoo.inputs.messages import Message
+from zoo.inputs.template import END_THINK, THINK, ChatTemplate
+from zoo.inputs.vocabulary import TextGuard, Vocabulary
+
+# Templates differ in the roles and orders that they accept, so each is shown several conversations.
+_SAMPLE_ROLES = (("user", "assistant"), ("system", "user", "assistant"), ("system", "user", "assistant", "tool"))
+
+
+class ControlTokens:
+    def __init__(
+        self, vocabulary: Vocabulary, templates: Collection[ChatTemplate], settings: Fields, reserved: Collection[int]
+    ) -> None:
+        """`settings` is tokenizer_config.json. `reserved` has the ids of BOS, EOS and the pictures' placeholders."""
+        added = vocabulary.added_tokens
+        special = {added[token] for token in vocabulary.control_ids}
+        samples = [text for template in templates for text in _samples(template)]
+        framing = {token for token in special if not samples or any(token in text for text in samples)}
+        framing -= {THINK, END_THINK}  # These are within a turn, and templates look for them in its content.
+        framing |= {token for index, token in added.items() if index in reserved or index in vocabulary.frame_ids}
+        self._in_answers = TextGuard(framing)
+        self._elsewhere = TextGuard(special | framing | _sanitised(settings, added.values(), templates))
+
+    def in_answer(self, value: Any) -> Any:
+        """A copy of what the assistant says, for `Vocabulary.encode_rendered`."""
+        return self._in_answers.apply(value)
+
+    def as_text(self, value: Any) -> Any:
+        """A copy of what anyone else says, for `Vocabulary.encode_rendered`."""
+        return self._elsewhere.apply(value)
+
+    def in_message(self, message: Message) -> Message:
+        return self.in_answer(message) if message["role"] == "assistant" else self.as_text(message)
+
+
+def _samples(template: ChatTemplate) -> list[str]:
+    """What the template writes around messages. Its default system prompt is left out where that is possible."""
+    texts = {}
+    for roles in _SAMPLE_ROLES:
+        with contextlib.suppress(InputError, CheckpointError):  # A real prompt will raise it, if it matters.
+            texts[roles] = template.render([{"role": role, "content": "?"} for role in roles], None, None, True)
+    return [text for roles, text in texts.items() if "system" in roles] or list(texts.values())
+
+
+def _sanitised(settings: Fields, added: Collection[str], templates: Collection[ChatTemplate]) -> set[str]:
+    """The ordinary added tokens, such as `<tool_call>`, that the checkpoint asks to have treated as special ones."""
+    if not settings.flag("sanitize_control_tokens", False):
+        return set()
+    if "chat_control_tokens" not in settings:
+        return {token for token in added if token.strip() and any(token in each.source for each in templates)}
+    if not isinstance(listed := settings.values["chat_control_tokens"], list):
+        settings.refuse("chat_control_tokens", "a list of tokens")
+    return {token for token in added if token in listed}

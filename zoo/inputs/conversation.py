@@ -1,0 +1,137 @@
+"""A conversation as text, with nothing of it left out.
+
+A template may pass over a role, a part or a tool call without a word, and its source does not tell. So the
+conversation is rendered a second time with a numbered tag on each of these, and every tag has to come out.
+"""
+
+import re
+import uuid
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from zoo.errors import InputError
+from zoo.inputs.messages import REASONING_KEYS, Message
+from zoo.inputs.template import ChatTemplate
+
+# These are digits, which no filter for case or escaping changes.
+_TAG, _CUT = str(uuid.uuid4().int), str(uuid.uuid4().int)
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[Message]  # normalised
+    tools: Sequence[Mapping[str, Any]] | None
+    thinking: bool | None
+    add_generation_prompt: bool
+    continued_key: str | None  # of the last message, if the text is to stop at the end of its value
+    variables: Mapping[str, Any]
+
+    def render(self, template: ChatTemplate) -> str:
+        """System messages stay where they are if the template shows them there. Otherwise they are joined in front."""
+        try:
+            return self._render_whole(template, join_system=False)
+        except InputError:
+            if not any(message["role"] == "system" for message in self.messages[1:]):
+                raise
+            return self._render_whole(template, join_system=True)
+
+    def _render_whole(self, template: ChatTemplate, join_system: bool) -> str:
+        text = self._render(template, self.messages, self.tools, join_system)
+        if "messages" not in template.variables:
+            warnings.warn("the chat template reads no messages, so every prompt becomes the same text", stacklevel=1)
+            return text
+        tags = _Tags()
+        messages = [tags.on_message(message, f"message {index}") for index, message in enumerate(self.messages)]
+        tools = self.tools and [tags.on_tool(tool, f"tool {index}") for index, tool in enumerate(self.tools)]
+        for lost in tags.missing_from(self._render(template, messages, tools, join_system)):
+            cause = "with continue_final_message, the" if self.continued_key else "this model's"
+            raise InputError(f"{cause} chat template would leave out {lost}")
+        return text
+
+    def _render(self, template: ChatTemplate, messages: Sequence[Message], tools: Any, join_system: bool) -> str:
+        if self.continued_key:
+            messages = [*messages[:-1], _with_cut(messages[-1], self.continued_key)]
+        if join_system:
+            messages = _with_one_system_message(messages)
+        try:
+            text = template.render(messages, tools, self.thinking, self.add_generation_prompt, self.variables)
+        except InputError as error:
+            raise InputError(f"{error}{_hint_on_arguments(self.messages)}") from error
+        if not self.continued_key:
+            return text
+        before, cut, after = text.rpartition(_CUT)
+        if not cut:
+            raise InputError(f"the chat template drops the last message's {self.continued_key}, so it cannot continue")
+        return before if after.startswith(" ") else before.rstrip()
+
+
+def _with_cut(message: Message, key: str) -> Message:
+    """Marks the end of the value. The space after the mark shows whether the template trims that value."""
+    value, mark = message.get(key), f"{_CUT} "
+    if isinstance(value, str):
+        return {**message, **dict.fromkeys(REASONING_KEYS if key in REASONING_KEYS else [key], value + mark)}
+    if not value or "text" not in value[-1]:
+        raise InputError(f'continue_final_message needs a last message whose "{key}" ends with text')
+    return {**message, key: [*value[:-1], {**value[-1], "text": value[-1]["text"] + mark}]}
+
+
+def _with_one_system_message(messages: Sequence[Message]) -> list[Message]:
+    system = [message for message in messages if message["role"] == "system"]
+    joined = {**system[0], "content": "\n\n".join(message["content"] for message in system if message["content"])}
+    return [joined, *(message for message in messages if message["role"] != "system")]
+
+
+def _hint_on_arguments(messages: Sequence[Message]) -> str:
+    """Templates that write each argument by itself fail, in Jinja's words, on arguments that are no object."""
+    for index, message in enumerate(messages):
+        for function in (call["function"] for call in message.get("tool_calls", ())):
+            if not isinstance(function["arguments"], Mapping):
+                return f" (the arguments of {function['name']:.60} in message {index} are not JSON, or not an object)"
+    return ""
+
+
+class _Tags:
+    """Makes copies in which everything that must reach the prompt carries a tag."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+
+    def _new(self, name: str) -> str:
+        self._names.append(name)
+        return f"{_TAG}{len(self._names) - 1:09}"
+
+    def missing_from(self, text: str) -> list[str]:
+        found = set(map(int, re.findall(rf"{_TAG}(\d{{9}})", text)))
+        return [name for number, name in enumerate(self._names) if number not in found]
+
+    def on_message(self, message: Message, where: str) -> Message:
+        """Thinking gets no tag, because templates drop that of earlier turns on purpose."""
+        content, name = message["content"], f"the text of {where} ({message['role']})"
+        if isinstance(content, str):
+            content = self._on_text(content, name)
+        else:
+            content = [
+                {**part, "text": self._on_text(part["text"], name)} if "text" in part else part for part in content
+            ]
+        calls = [self._on_call(call, where) for call in message.get("tool_calls", ())]
+        return {**message, "content": content} | ({"tool_calls": calls} if calls else {})
+
+    def _on_text(self, text: str, name: str) -> str:
+        return text + self._new(name) if text.strip() else text
+
+    def _on_call(self, call: Mapping[str, Any], where: str) -> Mapping[str, Any]:
+        function, arguments = call["function"], call["function"]["arguments"]
+        name = f"the call of {function['name']:.60} in {where}"
+        tagged = {"name": function["name"] + self._new(name)}
+        if arguments:
+            tag = self._new(f"the arguments of {name}")
+            tagged["arguments"] = {**arguments, tag: tag} if isinstance(arguments, Mapping) else f"{arguments}{tag}"
+        flat = {key: value for key, value in tagged.items() if key in call}  # A call may also have them at its top.
+        return {**call, **flat, "function": function | tagged}
+
+    def on_tool(self, tool: Mapping[str, Any], where: str) -> Mapping[str, Any]:
+        if isinstance(function := tool.get("function"), Mapping):
+            return {**tool, "function": self.on_tool(function, where)}
+        return {**tool, "name": self._on_text(tool["name"], where)} if isinstance(tool.get("name"), str) else tool
