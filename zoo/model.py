@@ -28,7 +28,8 @@ from zoo.models.config import Config
 from zoo.models.positions import IMAGE, VIDEO
 from zoo.tasks import score as scoring
 from zoo.tasks.features import Extractor, Pool, peek_processed, read_batch_tokens, split
-from zoo.tasks.forward import Output, Request, forward, refuse_keywords
+from zoo.tasks.forward import Output, Request, forward
+from zoo.tasks.keywords import read_keywords
 from zoo.tasks.layers import Layer
 from zoo.tasks.tokens import Inputs
 from zoo.transforms.adapter import Adapter
@@ -124,10 +125,10 @@ class Model(nn.Module):
         `labels` gives the loss, and no logits unless `logits=True`; `balance_loss` adds the router's, with the
         config's weight or this one. `share_prefix` runs once what rows begin with: True finds it, or give its length.
         """
-        refuse_keywords(unsupported)
+        boundaries = read_keywords(unsupported)
         pool, budget = self._engine.pool, self._engine.budget
         media = {IMAGE: (pixel_values, image_grid_thw), VIDEO: (pixel_values_videos, video_grid_thw)}
-        inputs = Inputs(input_ids, inputs_embeds, attention_mask, position_ids, media, mm_token_type_ids)
+        inputs = Inputs(input_ids, inputs_embeds, attention_mask, position_ids, media, mm_token_type_ids, boundaries)
         request = Request(
             capture, logits, hidden, logits_to_keep, share_prefix, labels, num_items_in_batch, balance_loss
         )
