@@ -286,12 +286,6 @@ def test_a_bad_flag_stops_the_job_before_it_writes(data, flag, message):
     assert not data.out.exists()
 
 
-def test_a_damaged_folder_is_named(data):
-    data.run()
-    shard = data.out / "shard-00001.safetensors"
-    shard.write_bytes(shard.read_bytes()[:-9])
-    with pytest.raises(zoo.StorageError, match=f"cannot read .*{shard.name}"):
-        zoo.read_features(data.out)
-    assert shard.name in data.run(status=1)
+def test_a_folder_without_features_is_named(data):
     with pytest.raises(zoo.StorageError, match=r"has no index\.json"):
         zoo.read_features(data.media)

@@ -19,10 +19,11 @@ from zoo.cli.console import note, printable
 from zoo.cli.flags import load_flags, system_flag, thinking_flag, video_flags
 from zoo.cli.settings import check_config, load_options, video_options
 from zoo.devices import dtype_name
-from zoo.extraction.digests import of_checkpoint
-from zoo.extraction.job import Job, Outcome, Recipe, remaining, store
+from zoo.extraction.digests import of_checkpoint, of_input_files
+from zoo.extraction.index import Index
+from zoo.extraction.job import Job, Outcome, store
 from zoo.extraction.manifest import Entry, read_manifest
-from zoo.extraction.stored import Index
+from zoo.extraction.recipe import Recipe, remaining
 from zoo.extraction.team import Team
 from zoo.extraction.writer import Writer, claim
 from zoo.inputs.frames import SELECTORS, Selection
@@ -69,16 +70,16 @@ SOME_ROWS_FAILED = 3
 )
 @load_flags
 def features(name: str, manifest: Path, out: Path, **flags: Any) -> None:
-    """Store the hidden states of every row of a JSON Lines or CSV MANIFEST. Run it again to resume."""
+    """Store the hidden states of every row of a JSON, JSON Lines or CSV MANIFEST. Run it again to resume."""
     if flags["raw"] and (flags["system"] or flags["thinking"] is not None):
         raise click.UsageError("--system and --thinking need the chat template, which --raw leaves out.")
     words = re.findall(r"[^\s,]+", " ".join(flags["layers"]).lower()) or ["final"]
     layers = [int(word) if re.fullmatch(r"-?\d+", word) else word for word in words]
     options = {**video_options(flags), "max_pixels": flags["max_pixels"]}
     shard_bytes, entries = parse_size(flags["shard_size"], "--shard-size"), read_manifest(manifest)
-    if flags["raw"] and (visual := next((entry for entry in entries if entry.sources), None)):
-        raise click.UsageError(f"Line {visual.line} has an image or video, which needs the template that --raw omits.")
-    if any(isinstance(entry.video, str) and not entry.options.keys() & SELECTORS for entry in entries):
+    if flags["raw"] and all(entry.sources for entry in entries):
+        raise click.UsageError("Every row has an image or video, which needs the template that --raw omits.")
+    if any(isinstance(entry.video, str) and not entry.options.keys() & {*SELECTORS, "nframes"} for entry in entries):
         Selection(*map(options.get, SELECTORS)).check_for_file()
 
     with Team.joined() as team:
@@ -90,7 +91,7 @@ def features(name: str, manifest: Path, out: Path, **flags: Any) -> None:
             return
         with claim(out) as found:
             index = found if found and found.shards else Index({"model": name, **job.recipe.as_settings()})
-            left = remaining(entries, manifest.parent, job.recipe, index, out)
+            left, index = remaining(entries, manifest.parent, job.recipe, index, out)
             writer = Writer(out, index, [entry.id for entry in entries if entry.id], shard_bytes)
             before = len(entries) - len(left)
             with _progress(manifest, len(entries), before) as report, _running(job, team, left, workers) as outcomes:
@@ -114,11 +115,10 @@ def _job(name: str, source: Path, layers: list[Any], options: dict[str, Any], fl
     reader.prepare("Hello", Rendering(flags["thinking"], raw=flags["raw"]))  # What fails here would fail every row.
     prompting = {key: flags[key] for key in ("system", "thinking", "raw", "add_generation_prompt")}
     dtype = dtype_name(model.dtype)
-    digest = of_checkpoint(
-        path, flags["config"] and locate_config(flags["config"], inputs=True), peft.folder if peft else None
-    )
+    files = path, flags["config"] and locate_config(flags["config"], inputs=True), peft.folder if peft else None
+    checkpoint, input_files = of_checkpoint(*files), of_input_files(*files)
     shaping = {key: flags[key] for key in ("quantize", "num_layers", "key_prefix")}
-    recipe = Recipe(digest, dtype, extractor.layers, pool, **prompting, **shaping, options=options)
+    recipe = Recipe(checkpoint, input_files, dtype, extractor.layers, pool, **prompting, **shaping, options=options)
     return Job(recipe, source, reader, extractor)
 
 
@@ -129,7 +129,8 @@ def _progress(manifest: Path, total: int, done: int) -> Iterator[Callable[[Entry
 
         def report(entry: Entry, reason: str | None) -> None:
             if reason:
-                bar.write(printable(f"{manifest.name}, line {entry.line}: {reason}"), file=sys.stderr)
+                row = f" (id {entry.id!r})" if entry.id else ""
+                bar.write(printable(f"{manifest.name}, line {entry.line}: {reason}{row}"), file=sys.stderr)
             bar.update()
 
         yield report

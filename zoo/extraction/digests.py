@@ -1,5 +1,6 @@
 """What says whether stored features came from this model and these rows."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -9,12 +10,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from zoo.checkpoint.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, SMALL_FILES
+from zoo.checkpoint.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
+from zoo.checkpoint.input_files import input_files_in, needed_among
 from zoo.checkpoint.locate import folder_of
-from zoo.checkpoint.tensors import INDEX, weight_files
+from zoo.checkpoint.tensors import weight_files
 from zoo.extraction.manifest import Entry, find
 from zoo.extraction.prefetch import prefetch
 from zoo.inputs.sources import explained
+
+# Stored folders hold a digest of exactly these. With one more or fewer, none of them would resume.
+_SETTINGS_FILES = (
+    CONFIG, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json",
+    "preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json",
+)  # fmt: skip
 
 
 def _digest(value: object) -> str:
@@ -27,17 +35,29 @@ def _of_file(path: Path) -> str:
 
 
 def of_checkpoint(source: Path, config: Path | None = None, adapter: Path | None = None) -> str:
-    """Of every byte that decides features: a fine-tune may differ from its base in a few rows of one tensor."""
+    """Of every byte of the weights and settings: a fine-tune may differ from its base in a few rows of one tensor."""
     logging.getLogger("zoo").info("reading the checkpoint")
-    settings = {CONFIG, *SMALL_FILES} - {INDEX, "generation_config.json"}
-    files = {path.name: path for path in (*map(folder_of(source).joinpath, settings), *weight_files(source))}
+    files = {path.name: path for path in (*map(folder_of(source).joinpath, _SETTINGS_FILES), *weight_files(source))}
     if config:
-        files |= {f"config/{name}": config.parent / name for name in settings} | {f"config/{CONFIG}": config}
+        files |= {f"config/{name}": config.parent / name for name in _SETTINGS_FILES} | {f"config/{CONFIG}": config}
     if adapter:
         files |= {name: adapter / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
     files = {name: path for name, path in files.items() if path.exists()}
     digests = prefetch(_of_file, list(files.values()), lambda _: 0, room=1, workers=os.cpu_count() or 1)
     return _digest(dict(zip(files, digests, strict=True)))
+
+
+def of_input_files(source: Path, config: Path | None = None, adapter: Path | None = None) -> str:
+    """Of all tokenizer, template and processor files, with those that `of_checkpoint` leaves out."""
+    folders = {"model": folder_of(source), "config": config and config.parent, "adapter": adapter}
+    files = {
+        f"{role}/{name}": folder / name
+        for role, folder in folders.items()
+        if folder
+        for name in needed_among(input_files_in(folder))
+        if name != "generation_config.json"
+    }
+    return _digest({name: _of_file(path) for name, path in files.items() if path.exists()})
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +75,7 @@ class Origin:
     def change(self, entry: Entry, folder: Path) -> str | None:
         """What differs now. Files that have since been removed are taken on trust."""
         if entry.fault or _of_row(entry) != self.row:
-            return "its text, paths or options"
+            return "its text, paths or options" + (f" ({entry.fault})" if entry.fault else "")
         for path, (stamp, contents) in zip(_files(entry, folder), self.files, strict=True):
             if path and _stamp(path) != stamp and _contents(path) != contents:
                 return f"the contents of {path.name}"
@@ -63,7 +83,7 @@ class Origin:
 
 
 def _of_row(entry: Entry) -> str:
-    return _digest([entry.text, entry.images, entry.video, entry.options])
+    return _digest([entry.text, entry.images, entry.video, entry.options, *([entry.system] if entry.system else [])])
 
 
 def _files(entry: Entry, folder: Path) -> list[Path | None]:
@@ -80,4 +100,11 @@ def _stamp(path: Path) -> str:
 
 def _contents(path: Path) -> str:
     with explained(str(path)):
-        return _of_file(path)[:16]
+        status = path.stat()
+        return _contents_at(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=4096)
+def _contents_at(path: Path, version: tuple[int, ...]) -> str:
+    """Many rows may take their frames from one long video, which is then read once."""
+    return _of_file(path)[:16]

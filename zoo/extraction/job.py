@@ -1,73 +1,31 @@
-"""One run over a manifest: what is left to do, and doing it."""
+"""One run over a manifest's rows, in which a row's fault costs only that row."""
 
 import contextlib
-import dataclasses
-import json
+import logging
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from zoo.errors import InputError, StorageError
+from zoo.errors import InputError, NumericalError, StorageError, ZooError
 from zoo.extraction.digests import Origin
 from zoo.extraction.manifest import Entry
 from zoo.extraction.prefetch import prefetch
-from zoo.extraction.stored import Index
+from zoo.extraction.recipe import Recipe
 from zoo.extraction.writer import Writer
 from zoo.inputs.prompts import Prepared, PromptReader, Rendering
 from zoo.inputs.rows import Row
-from zoo.tasks.features import Extractor, Pool
+from zoo.tasks.features import Extractor
 from zoo.tasks.layers import Layer
 
-_Decoded = tuple[Entry, tuple[Origin, Prepared] | str]  # or the reason why not
-Outcome = tuple[Entry, tuple[Origin, Mapping[Layer, Tensor]] | str]  # likewise
-
-_NEW_FOLDER = "or give --out a new folder"
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that decides the features of a row, besides the row."""
-
-    checkpoint: str
-    dtype: str
-    layers: Sequence[Layer]
-    pool: Pool
-    system: str | None
-    thinking: bool | None
-    raw: bool
-    add_generation_prompt: bool
-    quantize: str | None
-    num_layers: int | None
-    key_prefix: str | None
-    options: Mapping[str, Any]  # for rows that have none of their own
-
-    def as_settings(self) -> dict[str, Any]:
-        values = json.loads(json.dumps(dataclasses.asdict(self)))
-        return values.pop("options") | values
-
-
-def remaining(entries: Sequence[Entry], source: Path, recipe: Recipe, index: Index, out: Path) -> list[Entry]:
-    """The entries that have no features yet. Raises if those that have would now get others."""
-    for name, value in recipe.as_settings().items():
-        if (stored := index.settings.get(name)) != value:
-            other = "another checkpoint" if name == "checkpoint" else f"{name}={stored!r}, and this run has {value!r}"
-            raise StorageError(f"{out} was made with {other}; use the same settings, {_NEW_FOLDER}")
-    origins = {row["id"]: Origin(*row["origin"]) for _, _, row in index.rows(out)}
-    left = []
-    for entry in entries:
-        if (origin := origins.pop(entry.id, None)) is None:
-            left.append(entry)
-        elif change := origin.change(entry, source):
-            raise StorageError(
-                f"line {entry.line} (id {entry.id!r}) has changed in {change} since it went to {out}; "
-                f"undo that, {_NEW_FOLDER}"
-            )
-    for name in origins:
-        raise StorageError(f"{out} holds the id {name!r}, which the manifest no longer has; put it back, {_NEW_FOLDER}")
-    return left
+# A string is the reason why the row failed.
+_Decoded = tuple[Origin, Prepared] | str
+_Result = tuple[Origin, Mapping[Layer, Tensor]] | str
+Outcome = tuple[Entry, _Result]
 
 
 @dataclass(frozen=True)
@@ -80,37 +38,85 @@ class Job:
     def run(self, entries: Sequence[Entry], workers: int) -> Generator[Outcome, None, None]:
         """One outcome for each entry."""
         yield from ((entry, entry.fault) for entry in entries if entry.fault)
-        sound, failed = [entry for entry in entries if not entry.fault], list[Outcome]()
-        decoded = prefetch(self._prepare, sound, _tokens, self.extractor.batch_tokens, workers)
-        with contextlib.closing(decoded):
-            for (entry, origin), features in self.extractor.run(self._rows(decoded, failed)):
-                while failed:
-                    yield failed.pop(0)
-                if all(tensor.isfinite().all() for tensor in features.values()):
-                    yield entry, (origin, {layer: tensor.to("cpu", copy=True) for layer, tensor in features.items()})
-                else:
-                    yield entry, "its features are NaN or infinite; in float16, try another --dtype"
-        yield from failed
+        sound, start = [entry for entry in entries if not entry.fault], 0
+        while start < len(sound):
+            start, suspects = yield from self._run_together(sound, start, workers)
+            yield from ((entry, self._run_alone(entry)) for entry in suspects)
 
-    def _prepare(self, entry: Entry) -> _Decoded:
+    def _run_together(
+        self, entries: Sequence[Entry], start: int, workers: int
+    ) -> Generator[Outcome, None, tuple[int, Iterable[Entry]]]:
+        """Decode ahead and run in batches, up to the first fault that may not be its row's alone.
+
+        Memory, for one, can run out because of a neighbour in the batch or in another thread. Returns where to go on,
+        and the entries that were begun and have no outcome.
+        """
+        places, end = range(start, len(entries)), start
+        begun, unreadable = deque[Entry](), deque[Outcome]()
+        decoded = prefetch(lambda i: self._decode(entries[i]), places, _tokens, self.extractor.batch_tokens, workers)
+
+        def rows() -> Iterator[tuple[Origin, Row]]:
+            nonlocal end
+            with contextlib.suppress(Exception):  # The row stays in `begun`, and its fault is reported if it recurs.
+                for place in places:
+                    begun.append(entries[place])
+                    end = place + 1
+                    if isinstance(result := next(decoded), str):
+                        unreadable.append((begun.pop(), result))
+                    else:
+                        yield result[0], self.reader.row(result[1])
+
+        with contextlib.closing(decoded):
+            try:
+                for origin, features in self.extractor.run(rows()):
+                    while unreadable:
+                        yield unreadable.popleft()
+                    result = self._checked(origin, features)
+                    yield begun.popleft(), result
+            except Exception as error:
+                logging.getLogger("zoo").warning(f"a pass failed, so its rows run one at a time: {_reason(error)}")
+        yield from unreadable
+        return end, begun
+
+    def _run_alone(self, entry: Entry) -> _Result:
+        """Raises only if the model cannot run even one token, which is no fault of the row's."""
+        try:
+            if isinstance(decoded := self._decode(entry), str):
+                return decoded
+            row = self.reader.row(decoded[1])
+        except Exception as error:
+            return _reason(error)
+        try:
+            return self._checked(*next(self.extractor.run([(decoded[0], row)])))
+        except Exception as error:
+            reason = _reason(error)
+        del decoded, row  # Their pixels must not count against the trial.
+        next(self.extractor.run([(None, Row(torch.tensor([0], device="cpu")))]))
+        return reason
+
+    def _decode(self, entry: Entry) -> _Decoded:
         recipe = self.recipe
         prompt: Any = entry.text
         if not recipe.raw:
-            prompt = [{"role": "system", "content": recipe.system}] if recipe.system else []
+            system = entry.system or recipe.system
+            prompt = [{"role": "system", "content": system}] if system else []
             prompt.append({"role": "user", "content": entry.content(self.source, recipe.options)})
+        elif entry.sources or entry.system:
+            return "an image, a video or a system message needs the chat template, which --raw leaves out"
         try:
             origin = Origin.of(entry, self.source)
             rendering = Rendering(recipe.thinking, None, recipe.raw, recipe.add_generation_prompt)
-            return entry, (origin, self.reader.prepare(prompt, rendering))
+            return origin, self.reader.prepare(prompt, rendering)
         except InputError as error:
-            return entry, str(error)
+            return str(error)
 
-    def _rows(self, decoded: Iterator[_Decoded], failed: list[Outcome]) -> Iterator[tuple[tuple[Entry, Origin], Row]]:
-        for entry, outcome in decoded:
-            if isinstance(outcome, str):
-                failed.append((entry, outcome))
-            else:
-                yield (entry, outcome[0]), self.reader.row(outcome[1])
+    def _checked(self, origin: Origin, features: Mapping[Layer, Tensor]) -> _Result:
+        features = {layer: tensor.to("cpu", copy=True) for layer, tensor in features.items()}
+        try:
+            self.extractor.require_finite(features, "its features")
+        except NumericalError as error:
+            return str(error)
+        return origin, features
 
 
 def store(outcomes: Iterable[Outcome], writer: Writer, report: Callable[[Entry, str | None], None]) -> None:
@@ -129,5 +135,13 @@ def store(outcomes: Iterable[Outcome], writer: Writer, report: Callable[[Entry, 
     writer.save(complete=True)
 
 
+def _reason(error: Exception) -> str:
+    if isinstance(error, ZooError):
+        return str(error)
+    if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate memory" in str(error):
+        return "out of memory; use a shorter text, or a lower max_pixels or num_frames"
+    return f"{type(error).__name__}: {error}"
+
+
 def _tokens(decoded: _Decoded) -> int:
-    return 0 if isinstance(outcome := decoded[1], str) else len(outcome[1].ids)
+    return 0 if isinstance(decoded, str) else len(decoded[1].ids)

@@ -1,8 +1,6 @@
 """A manifest's rows as prompts. A row that cannot be one keeps its line and the reason."""
 
 import ast
-import difflib
-import functools
 import json
 import logging
 import os
@@ -14,17 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import InputError
+from zoo.extraction.columns import CLIP_LIMITS, IMAGE_OPTIONS, OPTIONS, is_header, read_columns
 from zoo.extraction.records import Record, read_records
 from zoo.inputs.frames import SELECTORS, Selection
 from zoo.inputs.sources import is_url
 
-OPTIONS = (*SELECTORS, "max_pixels", "total_pixels")
-_CONTENT = ("text", "images", "video")
-_COLUMNS = {name: name for name in ("id", *_CONTENT, *OPTIONS)} | {
-    "prompt": "text",
-    "image": "images",
-    "videos": "video",
-}
+_FRACTIONS = ("fps", "times", "sample_fps", "raw_fps", "video_start", "video_end")
+_VIDEO_FILE = re.compile(r"\.(mp4|m4v|mov|mkv|webm|avi|mpe?g|wmv|flv|ogv|ts|3gp)(\?.*)?$", re.IGNORECASE)
+# An item of a list as NumPy prints one, with the white space that parts it from the next in place of a comma.
+_PRINTED_ITEM = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|\})(\s+(?=["'{]))?""")
 _logger = logging.getLogger("zoo")
 
 
@@ -34,9 +30,10 @@ class Entry:
     id: str | None
     text: str = ""
     images: Sequence[str] = ()
-    video: str | Sequence[str] | None = None  # a file, or its frames
+    video: str | Sequence[str] | None = None  # a file, its frames, or several files
     options: Mapping[str, Any] = field(default_factory=dict)
     fault: str | None = None
+    system: str | None = None
 
     @property
     def sources(self) -> list[str]:
@@ -44,15 +41,26 @@ class Entry:
 
     def content(self, folder: Path, flags: Mapping[str, Any]) -> list[Any]:
         """The parts of its turn. A row's own option sets aside the flags that it could not be combined with."""
-        rivals = [SELECTORS] if isinstance(self.video, str) else [("fps", "times"), ("num_frames", "indices")]
-        replaced = {name for names in rivals if self.options.keys() & names for name in names}
+        videos: Sequence[str | Sequence[str]] = [self.video] if self.video else []
+        if self.video and not isinstance(self.video, str) and all(map(_VIDEO_FILE.search, self.video)):
+            videos = self.video
+        replaced = _replaced_flags(self.options, files=all(isinstance(video, str) for video in videos))
         options = {name: value for name, value in flags.items() if name not in replaced} | dict(self.options)
-        budget = options.get("max_pixels")
-        parts = [{"type": "image", "image": find(image, folder), "max_pixels": budget} for image in self.images]
-        if video := self.video:
+        sizing = {name: options[name] for name in IMAGE_OPTIONS if name in options}
+        parts = [{"type": "image", "image": find(image, folder), **sizing} for image in self.images]
+        for video in videos:
             source = find(video, folder) if isinstance(video, str) else [find(frame, folder) for frame in video]
             parts.append({"type": "video", "video": source, **options})
         return [*parts, self.text]
+
+
+def _replaced_flags(options: Mapping[str, Any], *, files: bool) -> set[str]:
+    timing, counts = ("fps", "times", "sample_fps", "raw_fps"), ("num_frames", "nframes", "indices")
+    rivals = [(*SELECTORS, "nframes")] if files else [timing, counts]
+    replaced = {name for names in rivals if options.keys() & names for name in names}
+    if options.keys() & CLIP_LIMITS:
+        replaced |= {"indices", "times"} if files else {"indices"}
+    return replaced
 
 
 def find(source: str, folder: Path) -> str | Path:
@@ -65,90 +73,93 @@ def find(source: str, folder: Path) -> str | Path:
 
 
 def read_manifest(path: Path) -> list[Entry]:
-    entries, lines, ignored = [], dict[str, int](), set[str]()
-    for record in read_records(path, _is_header):
-        fields = _named(record, path, ignored)
-        name = fields.get("id")
-        name = str(name).strip() if type(name) in (str, int) else None
+    entries, lines, unused, misnamed = [], dict[str, int](), set[str](), list[str]()
+    for record in read_records(path, is_header):
+        fields, mistake = read_columns(record, unused)
+        name = _id(fields.get("id"))
+        if mistake:
+            misnamed.append(f"{path}, line {record.line}: {mistake}")
         try:
-            if record.fault:
-                raise InputError(record.fault)
+            if fault := record.fault or mistake:
+                raise InputError(fault)
             if not name:
                 raise InputError('"id" must be text or an integer, and not empty')
-            if lines.setdefault(name, record.line) != record.line:
+            if name in lines:
                 raise InputError(f"line {lines[name]} has the same id")
+            lines[name] = record.line
             entries.append(_entry(record, name, fields))
         except InputError as error:
             entries.append(Entry(record.line, name, fault=str(error)))
     if not entries:
         raise InputError(f"{path} has no rows")
-    if ignored:
-        _logger.warning(f"{path.name}: not using {', '.join(map(repr, sorted(ignored)))}")
+    if len(misnamed) == len(entries):  # Said once, and before a model is loaded.
+        raise InputError(misnamed[0])
+    if unused:
+        _logger.warning(f"{path.name}: not using {', '.join(map(repr, sorted(unused)))}")
     return entries
 
 
-@functools.lru_cache(maxsize=1024)
-def _spelling(name: str) -> str:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", name.strip().lstrip("\ufeff")).lower()
-    return re.sub(r"(?<=image|video)_?(path|file|url)s?$", "", words)
-
-
-def _is_header(cells: Sequence[str]) -> bool:
-    columns = {_COLUMNS.get(_spelling(cell)) for cell in cells}
-    return "id" in columns and not columns.isdisjoint(_CONTENT)
-
-
-def _named(record: Record, path: Path, ignored: set[str]) -> dict[str, Any]:
-    """The values that are given. A mistake in the names would spoil every row, so it stops the job."""
-    fields: dict[str, Any] = {}
-    for name, value in record.fields:
-        column = _COLUMNS.get(_spelling(name))
-        if value is None or (isinstance(value, str) and not value.strip()):
-            continue
-        if column in fields:
-            raise InputError(f"{path}, line {record.line}: two columns give {column}; keep one")
-        if column:
-            fields[column] = value
-        elif name not in ignored:
-            present = {_COLUMNS.get(_spelling(other)) for other, _ in record.fields}
-            absent = [known for known, meaning in _COLUMNS.items() if meaning not in present]
-            for near in difflib.get_close_matches(_spelling(name), absent, n=1, cutoff=0.8):
-                raise InputError(
-                    f"{path}, line {record.line}: there is no column {name!r}; write {near}, or something unlike it"
-                )
-            ignored.add(name)
-    return fields
+def _id(value: Any) -> str | None:
+    """pandas turns a column of integers into floats once it has a gap. From 2^53 on, those have lost digits."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)
+    return str(value).strip() if type(value) in (str, int) else None
 
 
 def _entry(record: Record, name: str, fields: Mapping[str, Any]) -> Entry:
-    if not isinstance(text := fields.get("text", ""), str):
-        raise InputError(f'"text" must be a string, not {text!r:.60}')
+    for column in ("text", "system"):
+        if not isinstance(fields.get(column, ""), str):
+            raise InputError(f'"{column}" must be a string, not {fields[column]!r:.60}')
+    text = fields.get("text", "")
     images, frames = (_paths(column, fields.get(column, [])) for column in ("images", "video"))
     listed = len(frames) > 1 or isinstance(fields.get("video"), list)
     options = {key: parse_option(key, fields[key], record.delimiter) for key in OPTIONS if key in fields}
     Selection(*map(options.get, SELECTORS))
     if not (text or images or frames):
         raise InputError("there is no text, image or video")
-    return Entry(record.line, name, text, images, (frames if listed else frames[0]) if frames else None, options)
+    video = (frames if listed else frames[0]) if frames else None
+    return Entry(record.line, name, text, images, video, options, system=fields.get("system"))
 
 
 def _paths(column: str, value: Any) -> list[str]:
-    """A cell holds a list as JSON or pandas writes it, or paths parted by | or line breaks."""
-    if isinstance(value, str) and re.match(r"""\s*\[\s*["'\]]""", value):
-        try:
-            value = json.loads(value) if '["' in value.replace(" ", "") else ast.literal_eval(value.strip())
-        except (ValueError, SyntaxError) as error:
-            raise InputError(f'"{column}" is not a valid list: {value!r:.60}') from error
+    """A cell holds a list as JSON, pandas or NumPy writes it, or paths parted by | or line breaks."""
+    if isinstance(value, str) and re.match(r"""\s*(\[\s*\]|[\[({]\s*\{?\s*["'])""", value):
+        value = _literal(column, value.strip())
     if isinstance(value, str):
         value = [part for part in re.split(r"[|\n]", value) if part.strip()]
-    if not (isinstance(value, list) and all(isinstance(path, str) and path.strip() for path in value)):
+    paths = [_path_in(column, item) for item in (value if isinstance(value, (list, tuple)) else [value])]
+    if not all(isinstance(path, str) and path.strip() for path in paths):
         raise InputError(f'"{column}" must be a path or a list of paths, not {value!r:.60}')
-    return [path.strip() for path in value]
+    return [path.strip() for path in paths]
+
+
+def _literal(column: str, cell: str) -> Any:
+    try:
+        with_commas = _PRINTED_ITEM.sub(lambda item: item[1] + ("," if item[2] else ""), cell)
+        is_json = re.match(r'[\[{\s]*"', cell) and not re.search(r"""["'],\s*'""", with_commas)
+        return json.loads(with_commas) if is_json else ast.literal_eval(with_commas)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
+        raise InputError(f'"{column}" is not a valid list: {cell!r:.60}') from error
+
+
+def _path_in(column: str, item: Any) -> Any:
+    """The datasets library writes an image or a video as its "bytes" and its "path"."""
+    if not isinstance(item, dict):
+        return item
+    given = [key for key, value in item.items() if value is not None]
+    if given not in (["path"], ["url"]):
+        raise InputError(
+            f'an object in "{column}" must have just a "path" or a "url", and this one has {given}; '
+            "give options as columns, and bytes as a file"
+        )
+    return item[given[0]]
 
 
 def parse_option(name: str, value: Any, delimiter: str | None = None) -> Any:
     """A frame or pixel option, from JSON, a cell or a flag, in one form however it was written."""
     decimal_comma = delimiter not in (None, ",")
+    if name == "detail":
+        return str(value).strip().lower()
     if name not in ("indices", "times"):
         return _number(name, value, decimal_comma)
     if isinstance(value, str):
@@ -158,12 +169,12 @@ def parse_option(name: str, value: Any, delimiter: str | None = None) -> Any:
             and re.fullmatch(r"[^.\[]*\d,\d[^.]*", value)
         ):
             raise InputError(f"times is {value!r}, where a comma could be a decimal one; write as 0.5 1.5")
-        value = re.findall(r"[^\s,;|\[\]]+", value)
+        value = re.findall(r"[^\s,;|\[\]()]+", value)
     return [_number(name, item, False) for item in (value if isinstance(value, list) else [value])]
 
 
 def _number(name: str, value: Any, decimal_comma: bool) -> int | float:
-    whole = name not in ("fps", "times")
+    whole = name not in _FRACTIONS
     try:
         if isinstance(value, str) and (whole and re.search(r"[.,]\d{3}\b", value)):
             raise ValueError  # 50.176 is fifty thousand in half the world.

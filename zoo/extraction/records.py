@@ -1,4 +1,4 @@
-"""The records of a JSON Lines or CSV file, as editors and spreadsheets save them, each with its line."""
+"""The records of a JSON or CSV file, as editors and spreadsheets save them, each with its line."""
 
 import csv
 import io
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import InputError
+from zoo.extraction.json_rows import JsonObject, Unreadable, json_rows
 
 _DELIMITERS = ",;\t|"
 _logger = logging.getLogger("zoo")
@@ -27,10 +28,8 @@ class Record:
 def read_records(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Record]:
     """A table's header is its first row that `is_header` accepts; a title may stand above it."""
     text = _read(path)
-    if re.match(r"\s*\[\s*[{\]]", text):
-        raise InputError(f"{path}, line 1: this is one JSON array; write an object on each line (JSON Lines)")
-    if re.match(r"\s*\{", text) or path.suffix.lower() in (".jsonl", ".ndjson"):
-        return _objects(text)
+    if re.match(r"\s*(\{|\[\s*[{\]])", text) or path.suffix.lower() in (".jsonl", ".ndjson"):
+        return (_from_json(line, value) for line, value in json_rows(path, text))
     return _table(path, text, is_header)
 
 
@@ -47,21 +46,10 @@ def _read(path: Path) -> str:
         raise InputError(f'{path}, line {line}: this is not UTF-8; save it as UTF-8 ("CSV UTF-8" in Excel)') from error
 
 
-def _objects(text: str) -> Iterator[Record]:
-    for line, content in enumerate(text.split("\n"), start=1):
-        if not (content := content.lstrip("\ufeff").rstrip()):  # Files that were joined have a mark for each.
-            continue
-        try:
-            value = json.loads(content)
-        except (ValueError, RecursionError) as error:
-            place = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            yield Record(line, (), f"this is not valid JSON ({place}); each line must hold one whole object")
-        else:
-            yield (
-                Record(line, list(value.items()))
-                if isinstance(value, dict)
-                else Record(line, (), "this is not a JSON object")
-            )
+def _from_json(line: int, value: Any) -> Record:
+    if isinstance(value, JsonObject):
+        return Record(line, value.pairs)
+    return Record(line, (), value.reason if isinstance(value, Unreadable) else "this is not a JSON object")
 
 
 def _table(path: Path, text: str, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Record]:
@@ -81,30 +69,38 @@ def _table(path: Path, text: str, is_header: Callable[[Sequence[str]], bool]) ->
         )
     limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))
     spaced = f"{delimiter} " in text.split("\n", first)[first - 1]  # Typed as `id, text`, and the rows likewise.
-    rows, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True), first + 1
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     try:
-        for cells in rows:
+        while True:
+            line = first + rows.line_num + 1
+            try:
+                cells = next(rows)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                fault = f'a quote is not closed ({error}); within quotes, write " as ""'
+                if first + rows.line_num > line:  # It has swallowed other rows, and nothing says how many.
+                    raise InputError(f"{path}, line {line}: {fault}") from error
+                yield Record(line, (), fault, delimiter)
+                continue
             if any(map(str.strip, cells)) and [cell.lstrip("\ufeff") for cell in cells] != header:
-                fault = None
-                if any(map(str.strip, cells[len(header) :])):
-                    fault = (
-                        f"there are {len(cells)} cells under {len(header)} columns; quote text that holds {delimiter!r}"
-                    )
-                elif any(map(str.strip, header[len(cells) :])):
-                    fault = f"there are {len(cells)} cells under {len(header)} columns; write the empty ones too"
-                elif any(re.fullmatch(r' +"[^"]*', cell) for cell in cells):
-                    fault = "a space stands before a quote, which then does not open a cell; remove the space"
-                elif any(
-                    part.count(delimiter) == len(header) - 1 > 1 for cell in cells for part in cell.split("\n")[1:-1]
-                ):
+                fault_in_cells = _misfit(cells, header, delimiter)
+                inner_lines = (part for cell in cells for part in cell.split("\n")[1:-1])
+                if not fault_in_cells and any(part.count(delimiter) == len(header) - 1 > 1 for part in inner_lines):
                     _logger.warning(
                         f"{path.name}, line {line}: a cell holds lines that look like rows; is a quote astray?"
                     )
-                yield Record(line, list(zip(header, cells, strict=False)), fault, delimiter)
-            line = first + rows.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f'{path}, line {line}: a quote is not closed ({error}); within quotes, write " as ""'
-        ) from error
+                yield Record(line, list(zip(header, cells, strict=False)), fault_in_cells, delimiter)
     finally:
         csv.field_size_limit(limit)
+
+
+def _misfit(cells: Sequence[str], header: Sequence[str], delimiter: str) -> str | None:
+    """Why these cells cannot be matched with the header's."""
+    if any(map(str.strip, cells[len(header) :])):
+        return f"there are {len(cells)} cells under {len(header)} columns; quote text that holds {delimiter!r}"
+    if any(map(str.strip, header[len(cells) :])):
+        return f"there are {len(cells)} cells under {len(header)} columns; write the empty ones too"
+    if any(re.fullmatch(r' +"[^"]*', cell) for cell in cells):
+        return "a space stands before a quote, which then does not open a cell; remove the space"
+    return None

@@ -1,82 +1,43 @@
 """Reading a folder of features. The format is described in docs/features.md."""
 
-import contextlib
 import json
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from zoo.errors import StorageError, suggestion
+from zoo.extraction.index import INDEX, ROWS, Index
+from zoo.extraction.shards import DamagedShardError, Shard
 from zoo.tasks.features import RAGGED
 from zoo.tasks.layers import Layer
 
-FORMAT, VERSION = "zoo-features", 1
-INDEX, ROWS = "index.json", "rows.json"
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError, ValueError, LookupError, TypeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise StorageError(f"cannot read {path} ({reason}); restore it, or extract into a new folder") from error
-
-
-@dataclass(frozen=True)
-class Index:
-    """A shard counts once it is listed here."""
-
-    settings: Mapping[str, Any]
-    shards: tuple[str, ...] = ()
-    failed: tuple[Mapping[str, Any], ...] = ()
-    complete: bool = False
-
-    @classmethod
-    def read(cls, folder: Path) -> Self:
-        if not (path := folder / INDEX).exists():
-            raise StorageError(f"{folder} has no {INDEX}; name the folder that `zoo features` was given as --out")
-        with _reading(path):
-            values = json.loads(path.read_bytes())
-            if not isinstance(values, dict) or values.get("format") != FORMAT:
-                raise StorageError(f"{path} was not written by `zoo features`; use another folder")
-            if values["version"] != VERSION:
-                raise StorageError(
-                    f"{folder} is in format {values['version']}, and this zoo reads {VERSION}; upgrade zoo"
-                )
-            return cls(values["settings"], tuple(values["shards"]), tuple(values["failed"]), values["complete"])
-
-    def rows(self, folder: Path) -> Iterator[tuple[Path, int, dict[str, Any]]]:
-        """Each stored row, with its shard and the place of its first vector there."""
-        for name in self.shards:
-            with _reading(path := folder / name), safe_open(path, "pt") as shard:
-                rows, start = json.loads(shard.metadata()["rows"]), 0
-            for row in rows:
-                yield path, start, row
-                start += row["vectors"]
+_logger = logging.getLogger("zoo")
 
 
 class StoredFeatures(Mapping[str, dict[Layer, Tensor]]):
     """`stored[id][layer]`, in the manifest's order. Tensors are read when they are asked for.
 
     settings: what the job ran with. failed: the "id", "line" and "reason" of each row that has no features.
-    complete: whether the last run reached the end of the manifest.
+    complete: whether the last run reached the end of the manifest, and nothing has been lost since.
     """
 
     def __init__(self, folder: Path) -> None:
-        index = Index.read(folder)
-        self.settings, self.failed, self.complete = dict(index.settings), list(index.failed), index.complete
-        places = {row["id"]: (path, slice(start, start + row["vectors"])) for path, start, row in index.rows(folder)}
-        with _reading(folder / ROWS):
-            order = json.loads((folder / ROWS).read_bytes()) if places else []
-            self._places = {name: places[name] for name in [*order, *places] if name in places}
+        if (index := Index.read(folder)) is None:
+            raise StorageError(f"{folder} has no {INDEX}; name the folder that `zoo features` was given as --out")
+        places, damaged = _find_rows(folder, index)
+        order = _read_order(folder) if index.shards else []
+        self._places = {name: places[name] for name in [*(order or ()), *places] if name in places}
+        failed = {row["id"] for row in index.failed}
+        lost = [name for name in order or () if name not in places and name not in failed] if index.complete else []
+        reason = f"its shard is missing or damaged{f' ({damaged[0]})' if len(damaged) == 1 else ''}"
+        self.settings = dict(index.settings)
+        self.failed = [*index.failed, *({"id": name, "line": None, "reason": reason} for name in lost)]
+        self.complete = index.complete and order is not None and not (damaged or lost)
 
     def __len__(self) -> int:
         return len(self._places)
@@ -88,7 +49,9 @@ class StoredFeatures(Mapping[str, dict[Layer, Tensor]]):
         return name in self._places
 
     def __getitem__(self, name: str) -> dict[Layer, Tensor]:
-        return {layer: self._read(name, layer) for layer in self.settings["layers"]}
+        shard, row = self._places[name]
+        vectors = {layer: shard.read(layer, row) for layer in self.settings["layers"]}
+        return vectors if self.settings["pool"] in RAGGED else {layer: vectors[layer][0] for layer in vectors}
 
     def layer(self, layer: Layer) -> Any:
         """One layer of every row, as `model.features` gives it: [rows, H], or a list for the ragged pools."""
@@ -96,20 +59,59 @@ class StoredFeatures(Mapping[str, dict[Layer, Tensor]]):
             raise StorageError(
                 f"layer {layer!r} was not stored{suggestion(layer, map(repr, layers))}; there are {layers}"
             )
-        rows = [self._read(name, layer) for name in self]
-        return rows if self.settings["pool"] in RAGGED else torch.stack(rows) if rows else torch.empty(0, 0)
+        by_shard: dict[Shard, dict[int, int]] = {}  # For each row of a shard, its place in the result.
+        for place, (shard, row) in enumerate(self._places.values()):
+            by_shard.setdefault(shard, {})[row] = place
+        if self.settings["pool"] in RAGGED:
+            rows: dict[int, Tensor] = {}
+            for shard, places in by_shard.items():
+                parts = shard.read(layer).split(shard.counts)
+                rows |= {place: parts[row].clone() for row, place in places.items()}  # A view would hold the shard.
+            return [rows[place] for place in range(len(self))]
+        result = torch.empty(0, 0)
+        for shard, places in by_shard.items():
+            vectors = shard.read(layer)
+            if not len(result):
+                result = vectors.new_empty(len(self), vectors.shape[1])
+            wanted = vectors if list(places) == list(range(len(vectors))) else vectors[list(places)]
+            result.index_copy_(0, torch.tensor(list(places.values()), device="cpu"), wanted)
+        return result
 
-    def _read(self, name: str, layer: Layer) -> Tensor:
-        path, place = self._places[name]
-        with _reading(path), safe_open(path, "pt") as shard:
-            vectors = shard.get_tensor(str(layer))[place].clone()  # Or each row would keep a mapping of its shard.
-        return vectors if self.settings["pool"] in RAGGED else vectors[0]
+
+def _find_rows(folder: Path, index: Index) -> tuple[dict[str, tuple[Shard, int]], list[str]]:
+    """The shard of each id with its row there, and the names of the shards that are damaged."""
+    places: dict[str, tuple[Shard, int]] = {}
+    damaged = []
+    for name in index.shards:
+        try:
+            shard, rows = Shard.open(folder / name, index.settings["layers"])
+        except DamagedShardError as error:
+            _logger.warning(error)
+            damaged.append(name)
+        else:
+            places |= {row["id"]: (shard, number) for number, row in enumerate(rows)}
+    return places, damaged
+
+
+def _read_order(folder: Path) -> list[str] | None:
+    try:
+        return list(json.loads((folder / ROWS).read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        _logger.warning(
+            f"cannot read {folder / ROWS} ({getattr(error, 'strerror', None) or error}), so the rows are in the order "
+            "of the shards; run `zoo features` again to restore the manifest's"
+        )
+        return None
 
 
 def read_features(folder: str | os.PathLike[str]) -> StoredFeatures:
-    """What `zoo features` wrote to `folder`: a mapping from each row's id to its tensors, by layer."""
+    """What `zoo features` wrote to `folder`: a mapping from each row's id to its tensors, by layer.
+
+    Rows that failed, or whose shard is missing or damaged, are left out with a warning.
+    """
     stored = StoredFeatures(Path(folder).expanduser().absolute())
     if not stored.complete or stored.failed:
-        lack = f"{len(stored.failed):,} rows failed: see .failed" if stored.complete else "its job has not finished"
-        logging.getLogger("zoo").warning(f"{folder} holds {len(stored):,} rows, and {lack}")
+        lacks = [f"{len(stored.failed):,} rows failed: see .failed"] if stored.failed else []
+        lacks += [] if stored.complete else ["it is not complete: run its job again"]
+        _logger.warning(f"{folder} holds {len(stored):,} rows, and {', and '.join(lacks)}")
     return stored

@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 
 from zoo.errors import InputError, StorageError
-from zoo.extraction.job import Outcome, Recipe
+from zoo.extraction.job import Outcome
 from zoo.extraction.manifest import Entry
+from zoo.extraction.recipe import Recipe
 
 # A process hands in what it has after this long, or at this size.
 _ROUND_SECONDS, _ROUND_BYTES = 5, 1 << 27

@@ -1,11 +1,12 @@
 """Filling a folder of features so that, whenever the process dies, it holds whole rows and each of them once.
 
 Every file is written under another name, synced and renamed. A shard is written before the index that lists it, and
-one that was never listed is overwritten by the next run.
+one that was never listed is removed by the next run.
 """
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import time
@@ -14,19 +15,20 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from zoo.errors import StorageError
 from zoo.extraction.digests import Origin
+from zoo.extraction.index import INDEX, ROWS, Index
 from zoo.extraction.manifest import Entry
-from zoo.extraction.stored import FORMAT, INDEX, ROWS, VERSION, Index
+from zoo.extraction.shards import PATTERN, encode, shard_name
 from zoo.mapped import trim_heap
 from zoo.tasks.layers import Layer
 
 _LOCK, _PARTIAL = ".lock", ".partial"
 _LONGEST_UNSAVED = 60  # Seconds of work that a crash can cost.
+_DISK_BLOCK = 4096  # No write costs less than this many bytes.
 
 
 @contextlib.contextmanager
@@ -43,33 +45,44 @@ def claim(folder: Path) -> Iterator[Index | None]:
     with _writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         others = (path for path in folder.iterdir() if not path.name.startswith((".", "lost+found")))
-        if not (folder / INDEX).exists() and any(others):
+        if not (folder / INDEX).exists() and any(others) and Index.read(folder) is None:
             raise StorageError(f"{folder} holds other files; give --out a new or empty folder")
         try:
             held = filelock.FileLock(folder / _LOCK).acquire(timeout=0)
         except filelock.Timeout as error:
             raise StorageError(f"another job is writing to {folder}; wait for it, or use another folder") from error
     with held:
-        yield Index.read(folder) if (folder / INDEX).exists() else None
+        yield Index.read(folder)
 
 
 class Writer:
     def __init__(self, folder: Path, index: Index, ids: Sequence[str], shard_bytes: int) -> None:
-        self._folder, self._shard_bytes = folder, shard_bytes
-        self._index = dataclasses.replace(index, failed=(), complete=False)
+        """Shards that `index` does not list are removed."""
+        self._folder, self._shard_bytes, self._settings = folder, shard_bytes, index.settings
+        self._shards = dict.fromkeys(index.shards)
+        self._free_number = 0  # No shard's number below this is free.
         self._pending: list[tuple[dict[str, Any], Mapping[Layer, Tensor]]] = []
-        self._bytes, self._saved_at = 0, time.monotonic()
+        self._pending_bytes = 0
+        self._unlisted_bytes = 0  # of the shards that were written after the index
         self.failed: list[Mapping[str, Any]] = []
         self.save()
         self._write(ROWS, json.dumps(list(dict.fromkeys(ids))).encode())
+        with _writing(folder):
+            for path in folder.glob(PATTERN):
+                if path.name not in self._shards:
+                    path.unlink()
 
     def add(self, entry: Entry, origin: Origin, features: Mapping[Layer, Tensor]) -> None:
         vectors = {layer: torch.atleast_2d(tensor.cpu()) for layer, tensor in features.items()}
         row = {"id": entry.id, "vectors": len(next(iter(vectors.values()))), "origin": dataclasses.astuple(origin)}
         self._pending.append((row, vectors))
-        self._bytes += sum(tensor.nbytes for tensor in vectors.values())
-        if self._bytes >= self._shard_bytes or time.monotonic() - self._saved_at >= _LONGEST_UNSAVED:
-            self.save()
+        self._pending_bytes += sum(tensor.nbytes for tensor in vectors.values())
+        overdue = time.monotonic() - self._saved_at >= _LONGEST_UNSAVED
+        if overdue or self._pending_bytes >= self._shard_bytes:
+            self._write_shard()
+            # The index grows with the job. Once it outweighs a shard, writing it after each would take quadratic time.
+            if overdue or self._index_bytes <= max(self._unlisted_bytes, _DISK_BLOCK):
+                self.save()
             trim_heap()  # Or the holes that shards and pixels leave in the heap would add up.
 
     def fail(self, entry: Entry, reason: str) -> None:
@@ -77,16 +90,20 @@ class Writer:
 
     def save(self, *, complete: bool = False) -> None:
         """Safe to call again after it was interrupted."""
-        shards = self._index.shards
-        if self._pending:
-            rows, vectors = zip(*self._pending, strict=True)
-            tensors = {str(layer): torch.cat([own[layer] for own in vectors]) for layer in vectors[0]}
-            shards += (f"shard-{len(shards):05}.safetensors",)
-            self._write(shards[-1], safetensors.torch.save(tensors, {"format": "pt", "rows": json.dumps(rows)}))
-        index = Index(self._index.settings, shards, tuple(sorted(self.failed, key=lambda row: row["line"])), complete)
-        self._write(INDEX, json.dumps({"format": FORMAT, "version": VERSION, **vars(index)}, indent=1).encode())
-        self._index, self._pending, self._bytes = index, [], 0
-        self._saved_at = time.monotonic()
+        self._write_shard()
+        failed = tuple(sorted(self.failed, key=lambda row: row["line"]))
+        self._write(INDEX, index := Index(self._settings, tuple(self._shards), failed, complete).encode())
+        self._index_bytes, self._unlisted_bytes, self._saved_at = len(index), 0, time.monotonic()
+
+    def _write_shard(self) -> None:
+        if not self._pending:
+            return
+        self._free_number = next(n for n in itertools.count(self._free_number) if shard_name(n) not in self._shards)
+        rows, vectors = zip(*self._pending, strict=True)
+        self._write(name := shard_name(self._free_number), shard := encode(rows, vectors, self._settings))
+        # One statement with no call in it, so that an interrupt cannot leave the rows both listed and pending.
+        self._shards[name], self._pending, self._pending_bytes = None, [], 0
+        self._unlisted_bytes += len(shard)
 
     def _write(self, name: str, data: bytes) -> None:
         partial = self._folder / _PARTIAL

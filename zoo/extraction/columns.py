@@ -1,0 +1,92 @@
+"""The names in a manifest. Each is read, refused because it asks for what a row cannot have, or listed as unused."""
+
+import difflib
+import functools
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from zoo.extraction.records import Record
+from zoo.inputs.frames import SELECTORS
+
+CLIP_LIMITS = ("min_frames", "max_frames", "video_start", "video_end")
+IMAGE_OPTIONS = ("max_pixels", "min_pixels", "resized_height", "resized_width", "detail")
+OPTIONS = (*SELECTORS, "nframes", *CLIP_LIMITS, "sample_fps", "raw_fps", "total_pixels", *IMAGE_OPTIONS)
+_CONTENT = ("text", "images", "video")
+_COLUMNS = {name: name for name in ("id", "system", *_CONTENT, *OPTIONS)} | {
+    "prompt": "text",
+    "system_prompt": "system",
+    "image": "images",
+    "videos": "video",
+}
+_TEXT_COLUMNS = ("id", "text", "system")
+# How pandas, R and databases write a missing value. In a text, these are words.
+_MISSING = frozenset({"nan", "NaN", "NA", "N/A", "n/a", "<NA>", "None", "null", "NULL", r"\N"})
+
+# How like a column an unknown name must be to count as its misspelling. Data sets have many names that resemble the
+# rarer columns, such as video_id, so those take a closer match, and the shortest take none.
+_LIKENESS = dict.fromkeys((*CLIP_LIMITS, "min_pixels", "resized_height", "resized_width", "sample_fps"), 0.9)
+_LIKENESS |= dict.fromkeys(
+    ("id", *_CONTENT, "prompt", "image", "videos", *SELECTORS, "max_pixels", "total_pixels"), 0.8
+)
+
+# What zoo or transformers would act on elsewhere, and the way to ask for it.
+_REFUSED = {
+    "messages|conversations?|input_ids": "a row is one turn; give text, images and video, or call model.features",
+    "(enable_)?thinking|raw|add_generation_prompt|pool|layers": "that is a flag of the whole job",
+    "tools|chat_template(_kwargs)?|reasoning_effort|continue_final_message|add_vision_id": "call model.features",
+    "do_resize|do_sample_frames|video_metadata|frames_indices|mm_processor_kwargs": "call model.features",
+    r"(image|video)(_?(path|file|url))?_?\d+": "list them all in one column, images or video",
+    "audios?": "these models do not hear",
+}
+
+
+def is_header(cells: Sequence[str]) -> bool:
+    columns = {_COLUMNS.get(_spelling(cell)) for cell in cells}
+    return "id" in columns and not columns.isdisjoint(_CONTENT)
+
+
+def read_columns(record: Record, unused: set[str]) -> tuple[dict[str, Any], str | None]:
+    """The values that are given, by column, and the first mistake in their names. Adds the other names to `unused`."""
+    fields: dict[str, Any] = {}
+    mistakes, names = [], tuple(name for name, _ in record.fields)
+    for name, value in record.fields:
+        column = _COLUMNS.get(_spelling(name))
+        if _is_missing(value, column):
+            continue
+        if column in fields:
+            mistakes.append(f"two columns give {column}; keep one")
+        elif column:
+            fields[column] = value
+        elif mistake := _mistake(name, names):
+            mistakes.append(mistake)
+        elif name.strip():
+            unused.add(name)
+    return fields, next(iter(mistakes), None)
+
+
+def _is_missing(value: Any, column: str | None) -> bool:
+    if isinstance(value, str):
+        return not value.strip() or (column not in _TEXT_COLUMNS and value.strip() in _MISSING)
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+
+
+@functools.lru_cache(maxsize=1024)
+def _spelling(name: str) -> str:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", name.strip().lstrip("\ufeff")).lower()
+    return re.sub(r"(?<=image|video)_?(path|file|url)s?$", "", words)
+
+
+@functools.lru_cache(maxsize=1024)
+def _mistake(name: str, beside: tuple[str, ...]) -> str | None:
+    """Why a name that is no column cannot just be left unused, in a row with these names."""
+    spelling, present = _spelling(name), {_COLUMNS.get(_spelling(other)) for other in beside}
+    for pattern, advice in _REFUSED.items():
+        if re.fullmatch(pattern, spelling):
+            return f"a manifest cannot apply {name!r}: {advice}. If it is only a note, rename it"
+    absent = [known for known in _LIKENESS if _COLUMNS[known] not in present]
+    for near in difflib.get_close_matches(spelling, absent, n=len(_LIKENESS), cutoff=min(_LIKENESS.values())):
+        if difflib.SequenceMatcher(None, near, spelling).ratio() >= _LIKENESS[near]:
+            return f"there is no column {name!r}; write {near}, or something unlike it"
+    return None

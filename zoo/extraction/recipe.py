@@ -1,0 +1,91 @@
+"""What decides the features in a folder, and so which rows a second run can keep."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from zoo.errors import StorageError
+from zoo.extraction.digests import Origin
+from zoo.extraction.index import Index
+from zoo.extraction.manifest import Entry
+from zoo.extraction.shards import DamagedShardError, Shard
+from zoo.tasks.features import Pool
+from zoo.tasks.layers import Layer
+
+_NEW_FOLDER = "or give --out a new folder"
+_DIGESTS = {"checkpoint": "another checkpoint", "input_files": "other tokenizer, template or processor files"}
+_logger = logging.getLogger("zoo")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides the features of a row, besides the row."""
+
+    checkpoint: str
+    input_files: str
+    dtype: str
+    layers: Sequence[Layer]
+    pool: Pool
+    system: str | None
+    thinking: bool | None
+    raw: bool
+    add_generation_prompt: bool
+    quantize: str | None
+    num_layers: int | None
+    key_prefix: str | None
+    options: Mapping[str, Any]  # for rows that have none of their own
+
+    def as_settings(self) -> dict[str, Any]:
+        values = json.loads(json.dumps(dataclasses.asdict(self)))
+        return values.pop("options") | values
+
+
+def remaining(
+    entries: Sequence[Entry], source: Path, recipe: Recipe, index: Index, out: Path
+) -> tuple[list[Entry], Index]:
+    """The entries that have no features yet, and the index without its damaged shards.
+
+    Raises if the entries that have features would now get others.
+    """
+    settings = {"input_files": recipe.input_files, **index.settings}  # The first release did not record this one.
+    for name, value in recipe.as_settings().items():
+        if (stored := settings.get(name)) != value:
+            other = _DIGESTS.get(name) or f"{name}={stored!r}, and this run has {value!r}"
+            raise StorageError(f"{out} was made with {other}; use the same settings, {_NEW_FOLDER}")
+    origins, sound = _stored_origins(index, out)
+    left = []
+    for entry in entries:
+        if (origin := origins.pop(entry.id, None)) is None:
+            left.append(entry)
+        elif change := origin.change(entry, source):
+            raise StorageError(
+                f"line {entry.line} (id {entry.id!r}) has changed in {change} since it went to {out}; "
+                f"undo that, {_NEW_FOLDER}"
+            )
+    for missing in origins:
+        raise StorageError(
+            f"{out} holds the id {missing!r}, which the manifest no longer has; put it back, {_NEW_FOLDER}"
+        )
+    return left, dataclasses.replace(index, shards=tuple(sound))
+
+
+def _stored_origins(index: Index, out: Path) -> tuple[dict[str | None, Origin], list[str]]:
+    """The origin of each row in a sound shard, and the names of those shards."""
+    origins: dict[str | None, Origin] = {}
+    sound = []
+    if index.shards:
+        _logger.info("checking the stored rows")
+    for name in index.shards:
+        try:
+            shard, rows = Shard.open(out / name, index.settings["layers"])
+            shard.verify()
+        except DamagedShardError:
+            _logger.warning(f"{out / name} is missing or damaged; its rows are computed again")
+        else:
+            origins |= {row["id"]: Origin(*row["origin"]) for row in rows}
+            sound.append(name)
+    return origins, sound
