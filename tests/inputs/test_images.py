@@ -1,6 +1,8 @@
 import base64
+import http.server
 import io
 import struct
+import threading
 import zlib
 
 import numpy as np
@@ -35,7 +37,7 @@ def test_every_kind_of_source_gives_the_same_pixels(hub, tmp_path):
         path, str(path), path.as_uri(), PNG, Image.open(path), f"{hub.url}/my/site/resolve/main/a.png",
         f"data:image/png;base64,{base64.b64encode(PNG).decode()}", f"data:;base64,{base64.encodebytes(PNG).decode()}",
         PIXELS, PIXELS.astype(np.int64), PIXELS / 255, planes, planes / 255,
-        planes.numpy(), PIXELS.astype(np.uint16) * 257,
+        planes.numpy(), PIXELS.astype(np.uint16) * 257, (PIXELS.astype(np.uint16) * 257).astype(">u2"), planes.float(),
     ]  # fmt: skip
     for source in sources:
         assert np.array_equal(read_image(source), PIXELS), type(source)
@@ -74,6 +76,30 @@ def test_16_bit_grey_is_scaled_and_cmyk_is_converted():
     assert read_image(encoded(Image.new("CMYK", (2, 2), (255, 0, 0, 0)), "TIFF")).getpixel((0, 0)) == (0, 255, 255)
 
 
+def test_a_dark_16_bit_pgm_stays_dark():
+    assert read_image(b"P5 1 1 65535 " + (255).to_bytes(2)).getpixel((0, 0)) == (1, 1, 1)
+
+
+@pytest.mark.parametrize("name", ["shots/a.png", "shots/take #1.png", "shots/what?.png", "shots/100%25.png"])
+def test_a_path_may_follow_the_file_scheme_as_it_is(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "shots").mkdir()
+    (tmp_path / name).write_bytes(PNG)
+    for url in (f"file://{name}", f"file://{tmp_path / name}", (tmp_path / name).as_uri()):
+        assert np.array_equal(read_image(url), PIXELS)
+
+
+def test_a_download_that_ends_early_is_refused():
+    class CutShort(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 1000\r\n\r\n" + bytes(600))
+
+    with http.server.HTTPServer(("127.0.0.1", 0), CutShort) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        with pytest.raises(zoo.InputError, match="ended after 600 of 1,000 bytes"):
+            sources.resolve(f"http://127.0.0.1:{server.server_port}/a.ts")
+
+
 def claiming(width, height):
     header = b"IHDR" + struct.pack(">II", width, height) + PNG[24:29]
     return PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
@@ -89,7 +115,10 @@ def claiming(width, height):
         (claiming(13_000, 13_000), "over 160,000,000 pixels"),
         (claiming(90_000, 90_000), "over 160,000,000 pixels"),
         ("data:image/png;base64,A", "not valid base64"),
-        (PIXELS * 1.0, "floats from 0 to 1"),
+        (PIXELS / 100, "floats from 0 to 1"),
+        (PIXELS - 128.0, "floats from 0 to 1"),
+        (torch.empty(3, 8, 8, device="meta"), "cannot read the image"),
+        ("data:image/png;base64,AAAA,AAAA", "holds several files"),
         (np.zeros((2, 5, 5, 3), np.uint8), r"not \[2, 5, 5, 3\]"),
         (Image.new("RGB", (0, 4)), "no pixels"),
         (7, "not int"),

@@ -8,6 +8,7 @@ import av
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import zoo
 from tests import clips
@@ -154,6 +155,45 @@ def test_given_frames_are_all_used(see, count, groups):
     assert see([picture(16, 16, seed) for seed in range(count)], fps=1)[1] == [groups, 4, 4]
 
 
+def test_options_that_choose_frames_act_alike_on_a_file_and_on_its_frames(see, clip):
+    every = clips.decode(clip)
+    assert see(clip, nframes=5) == see(every, fps=30, nframes=5) == see(clip, indices=[0, 110, 220, 330])
+    assert see(clip, max_frames=2) == see(every, sample_fps="30", max_frames=2) == see(clip, indices=[0, 330])
+    stretch = {"video_start": 10, "video_end": 10.1}
+    assert see(clip, **stretch, do_sample_frames=False) == see(every, fps=30, **stretch)
+    assert see(clip, **stretch) == see(clip, indices=range(300, 304))
+    assert see((every, {"fps": 30, "frames_indices": range(331), "do_sample_frames": True})) == see(clip)
+
+
+def test_a_stretch_of_a_variable_frame_rate_goes_by_the_true_times(see, tmp_path):
+    path = clips.write(tmp_path / "a.mp4", times=[index / 50 for index in range(50)] + [1, 2, 3, 4, 5, 6])
+    assert see(path, video_start=2, video_end=5.5) == see(path, indices=[51, 52, 53, 54])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sample_fps": 1}, "do nothing to a video file"),
+        ({"nframes": 8, "max_frames": 4}, "do nothing beside nframes"),
+        ({"resized_height": 32, "resized_width": 32, "max_pixels": 64}, "whatever the part's limits"),
+    ],
+)
+def test_an_option_that_qwen_vl_utils_passes_over_warns(see, clip, options, message):
+    with pytest.warns(UserWarning, match=message):
+        see(clip, **options)
+
+
+def test_a_dark_frame_among_floats_to_255_stays_dark(see):
+    frames = torch.stack([torch.ones(3, 8, 8), torch.full((3, 8, 8), 200.0)])
+    assert see(frames, fps=1) == see(list(frames), fps=1) == see(frames.byte(), fps=1)
+
+
+def test_transparency_is_blended_on_white(see, tmp_path):
+    frames = [Image.new("RGBA", (16, 16), (200, 0, 0, alpha)) for alpha in (0, 128)]
+    frames[0].save(tmp_path / "a.apng", save_all=True, append_images=frames[1:], duration=500)
+    assert see(tmp_path / "a.apng") == see(frames, fps=2)
+
+
 def test_frames_with_no_timing_warn(see):
     with pytest.warns(UserWarning, match="no timing"):
         assert see([picture(8, 8)] * 26)[0][-1] == 1.0
@@ -193,6 +233,29 @@ def test_a_truncated_file_is_refused_at_once(see, tmp_path, name, muxing, share)
     assert time.process_time() - start < 5
 
 
+def test_a_frame_that_claims_a_huge_length_is_refused_by_name(see, tmp_path):
+    path = clips.write(tmp_path / "flipped.mp4")
+    data = bytearray(path.read_bytes())
+    data[data.index(b"stsz") + 16 + 4 * 5] ^= 0x20  # In the table of lengths, frame 5 gains 512 MB.
+    path.write_bytes(data)
+    with pytest.raises(zoo.InputError, match=r"flipped\.mp4") as caught:
+        see(path)
+    assert isinstance(caught.value.__cause__, MemoryError)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.ts"])
+def test_a_file_with_a_flipped_bit_is_read_or_refused_and_never_crashes(see, tmp_path, name):
+    sound, rng, outcomes = clips.write(tmp_path / name, 6, size=(16, 16)).read_bytes(), random.Random(0), set()
+    for _ in range(150):
+        data = bytearray(sound)
+        data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
+        try:
+            outcomes.add(len(see(bytes(data))[1]))
+        except zoo.InputError:
+            outcomes.add("refused")
+    assert outcomes == {3, "refused"}
+
+
 def test_a_playlist_does_not_open_other_files(see, tmp_path):
     clips.write(tmp_path / "a.mp4")
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile a.mp4\n")
@@ -203,7 +266,22 @@ def test_a_playlist_does_not_open_other_files(see, tmp_path):
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
-        (None, {"nframes": 4}, r"unknown option 'nframes' \(did you mean num_frames"),
+        (None, {"num_frame": 4}, r"unknown option 'num_frame' \(did you mean num_frames"),
+        (None, {"nframes": 400}, "nframes=400 rounds to 400, which must be from 2 to the 331 frames"),
+        (None, {"nframes": 4, "fps": 1}, "fps and nframes cannot be used together"),
+        (None, {"video_start": 12}, "no frame lies between video_start and video_end"),
+        (None, {"video_start": 3, "video_end": 2}, "no frame lies between"),
+        (None, {"video_end": "0:05"}, "video_end must be a number of seconds"),
+        (None, {"video_end": 5, "times": [1]}, "times and video_end cannot"),
+        (None, {"max_frames": 4, "indices": [1]}, "indices and max_frames cannot"),
+        (None, {"do_sample_frames": False, "fps": 1}, "so fps cannot apply"),
+        (None, {"video_metadata": {"fps": 1}}, "a video file has its own timing"),
+        (None, {"min_pixels": 10**12}, "ask for fewer pixels or frames"),
+        ([picture(8, 8)] * 2, {"fps": 1, "sample_fps": 2}, "fps and sample_fps cannot"),
+        (([picture(8, 8)] * 2, {"fps": 1}), {"fps": 2}, "fps cannot be used with a video's metadata"),
+        (([picture(8, 8)] * 2, {"fps": 1, "frame_indices": [0]}), {}, "unknown key 'frame_indices'"),
+        (([picture(8, 8)] * 2, {"fps": 1, "frames_indices": [0]}), {}, "each of the 2 frames"),
+        (([picture(8, 8)] * 2, {"frames_indices": [0, 5]}), {}, "needs fps"),
         (None, {"fps": 0}, "fps must be a positive number"),
         (None, {"num_frames": 2.5}, "num_frames must be an integer"),
         (None, {"fps": 1, "num_frames": 4}, "fps and num_frames cannot be used together"),

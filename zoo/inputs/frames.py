@@ -1,75 +1,31 @@
 """Which frames of a video the model sees, and when each was shown."""
 
 import math
-import numbers
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from zoo.errors import InputError
-from zoo.inputs.image_files import ImageSource, read_image
+from zoo.inputs.image_files import ImageSource, holds_float_levels, read_image
+from zoo.inputs.selection import MAX_FRAMES, SELECTORS, FrameRate, Selection
 from zoo.inputs.sources import Expect, FileSource, is_file_source, unheeded
 from zoo.inputs.video_files import Pixels, VideoFile
 
-VideoSource: TypeAlias = "FileSource | Sequence[ImageSource] | np.ndarray[Any, Any] | Tensor | Mapping[str, Any]"
+__all__ = ["SELECTORS", "Clip", "FrameRate", "Selection", "VideoSource", "choose"]
 
-SELECTORS = ("fps", "num_frames", "indices", "times")
-MAX_FRAMES = 20_000
-_UNTIMED_FPS = 24  # As in transformers, which models fine-tuned on such frames have seen.
+VideoSource: TypeAlias = (
+    "FileSource | Sequence[ImageSource] | np.ndarray[Any, Any] | Tensor | Mapping[str, Any] | tuple[Any, Any]"
+)
 
-
-@dataclass(frozen=True)
-class FrameRate:
-    """How a file is sampled when nothing else is asked for."""
-
-    fps: float = 2
-    least: int = 4
-    most: int = 768
-
-
-@dataclass(frozen=True)
-class Selection:
-    """A file takes one of these. Of given frames, `fps` or `times` say when they were shown, and the others choose."""
-
-    fps: Any = None
-    num_frames: Any = None
-    indices: Any = None
-    times: Any = None
-
-    def __post_init__(self) -> None:
-        if self.fps is not None and not (_is(self.fps, numbers.Real) and 0 < self.fps < math.inf):
-            raise InputError(f"fps must be a positive number, not {self.fps!r}")
-        if self.num_frames is not None and not (
-            _is(self.num_frames, numbers.Integral) and 0 < self.num_frames <= MAX_FRAMES
-        ):
-            raise InputError(f"num_frames must be an integer from 1 to {MAX_FRAMES:,}, not {self.num_frames!r}")
-        self._check_list("indices", "integers", lambda index: _is(index, numbers.Integral))
-        self._check_list("times", "seconds from 0", lambda time: _is(time, numbers.Real) and 0 <= time < math.inf)
-        if self.times and self.times != sorted(self.times):
-            raise InputError(f"times must be in rising order, not {self.times!r:.80}")
-        self._at_most_one("fps", "times")
-        self._at_most_one("num_frames", "indices")
-
-    def _check_list(self, name: str, wanted: str, allowed: Callable[[Any], bool]) -> None:
-        if (given := getattr(self, name)) is None:
-            return
-        values = given.tolist() if isinstance(given, (Tensor, np.ndarray)) else given
-        if not (
-            isinstance(values, (list, tuple, range)) and 0 < len(values) <= MAX_FRAMES and all(map(allowed, values))
-        ):
-            raise InputError(f"{name} must be a list of 1 to {MAX_FRAMES:,} {wanted}, not {given!r:.80}")
-        object.__setattr__(self, name, list(values))
-
-    def _at_most_one(self, *names: str) -> None:
-        if len(given := [name for name in names if getattr(self, name) is not None]) > 1:
-            raise InputError(f"{' and '.join(given)} cannot be used together; give one of them")
-
-    def check_for_file(self) -> None:
-        self._at_most_one(*SELECTORS)
+# The rates of frames that come with no timing, which models that were fine-tuned on such frames have seen.
+_TRANSFORMERS_FPS, _QWEN_FPS = 24, 2
+_TIME_ROUNDING = 1e-3  # Matroska keeps times in milliseconds.
 
 
 @dataclass(frozen=True)
@@ -79,6 +35,49 @@ class Clip:
     indices: list[int]
     times: list[float]
     read: Callable[[Sequence[int]], Iterator[Pixels]]  # takes indices in rising order
+    listed: bool = False  # whether each frame is an image of its own, which may differ in size from the others
+    scaled_by_qwen: bool = False  # whether it is a tensor such as qwen-vl-utils returns, already at its final size
+    padding_step: float = 0  # the seconds by which a frame that is repeated to fill its group is stamped later
+
+
+@dataclass(frozen=True)
+class _Timeline:
+    """When each of the frames to choose from is shown. `rate` is None if they are unevenly spaced."""
+
+    name: str
+    times: NDArray[np.float64]
+    rate: float | None
+
+    def shown_at(self, times: Any) -> list[int]:
+        return (np.searchsorted(self.times, np.asarray(times, float) + _TIME_ROUNDING, "right") - 1).tolist()
+
+    def seconds(self, span: range) -> float:
+        """For how long these frames are shown, with the last as long as the average one."""
+        if self.rate:
+            return len(span) / self.rate
+        return float(self.times[span[-1]] - self.times[span[0]]) * len(span) / max(len(span) - 1, 1)
+
+    def between(self, start: float | None, end: float | None) -> range:
+        """The frames that begin from `start` to `end`, both included."""
+        total = len(self.times)
+        low, high = max(start or 0, 0), math.inf if end is None else end
+        if self.rate:
+            first, last = math.ceil(min(low * self.rate, total)), math.floor(min(max(high * self.rate, -1), total - 1))
+        else:
+            first, last = int(np.searchsorted(self.times, low - _TIME_ROUNDING)), self.shown_at([high])[0]
+        if first > last:
+            raise InputError(
+                f"no frame lies between video_start and video_end ({low:g} s to {high:g} s): "
+                f"{self.name} has frames from {self.times[0]:g} s to {self.times[-1]:g} s"
+            )
+        return range(first, last + 1)
+
+    def from_the_front(self, indices: Sequence[int]) -> list[int]:
+        total = len(self.times)
+        for index in indices:
+            if not -total <= index < total:
+                raise InputError(f"there is no frame {index}: {self.name} has {total:,}")
+        return [index % total for index in indices]
 
 
 def choose(source: Any, selection: Selection, default: FrameRate, expect: Expect = unheeded) -> Clip:
@@ -90,65 +89,114 @@ def choose(source: Any, selection: Selection, default: FrameRate, expect: Expect
             "a video is a path, URL, bytes, list of frames, or array of [frames, H, W, C] or [frames, C, H, W], "
             f"not {list(source.shape) if hasattr(source, 'shape') else type(source).__name__}"
         )
-    return _from_frames(source, selection, expect)
+    selection.check_for_frames()
+    return _from_frames(source, selection, default, expect)
 
 
 def _from_file(file: VideoFile, selection: Selection, default: FrameRate) -> Clip:
-    total = len(file.times)
-
-    def shown_at(times: Any) -> list[int]:
-        return (np.searchsorted(file.times, np.asarray(times, float) + 1e-3, "right") - 1).tolist()
-
+    timeline = _Timeline(file.name, file.times, file.rate)
+    if selection.raw_fps or selection.sample_fps not in (None, selection.fps or default.fps):
+        _warn("sample_fps and raw_fps time a list of frames, and do nothing to a video file; sample that with fps")
     if selection.indices:
-        indices = _from_the_front(selection.indices, total, file.name)
+        indices = timeline.from_the_front(selection.indices)
     elif selection.times:
-        if max(selection.times) > file.duration + 1e-3:
-            raise InputError(f"times reach {max(selection.times):g} s, and {file.name} lasts {file.duration:g} s")
-        indices = shown_at(selection.times)
+        duration = timeline.seconds(range(len(file.times)))
+        if max(selection.times) > duration + _TIME_ROUNDING:
+            raise InputError(f"times reach {max(selection.times):g} s, and {file.name} lasts {duration:g} s")
+        indices = timeline.shown_at(selection.times)
     else:
-        at_rate = int(min(file.duration * (selection.fps or default.fps), default.most))
-        count = selection.num_frames or min(max(at_rate, default.least), total)
-        indices = _evenly(count, total) if file.rate else shown_at(np.linspace(0, file.times[-1], count))
+        span = timeline.between(selection.video_start, selection.video_end)
+        asked = selection.fps or selection.min_frames or selection.max_frames
+        sample = (default.sample or asked) if selection.do_sample_frames is None else selection.do_sample_frames
+        count = _fixed_count(selection, len(span), file.name) or (
+            _sampled_count(selection, selection.fps, default, timeline, span) if sample else len(span)
+        )
+        if count > MAX_FRAMES:
+            raise InputError(f"{file.name} would give {count:,} frames, and the limit is {MAX_FRAMES:,}; lower fps")
+        if file.rate or (count == len(span) and not sample):
+            indices = _evenly(count, span, selection)
+        else:
+            indices = timeline.shown_at(np.linspace(file.times[span[0]], file.times[span[-1]], count))
     return Clip(indices, file.times[indices].tolist(), file.frames)
 
 
-def _from_frames(frames: Any, selection: Selection, expect: Expect) -> Clip:
+def _from_frames(frames: Any, selection: Selection, default: FrameRate, expect: Expect) -> Clip:
     total, indices, times = len(frames), selection.indices, selection.times
+    rate = selection.raw_fps or selection.sample_fps or selection.fps
     if not total:
         raise InputError("the video has no frames")
     if times and len(times) != total:
-        raise InputError(f"times must have one entry for each of the {total} frames, not {len(times)}")
-    if indices and selection.fps and len(indices) == total <= max(indices) and min(indices) >= 0:
-        times = [index / selection.fps for index in indices]  # Their numbers in the video they are from.
+        raise InputError(
+            f"times or frames_indices must have one entry for each of the {total} frames, not {len(times)}"
+        )
+    if indices and rate and len(indices) == total <= max(indices) and min(indices) >= 0:
+        times = [index / rate for index in indices]  # Their numbers in the video they are from.
         indices = None
-    if not (times or selection.fps or total == 1):
-        message = f"a video's frames have no timing, so the model is told {_UNTIMED_FPS} a second; give fps or times"
-        warnings.warn(message, stacklevel=1)
-    chosen = _from_the_front(indices, total, "the video") if indices else _evenly(selection.num_frames or total, total)
+    if not (times or rate):
+        rate = _QWEN_FPS if selection.qwen_rules else _TRANSFORMERS_FPS
+        if total > 1:
+            _warn(f"a video's frames have no timing, so the model is told {rate} a second; give fps or times")
+    timeline = _Timeline("the video", np.array(times) if times else np.arange(total) / rate, None if times else rate)
+
+    if indices:
+        chosen = timeline.from_the_front(indices)
+    else:
+        span = timeline.between(selection.video_start, selection.video_end)
+        count = _fixed_count(selection, len(span) + len(span) % 2, "the video")
+        if not count and selection.do_sample_frames:
+            count = _sampled_count(selection, None, default, timeline, span)
+        chosen = _evenly(count or min(len(span), selection.max_frames or len(span)), span, selection)
+
+    listed = isinstance(frames, (list, tuple))
+    # One dark frame can hold only zeros and ones, so all the frames together decide what 1.0 means.
+    levels = any(holds_float_levels(frame) for frame in frames)
 
     def read(wanted: Sequence[int]) -> Iterator[Pixels]:
-        first = read_image(frames[wanted[0]], expect)
-        for index in wanted:
-            image = first if index == wanted[0] else read_image(frames[index], expect)
-            if image.size != first.size:
-                raise InputError(
-                    f"frame {index} is {image.width} x {image.height}, and the first {first.width} x {first.height}"
-                )
-            yield np.asarray(image)
+        return (np.asarray(read_image(frames[index], expect, float_levels=levels)) for index in wanted)
 
-    return Clip(chosen, [float(times[i] if times else i / (selection.fps or _UNTIMED_FPS)) for i in chosen], read)
+    # qwen-vl-utils fills a list's last group before it numbers the frames.
+    step = 1 / rate if selection.qwen_rules and not times and chosen == list(range(total)) else 0
+    scaled_by_qwen = levels and isinstance(frames, Tensor)
+    return Clip(chosen, timeline.times[chosen].tolist(), read, listed, scaled_by_qwen, step)
 
 
-def _is(value: object, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)
+def _fixed_count(selection: Selection, available: int, name: str) -> int | None:
+    """The number of frames that the part asks for, if it does. qwen-vl-utils rounds its `nframes` to an even one."""
+    count = selection.num_frames
+    if selection.nframes:
+        count = round(selection.nframes / 2) * 2
+        if not 2 <= count <= available:
+            raise InputError(
+                f"nframes={selection.nframes} rounds to {count}, which must be from 2 to the {available:,} frames "
+                f"that {name} offers; num_frames takes any number"
+            )
+    if count and not (selection.min_frames or count) <= count <= (selection.max_frames or count):
+        _warn("min_frames and max_frames limit sampling by rate, and do nothing beside nframes or num_frames")
+    return count
 
 
-def _evenly(count: int, total: int) -> list[int]:
-    return np.linspace(0, total - 1, count).round().astype(int).tolist()
+def _sampled_count(
+    selection: Selection, fps: float | None, default: FrameRate, timeline: _Timeline, span: range
+) -> int:
+    """The number of frames at a rate, within the limits on their number."""
+    least = default.least if selection.min_frames is None else selection.min_frames
+    most = selection.max_frames or default.most
+    if default.count and not (fps or selection.min_frames or selection.max_frames):
+        return default.count
+    if not (fps := fps or default.fps):
+        return min(max(len(span), least), most)
+    if selection.qwen_rules:
+        least += least % 2
+    count = int(min(max(timeline.seconds(span) * fps, least, 1), most, len(span)))
+    return max(count - count % 2, 1) if selection.qwen_rules else count
 
 
-def _from_the_front(indices: Sequence[int], total: int, name: str) -> list[int]:
-    for index in indices:
-        if not -total <= index < total:
-            raise InputError(f"there is no frame {index}: {name} has {total:,}")
-    return [int(index) % total for index in indices]
+def _evenly(count: int, span: range, selection: Selection) -> list[int]:
+    """qwen-vl-utils spreads frames in fp32 and transformers in fp64, so they round some halves differently."""
+    if selection.qwen_rules:
+        return torch.linspace(span[0], span[-1], count, dtype=torch.float32, device="cpu").round().long().tolist()
+    return np.linspace(span[0], span[-1], count).round().astype(int).tolist()
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=1)

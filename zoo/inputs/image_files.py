@@ -22,18 +22,31 @@ _TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTA
 _UPRIGHT = {orientation: Image.Transpose[name] for orientation, name in enumerate(_TURNS, start=2)}
 
 
-def read_image(source: ImageSource, expect: Expect = unheeded) -> Image.Image:
-    if isinstance(source, (np.ndarray, torch.Tensor)):
-        expect(source.nbytes * 3)
-        source = _from_array(source)
+def read_image(source: ImageSource, expect: Expect = unheeded, *, float_levels: bool = False) -> Image.Image:
+    """`float_levels` says that whole floats run to 255, even if none in this array is above 1."""
     name = describe(source, "image")
     with explained(name):
+        if isinstance(source, (np.ndarray, torch.Tensor)):
+            expect(source.nbytes * 3)
+            source = _from_array(source, holds_float_levels(source, dark=float_levels))
         try:
             return _as_seen(source, expect) if isinstance(source, Image.Image) else _from_file(source, expect)
         except Image.DecompressionBombError as error:
             raise InputError(f"{name} has over {MAX_SOURCE_PIXELS:,} pixels; scale it down") from error
         except Image.UnidentifiedImageError as error:
             raise InputError(f"{name} is not a picture that zoo reads; use JPEG, PNG or WebP") from error
+
+
+def holds_float_levels(source: Any, *, dark: bool = False) -> bool:
+    """Whether this is an array of 8-bit levels that were cast to floats, as qwen-vl-utils returns frames.
+
+    Zeros and ones alone are black and white, unless the picture is known to be `dark`.
+    """
+    if isinstance(source, torch.Tensor):
+        floating = source.is_floating_point()
+    else:
+        floating = isinstance(source, np.ndarray) and source.dtype.kind == "f"
+    return floating and (dark or bool((source > 1).any())) and bool((source == source.round()).all())
 
 
 def _from_file(source: Any, expect: Expect) -> Image.Image:
@@ -45,7 +58,7 @@ def _from_file(source: Any, expect: Expect) -> Image.Image:
         return _as_seen(image, expect)
 
 
-def _from_array(source: "np.ndarray[Any, Any] | torch.Tensor") -> Image.Image:
+def _from_array(source: "np.ndarray[Any, Any] | torch.Tensor", float_levels: bool = False) -> Image.Image:
     if isinstance(source, torch.Tensor):
         array = (source.float() if source.is_floating_point() else source).numpy(force=True)
     else:
@@ -57,12 +70,21 @@ def _from_array(source: "np.ndarray[Any, Any] | torch.Tensor") -> Image.Image:
         array = array[:, :, 0]
     if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):
         raise InputError(f"an image array is [H, W], [H, W, C] or [C, H, W] with 1, 3 or 4 channels, not {shape}")
-    top = 1 if array.dtype.kind in "fb" else 65535 if array.dtype == np.uint16 else 255
+    if array.dtype.kind == "b" or (array.dtype.kind == "f" and not float_levels):
+        top = 1
+    else:
+        top = 65535 if array.dtype.kind == "u" and array.itemsize == 2 else 255
     if array.dtype.kind not in "fbiu" or not (array.min() >= 0 and array.max() <= top):
         raise InputError(
-            f"an image array holds integers from 0 to 255 or floats from 0 to 1; this {array.dtype} one does not"
+            f"an image array holds whole numbers from 0 to 255 or floats from 0 to 1; this {array.dtype} one does not"
         )
-    return Image.fromarray((array if top == 255 else np.rint(array * (255 / top))).astype(np.uint8))
+    return Image.fromarray(
+        (array if top == 255 and array.dtype.kind != "f" else np.rint(array * (255 / top))).astype(np.uint8)
+    )
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
 def _orientation(image: Image.Image) -> int:
@@ -80,14 +102,14 @@ def _as_seen(image: Image.Image, expect: Expect) -> Image.Image:
         raise InputError("the image has no pixels")
     expect(_WORKING_BYTES * image.width * image.height, given=image.width * image.height)
     image.load()
+    # Pillow opens a 16-bit PGM as 32-bit integers.
+    sixteen_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
     if (turn := _UPRIGHT.get(_orientation(image))) is not None:
         image = image.transpose(turn)
-    if image.mode.startswith("I;16"):  # Pillow would clip these, not scale them.
+    if sixteen_bits:  # Pillow would clip these, not scale them.
         image = _from_array(np.asarray(image).astype(np.uint16))
     elif image.mode in ("I", "F"):
-        image = _from_array(np.asarray(image))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB")
+        image = _from_array(array := np.asarray(image), holds_float_levels(array))
+    image = on_white(image) if image.has_transparency_data else image.convert("RGB")
     image.info.clear()  # Or reading the result again would turn it again.
     return image

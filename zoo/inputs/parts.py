@@ -1,23 +1,43 @@
-"""The content of one message: its texts, and its images and videos with their options."""
+"""The content of one message: its texts, and its images and videos with their options.
 
-from collections.abc import Mapping, Sequence
+OpenAI, vLLM, transformers and qwen-vl-utils each write a part in their own way. Every key, at any depth, is applied,
+known to change nothing, or refused.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from zoo.errors import InputError, suggestion
-from zoo.inputs.frames import SELECTORS, Selection
+from zoo.inputs.selection import FRAME_OPTIONS, QWEN_FRAME_OPTIONS, Selection
+from zoo.inputs.sizing import QWEN_SIZE_OPTIONS, SIZE_OPTIONS, Sizing
+from zoo.inputs.sources import as_data_url, split_frames_url, wrap_bare_base64
+from zoo.inputs.video_metadata import split_metadata, with_metadata
 
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_MEDIA_PARTS = {name: noun for noun in ("image", "video") for name in (noun, f"{noun}_url", f"input_{noun}")}
-_OPTIONS = {"image": ("max_pixels", "detail"), "video": ("max_pixels", "total_pixels", *SELECTORS)}
+_TEXT_TYPES = ("text", "input_text", "output_text")
+_NOUN_OF_TYPE = {name: noun for noun in ("image", "video") for name in (noun, f"{noun}_url", f"input_{noun}")}
+_NOUN_OF_TYPE["image_pil"] = "image"
+_SOURCE_KEYS = {
+    "image": ("image", "image_url", "image_pil", "url", "path", "base64", "bytes"),
+    "video": ("video", "video_url", "url", "path", "base64", "bytes"),
+}
+_OPTIONS = {
+    "image": tuple(name for name in SIZE_OPTIONS if name != "total_pixels"),
+    "video": (*SIZE_OPTIONS, *FRAME_OPTIONS, "video_metadata"),
+}
+# Clients and data sets attach these for caching and bookkeeping. No model ever sees them.
+_LABELS = frozenset({
+    "annotations", "cache_control", "citations", "extras", "filename", "format", "id", "index", "logprobs",
+    "media_type", "metadata", "mime_type", "name", "parsed", "prompt_cache_breakpoint", "providerOptions", "uuid",
+})  # fmt: skip
 
 
 @dataclass(frozen=True)
 class MediaPart:
     noun: str  # "image" or "video"
     source: Any
-    max_pixels: object
-    total_pixels: object
+    sizing: Sizing
     selection: Selection
 
 
@@ -36,30 +56,78 @@ def read_parts(content: Any, where: str) -> list[str | MediaPart]:
     return parts
 
 
+def read_options(noun: str, options: Mapping[str, Any]) -> tuple[Sizing, Selection]:
+    """The checked options of an image or a video. One that only qwen-vl-utils has brings in its rules for the rest."""
+    given = {name: value for name, value in options.items() if value is not None}
+    qwen_rules = not given.keys().isdisjoint((*QWEN_SIZE_OPTIONS, *QWEN_FRAME_OPTIONS))
+    sizing = Sizing(**{name: given[name] for name in SIZE_OPTIONS if name in given}, qwen_rules=qwen_rules)
+    frames = {name: given[name] for name in FRAME_OPTIONS if name in given}
+    return sizing, Selection(**frames, qwen_rules=qwen_rules and noun == "video")
+
+
 def _part(item: Any, where: str) -> str | MediaPart:
     if isinstance(item, str):
         return item
     if not isinstance(item, Mapping):
         raise InputError(f'a part of {where} is a {type(item).__name__}; write {{"type": "image", "image": ...}}')
-    fields = {key: value for key, value in item.items() if value is not None}  # Data sets fill absent keys with None.
-    kind = fields.get("type") or next((key for key in ("text", *_MEDIA_PARTS) if key in fields), None)
-    if kind in _TEXT_PARTS:
-        if not isinstance(fields.get("text"), str):
+    fields = _meaningful(item)
+    kind = fields.pop("type", None) or next((key for key in _NOUN_OF_TYPE if key in fields), None)
+    if kind in _TEXT_TYPES or (kind is None and "text" in item):
+        if not isinstance(item.get("text"), str):
             raise InputError(f'a text part of {where} needs a string as its "text"')
-        return fields["text"]
-    if not isinstance(kind, str) or kind not in _MEDIA_PARTS:
+        _refuse_unknown(fields, ("text",), f"a text part of {where}")
+        return item["text"]
+    if not isinstance(kind, str) or kind not in _NOUN_OF_TYPE:
         raise InputError(
             f'{where} has a part of type {kind!r}; zoo reads "text", "image", "video" and their "_url" forms'
         )
-    noun = _MEDIA_PARTS[kind]
-    homes = (noun, f"{noun}_url", "url", "path")
-    known = ("type", *homes, *_OPTIONS[noun])
-    for key in fields.keys() - set(known):
-        raise InputError(f"the {noun} part of {where} has the unknown option {key!r}{suggestion(key, known)}")
-    sources = [fields[key] for key in homes if key in fields]
-    if len(sources) != 1:
-        raise InputError(f"the {noun} part of {where} needs exactly one of {', '.join(homes)}")
-    source = sources[0].get("url") if isinstance(sources[0], Mapping) else sources[0]
-    return MediaPart(
-        noun, source, fields.get("max_pixels"), fields.get("total_pixels"), Selection(*map(fields.get, SELECTORS))
-    )
+    noun = _NOUN_OF_TYPE[kind]
+    source, options = _source_and_options(noun, item, f"the {noun} part of {where}")
+    if noun == "video":
+        source, metadata = split_metadata(source)
+        source = split_frames_url(source)
+        for found in (metadata, options.pop("video_metadata", None)):
+            options = options if found is None else with_metadata(options, found, source)
+    return MediaPart(noun, source, *read_options(noun, options))
+
+
+def _source_and_options(noun: str, part: Mapping[str, Any], where: str) -> tuple[Any, dict[str, Any]]:
+    """Options may stand beside the source, or inside the mapping that holds it, as in `image_url`."""
+    fields, source_keys = _meaningful(part), _SOURCE_KEYS[noun]
+    _refuse_unknown(fields, ("type", *source_keys, *_OPTIONS[noun]), where)
+    # An empty list is kept where it is a mistake worth naming: no frames, or no indices.
+    options = {name: part[name] for name in _OPTIONS[noun] if name in fields or isinstance(part.get(name), list)}
+    keys = [key for key in source_keys if key in fields] or [key for key in source_keys if part.get(key) == []]
+    if keys == ["path", "bytes"]:  # The datasets library keeps a file's name beside its contents.
+        keys = ["bytes"]
+    if len(keys) != 1:
+        raise InputError(f"{where} needs exactly one of {', '.join(source_keys)}")
+    source = part[keys[0]]
+    if isinstance(source, Mapping):
+        source, inner = _source_and_options(noun, source, where)
+        for name in options.keys() & inner.keys():
+            if repr(options[name]) != repr(inner[name]):
+                raise InputError(f"{where} gives {name} twice, as {options[name]!r:.40} and {inner[name]!r:.40}")
+        return source, options | inner
+    if isinstance(source, list):
+        return list(map(wrap_bare_base64, source)), options
+    return as_data_url(source) if keys == ["base64"] and isinstance(source, str) else wrap_bare_base64(source), options
+
+
+def _meaningful(part: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in part.items() if key not in _LABELS and not _is_filler(value)}
+
+
+def _is_filler(value: Any) -> bool:
+    """Data sets give every part the keys of all the others, and fill those with None, NaN or something empty."""
+    if isinstance(value, Mapping):
+        return all(map(_is_filler, value.values()))
+    if isinstance(value, (str, list)):
+        return not value
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _refuse_unknown(fields: Mapping[str, Any], known: Collection[str], where: str) -> None:
+    for key in fields:
+        if key not in known:
+            raise InputError(f"{where} has the unknown option {key!r}{suggestion(key, known)}")

@@ -2,12 +2,13 @@
 
 import logging
 
-from zoo.errors import InputError
+from zoo.errors import InputError, UnsupportedError
 from zoo.fields import Folder
 from zoo.inputs.frames import choose
-from zoo.inputs.image_files import read_image
+from zoo.inputs.image_files import MAX_SOURCE_PIXELS, read_image
 from zoo.inputs.parts import MediaPart
 from zoo.inputs.patches import Patcher, Picture
+from zoo.inputs.pixel_settings import PixelSettings
 from zoo.inputs.rows import Patches
 from zoo.inputs.sources import describe
 from zoo.models.config import Config
@@ -20,37 +21,46 @@ _logger = logging.getLogger("zoo")
 
 class PictureReader:
     def __init__(self, config: Config, folder: Folder | None, max_pixels: int | None, budget: Budget) -> None:
-        self._max_pixels, self._budget, self._hinted = max_pixels, budget, False
+        self._context, self._budget = config.context_length, budget
+        self._may_hint = max_pixels is None
         self._patchers = {
-            noun: Patcher.read(folder, config.vision, noun) for noun in ("image", "video") if config.vision
+            noun: Patcher(config.vision, PixelSettings.read(folder, config.vision, noun), max_pixels)
+            for noun in ("image", "video")
+            if config.vision
         }
         if max_pixels is not None:
-            self.require_patcher("image").check_budget(max_pixels)
+            self.require_patcher("image")
 
     def read(self, part: MediaPart, most_pixels: float, room: float) -> Picture:
         """It may have `most_pixels` as it is given, and `room` once it is scaled."""
-        patcher = self.require_patcher(part.noun)
-        name = describe(part.source, part.noun)
+        patcher, name = self.require_patcher(part.noun), describe(part.source, part.noun)
+        if patcher.settings.refusal:
+            raise UnsupportedError(patcher.settings.refusal)
+        patcher.sizer.check(part.sizing)
+        token_pixels = patcher.token_side**2 * (patcher.vision.temporal_patch_size if part.noun == "video" else 1)
 
         def expect(count: int, given: int = 0, scaled: int = 0) -> None:
             if given > most_pixels or scaled > room:
                 raise InputError(f"{name} takes the prompt past the limit of {most_pixels:,} pixels; scale it down")
+            # Options can ask for any size. A picture of a moderate one is refused later, with the prompt's length.
+            if scaled > max(MAX_SOURCE_PIXELS, self._context * token_pixels):
+                raise InputError(
+                    f"{name} would be {scaled // token_pixels:,} tokens, and the model's context holds "
+                    f"{self._context:,}; ask for fewer pixels or frames"
+                )
             self._budget.on_host.expect(count, f"decoding {name}")
 
-        chosen = self._max_pixels if part.max_pixels is None else patcher.check_budget(part.max_pixels)
         if part.noun == "image":
-            picture = patcher.image(read_image(part.source, expect), chosen or patcher.max_pixels)
+            picture = patcher.image(read_image(part.source, expect), part.sizing, expect)
             cure = f"max_pixels={1000 * patcher.token_side**2} (--max-pixels) would keep it within 1,000"
         else:
-            total = patcher.max_pixels
-            if part.total_pixels is not None:
-                total = patcher.check_budget(part.total_pixels, "total_pixels")
-            picture = patcher.video(choose(part.source, part.selection, patcher.rate, expect), chosen, total, expect)
+            picture = patcher.video(
+                choose(part.source, part.selection, patcher.settings.rate, expect), part.sizing, expect
+            )
             cure = "max_pixels (--max-pixels) or num_frames (--num-frames) would make it smaller"
-        expect(0, scaled=picture.pixels[:, 0].numel())
         tokens = picture.tokens * picture.grid[0]
-        if chosen is None and part.total_pixels is None and tokens > _SLOW_TOKENS and not self._hinted:
-            self._hinted = True
+        if self._may_hint and not part.sizing.asks_for_a_size and tokens > _SLOW_TOKENS:
+            self._may_hint = False
             _logger.warning(f"{name} becomes {tokens:,} tokens, which is slow; {cure}")
         return picture
 

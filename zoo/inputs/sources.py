@@ -4,19 +4,23 @@ import base64
 import binascii
 import contextlib
 import os
+import re
 import urllib.parse
 import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
-from zoo.errors import InputError
+from zoo.errors import InputError, ZooError
 from zoo.sizes import format_size
 
 FileSource: TypeAlias = str | os.PathLike[str] | bytes
 
 MAX_DOWNLOAD = 100_000_000
 _TIMEOUT = 30
+# How JPEG, PNG, GIF and WebP files begin, followed by more than any path without a dot is likely to have.
+_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGg|R0lGOD|UklGR)[A-Za-z0-9+/\s]{32,}={0,2}\s*")
+_FRAMES_URL = re.compile(r"data:video/(jpeg|jpg|png|webp);base64,", re.IGNORECASE)
 
 
 class Expect(Protocol):
@@ -36,6 +40,22 @@ def is_url(text: str) -> bool:
     return text[:6].lower().startswith(("data:", "http:", "https:", "file:"))
 
 
+def wrap_bare_base64(source: Any) -> Any:
+    """transformers takes a picture's base64 in place of its path. That becomes a data URL, and the rest is kept."""
+    return as_data_url(source) if isinstance(source, str) and _BARE_BASE64.fullmatch(source) else source
+
+
+def as_data_url(payload: str) -> str:
+    return payload if payload[:5].lower() == "data:" else f"data:;base64,{payload}"
+
+
+def split_frames_url(video: Any) -> Any:
+    """vLLM's `data:video/jpeg;base64,A,B,C` becomes a data URL for each frame. Any other video is left as it is."""
+    if isinstance(video, str) and (head := _FRAMES_URL.match(video)):
+        return [as_data_url(frame) for frame in video[head.end() :].split(",") if frame.strip()]
+    return video
+
+
 def describe(source: object, noun: str) -> str:
     if isinstance(source, (str, os.PathLike)):
         text = os.fspath(source)
@@ -45,11 +65,13 @@ def describe(source: object, noun: str) -> str:
 
 @contextlib.contextmanager
 def explained(name: str) -> Iterator[None]:
-    """Decoders raise all kinds for a damaged file."""
+    """Decoders raise all kinds for a damaged file, even MemoryError when a length in it has become huge."""
     try:
         yield
-    except (InputError, MemoryError):
+    except ZooError:
         raise
+    except MemoryError as error:
+        raise InputError(f"cannot read {name}: it is damaged, or too large for the memory that is free") from error
     except Exception as error:
         raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
 
@@ -60,20 +82,42 @@ def resolve(source: FileSource) -> bytes | Path:
     text = os.fspath(source)
     scheme = text.partition(":")[0].lower() if is_url(text) else ""
     if scheme == "data":
-        head, _, payload = text.partition(",")
-        data = urllib.parse.unquote_to_bytes(payload)
-        try:
-            return base64.urlsafe_b64decode(data + b"==") if head.lower().endswith(";base64") else data
-        except binascii.Error as error:
-            raise InputError("the data URL is not valid base64") from error
+        return _from_data_url(text)
     if scheme in ("http", "https"):
-        url = urllib.parse.quote(text, safe="%/:?#[]@!$&'()*+,;=")
-        request = urllib.request.Request(url, headers={"User-Agent": "qwen-zoo"})
-        with urllib.request.urlopen(request, timeout=_TIMEOUT) as reply:
-            data = reply.read(MAX_DOWNLOAD + 1)
-        if len(data) > MAX_DOWNLOAD:
-            raise InputError(f"{describe(source, 'file')} is over {format_size(MAX_DOWNLOAD)}; download it yourself")
-        return data
+        return _download(text)
     if scheme == "file":
-        text = urllib.request.url2pathname(urllib.parse.urlsplit(text).path)
+        return _from_file_url(text)
     return Path(os.path.expanduser(text))  # noqa: PTH111  # Path.expanduser raises for an unknown user.
+
+
+def _from_data_url(url: str) -> bytes:
+    head, _, payload = url.partition(",")
+    data = urllib.parse.unquote_to_bytes(payload)
+    if not head.lower().endswith(";base64"):
+        return data
+    if b"," in data:  # The decoder would skip the commas, and all but the first file would be lost.
+        raise InputError("the data URL holds several files; send frames as a video, in data:video/jpeg;base64,A,B")
+    try:
+        return base64.urlsafe_b64decode(data + b"==")
+    except binascii.Error as error:
+        raise InputError("the data URL is not valid base64") from error
+
+
+def _download(url: str) -> bytes:
+    name, quoted = describe(url, "file"), urllib.parse.quote(url, safe="%/:?#[]@!$&'()*+,;=")
+    request = urllib.request.Request(quoted, headers={"User-Agent": "qwen-zoo"})
+    with urllib.request.urlopen(request, timeout=_TIMEOUT) as reply:
+        data, promised = reply.read(MAX_DOWNLOAD + 1), reply.headers.get("Content-Length", "")
+    if len(data) > MAX_DOWNLOAD:
+        raise InputError(f"{name} is over {format_size(MAX_DOWNLOAD)}; download it yourself")
+    if promised.isdecimal() and len(data) < int(promised):
+        raise InputError(f"the download of {name} ended after {len(data):,} of {int(promised):,} bytes; try again")
+    return data
+
+
+def _from_file_url(url: str) -> Path:
+    """Qwen's examples put `file://` before a path as it is, so it may be relative or hold a bare `#`, `?` or `%`."""
+    parts, literal = urllib.parse.urlsplit(url), Path(url[len("file:") :].removeprefix("//"))
+    relative_start = "" if parts.netloc.lower() in ("", "localhost") else parts.netloc
+    decoded = Path(os.path.expanduser(urllib.request.url2pathname(relative_start + parts.path)))  # noqa: PTH111
+    return literal if os.path.isfile(literal) else decoded  # noqa: PTH113  # Path.is_file raises for a long name.

@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from zoo.errors import InputError
-from zoo.inputs.image_files import MAX_SOURCE_PIXELS
+from zoo.inputs.image_files import MAX_SOURCE_PIXELS, on_white
 from zoo.inputs.sources import Expect, FileSource, describe, explained, resolve, unheeded
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
@@ -54,11 +55,6 @@ class VideoFile:
             if abs(stated - self.times).max() > 0.0015:  # Matroska rounds times to milliseconds.
                 self.times, self.rate = stated, None
 
-    @property
-    def duration(self) -> float:
-        count = len(self.times)
-        return count / self.rate if self.rate else float(self.times[-1]) * count / (count - 1)
-
     def frames(self, indices: Sequence[int]) -> Iterator[Pixels]:
         """These frames, which must be in rising order. One is held at a time."""
         from av.video.reformatter import VideoReformatter
@@ -68,7 +64,7 @@ class VideoFile:
             for frame in self._chosen(indices):
                 if frame is None or frame.is_corrupt:
                     raise InputError(f"{self.name} has a damaged frame; copy it again")
-                yield _upright(converter.reformat(frame, format="rgb24").to_ndarray(), frame)
+                yield _upright(_opaque_rgb(frame, converter), frame)
 
     def _chosen(self, indices: Sequence[int]) -> Iterator[Any]:
         if not self._stamps:
@@ -174,6 +170,13 @@ class VideoFile:
                 yield from decoder.decode(None)
                 decoder.flush_buffers()
                 read = (last or 0) + 1
+
+
+def _opaque_rgb(frame: Any, converter: Any) -> Pixels:
+    """Transparency is blended on white, as in a still picture."""
+    if not (frame.format.has_palette or any(component.is_alpha for component in frame.format.components)):
+        return converter.reformat(frame, format="rgb24").to_ndarray()
+    return np.asarray(on_white(Image.fromarray(converter.reformat(frame, format="rgba").to_ndarray())))
 
 
 def _upright(pixels: Any, frame: Any) -> Pixels:
