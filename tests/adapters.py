@@ -15,18 +15,27 @@ def shake(model):
     return model
 
 
-def from_peft(base, folder, **options):
+def resized(base, vocab_size):
+    """New rows are random, so that an adapter must bring them to give the same logits."""
+    model = tiny.load_oracle(base)
+    if vocab_size:
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    return model.requires_grad_(False)
+
+
+def from_peft(base, folder, vocab_size=None, save_embedding_layers="auto", **options):
     import peft
 
-    model = shake(peft.get_peft_model(tiny.load_oracle(base), peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | options)))
-    model.save_pretrained(folder)
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | options)
+    model = shake(peft.get_peft_model(resized(base, vocab_size), config))
+    model.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     return model.eval()
 
 
-def in_peft(base, folder):
+def in_peft(base, folder, vocab_size=None):
     import peft
 
-    return peft.PeftModel.from_pretrained(tiny.load_oracle(base), folder).eval()
+    return peft.PeftModel.from_pretrained(resized(base, vocab_size), folder).eval()
 
 
 def inputs_for(model):

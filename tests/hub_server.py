@@ -11,12 +11,16 @@ COMMIT = "c0ffee" + "0" * 34
 
 
 class Hub(ThreadingHTTPServer):
-    """`repositories` maps an id to a folder, or to the HTTP status to refuse it with."""
+    """`repositories` maps an id to a folder, or to the HTTP status to refuse it with.
+
+    `intercept(path)` is called first for each request, and may return a status and headers to answer it with.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories, self.requests, self.downloads = {}, [], []
+        self.intercept = lambda path: None
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -34,7 +38,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.requests.append(self.path)
-        listing = re.fullmatch(r"/api/models/([^/]+/[^/?]+)(?:/revision/([^/?]+))?(?:\?.*)?", self.path)
+        if answer := self.server.intercept(self.path):
+            return self.answer(answer[0], **answer[1])
+        listing = re.fullmatch(r"/api/models/([^/]+/[^/?]+)(?:/(?:revision|tree)/([^/?]+))?(?:\?.*)?", self.path)
         file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", self.path)
         folder = self.server.repositories.get((listing or file or [None, None])[1])
         if folder is None:
@@ -44,8 +50,12 @@ class Handler(BaseHTTPRequestHandler):
         if (listing or file)[2] not in (None, "main", COMMIT):
             return self.answer(404, X_Error_Code="RevisionNotFound")
         if listing:
-            files = [{"rfilename": path.relative_to(folder).as_posix()} for path in folder.rglob("*") if path.is_file()]
-            return self.answer(200, json.dumps({"id": listing[1], "sha": COMMIT, "siblings": files}).encode())
+            sizes = {
+                file.relative_to(folder).as_posix(): file.stat().st_size for file in folder.rglob("*") if file.is_file()
+            }
+            tree = [{"type": "file", "path": name, "size": size, "oid": COMMIT} for name, size in sizes.items()]
+            info = {"id": listing[1], "sha": COMMIT, "siblings": [{"rfilename": name} for name in sizes]}
+            return self.answer(200, json.dumps(tree if "/tree/" in self.path else info).encode())
         if not (folder / file[3]).exists():
             return self.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=COMMIT)
         body = (folder / file[3]).read_bytes()

@@ -1,13 +1,31 @@
-"""Typed reading of a checkpoint's JSON settings, with errors that name the file and the key."""
+"""Reading a checkpoint's text files and JSON settings, with errors that name the file and the key."""
 
 import json
 import math
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Protocol, Self
 
 from zoo.errors import CheckpointError
+
+OPENING_BYTES = 512  # Every stand-in is recognised within this much of the file's start.
+
+_AGAIN = "download it again"
+# What a failed clone, copy or download leaves in place of a file.
+_STAND_INS = {
+    rb"version https://(git-lfs|hawser)\.": "a Git LFS pointer, not the file itself; run `git lfs pull`",
+    rb"(\.\./)*(\.git)?/annex/objects/": "a git-annex pointer, not the file itself; run `git annex get`",
+    rb"(\.\./)+blobs/[0-9a-f]+\s*\Z": "the text of a link into the hub's cache; copy the file that it points to",
+    rb"(?i)(<!doctype html|<html[ >]|<\?xml )": f"a web page, not the file itself; {_AGAIN}, from its raw address",
+    rb"((Entry|Repository|Revision) not found|Invalid (username|credentials)|Access to model \S+ is restricted"
+    rb"|(Found|Temporary Redirect)\. Redirecting to |404: Not Found|\{\s*\"error\"\s*:\s*\")": (
+        f"a server's error message, not the file itself; {_AGAIN}"
+    ),
+    rb"\0{16}": f"filled with zeros, as an unfinished download leaves it; {_AGAIN}",
+}
 
 
 class Folder(Protocol):
@@ -28,10 +46,29 @@ def _is_whole(value: object) -> bool:
     return value.is_integer() if isinstance(value, float) else isinstance(value, int) and not isinstance(value, bool)
 
 
+def refuse_stand_in(path: Path, opening: bytes) -> None:
+    """Raise if the first bytes of a file show that it is not what its name says."""
+    text = opening[:OPENING_BYTES].removeprefix(b"\xef\xbb\xbf").lstrip()
+    for pattern, kind in _STAND_INS.items():
+        if re.match(pattern, text):
+            raise CheckpointError(f"{path} is {kind}")
+
+
+def refuse_dangling_link(path: Path) -> None:
+    """A link to nothing would otherwise pass for an optional file that the checkpoint does not have."""
+    if os.path.islink(path) and not os.path.exists(path):  # noqa: PTH110, PTH114  # Path's raise for a long name.
+        raise CheckpointError(
+            f"{path} is a link to {path.readlink()}, which does not exist; "
+            f"copy the folder with its links followed (`cp -L`), or {_AGAIN}"
+        )
+
+
 def read_text(path: Path) -> str:
     """A text file as editors save it: UTF-8 with or without a byte order mark, or UTF-16."""
+    refuse_dangling_link(path)
     try:
         raw = path.read_bytes()
+        refuse_stand_in(path, raw)
         return raw.decode(json.detect_encoding(raw))
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
@@ -48,7 +85,7 @@ class Fields:
 
     @classmethod
     def read(cls, path: Path, *, optional: bool = False) -> Self:
-        if optional and not path.exists():
+        if optional and not os.path.lexists(path):
             return cls({}, str(path))
         try:
             values = json.loads(read_text(path))

@@ -79,7 +79,7 @@ def test_shards_are_downloaded_and_an_interrupted_download_goes_on(hub, oracle, 
         zoo.load("a/b")
     hidden.rename(last)
     zoo.load("a/b")
-    assert [name for name in hub.downloads if name.endswith(".safetensors")] == [path.name for path in shards]
+    assert sorted(name for name in hub.downloads if name.endswith(".safetensors")) == [path.name for path in shards]
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
+import copy as copying
 import errno
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch import nn
 
 import zoo
 from tests import tiny
@@ -175,3 +178,77 @@ def test_weights_that_an_adapter_replaces_are_saved_in_their_own_dtype(copy_of, 
         == {zoo.load(tmp_path / "out").config.dtype}
         == {torch.bfloat16}
     )
+
+
+def replace_twice(model):
+    for _ in range(2):  # The second parameter may get the address that the original had.
+        model.network.decoder.norm.weight = nn.Parameter(torch.ones(48))
+
+
+SURGERIES = {
+    "head.weight": lambda model: setattr(model, "head", nn.Linear(48, 2)),
+    "model.temperature": lambda model: setattr(model, "temperature", nn.Parameter(torch.ones(1))),
+    "probe.weight": lambda model: setattr(model.network, "probe", nn.Linear(48, 2)),
+    "layers.0.adapter.weight": lambda model: setattr(model.layers[0], "adapter", nn.Linear(48, 48)),
+    "lm_head.weight": lambda model: setattr(model.network, "lm_head", nn.Linear(48, 2, bias=False)),
+}
+
+
+@pytest.mark.parametrize("method", ["save", "save_adapter"])
+@pytest.mark.parametrize("name", SURGERIES)
+def test_a_parameter_that_would_be_lost_is_refused_by_name(text_model, tmp_path, name, method):
+    SURGERIES[name](text_model)
+    with pytest.raises(zoo.InputError, match=name):
+        getattr(text_model.add_lora(), method)(tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_replaced_parameter_is_saved_with_the_model_and_refused_with_an_adapter(text_model, tmp_path):
+    model = copying.deepcopy(text_model.add_lora())
+    model.decoder = model.network.decoder  # A second name for a module adds nothing.
+    model.save_adapter(tmp_path / "lora")
+    replace_twice(model)
+    model.network.lm_head = nn.Linear(48, tiny.VOCABULARY, bias=False)
+    model.save(tmp_path / "out")
+    assert_equal(zoo.load(tmp_path / "out", device="cpu")(IDS).logits, model(IDS).logits)
+    model.network.lm_head = None
+    with pytest.raises(zoo.InputError, match=r"norm\.weight was replaced"):
+        model.save_adapter(tmp_path / "lora")
+
+
+def test_a_model_that_lost_a_module_is_not_saved(text_model, tmp_path):
+    del text_model.layers[2]
+    with pytest.raises(zoo.InputError, match=r"no longer has model\.layers\.2"):
+        text_model.save(tmp_path / "out")
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_save_after_one_that_was_killed_at_any_step_leaves_only_the_model(copy_of, tmp_path, monkeypatch, exists):
+    source = copy_of("qwen3").shard(lambda name: "mlp" in name).folder
+    model, target = zoo.load(source, device="cpu"), tmp_path / "live/out"
+    target.parent.mkdir()
+    users_files = {"notes.txt", "model-01000.safetensors", "model-7-00001.safetensors"} if exists else set()
+    if exists:
+        shutil.copytree(source, target)
+        for name in users_files:
+            shutil.copy(source / "model-00001.safetensors", target / name)
+    monkeypatch.setattr(saving, "SHARD_BYTES", 150_000)
+    killed = []
+
+    def photographed(real):
+        def call(*args, **kwargs):  # What a process that was killed now would leave.
+            killed.append(shutil.copytree(target.parent, tmp_path / f"killed {len(killed)}"))
+            return real(*args, **kwargs)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("replace", "unlink", "rename"):
+            patch.setattr(Path, name, photographed(getattr(Path, name)))
+        model.save(target)
+    assert len(killed) > 8 if exists else killed
+    for parent in killed:
+        model.save(parent / "out")
+        shards = json.loads((parent / "out/model.safetensors.index.json").read_text())["weight_map"].values()
+        assert {path.name for path in (parent / "out").iterdir() if path.suffix != ".json"} == {*shards, *users_files}
+        assert [path.name for path in parent.iterdir()] == ["out"]

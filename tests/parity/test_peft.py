@@ -30,6 +30,8 @@ THEIRS = {
     "whole tied embedding": ("llama", {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]}),
     "whole merger and mixer": ("qwen3_5", {"target_modules": ["q_proj"], "modules_to_save": ["merger", "linear_attn"]}),
     "low-rank ends": ("qwen3_yarn", {"target_modules": ["embed_tokens", "lm_head"]}),
+    "mica": ("qwen3", {"target_modules": ["q_proj"], "init_lora_weights": "mica"}),
+    "nora": ("qwen3", {"target_modules": ["q_proj"], "init_lora_weights": "nora"}),
 }  # fmt: skip
 EVERYTHING = ["attention", "delta_rule", "feed_forward", "experts", "vision"]
 OURS = {
@@ -152,7 +154,7 @@ def test_factors_of_single_experts(copy_of, tmp_path):
     [
         {"use_dora": True}, {"bias": "all"}, {"lora_bias": True}, {"fan_in_fan_out": True}, {"peft_type": "IA3"},
         {"layer_replication": [[0, 2]]}, {"trainable_token_indices": [1]}, {"alora_invocation_tokens": [1]},
-        {"init_lora_weights": "pissa"}, {"an_option_from_the_future": 1},
+        {"init_lora_weights": "pissa"}, {"task_type": "SEQ_CLS"}, {"an_option_from_the_future": 1},
     ],
     ids=lambda settings: next(iter(settings)),
 )  # fmt: skip
@@ -163,6 +165,30 @@ def test_an_unsupported_option_is_refused_by_name(text_model, tmp_path, settings
         zoo.load(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["q_proj"]}, {"target_modules": r".*\.1\..*[qv]_proj"}, {"exclude_modules": ["v_proj"]},
+        {"layers_to_transform": [0, 2]},
+    ],
+    ids=str,
+)  # fmt: skip
+def test_factors_that_the_config_leaves_out_are_not_applied(checkpoint, tmp_path, settings):
+    ids = tiny.random_ids(1, 5)
+    from_peft(checkpoint("qwen3"), tmp_path, target_modules=["q_proj", "v_proj"])
+    rewrite(tmp_path, **settings)
+    with pytest.warns(UserWarning, match=f"{next(iter(settings))} in .* leaves out"):
+        model = zoo.load(tmp_path, device="cpu")
+    assert_equal(model(ids).logits, in_peft(checkpoint("qwen3"), tmp_path)(ids).logits)
+
+
+def test_settings_that_only_concern_training_are_accepted(checkpoint, tmp_path):
+    ids = tiny.random_ids(1, 5)
+    expected = from_peft(checkpoint("qwen3"), tmp_path, target_modules=["q_proj"])(ids).logits
+    rewrite(tmp_path, lorap_emb_lr=1e-6, lora_dtype="float32", loftq_config={"loftq_bits": 4}, r=4.0)
+    assert_equal(zoo.load(tmp_path, device="cpu")(ids).logits, expected)
+
+
 @pytest.mark.parametrize("name", ["third-party-lora-on-Qwen3-0.6B", "third-party-lora-on-Qwen3-VL-32B"])
 def test_published_adapter_configs_are_accepted(metadata, tmp_path, name):
     from zoo.checkpoint.peft_config import PeftConfig
@@ -171,7 +197,6 @@ def test_published_adapter_configs_are_accepted(metadata, tmp_path, name):
     if not source.exists():
         pytest.skip(f"{name} is not among the metadata")
     shutil.copy(source, tmp_path)
-    (tmp_path / "adapter_model.safetensors").touch()
     assert "qwen3" in PeftConfig.read(tmp_path).base.lower()
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from zoo.checkpoint.edits import refuse_attachments
 from zoo.errors import StorageError
 from zoo.models.layers.decoder import Network
 from zoo.transforms.mesh import Ranks
@@ -21,6 +22,7 @@ def write_whole(
     wrapped = [module for module in root.modules() if hasattr(type(module), "reshard")]  # FSDP2 is slow to import.
     for module in wrapped:
         module.reshard()  # type: ignore[operator]
+    refuse_attachments(root, network)
     if not (ranks or wrapped):
         return write()
     group, chosen = ranks.group if ranks else None, set(map(id, wanted()))

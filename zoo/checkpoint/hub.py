@@ -1,32 +1,23 @@
-"""Checkpoints on the Hugging Face hub, and in its local cache."""
+"""Checkpoints and adapters on the Hugging Face hub. A whole copy in its local cache is used without asking it."""
 
-import contextlib
-import errno
-from collections.abc import Callable, Iterator, Sequence
+import glob
+import warnings
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 from pathlib import Path
 
 import huggingface_hub
 import huggingface_hub.constants
-import huggingface_hub.errors
 
+from zoo.checkpoint.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, SINGLE
 from zoo.checkpoint.formats import refuse_other_formats
+from zoo.checkpoint.hub_cache import cached, missing_inputs, record_absences, snapshot_with
+from zoo.checkpoint.hub_errors import ask
 from zoo.checkpoint.input_files import needed_among
-from zoo.checkpoint.names import MODELS
-from zoo.checkpoint.tensors import INDEX, SINGLE, shard_names
-from zoo.errors import (
-    CheckpointError,
-    HubRefusedError,
-    HubUnreachableError,
-    ModelNotFoundError,
-    UnsupportedError,
-    ZooError,
-    suggestion,
-)
-from zoo.fields import has_tokenizer
+from zoo.checkpoint.tensors import shard_names
+from zoo.errors import CheckpointError, HubRefusedError, HubUnreachableError, UnsupportedError, ZooError
 from zoo.models.config import Config
 
-CONFIG = "config.json"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SMALL_FILES = [
     "generation_config.json",
     "tokenizer.json",
@@ -40,144 +31,133 @@ SMALL_FILES = [
 ]
 
 
-def _snapshot(hub_id: str, revision: str | None, names: Sequence[str]) -> Path | None:
-    """The cached folder, if it has any of these files."""
-    found = (huggingface_hub.try_to_load_from_cache(hub_id, name, revision=revision) for name in names)
-    return next((Path(path).parent for path in found if isinstance(path, str)), None)
+class _Repository:
+    """One revision on the hub. Every file comes from the commit that gave the first, even if the branch moves."""
 
+    def __init__(self, hub_id: str, revision: str | None) -> None:
+        self.hub_id, self._revision = hub_id, revision
 
-def cached(hub_id: str, revision: str | None = None, *, own_config: bool = True) -> Path | None:
-    """The cached snapshot, if it has the config and all the weights."""
-    folder = _snapshot(hub_id, revision, [CONFIG] if own_config else [SINGLE, INDEX])
-    return folder if folder and all((folder / name).exists() for name in shard_names(folder)) else None
+    @cached_property
+    def files(self) -> set[str]:
+        timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
+        info = ask(
+            self.hub_id, lambda: huggingface_hub.model_info(self.hub_id, revision=self._revision, timeout=timeout)
+        )
+        return {file.rfilename for file in info.siblings or ()}
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.files & {SINGLE, INDEX})
+
+    def get(self, name: str) -> Path:
+        """Download one file. Returns the snapshot's folder."""
+        self._require([name])
+        path = ask(self.hub_id, lambda: huggingface_hub.hf_hub_download(self.hub_id, name, revision=self._revision))
+        snapshot = Path(path).parents[name.count("/")]
+        self._revision = snapshot.name
+        return snapshot
+
+    def complete(self, snapshot: Path, names: Iterable[str] = ()) -> Path:
+        """Download into the snapshot, in parallel, these files and all input files that it lacks."""
+        missing = [name for name in (*needed_among(self.files), *names) if not (snapshot / name).exists()]
+        self._require(missing)
+        if missing:
+            patterns = [glob.escape(name) for name in missing]
+            download = partial(huggingface_hub.snapshot_download, revision=snapshot.name, allow_patterns=patterns)
+            ask(self.hub_id, lambda: download(self.hub_id))
+        # If its request for the list of files fails, snapshot_download returns the folder as it is, and says nothing.
+        for name in missing:
+            if not (snapshot / name).exists():
+                self.get(name)
+        record_absences(snapshot, self.files)
+        return snapshot
+
+    def _require(self, names: Iterable[str]) -> None:
+        if absent := [name for name in names if name not in self.files]:
+            if not self.has_weights and ADAPTER_WEIGHTS not in self.files:
+                refuse_other_formats(self.files, self.hub_id)
+            raise CheckpointError(f"{self.hub_id} on the hub lacks {absent[0]}")
 
 
 def fetch(hub_id: str, revision: str | None, approve: Callable[[Config], object] | None) -> Path:
     """The whole checkpoint. `approve` sees its config first; None says that the config is not needed."""
-    with _explained(hub_id):
-        folder = cached(hub_id, revision, own_config=approve is not None)
-    whole = folder is not None and (approve is None or _has_inputs(folder))
-    folder = _prefer_cache(folder, whole and revision is None, lambda: _download(hub_id, revision, approve, True))
+
+    def download(repository: _Repository) -> Path:
+        if approve:
+            approve(Config.read(repository.get(CONFIG)))
+        if not repository.has_weights:
+            refuse_other_formats(repository.files, hub_id)
+            raise UnsupportedError(f"{hub_id} has no {SINGLE} and no {INDEX}; zoo reads only safetensors")
+        if ADAPTER_WEIGHTS in repository.files:
+            warnings.warn(
+                f'{hub_id} holds an adapter too, which is not applied; unless it is merged, give adapter="{hub_id}"',
+                stacklevel=1,
+            )
+        if SINGLE in repository.files:
+            return repository.complete(repository.get(CONFIG if CONFIG in repository.files else SINGLE), [SINGLE])
+        snapshot = repository.get(INDEX)
+        return repository.complete(snapshot, shard_names(snapshot))
+
+    snapshot = _prefer_cache(hub_id, revision, cached(hub_id, revision, needs_config=approve is not None), download)
     if approve:
-        approve(Config.read(folder))
-    return folder
+        approve(Config.read(snapshot))
+    return snapshot
 
 
 def fetch_settings(hub_id: str, revision: str | None, *, inputs: bool) -> Path:
     """The config alone, or with `inputs` everything but the weights."""
-    with _explained(hub_id):
-        folder = _snapshot(hub_id, revision, [CONFIG])
-    whole = folder is not None and (not inputs or _has_inputs(folder))
-    return _prefer_cache(
-        folder,
-        whole and revision is None,
-        lambda: _download(hub_id, revision, lambda config: None, False) if inputs else _get_config(hub_id, revision),
-    )
+
+    def download(repository: _Repository) -> Path:
+        snapshot = repository.get(CONFIG)
+        return repository.complete(snapshot) if inputs else snapshot
+
+    return _prefer_cache(hub_id, revision, snapshot_with(hub_id, revision, [CONFIG]), download, inputs=inputs)
 
 
-def fetch_adapter(hub_id: str) -> Path:
-    def download() -> Path:
-        with _explained(hub_id):
-            folder = Path(huggingface_hub.hf_hub_download(hub_id, ADAPTER_CONFIG)).parent
-            if ADAPTER_WEIGHTS not in (present := _listing(hub_id, None)):
-                refuse_other_formats(present, hub_id)
-            return Path(huggingface_hub.hf_hub_download(hub_id, ADAPTER_WEIGHTS, revision=folder.name)).parent
+def fetch_adapter(hub_id: str, revision: str | None = None, *, config_only: bool = False) -> Path:
+    """An adapter with the input files beside it."""
 
-    with _explained(hub_id):
-        folder = _snapshot(hub_id, None, [ADAPTER_WEIGHTS])
-    return _prefer_cache(folder, folder is not None and (folder / ADAPTER_CONFIG).exists(), download)
+    def download(repository: _Repository) -> Path:
+        snapshot = repository.get(ADAPTER_CONFIG)
+        return snapshot if config_only else repository.complete(snapshot, [ADAPTER_WEIGHTS])
+
+    snapshot = snapshot_with(hub_id, revision, [ADAPTER_CONFIG])
+    usable = snapshot and (config_only or (snapshot / ADAPTER_WEIGHTS).exists())
+    return _prefer_cache(hub_id, revision, snapshot if usable else None, download, inputs=not config_only)
 
 
-def _prefer_cache(folder: Path | None, enough: bool, download: Callable[[], Path]) -> Path:
-    """A copy that is `enough` is used without asking the hub, and any copy if the hub will not answer."""
-    if folder and enough:
-        return folder
+def holds_adapter(hub_id: str, revision: str | None, *, config_only: bool) -> bool:
+    """Whether the repository has an adapter and no model. Some trainers save a config.json beside an adapter."""
+    if snapshot_with(hub_id, revision, [SINGLE, INDEX]):
+        return False
+    if snapshot_with(hub_id, revision, [ADAPTER_CONFIG]):
+        return True
+    if config_only and snapshot_with(hub_id, revision, [CONFIG]):
+        return False
+    repository = _Repository(hub_id, revision)
+    return ADAPTER_CONFIG in repository.files and not repository.has_weights
+
+
+def _prefer_cache(
+    hub_id: str, revision: str | None, snapshot: Path | None, download: Callable[[_Repository], Path],
+    *, inputs: bool = True,
+) -> Path:  # fmt: skip
+    """Use a cached `snapshot`, unless a revision is named and the hub answers. With `inputs`, fetch those it lacks."""
+    if snapshot is None:
+        return download(_Repository(hub_id, revision))
+    missing = missing_inputs(hub_id, snapshot) if inputs else []
+    # A cached copy of a private repository must load for someone who is not logged in, to whom the hub denies it.
+    tolerated = ZooError if revision is None else (HubUnreachableError, HubRefusedError)
     try:
-        return download()
-    except (HubUnreachableError, HubRefusedError):
-        if folder is None:
-            raise
-        return folder
-
-
-def _has_inputs(folder: Path) -> bool:
-    """Another library may have cached only the weights."""
-    pictures = Config.read(folder).vision is None or any(folder.glob("*processor_config.json"))
-    return pictures and has_tokenizer(folder)
-
-
-def _listing(hub_id: str, revision: str | None) -> set[str]:
-    return {file.rfilename for file in huggingface_hub.model_info(hub_id, revision=revision).siblings or ()}
-
-
-def _get_config(hub_id: str, revision: str | None) -> Path:
-    with _explained(hub_id):
-        try:
-            return Path(huggingface_hub.hf_hub_download(hub_id, CONFIG, revision=revision)).parent
-        except huggingface_hub.errors.RemoteEntryNotFoundError:
-            if not (present := _listing(hub_id, revision)) & {SINGLE, INDEX}:
-                refuse_other_formats(present, hub_id)
-            raise
-
-
-def _download(hub_id: str, revision: str | None, approve: Callable[[Config], object] | None, weights: bool) -> Path:
-    folder = None
-    if approve:
-        folder = _get_config(hub_id, revision)
-        approve(Config.read(folder))
-
-    def get(name: str) -> Path:
-        # Every file comes from the commit that gave the first, even if the branch moves meanwhile.
-        path = huggingface_hub.hf_hub_download(hub_id, name, revision=folder.name if folder else revision)
-        return Path(path).parents[name.count("/")]
-
-    with _explained(hub_id):
-        present = _listing(hub_id, revision)
-        if weights and not present & {SINGLE, INDEX}:
-            refuse_other_formats(present, hub_id)
-            raise UnsupportedError(f"{hub_id} has no {SINGLE} and no {INDEX}; zoo reads only safetensors")
-        for name in (*needed_among(present), INDEX):
-            if name in present:
-                folder = get(name)
-        if weights:  # Last, so that whole weights mean a whole copy.
-            for name in shard_names(folder) if folder and SINGLE not in present else [SINGLE]:
-                folder = get(name)
-    assert folder
-    return folder
-
-
-@contextlib.contextmanager
-def _explained(hub_id: str) -> Iterator[None]:
-    """Says whether the hub refused or never answered, which its client reports with the same exception."""
-    try:
-        yield
-    except ZooError:
-        raise
-    except Exception as error:
-        raise _explain(error, hub_id) from error
-
-
-def _explain(error: Exception, hub_id: str) -> ZooError:
-    errors = huggingface_hub.errors
-    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
-    status = getattr(getattr(cause, "response", None), "status_code", None)
-    by_hand = f"put its files in weights/{hub_id}"
-    if isinstance(cause, errors.RevisionNotFoundError):
-        return ModelNotFoundError(f"{hub_id} has no such revision on the hub")
-    if isinstance(cause, errors.RemoteEntryNotFoundError):
-        return CheckpointError(f"{hub_id} on the hub lacks {str(cause.response.url).rpartition('/')[2]}")
-    unknown = isinstance(cause, (errors.RepositoryNotFoundError, errors.HFValidationError)) or status == 404
-    nearest = "" if hub_id in MODELS.values() else suggestion(hub_id, MODELS.values())
-    if unknown and not isinstance(cause, errors.GatedRepoError):
-        return ModelNotFoundError(f"the hub has no model {hub_id}{nearest}; if it is private, run `hf auth login`")
-    if status is not None and status < 500:
-        return HubRefusedError(
-            f"the hub refused {hub_id} with HTTP {status}{nearest}; run `hf auth login` for access, or {by_hand}"
-        )
-    if isinstance(cause, OSError) and (cause.filename or cause.errno == errno.ENOSPC):
-        return CheckpointError(f"cannot store {hub_id}: {cause}; free some space, or set HF_HOME to another folder")
-    reason = "HF_HUB_OFFLINE is set" if huggingface_hub.constants.HF_HUB_OFFLINE else str(cause).partition("\n")[0]
-    return HubUnreachableError(
-        f"the hub is unreachable ({reason or type(cause).__name__}) and {hub_id} is not cached; "
-        f"check the connection, or {by_hand}"
-    )
+        if revision is not None:
+            return download(_Repository(hub_id, revision))
+        if missing:
+            _Repository(hub_id, snapshot.name).complete(snapshot)
+    except tolerated as error:
+        if missing:
+            warnings.warn(
+                f"the cached copy of {hub_id} lacks {', '.join(missing)}; if the repository has any of them, sampling "
+                f"and prompts may differ from its own until they can be fetched ({str(error).partition(';')[0]})",
+                stacklevel=1,
+            )
+    return snapshot

@@ -1,21 +1,25 @@
 """The small files that say how a model's input is made and its output sampled."""
 
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
+
+from zoo.errors import CheckpointError
+from zoo.fields import OPENING_BYTES, refuse_dangling_link, refuse_stand_in
 
 TEMPLATES_FOLDER = "additional_chat_templates"
 BYTE_PAIR_FILES = ("vocab.json", "merges.txt")  # A tokenizer.json holds all that these do.
+VOCABULARY_FILES = ("tokenizer.json", *BYTE_PAIR_FILES)
+TOKEN_SETTINGS_FILES = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json")
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+# The sections of processor_config.json, and the file that holds each in older checkpoints.
+PROCESSOR_FILES = {"image_processor": "preprocessor_config.json", "video_processor": "video_preprocessor_config.json"}
 INPUT_FILES = (
     "generation_config.json",
-    "tokenizer.json",
-    *BYTE_PAIR_FILES,
-    "tokenizer_config.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
+    *VOCABULARY_FILES,
+    *TOKEN_SETTINGS_FILES,
+    *TEMPLATE_FILES,
+    *PROCESSOR_FILES.values(),
     "processor_config.json",
 )
 
@@ -23,7 +27,7 @@ INPUT_FILES = (
 def input_files_in(folder: Path) -> list[str]:
     """The names, relative to the folder, of the input files that it has."""
     named_templates = sorted(f"{TEMPLATES_FOLDER}/{path.name}" for path in folder.glob(f"{TEMPLATES_FOLDER}/*.jinja"))
-    return [name for name in INPUT_FILES if (folder / name).is_file()] + named_templates
+    return [name for name in INPUT_FILES if os.path.lexists(folder / name)] + named_templates
 
 
 def needed_among(names: Collection[str]) -> list[str]:
@@ -31,3 +35,30 @@ def needed_among(names: Collection[str]) -> list[str]:
     surplus = BYTE_PAIR_FILES if "tokenizer.json" in names else ()
     named_templates = sorted(name for name in names if PurePosixPath(f"/{name}").match(f"/{TEMPLATES_FOLDER}/*.jinja"))
     return [name for name in INPUT_FILES if name in names and name not in surplus] + named_templates
+
+
+def sound_input_files(folder: Path) -> dict[str, Path]:
+    """The folder's input files by name. A stand-in raises if a reader would open it, and is otherwise left out."""
+    names, found = input_files_in(folder), {}
+    for name in names:
+        try:
+            refuse_dangling_link(folder / name)
+            refuse_stand_in(folder / name, _read(folder / name, OPENING_BYTES))
+        except CheckpointError:
+            if name in needed_among(names):
+                raise
+        else:
+            found[name] = folder / name
+    return found
+
+
+def read_files(paths: Mapping[str, Path]) -> dict[str, bytes]:
+    return {name: _read(path) for name, path in paths.items()}
+
+
+def _read(path: Path, count: int = -1) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(count)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error

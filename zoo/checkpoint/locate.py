@@ -1,14 +1,24 @@
 """From what the user typed to a folder: a path, then the local weights folder, then the hub."""
 
+import contextlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from zoo.checkpoint import hub
+from zoo.checkpoint.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from zoo.checkpoint.formats import refuse_other_formats
 from zoo.checkpoint.names import MODELS, hub_id_of
-from zoo.errors import CheckpointError, InputError, ModelNotFoundError, UnsupportedError, suggestion
+from zoo.errors import (
+    CheckpointError,
+    HubUnreachableError,
+    InputError,
+    ModelNotFoundError,
+    UnsupportedError,
+    suggestion,
+)
+from zoo.fields import refuse_dangling_link
 from zoo.models.config import Config
 
 Source = str | os.PathLike[str]
@@ -49,7 +59,8 @@ def locate(source: Source, revision: str | None, approve: Callable[[Config], obj
     """
     found = _resolve(source, revision, needs_config=approve is not None)
     if isinstance(found, str):
-        return hub.fetch(found, revision, approve)
+        with _perhaps_a_path(found):
+            return hub.fetch(found, revision, approve)
     if found.is_file() and found.suffix != ".safetensors":
         refuse_other_formats([found.name], found.parent)
         raise UnsupportedError(f"{found} is a file; name a folder with config.json and safetensors weights")
@@ -64,11 +75,12 @@ def locate_config(source: Source, revision: str | None = None, *, inputs: bool) 
     """A config's file, from that, or from any name of a model. With `inputs`, its tokenizer is fetched too."""
     found = _resolve(source, revision, needs_config=True)
     if isinstance(found, str):
-        found = hub.fetch_settings(found, revision, inputs=inputs)
+        with _perhaps_a_path(found):
+            found = hub.fetch_settings(found, revision, inputs=inputs)
     if found.is_file() and found.suffix != ".safetensors":
         refuse_other_formats([found.name], found.parent)
         return found
-    return folder_of(found) / hub.CONFIG
+    return folder_of(found) / CONFIG
 
 
 def local_adapter(source: object) -> Path | None:
@@ -76,8 +88,20 @@ def local_adapter(source: object) -> Path | None:
     if not isinstance(source, (str, os.PathLike)) or not (name := os.fspath(source).strip()):
         return None
     paths = [Path(os.path.expanduser(name)), *(root / name for root in weights_folders())]  # noqa: PTH111
-    folders = (path.parent if path.name in (hub.ADAPTER_CONFIG, hub.ADAPTER_WEIGHTS) else path for path in paths)
-    return next((folder for folder in folders if os.path.isfile(folder / hub.ADAPTER_CONFIG)), None)  # noqa: PTH113
+    folders = (path.parent if path.name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) else path for path in paths)
+    return next((folder for folder in folders if os.path.lexists(folder / ADAPTER_CONFIG)), None)
+
+
+def adapter_named(source: Source, revision: str | None, *, config_only: bool) -> tuple[Path | None, str | None]:
+    """The adapter's folder if this name of a model is an adapter's, and the revision if it was not used to find it."""
+    if folder := local_adapter(source):
+        return folder, revision
+    found = _resolve(source, revision, needs_config=False)
+    if isinstance(found, str) and not hub_id_of(found):
+        with _perhaps_a_path(found):
+            if hub.holds_adapter(found, revision, config_only=config_only):
+                return hub.fetch_adapter(found, revision, config_only=config_only), None
+    return None, revision
 
 
 def locate_adapter(source: object) -> Path:
@@ -86,9 +110,12 @@ def locate_adapter(source: object) -> Path:
     if not isinstance(source, (str, os.PathLike)):
         raise InputError(f"adapter must be a folder or a hub id, not {source!r}")
     if os.path.exists(source):  # noqa: PTH110
-        raise CheckpointError(f"{source} has no {hub.ADAPTER_CONFIG}; name the folder that holds the adapter's files")
+        raise CheckpointError(
+            f"{source} has no {ADAPTER_CONFIG}; name the folder that holds the adapter's files{_such_as(Path(source))}"
+        )
     if _is_hub_id(source):
-        return hub.fetch_adapter(str(source))
+        with _perhaps_a_path(hub_id := str(source).strip()):
+            return hub.fetch_adapter(hub_id)
     raise ModelNotFoundError(f'no adapter or folder is called "{source}"')
 
 
@@ -101,10 +128,27 @@ def lasting_name(source: Source) -> str:
 
 
 def _is_hub_id(source: Source) -> bool:
-    name = os.fspath(source).strip()
-    return (
-        isinstance(source, str) and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).parent.is_dir()
-    )
+    return isinstance(source, str) and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source.strip()))
+
+
+@contextlib.contextmanager
+def _perhaps_a_path(hub_id: str) -> Iterator[None]:
+    """With a folder "out" at hand, "out/name" is as likely a mistyped path as a hub id, and the error says both."""
+    try:
+        yield
+    except (ModelNotFoundError, HubUnreachableError) as error:
+        path = Path(hub_id)
+        if hub_id_of(hub_id) or not os.path.isdir(path.parent):  # noqa: PTH112
+            raise
+        nearest = suggestion(path.name, (entry.name for entry in path.parent.glob("*")))
+        raise ModelNotFoundError(f'no model or folder is called "{hub_id}"{nearest}, and {error}') from error
+
+
+def _such_as(folder: Path) -> str:
+    """A clause that names a model further inside: a trainer's latest checkpoint, or a snapshot in the hub's cache."""
+    patterns = (f"*/{CONFIG}", f"*/{ADAPTER_CONFIG}", f"snapshots/*/{CONFIG}")
+    inside = [file.parent for pattern in patterns for file in folder.glob(pattern)]
+    return f", such as {max(inside, key=lambda path: (len(path.name), path.name))}" if inside else ""
 
 
 def folder_of(path: Path) -> Path:
@@ -127,11 +171,19 @@ def _resolve(source: Source, revision: str | None, *, needs_config: bool) -> Pat
     if found := (revision is None and find_local(name)) or hub_id_of(name):
         return found
     if is_folder:
+        refuse_dangling_link(path / CONFIG)
+        if (path / ADAPTER_CONFIG).exists():
+            raise CheckpointError(f"{path} holds an adapter, and a whole model is needed here; name its base")
         if any(path.glob("*.safetensors")):
             raise CheckpointError(f"{path} has no config.json; put it there, or give it with config=")
         refuse_other_formats((file.name for file in path.iterdir()), path)
-        raise CheckpointError(f"{path} has no config.json; name the folder that holds the checkpoint's files")
+        raise CheckpointError(
+            f"{path} has no config.json; name the folder that holds the checkpoint's files{_such_as(path)}"
+        )
     if _is_hub_id(source):
         return name
+    refuse_dangling_link(path)
+    if page := re.match(r"(?:https?://)?(?:huggingface|hf)\.co/([^/]+/[^/?#]+)", name):
+        raise ModelNotFoundError(f'{name} is the address of a web page; give the model\'s id, "{page[1]}"')
     nearest = suggestion(path.name, [*MODELS, *local_models()])
     raise ModelNotFoundError(f'no model or folder is called "{name}"{nearest}; `zoo list` shows the names')

@@ -9,10 +9,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from zoo.checkpoint.input_files import input_files_in
 from zoo.checkpoint.selection import HEAD, bare
 from zoo.checkpoint.tensors import StoredTensor
-from zoo.errors import CheckpointError
 
 
 @dataclass(frozen=True)
@@ -40,13 +38,9 @@ class Origin:
     whole: bool = True  # whether a saved model would have all that the folder's weights have
     files: Mapping[str, bytes] = field(default_factory=dict)
     untouched: Mapping[str, KeptTensor] = field(default_factory=dict)  # never loaded
-
-
-def read_input_files(folder: Path | None) -> dict[str, bytes]:
-    try:
-        return {name: (folder / name).read_bytes() for name in input_files_in(folder)} if folder else {}
-    except OSError as error:
-        raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from error
+    # What a loaded adapter brought besides its trained tensors, and what a saved adapter therefore needs too.
+    adapter_files: Mapping[str, bytes] = field(default_factory=dict)
+    adapter_tables: Mapping[str, KeptTensor] = field(default_factory=dict)
 
 
 def set_aside(

@@ -1,13 +1,17 @@
 """An adapter's folder, and its adapter_config.json as peft writes it."""
 
 import numbers
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from zoo.checkpoint.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from zoo.checkpoint.formats import refuse_other_formats
-from zoo.checkpoint.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from zoo.checkpoint.peft_targets import Targets
+from zoo.checkpoint.selection import EMBEDDING, HEAD
+from zoo.checkpoint.tensors import StoredTensor, read_tensors
 from zoo.errors import CheckpointError, UnsupportedError
 from zoo.fields import Fields
 from zoo.transforms.targets import by_pattern, scale_of
@@ -18,8 +22,14 @@ _KNOWN = {
     "r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save",
     "target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern",
     "init_lora_weights", "eva_config", "ensure_weight_tying", "megatron_core", "qalora_group_size", "runtime_config",
+    "trainable_token_indices", "modules_to_tie", "target_modules_to_tie",
+    # These act only with an init_lora_weights that is refused.
+    "loftq_config", "corda_config", "astra_config", "lora_ga_config",
+    # ms-swift adds these settings of its training.
+    "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr",
 }  # fmt: skip
-_INITS = (True, False, None, "gaussian", "eva", "orthogonal")  # The others also change the base's weights.
+_INITS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")  # Others change the base's weights.
+_TASKS_WITH_A_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,8 @@ class PeftConfig:
     rank_pattern: Mapping[str, Any]
     alpha_pattern: Mapping[str, Any]
     modules_to_save: tuple[str, ...]
+    targets: Targets
+    token_indices: Mapping[str, tuple[int, ...]]  # The rows that were trained, by the bare name of their table.
     keeps_tie: bool
     version: str
     has_parameters: bool  # whether peft saw bare parameters, whose names are then those that patterns match
@@ -49,9 +61,8 @@ class PeftConfig:
                 f"{fields.where} sets {key} to {fields.values[key]!r}, which zoo does not implement; "
                 "merge the adapter with peft, and load the merged checkpoint"
             )
-        if not (folder / ADAPTER_WEIGHTS).exists():
-            refuse_other_formats((path.name for path in folder.glob("adapter_model.*")), folder)
-            raise CheckpointError(f"{folder} has no {ADAPTER_WEIGHTS}; download it again")
+        if (task := fields.text("task_type", "")) in _TASKS_WITH_A_HEAD:
+            raise UnsupportedError(f'task_type in {fields.where} is "{task}", whose head zoo\'s models do not have')
         patterns = {key: fields.section(key).values for key in ("rank_pattern", "alpha_pattern")}
         for key, own in patterns.items():
             if not all(isinstance(value, numbers.Real) for value in own.values()):
@@ -66,9 +77,17 @@ class PeftConfig:
             fields.integer("r", 8), fields.number("lora_alpha", 8, zero=True), dropout,
             fields.flag("use_rslora", False),
             patterns["rank_pattern"], patterns["alpha_pattern"], tuple(modules),
+            Targets.read(fields), _read_token_indices(fields),
             fields.flag("ensure_weight_tying", False), fields.text("peft_version", "0"),
             bool(fields.values.get("target_parameters")),
         )  # fmt: skip
+
+    def tensors(self) -> list[StoredTensor]:
+        path = self.folder / ADAPTER_WEIGHTS
+        if not os.path.lexists(path):
+            refuse_other_formats((other.name for other in self.folder.glob("adapter_model.*")), self.folder)
+            raise CheckpointError(f"{self.folder} has no {ADAPTER_WEIGHTS}; download it again")
+        return read_tensors(path)
 
     def scale(self, name: str, rank: int) -> float:
         """For the layer of this name, whose factors have this rank."""
@@ -82,3 +101,18 @@ class PeftConfig:
     def saves(self, name: str) -> bool:
         """Whether this weight belongs to one of `modules_to_save`, which peft matches by any ending."""
         return any(f"{module}." in name for module in self.modules_to_save)
+
+
+def _read_token_indices(fields: Fields) -> dict[str, tuple[int, ...]]:
+    """peft takes a list for the embedding, or an object with a list for each layer."""
+    key = "trainable_token_indices"
+    if isinstance(fields.values.get(key), Mapping):
+        section = fields.section(key)
+        found = {f"{layer.rpartition('.')[2]}.weight": section.integers(layer) for layer in section.values}
+    else:
+        found = {EMBEDDING: fields.integers(key)}
+    if found.keys() - {EMBEDDING, HEAD}:
+        raise UnsupportedError(f"{key} in {fields.where} names a layer other than embed_tokens and lm_head")
+    if any(len(set(indices)) < len(indices) for indices in found.values()):
+        fields.refuse(key, "without repeated ids")
+    return {table: indices for table, indices in found.items() if indices}

@@ -1,56 +1,120 @@
 """The tensors of an adapter in peft's format, matched with a network. Each finds a place, or the load fails."""
 
 import re
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from torch import Tensor
+from torch import Tensor, nn
 
-from zoo.checkpoint.hub import ADAPTER_WEIGHTS
+from zoo.checkpoint.file_names import ADAPTER_CONFIG
 from zoo.checkpoint.peft_config import PeftConfig
+from zoo.checkpoint.peft_tables import PREFIX, is_base_table, unwrapped
 from zoo.checkpoint.selection import EMBEDDING, HEAD, bare
-from zoo.checkpoint.tensors import StoredTensor, read_tensors
+from zoo.checkpoint.tensors import StoredTensor
 from zoo.errors import CheckpointError, UnsupportedError
 from zoo.models.layers.decoder import Network
 from zoo.models.layers.experts import STACKS
 from zoo.transforms.adapter import Adapter, Site, sites, weights
-from zoo.transforms.lora import LowRank
+from zoo.transforms.lora import EmbeddingRows, HeadRows, LowRank, TokenRows
 
-PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.*)\.lora_(?:embedding_)?([AB])(?:\.default)?(?:\.weight)?")
+_TOKEN_ROWS = re.compile(r"(.*)\.trainable_tokens_delta(?:\.default)?")
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj")
 
 Pair = tuple[str, Tensor, Tensor]  # the name that peft knew the layer by, A and B
 
 
 def read_adapter(
-    config: PeftConfig, network: Network, stored: Mapping[str, StoredTensor], left_out: Callable[[str], bool]
+    config: PeftConfig, tensors: Sequence[StoredTensor], network: Network, tied: bool, left_out: Callable[[str], bool]
 ) -> tuple[Adapter, dict[str, Tensor]]:
-    """With the weights that it replaces. `stored` is the base, and `left_out` knows the names that were not loaded."""
+    """With the weights that it replaces. `left_out` knows the names that were not loaded."""
     halves: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    whole: dict[str, StoredTensor] = {}
-    for tensor in read_tensors(config.folder / ADAPTER_WEIGHTS):
-        if left_out(bare(name := tensor.name.removeprefix(PREFIX))):
+    whole, rows = dict[str, StoredTensor](), dict[str, StoredTensor]()
+    for tensor in tensors:
+        if left_out(bare(name := tensor.name.removeprefix(PREFIX))) or is_base_table(name, config, tied):
             continue
         if factor := _FACTOR.fullmatch(name):
             halves[factor[1]][factor[2]] = tensor.map().to(network.device, torch.float32, copy=True)
+        elif trained := _TOKEN_ROWS.fullmatch(unwrapped(name)):
+            rows[f"{trained[1]}.weight"] = tensor
         else:
             whole[name] = tensor
     for name, found in halves.items():
         if len(found) < 2 or min(factor.dim() for factor in found.values()) < 2:
             raise CheckpointError(f"the adapter lacks a matrix lora_A or lora_B for {name}; download it again")
 
-    terms = _terms([(name, found["A"], found["B"]) for name, found in halves.items()], config, network)
-    replacements = _replacements(whole, config, network, stored)
-    if not terms and not replacements:
+    terms = _terms(_chosen(halves, config, network), config, network)
+    token_rows = _token_rows(rows, terms, config, network, tied)
+    replacements = _replacements(whole, config, network)
+    if not terms and not token_rows and not replacements:
         raise CheckpointError(f"the adapter in {config.folder} has nothing for the layers that were loaded")
-    ends = any("lm_head" in name or "embed_tokens" in name for name in (*terms, *replacements))
-    if ends and config.keeps_tie and network.config.tie_word_embeddings:
-        raise UnsupportedError("the adapter sets ensure_weight_tying, which zoo does not implement; merge it with peft")
-    return Adapter(network, terms, config.rslora), replacements
+    adapter = Adapter(network, terms, config.rslora, token_rows)
+    if tied and config.keeps_tie:
+        _tie(adapter, terms, replacements)
+    return adapter, replacements
+
+
+def _tie(adapter: Adapter, terms: dict[str, LowRank], replacements: dict[str, Tensor]) -> None:
+    """With ensure_weight_tying, the head follows what the adapter does to the embedding."""
+    embedding = next((name for name in sites(adapter.network) if name.endswith("embed_tokens")), "")
+    if (term := terms.get(embedding)) and "lm_head" not in terms:
+        terms["lm_head"] = LowRank(term.lora_B.data.T.clone(), term.lora_A.data.T.clone(), term.scale, term.dropout)
+    if (table := replacements.get(f"{embedding}.weight")) is not None:
+        head = replacements.setdefault(HEAD, table)
+        head_is_plain = adapter.network.lm_head is None and "lm_head" not in {*terms, *adapter.token_rows}
+        if head_is_plain and torch.equal(head, table):
+            adapter.keeps_tie = True
+            del replacements[HEAD]
+
+
+def _chosen(halves: Mapping[str, Mapping[str, Tensor]], config: PeftConfig, network: Network) -> list[Pair]:
+    """The factors of the layers that the config chooses. peft renames experts and routers, so all of those count."""
+    ours, pairs, unused = {bare(name): name for name in sites(network)}, [], {}
+    for name, found in halves.items():
+        site = ours.get(bare(name))
+        exempt = ".experts" in name or name.endswith("mlp.gate") or (config.keeps_tie and site == "lm_head")
+        if site and not exempt and (key := config.targets.key_against((name, site))):
+            unused[name] = key
+        else:
+            pairs.append((name, found["A"], found["B"]))
+    for key in dict.fromkeys(unused.values()):
+        names = [name for name in unused if unused[name] == key]
+        warnings.warn(
+            f"{key} in {config.folder / ADAPTER_CONFIG} leaves out {len(names)} of the layers that the adapter has "
+            f"factors for, such as {names[0]}; as in peft, those are not applied",
+            stacklevel=1,
+        )
+    return pairs
+
+
+def _token_rows(
+    stored: Mapping[str, StoredTensor], terms: Mapping[str, LowRank], config: PeftConfig, network: Network, tied: bool
+) -> dict[str, TokenRows]:
+    """By the name of their layer. A tied head shares the embedding's rows, unless it has rows or factors of its own."""
+    layers, indices = {f"{bare(name)}.weight": name for name in sites(network)}, dict(config.token_indices)
+    shared = tied and EMBEDDING in indices and indices.get(HEAD, indices[EMBEDDING]) == indices[EMBEDDING]
+    if shared:
+        indices.pop(HEAD, None)
+    if surplus := sorted(stored.keys() - indices.keys() - ({HEAD} if shared else set())):
+        raise _no_place(f"{stored[surplus[0]].name}, which trainable_token_indices does not name")
+    found, count, width = dict[str, TokenRows](), network.config.vocab_size, network.config.hidden_size
+    for table, ids in indices.items():
+        if table not in stored or table not in layers or layers[table] in terms:
+            raise UnsupportedError(
+                f"trainable_token_indices names rows of {table}; zoo needs them stored in the adapter, "
+                "for a layer that the model has and that has no low-rank factors"
+            )
+        if stored[table].shape != (len(ids), width) or max(ids) >= count:
+            raise _no_place(f"{stored[table].name} of {list(stored[table].shape)}, with its trainable_token_indices")
+        rows = nn.Parameter(stored[table].map().to(network.device, torch.float32, copy=True))
+        found[layers[table]] = (EmbeddingRows if table == EMBEDDING else HeadRows)(ids, rows, count)
+        if shared and "lm_head" not in terms:
+            found["lm_head"] = HeadRows(ids, rows, count)
+    return found
 
 
 def _no_place(name: str) -> CheckpointError:
@@ -133,31 +197,19 @@ def _stack(pairs: list[Pair], site: Site, config: PeftConfig) -> tuple[Tensor, T
     return As.flatten(1, 2), Bs.view(count, outputs, parts * rank)
 
 
-def _replacements(
-    whole: Mapping[str, StoredTensor], config: PeftConfig, network: Network, stored: Mapping[str, StoredTensor]
-) -> dict[str, Tensor]:
+def _replacements(whole: Mapping[str, StoredTensor], config: PeftConfig, network: Network) -> dict[str, Tensor]:
     every, replacements = weights(network), {}
     ours = {bare(name): name for name in every}
     for name, tensor in whole.items():
-        own = bare(re.sub(r"\.(base_layer|modules_to_save(\.default)?)\.", ".", name))
-        if config.saves(name) and ".experts." in own:
+        plain = unwrapped(name)
+        if config.saves(name) and ".experts." in plain:
             raise UnsupportedError(f"the adapter's modules_to_save holds experts ({name}); merge it with peft")
-        if own not in ours or not (config.saves(name) or own in (HEAD, EMBEDDING)):
+        if plain not in ours or ".original_module." in name or not (config.saves(name) or plain in (HEAD, EMBEDDING)):
             raise _no_place(name)
-        if tensor.shape != every[ours[own]].shape:
+        if tensor.shape != every[ours[plain]].shape:
             raise CheckpointError(
-                f"the adapter's {name} is {list(tensor.shape)}, and the model's {list(every[ours[own]].shape)}; "
-                "if its vocabulary was resized, merge it with peft"
+                f"the adapter's {name} is {list(tensor.shape)}, and the model's {list(every[ours[plain]].shape)}; "
+                "was the adapter made for this model?"
             )
-        if config.saves(name):
-            replacements[ours[own]] = tensor.map()
-        elif not _same(tensor, stored.get(own) or stored[EMBEDDING]):  # peft stores these beside their factors.
-            raise UnsupportedError(f"the adapter's {name} differs from the model's; merge the adapter with peft")
+        replacements[ours[plain]] = tensor.map()
     return replacements
-
-
-def _same(one: StoredTensor, other: StoredTensor) -> bool:
-    if one.format == other.format:
-        return one.equals(other)
-    pieces = zip(one.map().split(1024), other.map().split(1024), strict=True)
-    return all(torch.equal(a, b.to(a.dtype)) for a, b in pieces)

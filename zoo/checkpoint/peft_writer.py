@@ -4,13 +4,17 @@ import collections
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 from einops import rearrange
 from torch import Tensor
 
-from zoo.checkpoint.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
+from zoo.checkpoint.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, SINGLE
+from zoo.checkpoint.input_files import input_files_in
 from zoo.checkpoint.origin import Origin
-from zoo.checkpoint.peft_reader import PREFIX
+from zoo.checkpoint.overlay import superseded
+from zoo.checkpoint.peft_tables import PREFIX
+from zoo.checkpoint.selection import HEAD, bare
 from zoo.checkpoint.staging import staged
 from zoo.errors import StorageError
 from zoo.models.config import architecture_of
@@ -25,7 +29,17 @@ _FORMAT = "0.19.0"  # The peft whose layout of experts' factors this is.
 def write_adapter(adapter: Adapter, origin: Origin, target: Path) -> None:
     if (target / CONFIG).exists() and not (target / ADAPTER_CONFIG).exists():
         raise StorageError(f"{target} holds a model, which would then always load with the adapter; use another folder")
-    every, tensors = sites(adapter.network), dict[str, Tensor](adapter.replacements())
+    if origin.adapter_files and any((target / name).exists() for name in (SINGLE, INDEX)):
+        raise StorageError(f"{target} holds a model, whose tokenizer the adapter's would replace; use another folder")
+    every, tensors = sites(adapter.network), adapter.replacements() | _base_tables(adapter, origin)
+    if adapter.keeps_tie:  # peft looks for the table under both names.
+        (table,) = (tensor for name, tensor in adapter.replacements().items() if "embed_tokens" in name)
+        tensors[HEAD] = table.detach().clone()
+    token_indices = {}
+    for name, trained in adapter.token_rows.items():
+        if not any(trained.rows is tensor for tensor in tensors.values()):  # peft gives shared rows to the head itself.
+            tensors[f"{name}.token_adapter.trainable_tokens_delta"] = trained.rows
+            token_indices[name] = trained.token_ids.tolist()
     modules, parameters, ranks, alphas = list[str](), list[str](), dict[str, int](), dict[str, float]()
     for name, term in adapter.terms.items():
         A, B, path, known = term.lora_A.data, term.lora_B.data, name, name
@@ -46,7 +60,7 @@ def write_adapter(adapter: Adapter, origin: Origin, target: Path) -> None:
     rank, alpha = (collections.Counter(own.values() or [8]).most_common(1)[0][0] for own in (ranks, alphas))
     owners = dict.fromkeys(name.rpartition(".")[0] for name in adapter.originals)
     multimodal = (kind := architecture_of(adapter.network.config)).endswith("ConditionalGeneration")
-    config = {
+    config: dict[str, Any] = {
         "peft_type": "LORA",
         "peft_version": _FORMAT,
         # peft's loader for causal models would build the text class, whose layers have other names.
@@ -67,6 +81,28 @@ def write_adapter(adapter: Adapter, origin: Origin, target: Path) -> None:
         "modules_to_save": [path for path in owners if not any(path.startswith(f"{own}.") for own in owners)] or None,
         "bias": "none",
     }
+    if adapter.keeps_tie:
+        config["ensure_weight_tying"] = True
+    if token_indices:
+        config["trainable_token_indices"] = token_indices
     with staged(target) as stage:
+        for name, contents in origin.adapter_files.items():
+            stage.write(name, contents)
+        stage.obsolete += superseded(input_files_in(target), stage.folder)
         stage.write(ADAPTER_WEIGHTS, {PREFIX + name: own.detach().cpu().contiguous() for name, own in tensors.items()})
         stage.write(ADAPTER_CONFIG, json.dumps(config, indent=2).encode() + b"\n")
+
+
+def _base_tables(adapter: Adapter, origin: Origin) -> dict[str, Tensor]:
+    """The embedding and head that a loaded adapter brought, under the names that they have within peft's wrappers."""
+    tables = {}
+    for site in sites(adapter.network):
+        if table := origin.adapter_tables.get(f"{bare(site)}.weight"):
+            if f"{site}.weight" in adapter.originals:
+                wrapper = ".original_module"
+            elif site in adapter.token_rows:
+                wrapper = ".token_adapter.base_layer"
+            else:
+                wrapper = ".base_layer" if site in adapter.terms else ""
+            tables[f"{site}{wrapper}.weight"] = table.map()
+    return tables

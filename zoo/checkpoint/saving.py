@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.checkpoint.hub import ADAPTER_CONFIG, CONFIG
+from zoo.checkpoint.file_names import ADAPTER_CONFIG, CONFIG
 from zoo.checkpoint.input_files import input_files_in
+from zoo.checkpoint.leftovers import SHARD_MARK, orphan_shards
 from zoo.checkpoint.origin import Origin
+from zoo.checkpoint.selection import EMBEDDING, HEAD, bare
 from zoo.checkpoint.staging import staged
 from zoo.checkpoint.tensors import INDEX, SINGLE, shard_names
 from zoo.devices import dtype_name
@@ -23,6 +25,7 @@ from zoo.models.config import Config, ExpertLayout, architecture_of
 from zoo.models.layers.decoder import Network
 from zoo.models.layers.experts import STACKS
 from zoo.transforms.adapter import Adapter
+from zoo.transforms.lora import Term
 
 SHARD_BYTES = 2 * 10**9  # A shard that is merged, cast or on a GPU is held in memory while it is written.
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -49,6 +52,7 @@ def save(network: Network, adapter: Adapter | None, origin: Origin, target: Path
     with staged(target) as stage:
         with contextlib.suppress(CheckpointError):  # A damaged index names no shards.
             stage.obsolete += [SINGLE, INDEX, *shard_names(target)]
+        stage.obsolete += orphan_shards(target)
         stage.obsolete += input_files_in(target) if origin.files.keys() & {"tokenizer.json", "vocab.json"} else []
         # Shards take names that are free, so that one rename, of the index or the single file, changes all weights.
         marks = ("" if not count else f"-{count}" for count in itertools.count())
@@ -58,7 +62,8 @@ def save(network: Network, adapter: Adapter | None, origin: Origin, target: Path
             if last and not index:
                 single = shard
                 break
-            stage.write(name := f"model{mark}-{index + 1:05}.safetensors", shard)
+            name = f"model{mark}-{index + 1:05}.safetensors"
+            stage.write(name, shard, {SHARD_MARK: name})
             where |= dict.fromkeys(shard, name)
             size += sum(tensor.nbytes for tensor in shard.values())
             shard.clear()
@@ -79,6 +84,9 @@ def _settings(config: Config, dtype: torch.dtype) -> dict[str, Any]:
     top = json.loads(config._source)
     text, depth = top.get("text_config") or top, config.num_hidden_layers
     text["num_hidden_layers"] = depth
+    for level in (top, text):
+        if "vocab_size" in level:  # An adapter may have resized it.
+            level["vocab_size"] = config.vocab_size
     if text.get("layer_types"):
         text["layer_types"] = text["layer_types"][:depth]
     for level in (top, text, top.get("vision_config") or {}):
@@ -95,14 +103,30 @@ def _settings(config: Config, dtype: torch.dtype) -> dict[str, Any]:
     return top
 
 
+def _checked_state(network: Network) -> dict[str, Tensor]:
+    """The tensors of the network without its adapter's. They must be those that loading will look for."""
+    terms = {id(tensor) for module in network.modules() if isinstance(module, Term) for tensor in module.parameters()}
+    state = {name: x.detach() for name, x in network.state_dict(keep_vars=True).items() if id(x) not in terms}
+    with torch.device("meta"):
+        expected = type(network)(network.config, "auto").state_dict()
+    cure = "put back the module that was added, replaced or removed"
+    for name, tensor in state.items():
+        if name not in expected:
+            raise InputError(f"{name} has no place in a checkpoint; {cure}")
+        if tensor.shape != expected[name].shape:
+            raise InputError(
+                f"{name} is {list(tensor.shape)}, and the config says {list(expected[name].shape)}; {cure}"
+            )
+    optional = (EMBEDDING, HEAD)  # A checkpoint without them still gives hidden states.
+    if missing := [name for name in expected if name not in state and bare(name) not in optional]:
+        raise InputError(f"the model no longer has {missing[0]}, which a checkpoint needs; {cure}")
+    return state
+
+
 def _published(
     network: Network, adapter: Adapter | None, layout: ExpertLayout | None, dtype: torch.dtype | None
 ) -> Iterator[tuple[str, Tensor]]:
-    state = {name: tensor for name, tensor in network.state_dict().items() if ".adapter." not in name}
-    with torch.device("meta"):
-        expected = type(network)(network.config, "auto").state_dict()
-    for name in sorted(state.keys() - expected.keys()):
-        raise InputError(f"{name} has no place in a checkpoint; put back the module that was added or replaced")
+    state = _checked_state(network)
 
     def value(name: str) -> Tensor:
         weight = state[name]

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +11,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
+from zoo.checkpoint.leftovers import new_scratch, old_scratches, write_journal
 from zoo.errors import InputError, StorageError
 
 
@@ -29,13 +29,13 @@ class Stage:
     written: list[str] = field(default_factory=list)
     obsolete: list[str] = field(default_factory=list)
 
-    def write(self, name: str, contents: bytes | Mapping[str, Tensor]) -> None:
+    def write(self, name: str, contents: bytes | Mapping[str, Tensor], metadata: Mapping[str, str] = {}) -> None:
         path = self.folder / name
         path.parent.mkdir(exist_ok=True)
         if isinstance(contents, bytes):
             path.write_bytes(contents)
         else:
-            safetensors.torch.save_file(dict(contents), path, {"format": "pt"})
+            safetensors.torch.save_file(dict(contents), path, {"format": "pt", **metadata})
             path.chmod(self.folder.stat().st_mode & 0o666)  # The library leaves it private.
         with path.open("r+b") as file:
             os.fsync(file.fileno())
@@ -47,17 +47,23 @@ def staged(target: Path) -> Iterator[Stage]:
     """A new folder appears in one rename. In one that exists, nothing changes until every file has been written."""
     scratch, turn = None, contextlib.ExitStack()
     try:
-        turn.enter_context(_alone_in(target.parent))
+        alone = turn.enter_context(_alone_in(target.parent))
         exists = target.exists()
         if exists and not target.is_dir():
             raise StorageError(f"{target} is a file; name a folder to save into")
-        scratch = (target if exists else target.parent) / f".saving-{uuid.uuid4().hex[:8]}"
+        # Without the lock, another working folder may belong to a save that is still running.
+        abandoned = old_scratches(target) if alone else []
+        for folder in abandoned:  # Their space may be needed now. Their backups stay until this save has succeeded.
+            shutil.rmtree(folder / "new", ignore_errors=True)
+        scratch = new_scratch(target)
         (scratch / "new").mkdir(parents=True)
         yield (stage := Stage(scratch / "new"))
         if exists:
             _commit(stage, target, scratch)
         else:
             stage.folder.rename(target)
+        for folder in abandoned:
+            shutil.rmtree(folder, ignore_errors=True)
     except (OSError, safetensors.SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
         raise StorageError(f"cannot save into {target}: {reason}; it is as it was") from error
@@ -68,8 +74,9 @@ def staged(target: Path) -> Iterator[Stage]:
 
 
 @contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """Ranks that save at once take turns, where the system can lock a folder. That leaves no file behind."""
+def _alone_in(folder: Path) -> Iterator[bool]:
+    """Ranks that save at once take turns, where the system can lock a folder. Yields whether it could."""
+    locked = False
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError, ImportError):
             import fcntl
@@ -77,13 +84,15 @@ def _alone_in(folder: Path) -> Iterator[None]:
             folder.mkdir(parents=True, exist_ok=True)
             held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+            locked = True
+        yield locked
 
 
 def _commit(stage: Stage, target: Path, backups: Path) -> None:
     stale = [name for name in dict.fromkeys(stage.obsolete) if name not in stage.written]
     present = {name for name in (*stage.written, *stale) if os.path.lexists(target / name)}
     done: list[str] = []
+    write_journal(backups, target, stale)
     try:
         for name in (*stage.written, *stale):
             if (target / name).is_dir():

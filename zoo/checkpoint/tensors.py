@@ -1,7 +1,7 @@
 """The tensors of a safetensors checkpoint, mapped in place.
 
-The safetensors library is not used to read them: it reserves memory for a whole file, which fails for one larger than
-RAM, and does not say how a damaged file is damaged.
+The safetensors library only judges whether a file is sound. To give tensors to PyTorch it reserves memory for the whole
+file, which fails for one larger than RAM.
 """
 
 import json
@@ -9,16 +9,16 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+import safetensors
 import torch
 from torch import Tensor
 
+from zoo.checkpoint.file_names import INDEX, SINGLE
 from zoo.checkpoint.formats import refuse_other_contents, refuse_other_formats
 from zoo.errors import CheckpointError, UnsupportedError
-from zoo.fields import Fields
+from zoo.fields import OPENING_BYTES, Fields, refuse_dangling_link, refuse_stand_in
 from zoo.mapped import MappedFile
 from zoo.sizes import format_size
-
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
 _LARGEST_HEADER = 100_000_000  # The format's own limit.
@@ -44,10 +44,6 @@ class StoredTensor:
         return not self.start % self.dtype.itemsize
 
     def map(self) -> Tensor:
-        if self.size != math.prod(self.shape) * self.dtype.itemsize:
-            raise CheckpointError(
-                f"{self.name} has {self.size} bytes, too few or many for its shape; download it again"
-            )
         raw = torch.frombuffer(self.shard.memory, dtype=torch.uint8, count=self.size, offset=self.start)
         return (raw if self.aligned else raw.clone()).view(self.dtype).view(self.shape)
 
@@ -77,6 +73,8 @@ def weight_files(source: Path) -> list[Path]:
     """Of a checkpoint's folder, or of one that is a single file."""
     if not source.is_dir():
         return [source]
+    for name in (SINGLE, INDEX):
+        refuse_dangling_link(source / name)
     names = shard_names(source)
     if names == [SINGLE] and not (source / SINGLE).exists():
         present = sorted(path.name for path in source.iterdir())
@@ -100,12 +98,13 @@ def _read_header(path: Path) -> list[StoredTensor]:
         amount = f"after {have} of {want}" if have != want else f"{format_size(expected - length)} early"
         return CheckpointError(f"{path} ends {amount}; download it again")
 
+    refuse_dangling_link(path)
     try:
         length = path.stat().st_size
         with path.open("rb") as file:
+            refuse_stand_in(path, file.read(OPENING_BYTES))
+            file.seek(0)
             prefix = file.read(8)
-            if prefix == b"version ":
-                raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
             refuse_other_contents(prefix, path)
             header_size = int.from_bytes(prefix, "little")
             if header_size > _LARGEST_HEADER:
@@ -125,8 +124,30 @@ def _read_header(path: Path) -> list[StoredTensor]:
                 )
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}; download it again") from error
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise CheckpointError(f"{path} is not a safetensors file ({error}); download it again") from error
     if (expected := max((tensor.start + tensor.size for tensor in tensors), default=0)) > length:
         raise truncated(expected)
-    return tensors
+    _check_layout(path, tensors, 8 + header_size, length)
+    try:
+        with safetensors.safe_open(path, "numpy"):  # For numpy the library maps the file read-only, at any size.
+            return tensors
+    except (safetensors.SafetensorError, OSError) as error:
+        raise CheckpointError(f"{path} is not a safetensors file ({error}); download it again") from error
+
+
+def _check_layout(path: Path, tensors: list[StoredTensor], start: int, length: int) -> None:
+    """The tensors must fill the file from `start` exactly. The library checks that too, but names no sizes."""
+
+    def damaged(how: str) -> CheckpointError:
+        return CheckpointError(f"{path} is damaged: {how}; download it again")
+
+    position = start
+    for tensor in sorted(tensors, key=lambda tensor: (tensor.start, tensor.size)):
+        if tensor.start != position:
+            raise damaged(f"{tensor.name} {'follows a gap' if tensor.start > position else 'overlaps another tensor'}")
+        if tensor.format in _DTYPES and tensor.size != math.prod(tensor.shape) * tensor.dtype.itemsize:
+            raise damaged(f"{tensor.name} has {tensor.size} bytes, too few or many for its shape")
+        position += tensor.size
+    if position != length:
+        raise damaged(f"it has {format_size(length - position)} after its last tensor")

@@ -7,11 +7,13 @@ from dataclasses import replace
 import click
 import torch
 
-from zoo.checkpoint.locate import locate_config
+from zoo.checkpoint.locate import Source, locate_config
+from zoo.checkpoint.peft_config import PeftConfig
 from zoo.cli.flags import revision_flag
 from zoo.cli.table import column_widths, print_row
 from zoo.devices import dtype_name
 from zoo.kernels.quantized import stored_shapes
+from zoo.loading.adapters import find_base, naming_the_base
 from zoo.loading.fresh import from_config
 from zoo.models.config import Config
 from zoo.models.layers.decoder import Network
@@ -25,14 +27,28 @@ from zoo.transforms import quantization
 @click.argument("name", metavar="MODEL")
 @revision_flag
 def info(name: str, revision: str | None) -> None:
-    """Show what a model is and the memory that it takes, from its config alone."""
-    config = Config.read(locate_config(name, revision, inputs=False))
+    """Show what a model or an adapter's base is and the memory that it takes, from its config alone."""
+    base, revision, adapter = find_base(name, revision, None, config_only=True)
+    with naming_the_base(name, base):
+        config = Config.read(locate_config(base, revision, inputs=False))
     stacked = replace(config, moe=config.moe and replace(config.moe, layout="fused"))
     network = from_config(stacked, device="meta").network
-    rows = [*_architecture(config, network), *_weights(network), *_cache(config)]
+    rows = [
+        *(_adapter(adapter, base) if adapter else ()),
+        *_architecture(config, network),
+        *_weights(network),
+        *_cache(config),
+    ]
     widths = column_widths(rows)
     for row in rows:
         print_row(row, widths)
+
+
+def _adapter(adapter: PeftConfig, base: Source) -> Iterator[tuple[str, str]]:
+    yield "Adapter", f"LoRA of rank {adapter.rank} and alpha {adapter.alpha:g}"
+    if adapter.modules_to_save:
+        yield "  trained whole", ", ".join(adapter.modules_to_save)
+    yield "Base", str(base)
 
 
 def _architecture(config: Config, network: Network) -> Iterator[tuple[str, str]]:

@@ -2,7 +2,7 @@
 
 import click
 
-from zoo.checkpoint import hub
+from zoo.checkpoint.hub_cache import cached
 from zoo.checkpoint.locate import find_local, local_models
 from zoo.checkpoint.names import MODELS
 from zoo.cli.table import column_widths, print_row
@@ -23,6 +23,6 @@ def list_models() -> None:
 
 def _cache_state(hub_id: str) -> str:
     try:
-        return "cached" if hub.cached(hub_id) else ""
+        return "cached" if cached(hub_id) else ""
     except CheckpointError:
         return "cached, damaged"

@@ -1,47 +1,62 @@
 """The adapter that `load` was given, as `adapter=` or as its source."""
 
+import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 
-from zoo.checkpoint.locate import Source, is_checkpoint, local_adapter, locate_adapter
+from zoo.checkpoint.file_names import INDEX, SINGLE
+from zoo.checkpoint.locate import Source, adapter_named, is_checkpoint, local_adapter, locate_adapter
 from zoo.checkpoint.peft_config import PeftConfig
 from zoo.checkpoint.peft_reader import read_adapter
-from zoo.checkpoint.tensors import INDEX, SINGLE, StoredTensor
-from zoo.errors import CheckpointError, InputError
+from zoo.checkpoint.tensors import StoredTensor
+from zoo.errors import CheckpointError, InputError, ZooError
 from zoo.loading.setup import Setup
 from zoo.models.layers.decoder import Network
 from zoo.transforms.adapter import Adapter
 
 
 def find_base(
-    source: Source, revision: str | None, adapter: Source | None
+    source: Source, revision: str | None, adapter: Source | None, *, config_only: bool = False
 ) -> tuple[Source, str | None, PeftConfig | None]:
-    """The model to load, its revision, and the adapter to put on it."""
-    folder = local_adapter(source)
+    """The model to load, its revision, and the adapter to put on it. `config_only` fetches no adapter's weights."""
+    folder, revision = adapter_named(source, revision, config_only=config_only)
     if folder is None:
         return source, revision, None if adapter is None else PeftConfig.read(locate_adapter(adapter))
     if adapter is not None:
         raise InputError(
-            f"{folder} holds an adapter, and a model takes one; name the base, or merge and save the first"
+            f"{source} holds an adapter, and a model takes one; name the base, or merge and save the first"
         )
     config = PeftConfig.read(folder)
     if is_checkpoint(folder) and any((folder / name).exists() for name in (SINGLE, INDEX)):
         return folder, revision, config
     if config.base is None or local_adapter(config.base):
-        raise CheckpointError(f'the adapter in {folder} names no base model; use zoo.load(base, adapter="{folder}")')
+        raise CheckpointError(f'the adapter in {source} names no base model; use zoo.load(base, adapter="{source}")')
     beside = folder / config.base
     return beside if is_checkpoint(beside) else config.base, revision or config.revision, config
 
 
-def apply(config: PeftConfig, network: Network, stored: Mapping[str, StoredTensor], setup: Setup) -> Adapter:
-    """Frozen, like the rest of a loaded model."""
+@contextlib.contextmanager
+def naming_the_base(source: Source, base: Source) -> Iterator[None]:
+    """An error about a base that the user never typed, such as a 4-bit copy, says where its name came from."""
+    try:
+        yield
+    except ZooError as error:
+        if base is source or isinstance(error, InputError):
+            raise
+        raise type(error)(
+            f'for the adapter\'s base, {base}: {error}; or use zoo.load(base, adapter="{source}")'
+        ) from error
+
+
+def apply(config: PeftConfig, tensors: Sequence[StoredTensor], network: Network, tied: bool, setup: Setup) -> Adapter:
+    """Frozen, like the rest of a loaded model. `tied` says whether the base's head is its embedding."""
 
     def left_out(name: str) -> bool:
         block = re.match(r"layers\.(\d+)\.", name)
         cut = bool(block and setup.num_layers is not None and int(block[1]) >= setup.num_layers)
         return cut or (name.startswith("visual.") and not setup.vision)
 
-    adapter, replacements = read_adapter(config, network, stored, left_out)
+    adapter, replacements = read_adapter(config, tensors, network, tied, left_out)
     adapter.attach(replacements, streamed=setup.max_memory is not None)
     network.requires_grad_(False)
     return adapter

@@ -1,5 +1,6 @@
 """`from_config`."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import torch
 
 import zoo.kernels
+from zoo.checkpoint.input_files import read_files
 from zoo.checkpoint.locate import Source
-from zoo.checkpoint.origin import Origin, read_input_files
+from zoo.checkpoint.origin import Origin
+from zoo.checkpoint.overlay import overlaid
 from zoo.kernels.table import KernelChoice
 from zoo.loading.setup import Setup, read_config
 from zoo.model import Model
@@ -41,7 +44,9 @@ def from_config(
     )
     parsed, folder = read_config(config)
     network, stored = setup.skeleton(replace(setup.trim(parsed), fp8=False)), parsed.dtype or torch.float32
-    engine = setup.engine(network, folder, setup.activations(stored))
+    with overlaid(folder) if folder else contextlib.nullcontext() as inputs:
+        engine = setup.engine(network, inputs, setup.activations(stored))
+        origin = Origin(files=read_files(inputs.paths) if inputs else {})
     formats = quantization.formats(network, setup.quantize) if setup.quantize else {}
     for module in network.modules():
         if isinstance(module, Owner):
@@ -49,4 +54,4 @@ def from_config(
             for name, weight in list(module.named_parameters(recurse=False)):
                 if format := formats.get((module, name)):
                     module.hold(name, zoo.kernels.quantize(weight, format))
-    return Model(engine, Origin(files=read_input_files(folder))).eval()
+    return Model(engine, origin).eval()

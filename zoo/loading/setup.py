@@ -1,5 +1,6 @@
 """The options that `load` and `from_config` share, checked, and what follows from them."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,12 +12,14 @@ import torch
 from zoo.checkpoint.locate import Source, locate_config
 from zoo.devices import default_activations, parse_device, parse_dtype
 from zoo.errors import InputError
+from zoo.fields import Fields, Folder
 from zoo.generation.engine import CacheSettings, Engine
 from zoo.generation.settings import Defaults
 from zoo.inputs.prompts import PromptReader
 from zoo.kernels.op import resolve_backend
 from zoo.kernels.table import KernelChoice, Kernels
 from zoo.models.config import Config
+from zoo.models.config_keys import warn_of_unused
 from zoo.models.families import FAMILIES
 from zoo.models.layers.decoder import Network
 from zoo.sizes import parse_size
@@ -117,9 +120,10 @@ class Setup:
             return FAMILIES[config.model_type](config, self.kernels)
 
     def engine(
-        self, network: Network, folder: Path | None, activations: torch.dtype,
+        self, network: Network, folder: Folder | None, activations: torch.dtype,
         budget: Budget = UNLIMITED, ranks: Ranks | None = None,
     ) -> Engine:  # fmt: skip
+        warn_of_unused(Fields(json.loads(network.config._source), "the config"))
         network.decoder.embed_tokens.activations = torch.empty(0, device=self.device, dtype=activations)
         reader = PromptReader(network.config, folder, self.max_pixels, budget)
         defaults = Defaults.read(folder) if folder else Defaults()

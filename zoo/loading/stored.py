@@ -11,11 +11,14 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from zoo.checkpoint.assign import Slot, match
 from zoo.checkpoint.experts import settle_layout
+from zoo.checkpoint.input_files import read_files, sound_input_files
 from zoo.checkpoint.locate import Source, folder_of, lasting_name, locate
-from zoo.checkpoint.origin import Origin, read_input_files, set_aside
+from zoo.checkpoint.origin import KeptTensor, Origin, set_aside
+from zoo.checkpoint.overlay import overlaid
+from zoo.checkpoint.peft_tables import settle_tables
 from zoo.checkpoint.selection import EMBEDDING, drop_later_blocks, select, settle_head, settle_tower
 from zoo.checkpoint.tensors import StoredTensor, read_tensors
-from zoo.errors import InputError, ModelNotFoundError, UnsupportedError
+from zoo.errors import InputError, UnsupportedError
 from zoo.fields import has_tokenizer
 from zoo.generation.allowance import require_a_short_exchange
 from zoo.kernels.quantized import Quantized
@@ -70,7 +73,7 @@ def load(
     cache_memory, cache_dtype: the limit and dtype of stored keys and values.
     prefix_memory: the limit on what generation keeps for later prompts that begin alike: 1GB, or 0 for none.
     quantize: "int8" or "int4" narrows the weights as they load.
-    adapter: a LoRA in peft's format, as a folder or a hub id. Such a folder as `source` finds its own base.
+    adapter: a LoRA in peft's format, as a folder or a hub id. One that is given as `source` finds its base.
     config: takes the place of the checkpoint's config.json; anything that `from_config` takes.
     key_prefix: what stands before `layers.0` in the names of the decoder to take, if the checkpoint has several.
     revision: a branch, tag or commit on the hub.
@@ -88,29 +91,27 @@ def load(
     base, revision, peft = adapters.find_base(source, revision, adapter)
     if peft and mesh is not None:
         raise InputError("mesh cannot be combined with an adapter; merge and save it first")
-    try:
+    adapter_tensors = peft.tensors() if peft else []
+    with adapters.naming_the_base(source, base):
         path = locate(base, revision, None if given else setup.approve)
-    except ModelNotFoundError as error:
-        if base is source:
-            raise
-        raise ModelNotFoundError(
-            f'for the adapter\'s base: {error}; or use zoo.load(base, adapter="{source}")'
-        ) from error
     folder = folder_of(path)
     every = read_tensors(path)
     declared = given or Config.read(folder)
     tensors = select(every, key_prefix, declared, foreign=given is not None)
     stored = _settle(declared, tensors, setup)
+    activations, tied = setup.activations(_stored_dtype(tensors)), stored.tie_word_embeddings
+    stored, tables = settle_tables(peft, adapter_tensors, stored, tensors) if peft else (stored, {})
     network = setup.skeleton(stored)
     turned = bool(stored.moe and stored.moe.layout == "transposed" and setup.quantize)
     every_slot, files = match(network, tensors, turned), MappedFiles(tensor.shard for tensor in tensors.values())
     ranks = None if mesh is None else Ranks(mesh.get_group(), setup.device, network.config)
     slots = shard(network, every_slot, files, setup, ranks) if ranks else every_slot
 
-    activations = setup.activations(_stored_dtype(tensors))
     streamer = None if setup.max_memory is None else _streamer(network, tensors, files, setup, activations)
-    inputs = elsewhere if elsewhere and not has_tokenizer(folder) else folder
-    engine = setup.engine(network, inputs, activations, streamer.budget if streamer else UNLIMITED, ranks)
+    settings = elsewhere if elsewhere and not has_tokenizer(folder) else folder
+    with overlaid(settings, peft.folder if peft else None) as inputs:
+        engine = setup.engine(network, inputs, activations, streamer.budget if streamer else UNLIMITED, ranks)
+        input_files = {} if streamer else read_files(inputs.paths)
     if streamer:
         _leave_in_files(slots, files, setup, activations)
         streamer.attach(network)
@@ -121,9 +122,16 @@ def load(
     origin = Origin(lasting_name(base) if as_published else None, revision, folder.resolve())
     if not streamer:  # A streamed model is never saved.
         untouched, whole = set_aside(every, tensors.values(), tower=not vision)
-        origin = replace(origin, whole=whole, files=read_input_files(inputs), untouched=untouched)
+        origin = replace(origin, whole=whole, files=input_files, untouched=untouched)
         engine.load_head = HeadLoader.of(origin, ranks.config if ranks else network.config)
-    return Model(engine, origin, adapters.apply(peft, network, tensors, setup) if peft else None).eval()
+    if peft is None:
+        return Model(engine, origin).eval()
+    origin = replace(
+        origin,
+        adapter_files={} if peft.folder == folder else read_files(sound_input_files(peft.folder)),
+        adapter_tables={name: KeptTensor.of(table) for name, table in tables.items()},
+    )
+    return Model(engine, origin, adapters.apply(peft, adapter_tensors, network, tied, setup)).eval()
 
 
 def _settle(config: Config, tensors: dict[str, StoredTensor], setup: Setup) -> Config:

@@ -16,6 +16,7 @@ from zoo.devices import DTYPES, dtype_name
 from zoo.errors import CheckpointError, InputError, UnsupportedError
 from zoo.fields import Fields
 from zoo.kernels.quantized import BLOCK
+from zoo.models.config_keys import refuse_unsupported
 
 
 @dataclass(frozen=True)
@@ -145,8 +146,8 @@ class Config:
         model_type = top.text("model_type")
         if model_type not in _DEFAULTS:
             raise UnsupportedError(f'{top.where} is of type "{model_type}"; zoo runs {", ".join(_DEFAULTS)}')
-        _refuse_unsupported(text)
         defaults = _DEFAULTS[model_type]
+        refuse_unsupported(top, text, defaults.hybrid)
 
         hidden_size, heads = text.integer("hidden_size"), text.integer("num_attention_heads")
         kv_heads = text.integer("num_key_value_heads", heads)
@@ -233,19 +234,14 @@ def _is_fp8(level: Fields) -> bool:
     return True
 
 
-def _refuse_unsupported(text: Fields) -> None:
-    if text.text("hidden_act", "silu") not in ("silu", "swish"):
-        raise UnsupportedError(f'{text.where} asks for "{text.text("hidden_act")}"; zoo implements "silu"')
-    if text.flag("use_sliding_window", False) or "sliding_attention" in (text.values.get("layer_types") or ()):
-        raise UnsupportedError(f"{text.where} asks for sliding-window attention, which zoo does not implement")
-
-
 def _read_rope(text: Fields, defaults: _Defaults, head_dim: int, length: int) -> RopeConfig:
     # People add the older "rope_scaling" to a config that has "rope_parameters", so the two are merged.
     levels = [dict(text.section(key).values) for key in ("rope_parameters", "rope_scaling")]
     for level in levels:
         level["rope_type"] = level.get("rope_type") or level.get("type")
     merged = {key: value for level in levels for key, value in level.items() if value is not None}
+    if "original_max_position_embeddings" in text:  # As in transformers, this comes before the rope settings' own.
+        merged["original_max_position_embeddings"] = text.integer("original_max_position_embeddings")
     rope = Fields(merged, f"the rope settings of {text.where}")
 
     kind = rope.text("rope_type", "default")

@@ -15,7 +15,7 @@ from zoo.kernels.quantized import Matrix, Quantized
 from zoo.models.layers.decoder import Network
 from zoo.models.layers.experts import STACKS, Experts, stack_shapes
 from zoo.models.layers.weights import Embedding, Linear, Owner, PatchProjection
-from zoo.transforms.lora import EmbeddingLowRank, ExpertsLowRank, LowRank
+from zoo.transforms.lora import EmbeddingLowRank, ExpertsLowRank, LowRank, Term, TokenRows
 
 HEAD = "lm_head"
 
@@ -65,6 +65,8 @@ class Adapter:
     network: Network
     terms: Mapping[str, LowRank]  # by the name of their site
     rslora: bool  # only for the file: a term knows its scale
+    token_rows: Mapping[str, TokenRows] = field(default_factory=dict)  # by the name of their site
+    keeps_tie: bool = False  # whether the embedding that it replaces serves as the head too
     originals: dict[str, Matrix] = field(default_factory=dict)  # of the weights that it replaces
     enabled: bool = True
 
@@ -73,10 +75,11 @@ class Adapter:
         network = self.network
         if streamed and any(name.rpartition(".")[2] in STACKS and ".experts." in name for name in self.terms):
             raise InputError("max_memory cannot be combined with an adapter on the experts; merge and save it first")
-        if any(HEAD in name or "embed_tokens" in name for name in (*self.terms, *replacements)):
+        changed = (*self.terms, *self.token_rows, *replacements)
+        if not self.keeps_tie and any(HEAD in name or "embed_tokens" in name for name in changed):
             _untie(network)
         found = sites(network)
-        for name, term in self.terms.items():
+        for name, term in {**self.terms, **self.token_rows}.items():
             module = found[name].module
             if isinstance(module, Experts):
                 if module.active_adapter is None:
@@ -94,6 +97,7 @@ class Adapter:
     def parameters(self) -> list[Tensor]:
         return [
             *(factor for term in self.terms.values() for factor in term.parameters()),
+            *dict.fromkeys(term.rows for term in self.token_rows.values()),
             *self.replacements().values(),
         ]
 
@@ -111,6 +115,8 @@ class Adapter:
     def merged(self, name: str, weight: Tensor) -> Tensor:
         """A tensor of the network's `state_dict`, in fp32 with its term added, or as it is if it has none."""
         site, _, last = name.rpartition(".")
+        if last == "weight" and site in self.token_rows:
+            return self.token_rows[site].merged(weight)
         if name in self.terms:  # A stack, which may be transposed.
             delta, moe = self.terms[name].delta(), self.network.config.moe
             delta = delta.mT if moe and moe.layout == "transposed" else delta
@@ -131,7 +137,7 @@ class Adapter:
     def merge(self) -> None:
         """Weights are replaced, never edited, since a head may share its tensor with the embedding."""
         found = sites(self.network)
-        for name in self.terms:
+        for name in (*self.terms, *self.token_rows):
             if any(buffer.itemsize == 1 for buffer in found[name].module.buffers()):
                 raise InputError(
                     f"an adapter cannot be merged into quantised weights such as {name}; "
@@ -141,7 +147,7 @@ class Adapter:
             weight = self.network.get_parameter(name)
             if (merged := self.merged(name, weight)) is not weight:
                 self._swap({name: nn.Parameter(merged.to(weight.dtype).contiguous(), weight.requires_grad)})
-        for name in self.terms:
+        for name in (*self.terms, *self.token_rows):
             found[name].module._modules.pop("adapter", None)
         for replacement in self.replacements().values():
             replacement.requires_grad_(False)
@@ -159,7 +165,7 @@ class Adapter:
     def _switch(self, enabled: bool) -> None:
         self.enabled = enabled
         for module in self.network.modules():
-            if isinstance(module, (LowRank, ExpertsLowRank)):
+            if isinstance(module, (Term, ExpertsLowRank)):
                 module.enabled = enabled
 
 

@@ -1,7 +1,7 @@
-"""The low-rank terms that an adapter adds to a layer: scale * B A, with fp32 factors."""
+"""The terms that an adapter adds to a layer, in fp32: scale * B A, or new rows for some tokens."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -13,7 +13,19 @@ from zoo.kernels.ops.experts.gradient import mix
 from zoo.kernels.table import Kernels
 
 
-class LowRank(nn.Module):
+class Term(nn.Module):
+    """A layer's child `adapter`, which is called with the layer's input and output."""
+
+    enabled: bool
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to` moves the parameters, and leaves them in fp32."""
+        return super()._apply(
+            lambda x: fn(x) if fn(x.new_empty(0)).dtype == x.dtype else x.to(fn(x.new_empty(0)).device)
+        )
+
+
+class LowRank(Term):
     """For a matrix [out, in], `lora_A` is [rank, in] and `lora_B` [out, rank]. For experts, both are stacks."""
 
     def __init__(self, A: Tensor, B: Tensor, scale: float, dropout: float) -> None:
@@ -47,12 +59,6 @@ class LowRank(nn.Module):
     def extra_repr(self) -> str:
         return f"rank={self.rank}, scale={self.scale:g}"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`to` moves the factors, and leaves them in fp32."""
-        return super()._apply(
-            lambda x: fn(x) if fn(x.new_empty(0)).dtype == x.dtype else x.to(fn(x.new_empty(0)).device)
-        )
-
 
 class EmbeddingLowRank(LowRank):
     """The table counts as a matrix [H, vocabulary] on one-hot inputs."""
@@ -62,6 +68,36 @@ class EmbeddingLowRank(LowRank):
 
     def delta(self) -> Tensor:
         return super().delta().T
+
+
+class TokenRows(Term):
+    """peft's trainable tokens: `rows`, [len(token_ids), H], stand in for those rows of a table."""
+
+    token_ids: Tensor
+    row_of_token: Tensor  # [vocabulary], with -1 for a token that has no row here
+
+    def __init__(self, token_ids: Sequence[int], rows: nn.Parameter, vocab_size: int) -> None:
+        super().__init__()
+        self.rows, self.enabled = rows, True
+        ids = torch.tensor(token_ids, device=rows.device)
+        row_of_token = ids.new_full((vocab_size,), -1)
+        row_of_token[ids] = torch.arange(len(ids), device=rows.device)
+        self.register_buffer("token_ids", ids, persistent=False)
+        self.register_buffer("row_of_token", row_of_token, persistent=False)
+
+    def merged(self, table: Tensor) -> Tensor:
+        return table.detach().float().index_copy(0, self.token_ids.to(table.device), self.rows.detach())
+
+
+class EmbeddingRows(TokenRows):
+    def forward(self, x: Tensor, out: Tensor) -> Tensor:
+        row = self.row_of_token[x]
+        return torch.where(row[..., None] >= 0, F.embedding(row.clamp(min=0), self.rows).to(out.dtype), out)
+
+
+class HeadRows(TokenRows):
+    def forward(self, x: Tensor, out: Tensor) -> Tensor:
+        return out.index_copy(-1, self.token_ids, F.linear(x, self.rows.to(x.dtype)).to(out.dtype))
 
 
 class ExpertsLowRank(nn.ModuleDict):

@@ -1,0 +1,74 @@
+"""What the hub's local cache holds of a repository, and whether that is all that zoo needs. Nothing here asks the hub.
+
+Every library caches only the files that it reads, so a file that is not in a snapshot may still be on the hub.
+"""
+
+import contextlib
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import huggingface_hub
+import huggingface_hub.errors
+
+from zoo.checkpoint.file_names import CONFIG, INDEX, SINGLE
+from zoo.checkpoint.input_files import INPUT_FILES, PROCESSOR_FILES, TEMPLATE_FILES, VOCABULARY_FILES, needed_among
+from zoo.checkpoint.tensors import shard_names
+from zoo.fields import Fields
+
+
+def snapshot_with(hub_id: str, revision: str | None, names: Sequence[str]) -> Path | None:
+    """The cached folder of this revision, if it has any of these files."""
+    try:
+        found = [huggingface_hub.try_to_load_from_cache(hub_id, name, revision=revision) for name in names]
+    except huggingface_hub.errors.HFValidationError:  # No repository can have this id, as asking the hub will say.
+        return None
+    return next((Path(path).parent for path in found if isinstance(path, str)), None)
+
+
+def cached(hub_id: str, revision: str | None = None, *, needs_config: bool = True) -> Path | None:
+    """The cached snapshot, if it has the config and all the weights."""
+    folder = snapshot_with(hub_id, revision, [CONFIG] if needs_config else [SINGLE, INDEX])
+    return folder if folder and all((folder / name).exists() for name in shard_names(folder)) else None
+
+
+def missing_inputs(hub_id: str, snapshot: Path) -> list[str]:
+    """The input files that the snapshot lacks, and that the repository has or is likely to have."""
+    listing = _cached_listing(hub_id, snapshot)
+    wanted = _usual_files(snapshot) if listing is None else needed_among(listing)
+    return [name for name in wanted if not (snapshot / name).exists() and not _absence_mark(snapshot, name).exists()]
+
+
+def record_absences(snapshot: Path, listing: Collection[str]) -> None:
+    """Note in the cache, as the hub's client does, which input files the repository does not have."""
+    with contextlib.suppress(OSError):  # With a cache that cannot be written, the next start asks the hub again.
+        for name in set(INPUT_FILES).difference(listing):
+            _absence_mark(snapshot, name).parent.mkdir(parents=True, exist_ok=True)
+            _absence_mark(snapshot, name).touch()
+
+
+def _absence_mark(snapshot: Path, name: str) -> Path:
+    return snapshot.parents[1] / ".no_exist" / snapshot.name / name
+
+
+def _cached_listing(hub_id: str, snapshot: Path) -> set[str] | None:
+    """Newer clients keep the list of a commit's files whenever they download a snapshot."""
+    if read_listing := getattr(huggingface_hub, "get_cached_repo_tree", None):
+        with contextlib.suppress(huggingface_hub.errors.CachedRepoTreeNotFoundError):
+            return {file.path for file in read_listing(hub_id, revision=snapshot.name)}
+    return None
+
+
+def _usual_files(snapshot: Path) -> list[str]:
+    """The files for each kind of setting that no file in the snapshot gives."""
+    present = {name for name in INPUT_FILES if (snapshot / name).exists()}
+    usual = ["generation_config.json", "tokenizer_config.json"]
+    if "tokenizer.json" not in present:
+        usual += [*VOCABULARY_FILES, "added_tokens.json", "special_tokens_map.json"]
+    tokenizer_settings = Fields.read(snapshot / "tokenizer_config.json", optional=True)
+    if present.isdisjoint(TEMPLATE_FILES) and "chat_template" not in tokenizer_settings:
+        usual += TEMPLATE_FILES
+    if "vision_config" in Fields.read(snapshot / CONFIG, optional=True):
+        combined = Fields.read(snapshot / "processor_config.json", optional=True)
+        if lacking := [name for key, name in PROCESSOR_FILES.items() if key not in combined and name not in present]:
+            usual += [*lacking, "processor_config.json"]
+    return usual

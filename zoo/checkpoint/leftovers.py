@@ -1,0 +1,58 @@
+"""What a killed save leaves behind. Only files that are known to be a save's, or replaced by one, are ever named."""
+
+import contextlib
+import hashlib
+import json
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+import safetensors
+
+SHARD_MARK = "zoo_shard"  # In a shard's metadata, with the name under which it was saved.
+_JOURNAL = "obsolete.json"
+_SCRATCH = ".saving-" + "[0-9a-f]" * 8
+
+
+def _suffix_for(target: Path) -> str:
+    return "-" + hashlib.sha256(bytes(Path(target.name))).hexdigest()[:8]
+
+
+def new_scratch(target: Path) -> Path:
+    """A name for a save's working folder: inside the target if that exists, and otherwise beside it."""
+    name = f".saving-{uuid.uuid4().hex[:8]}"
+    return target / name if target.exists() else target.parent / (name + _suffix_for(target))
+
+
+def old_scratches(target: Path) -> list[Path]:
+    found = [*target.glob(_SCRATCH), *target.parent.glob(_SCRATCH + _suffix_for(target))]
+    return [path for path in found if path.is_dir() and not path.is_symlink()]
+
+
+def _identity(path: Path) -> list[int] | None:
+    with contextlib.suppress(OSError):
+        status = path.lstat()
+        return [status.st_size, status.st_mtime_ns]
+    return None
+
+
+def write_journal(scratch: Path, target: Path, obsolete: Iterable[str]) -> None:
+    """Once the index has been replaced, nothing else says which shards the old model had."""
+    (scratch / _JOURNAL).write_text(json.dumps({name: _identity(target / name) for name in obsolete}))
+
+
+def orphan_shards(target: Path) -> list[str]:
+    """The shards that an earlier save moved into the folder or was about to remove. Some may still be in use."""
+    shards = list(target.glob("*.safetensors"))
+    orphans = [path.name for path in shards if _saved_as(path) == path.name]
+    for scratch in old_scratches(target):
+        with contextlib.suppress(OSError, ValueError):  # A save that was killed before this point had changed nothing.
+            journal = json.loads((scratch / _JOURNAL).read_text())
+            orphans += [path.name for path in shards if path.name in journal and journal[path.name] == _identity(path)]
+    return orphans
+
+
+def _saved_as(path: Path) -> str | None:
+    with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "numpy") as file:
+        return (file.metadata() or {}).get(SHARD_MARK)
+    return None
