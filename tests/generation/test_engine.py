@@ -10,8 +10,6 @@ from PIL import Image
 import zoo
 from tests.tiny import FAMILIES, ID, TOKENS, VISION_FAMILIES, assert_nothing_held, picture, random_ids, saying, turn
 from zoo.generation import allowance
-from zoo.generation.settings import Sampling
-from zoo.inputs.prompts import Prepared
 
 
 def test_thinking_is_split_from_the_answer_and_the_message_is_ready(text_model):
@@ -185,32 +183,6 @@ def test_a_program_can_end_with_a_stream_unfinished(checkpoint):
     program = "import sys, zoo; s = zoo.load(sys.argv[1]).stream([1] * 20, ignore_eos=True); next(s); next(s)"
     run = subprocess.run([sys.executable, "-c", program, checkpoint("qwen3")], capture_output=True, text=True)
     assert (run.returncode, run.stderr) == (0, "")
-
-
-def test_a_pool_that_fails_to_grow_harms_only_the_request_that_needed_it(checkpoint, monkeypatch):
-    model, options = zoo.load(checkpoint("qwen3"), prefix_memory=0), {"max_tokens": 40, "ignore_eos": True}
-    short, long, allocate, calls = [1, 2, 3], [7] * 400, torch.Tensor.new_empty, []
-    expected = model.generate(short, **options).tokens
-    model.generate([5] * 100, max_tokens=1)
-
-    def fail_halfway(tensor, *shape, **keywords):
-        calls.extend([tensor] * (tensor.dim() == 4))
-        if tensor.dim() == 4 and len(calls) == 3:
-            raise torch.OutOfMemoryError
-        return allocate(tensor, *shape, **keywords)
-
-    engine, settings = model._engine, Sampling(temperature=0, **options)
-    jobs = [engine.job([Prepared(ids)], [settings]) for ids in (short, long)]
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.Tensor, "new_empty", fail_halfway)
-        for job in jobs:
-            engine.scheduler.submit(job)
-        while not engine.scheduler.idle:
-            engine.scheduler.step()
-    assert jobs[0].events[-1][1].reply.tokens == expected
-    assert isinstance(jobs[1].events[-1], torch.OutOfMemoryError)
-    model.generate(long, max_tokens=1)  # Moves the memory that the first request's steps were recorded on.
-    assert model.generate(short, **options).tokens == expected
 
 
 @pytest.mark.parametrize("extreme", [{"top_p": 1e-50}, {"temperature": 1e39, "top_k": 1}])

@@ -126,6 +126,15 @@ def test_one_bad_request_harms_no_other(text_model, fault):
     assert_nothing_held(text_model)
 
 
+def test_a_failure_in_reading_one_reply_harms_no_other_in_its_step(text_model):
+    first, bad, last = (submit(text_model, [1, 2, 3], max_tokens=5) for _ in range(3))
+    bad.requests[0].writer.add = lambda chosen: 1 / 0
+    drain(text_model)
+    assert [type(event) for event in bad.events] == [ZeroDivisionError]
+    assert first.events[-1][1].reply == last.events[-1][1].reply == text_model.generate([1, 2, 3], max_tokens=5)
+    assert_nothing_held(text_model)
+
+
 def test_an_interrupt_frees_everything_and_a_hook_cannot_generate(text_model):
     def interrupt(*_):
         raise KeyboardInterrupt

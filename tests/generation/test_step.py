@@ -88,6 +88,20 @@ def test_replaced_experts_act_at_once(checkpoint, replays):
     assert replays
 
 
+@pytest.mark.parametrize(("setting", "value"), [("eps", 0.5), ("zero_centered", True), ("top_k", 1)])
+@pytest.mark.parametrize("prefix_memory", [None, 0])
+def test_after_clearing_the_cache_a_changed_setting_acts_as_in_a_fresh_model(checkpoint, setting, value, prefix_memory):
+    used, fresh = (zoo.load(checkpoint("qwen3_moe"), prefix_memory=prefix_memory) for _ in range(2))
+    options = {"max_tokens": 6, "ignore_eos": True, "logprobs": True}
+    before = [used.generate(PROMPT * 2, **options) for _ in range(2)][-1]  # The second finds the pool grown.
+    for module in (*used.modules(), *fresh.modules()):
+        if hasattr(module, setting):
+            setattr(module, setting, value)
+    used.clear_prefix_cache()
+    after, expected = (model.generate(PROMPT * 2, **options).logprobs for model in (used, fresh))
+    assert after == expected != before.logprobs
+
+
 def test_a_patched_class_runs_at_every_step(text_model, monkeypatch):
     kind, calls = type(text_model.layers[0]), []
     forward = kind.forward
@@ -129,37 +143,71 @@ def test_three_rows_in_a_bucket_of_four_after_warm_ups_equal_plain_decoding(load
 
 
 def test_graphs_are_warmed_up_captured_once_for_a_shape_and_then_only_replayed(checkpoint, monkeypatch):
-    """CUDA's graph is played by a tape."""
-    graphs = []
+    """CUDA's graph is played by a tape. Every run of a step's Python is noted, with where it ran."""
+    events, scopes, prepare = [], [], step.Stepper.prepare
+
+    @contextlib.contextmanager
+    def within(name):
+        scopes.append(name)
+        yield
+        scopes.pop()
 
     @contextlib.contextmanager
     def capture(graph, **options):
-        graphs.append(graph)
-        with graph.listening():
+        with within("capture"), graph.listening():
             yield
 
-    for name in ("device", "Stream", "stream", "current_stream"):
+    class Graph(Tape):
+        def replay(self):
+            events.append("replay")
+            super().replay()
+
+    def prepare_and_note(stepper, rows, fixed):
+        key, work = prepare(stepper, rows, fixed)
+        return key, lambda: events.append(scopes[-1] if scopes else "eager") or work()
+
+    def generate(rows):
+        events.clear()
+        return model.generate_batch([PROMPT] * rows, max_tokens=6, temperature=1, seed=0, ignore_eos=True)
+
+    model = zoo.load(checkpoint("qwen3_5"), device="cpu", prefix_memory=0)
+    expected = {rows: generate(rows) for rows in (2, 1)}  # The pool has now grown, and will not move.
+    model.clear_prefix_cache()
+    for name in ("device", "Stream", "current_stream"):
         monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Tape)
+    monkeypatch.setattr(torch.cuda, "stream", lambda _: within("warm-up on a side stream"))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", capture)
-    model, options = zoo.load(checkpoint("qwen3_5"), prefix_memory=0), {"max_tokens": 20, "temperature": 1, "seed": 0}
-    expected = model.generate(PROMPT, **options)
-    model._engine.reset()
     monkeypatch.setattr(recordings.Recordings, "_blank", lambda _: recordings.Graph("cpu", None, torch.cuda.Stream()))
-    assert [model.generate(PROMPT, **options) for _ in range(2)] == [expected] * 2
-    assert len(graphs) == 1
+    monkeypatch.setattr(step.Stepper, "prepare", prepare_and_note)
+    recording = ["warm-up on a side stream", "capture"]
+    for rows, first_steps in [(1, recording), (1, []), (2, recording), (2, []), (1, [])]:
+        assert generate(rows) == expected[rows]
+        # The prompt is read in Python. A capture computes nothing on a GPU, so the first decode step is a replay too.
+        assert events == ["eager", *first_steps, *["replay"] * 5]
+
+
+def spread(states):
+    """[T, 48] to three streams that differ, with the states themselves in the last."""
+    return torch.stack([states.flip(1), -2 * states, states], dim=1)
+
+
+def last_stream(streams):
+    """Fails unless each stream arrived in its own place."""
+    assert torch.equal(streams, spread(streams[:, 2]))
+    return streams[:, 2].contiguous()
 
 
 class Streams(zoo.models.Qwen3VL):
-    """Three residual streams a token, of which the blocks take the mean."""
+    """Three residual streams a token, of which the blocks read the last."""
 
     embedding_shape = (3, 48)
 
     def embed(self, ids, visual=None):
-        return super().embed(ids, visual)[:, None] * torch.tensor([[0.5], [1.0], [1.5]])
+        return spread(super().embed(ids, visual))
 
     def forward(self, tokens, batch, *rest):
-        return super().forward(tokens.mean(1), batch, *rest)
+        return super().forward(last_stream(tokens), batch, *rest)
 
 
 class Echo(torch.nn.Module):
@@ -168,11 +216,11 @@ class Echo(torch.nn.Module):
         self.config = config
 
     def forward(self, embeddings, hidden, batch):
-        return hidden + embeddings.view(len(hidden), -1, 48).mean(1)
+        return hidden + (last_stream(embeddings) if embeddings.dim() == 3 else embeddings)
 
 
 @pytest.mark.parametrize(("kind", "shape"), [(zoo.models.Qwen3VL, (48,)), (Streams, (3, 48))])
-def test_embeddings_keep_their_address_over_text_image_and_draft_steps(
+def test_embeddings_keep_their_streams_and_their_address_over_text_image_and_draft_steps(
     checkpoint, vision_model, monkeypatch, kind, shape
 ):
     prompts = ["Hi", [turn(picture(16, 16), "Hi")]]

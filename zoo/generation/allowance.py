@@ -1,12 +1,12 @@
-"""How much one call of the engine may do at a time within `max_memory`."""
+"""How much one call of the engine may do at a time, within `max_memory` or the memory that there is."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from zoo.devices import kind_of
-from zoo.inputs.prompts import Prepared
 from zoo.models.layers.decoder import Network
+from zoo.models.layers.vision import Grid
 from zoo.models.pool import PAGE_SIZE, Pool
 from zoo.transforms import footprint
 from zoo.transforms.budget import Budget
@@ -29,6 +29,14 @@ def step_bytes(network: Network, tokens: int, context: int, sampled: int) -> int
 
 
 @dataclass(frozen=True)
+class PromptSize:
+    """All that has to be known of a prompt before its turn comes."""
+
+    tokens: int
+    grids: list[Grid]  # of its pictures
+
+
+@dataclass(frozen=True)
 class Allowance:
     chunk: int  # prompt tokens in a step
     running: int  # requests at a time
@@ -36,17 +44,17 @@ class Allowance:
 
     @classmethod
     def of(
-        cls, network: Network, pool: Pool, budget: Budget, prompts: Sequence[Prepared], reply: int, exactly: bool
+        cls, network: Network, pool: Pool, budget: Budget, prompts: Sequence[PromptSize], reply: int, exactly: bool
     ) -> Self:
         """For replies of up to `reply` tokens. If they must be able to reach `exactly` that and cannot, it raises."""
         chunk = prefill_chunk(network)
         if budget.limit is None or not prompts:
             return cls(chunk, MAX_RUNNING, pool.most_tokens)
         pool.shrink()
-        prompt = max(len(prompt.ids) for prompt in prompts)
-        grids = [picture.grid for prompt in prompts for picture in prompt.pictures]
+        prompt = max(prompt.tokens for prompt in prompts)
+        grids = [grid for prompt in prompts for grid in prompt.grids]
         tower = max((footprint.of_tower(network, [grid]) for grid in grids), default=0)
-        visual = max(footprint.of_visual_tokens(network, [one.grid for one in own.pictures]) for own in prompts)
+        visual = max(footprint.of_visual_tokens(network, prompt.grids) for prompt in prompts)
         room = int(min(network.config.context_length, pool.most_tokens))
 
         def need(chunk: int, running: int, longest: int) -> int:
@@ -64,6 +72,11 @@ class Allowance:
         while longest > shortest and need(chunk, running, longest) > spare:
             longest = max(shortest, longest - max(PAGE_SIZE, longest // 64))
         return cls(chunk, running, longest)
+
+    def halved(self) -> Self:
+        """For another try after a step ran out of memory. The smallest allowance gives itself."""
+        chunk = max(self.chunk // 2, min(self.chunk, _SMALLEST_CHUNK))
+        return replace(self, chunk=chunk, running=max(1, self.running // 2))
 
 
 def require_a_short_exchange(network: Network, pool: Pool, budget: Budget) -> None:

@@ -1,18 +1,23 @@
 """From prompts and options to a job for the scheduler. The engine owns the pool that caches and requests share."""
 
+import contextlib
 import dataclasses
+import functools
+import hashlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from zoo.errors import InputError
-from zoo.generation.allowance import Allowance
-from zoo.generation.chooser import Chooser
+from zoo.errors import InputError, ZooError
+from zoo.generation.allowance import MAX_RUNNING, Allowance, PromptSize
+from zoo.generation.bans import Bans
+from zoo.generation.chooser import Chooser, draw_seed
 from zoo.generation.grammar import Constraint, Grammars
-from zoo.generation.layout import Layout
+from zoo.generation.layout import Layout, SharedFeatures, digest_of
 from zoo.generation.mtp import MtpDrafter
 from zoo.generation.ngram import NgramDrafter
 from zoo.generation.prefixes import PrefixCache
@@ -27,7 +32,7 @@ from zoo.generation.writer import ReplyWriter
 from zoo.inputs.prompts import Prepared, PromptReader, Rendering
 from zoo.inputs.template import THINK
 from zoo.models.layers.decoder import Network
-from zoo.models.pool import PAGE_SIZE, Pool
+from zoo.models.pool import PAGE_SIZE, Pool, free_gpu_memory
 from zoo.models.qwen3_5_mtp import MtpHead
 from zoo.transforms.budget import Budget
 from zoo.transforms.mesh import Ranks, refuse_under_fsdp
@@ -41,6 +46,29 @@ class CacheSettings:
     dtype: torch.dtype | None
     memory: int | None
     prefix_memory: int | None
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """What is kept of a prompt between its check and its turn."""
+
+    size: PromptSize
+    checksum: str  # by which the ranks of a mesh see that they have the same prompt
+
+
+def _name_prompt(error: ZooError, index: int) -> None:
+    error.args = (f"prompt {index}: {error}",)
+
+
+@contextlib.contextmanager
+def _naming_prompt(index: int, count: int) -> Iterator[None]:
+    """Among several prompts, an error says which one it is about."""
+    try:
+        yield
+    except ZooError as error:
+        if count > 1:
+            _name_prompt(error, index)
+        raise
 
 
 class Engine:
@@ -64,7 +92,11 @@ class Engine:
         device, dtype = self.network.device, self._cache.dtype or self.network.dtype
         with _making:
             if self._pool is None or (self._pool.device, self._pool.dtype) != (device, dtype):
-                self._pool = Pool(self.network.config, device, dtype, self._cache.memory, self.budget.limit is not None)
+                self._pool = Pool(
+                    self.network.config, device, dtype, self._cache.memory, self.budget.limit is not None,
+                    free_memory=functools.partial(free_gpu_memory, device) if device.type == "cuda" else None,
+                    lockstep=self.ranks is not None,
+                )  # fmt: skip
             return self._pool
 
     @property
@@ -83,8 +115,11 @@ class Engine:
             return self._scheduler
 
     def forget(self) -> None:
+        """Drop all that was computed from the network: remembered prefixes and recorded steps."""
         if self._scheduler:
-            self._scheduler.forget()
+            with self._scheduler.runner.stepper.pool.lock:
+                self._scheduler.forget()
+                self._scheduler.runner.stepper.recordings.clear()
 
     def reset(self) -> None:
         """Let go of everything that points at the weights."""
@@ -97,36 +132,78 @@ class Engine:
         return self.scheduler.pieces(job)
 
     def replies(self, prompts: Sequence[Any], rendering: Rendering, settings: Sampling) -> list[Reply]:
-        """A reply to each prompt, in order."""
-        prepared = list(self.reader.prepare_each(prompts, rendering))
-        replies = {index: piece.reply for index, piece in self.run(prepared, settings) if piece.reply}
-        return [replies[index] for index in range(len(prepared))]
+        """A reply to each prompt, in order.
+
+        Every prompt is checked before any runs. Only the first ones are kept from that, and the others are prepared
+        again when their turn comes, so the memory that a batch takes does not grow with its pictures.
+        """
+        first, outlines = deque[Prepared](), list[_Outline]()
+        for prepared in self.reader.prepare_each(prompts, rendering):
+            outlines.append(self._outline(prepared))
+            if len(first) < MAX_RUNNING:
+                first.append(prepared)
+        in_turn = (first.popleft() if first else self.reader.prepare(prompt, rendering) for prompt in prompts)
+        job = self._job(outlines, in_turn, [settings] * len(prompts))
+        try:
+            replies = {index: piece.reply for index, piece in self.scheduler.pieces(job) if piece.reply}
+        except ZooError as error:
+            if job.culprit is not None and len(prompts) > 1:
+                _name_prompt(error, job.culprit)
+            raise
+        return [replies[index] for index in range(len(prompts))]
 
     def job(self, prompts: Sequence[Prepared], settings: Sequence[Sampling]) -> Job:
-        """The settings may differ only in their seeds."""
+        """With all its requests made. The settings may differ only in their seeds."""
+        job = self._job(list(map(self._outline, prompts)), prompts, settings)
+        job.fill(len(prompts))
+        return job
+
+    def _outline(self, prompt: Prepared) -> _Outline:
+        size = PromptSize(len(prompt.ids), [picture.grid for picture in prompt.pictures])
+        if not self.ranks:
+            return _Outline(size, "")
+        contents = prompt.ids, prompt.thinking, list(map(digest_of, prompt.pictures))
+        return _Outline(size, hashlib.sha256(repr(contents).encode()).hexdigest())
+
+    def _job(self, outlines: Sequence[_Outline], prompts: Iterable[Prepared], settings: Sequence[Sampling]) -> Job:
+        """Takes each of `prompts` only when the job makes its request."""
         self.network.require_head()
         refuse_under_fsdp(self.network, "generation", "save the model, and load that whole or with mesh=")
         if self.network.device.type == "meta":
             raise InputError("a model on the meta device has no weights to generate with")
-        for prompt in prompts:
-            self.pool.require_room(len(prompt.ids))
+        sizes, count = [outline.size for outline in outlines], len(outlines)
+        self.pool.follow_free_memory()
+        for index, size in enumerate(sizes):
+            with _naming_prompt(index, count):
+                self.pool.require_room(size.tokens)
         first = settings[0] if settings else Sampling()
-        if self.ranks:  # They must all draw the same tokens.
-            seed = self._agree(self.ranks, prompts, settings)
-            settings = [
-                dataclasses.replace(own, seed=seed + index) if own.seed is None else own
-                for index, own in enumerate(settings)
-            ]
+        settings = self._with_seeds(outlines, settings)
         self.prepare_speculation(first.speculate)
-        reply, exactly = first.max_tokens or MAX_TOKENS, first.max_tokens is not None
-        allowance = Allowance.of(self.network, self.pool, self.budget, prompts, reply, exactly)
-        pairs = enumerate(zip(prompts, settings, strict=True))
-        return Job([self._request(index, prompt, own, allowance) for index, (prompt, own) in pairs], allowance)
+        reply, exactly = first.max_tokens or self.defaults.max_new_tokens or MAX_TOKENS, first.max_tokens is not None
+        allowance = Allowance.of(self.network, self.pool, self.budget, sizes, reply, exactly)
+        features, remaining = SharedFeatures(), iter(prompts)
 
-    def _agree(self, ranks: Ranks, prompts: Sequence[Prepared], settings: Sequence[Sampling]) -> int:
+        def request(index: int) -> Request:
+            with _naming_prompt(index, count):
+                prompt = next(remaining)
+            return self._request(index, prompt, settings[index], allowance, features)
+
+        return Job(map(request, range(count)), count, allowance)
+
+    def _with_seeds(self, outlines: Sequence[_Outline], settings: Sequence[Sampling]) -> list[Sampling]:
+        """Seeds are all drawn now, so that they do not depend on when a request starts. Every rank gets the same."""
+        shared = self._agree(self.ranks, outlines, settings) if self.ranks else None
+        return [
+            dataclasses.replace(sampling, seed=draw_seed() if shared is None else shared + index)
+            if sampling.seed is None and sampling.temperature
+            else sampling
+            for index, sampling in enumerate(settings)
+        ]
+
+    def _agree(self, ranks: Ranks, outlines: Sequence[_Outline], settings: Sequence[Sampling]) -> int:
         """Ranks that reused different prefixes would sum tensors of different sizes."""
         try:
-            return ranks.agree(prompts, settings, self.scheduler.remembered())
+            return ranks.agree(outlines, settings, self.scheduler.remembered())
         except InputError:
             self.forget()
             raise
@@ -150,19 +227,26 @@ class Engine:
     def _eos_ids(self) -> set[int]:
         return {*self.network.config.eos_token_ids, *self.defaults.eos_ids, *self.reader.eos_ids}
 
-    def _request(self, index: int, prompt: Prepared, settings: Sampling, allowance: Allowance) -> Request:
+    @functools.cached_property
+    def _bans(self) -> Bans | None:
+        return self.defaults.bans and self.defaults.bans.with_end_tokens(self._eos_ids)
+
+    def _request(
+        self, index: int, prompt: Prepared, settings: Sampling, allowance: Allowance, features: SharedFeatures
+    ) -> Request:
         constraint, speculate = None, settings.speculate
         if settings.json_schema is not None:
             (prompt, constraint), speculate = self._constrain(prompt, settings), None
         room = int(min(self.network.config.context_length, allowance.longest))
-        limit = min(settings.max_tokens or MAX_TOKENS, room - len(prompt.ids) + 1)  # The last token is never read.
+        wanted = settings.max_tokens or self.defaults.max_tokens(len(prompt.ids))
+        limit = min(wanted, room - len(prompt.ids) + 1)  # The last token is never read.
         if limit < 1:
             raise InputError(f"the prompt reaches {len(prompt.ids):,} tokens, and there is room for {room:,}")
         return Request(
             index,
             list(prompt.ids),
-            Layout(prompt, self.network, self.reader),
-            Chooser(settings, prompt.ids, self._size, constraint),
+            Layout(prompt, self.network, self.reader, features),
+            Chooser(settings, prompt.ids, self._size, constraint, self._bans),
             ReplyWriter(prompt, settings, limit, self._eos_ids, self.reader.vocabulary),
             self._boundary(prompt.ids),
             NgramDrafter() if speculate == "ngram" else None,

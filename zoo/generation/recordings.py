@@ -58,7 +58,12 @@ class Recordings:
     def follow(self, structure: object) -> None:
         """Everything that recordings depend on besides their keys, or None if steps have to run in Python."""
         if structure is not self._structure and structure != self._structure:
-            self._kept, self._structure, self._memory = {}, structure, None
+            self.clear()
+            self._structure = structure
+
+    def clear(self) -> None:
+        """A recording holds the settings that it was made with, such as a norm's `eps`, and cannot see them change."""
+        self._kept, self._memory = {}, None
 
     def run(self, key: Hashable, tokens: int, work: Work) -> list[Tensor]:
         on_cpu = self._device.type == "cpu"

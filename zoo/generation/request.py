@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -60,15 +60,28 @@ class Request:
 
 @dataclass(eq=False)
 class Job:
-    """The requests of one call. Those that finish leave `requests`; an error ends them all."""
+    """The requests of one call. They are made as their turn comes and leave as they finish; an error ends them all."""
 
-    requests: list[Request]
+    upcoming: Iterator[Request]
+    unmade: int  # how many `upcoming` still has
     allowance: Allowance
+    requests: list[Request] = field(default_factory=list)
     events: deque[tuple[int, Piece] | BaseException] = field(default_factory=deque)
     notify: Callable[[], object] = lambda: None  # is called after each event
     thread: int = field(default_factory=threading.get_ident)  # that last asked for a piece
     cancelled: bool = False
     suspect: bool = False  # whether it was in a step that failed, and has yet to run alone
+    culprit: int | None = None  # the index of the request whose error ended it, if that is known
+
+    @property
+    def finished(self) -> bool:
+        return not self.unmade and not self.requests  # In this order, since another thread may be in `fill`.
+
+    def fill(self, count: int) -> None:
+        """Make requests until it has `count`. This decodes pictures, so it is the caller's work and no step's."""
+        while self.unmade and len(self.requests) < count and not self.cancelled:
+            self.requests.append(next(self.upcoming))
+            self.unmade -= 1
 
     def tell(self, event: tuple[int, Piece] | BaseException) -> None:
         self.events.append(event)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from zoo.errors import CacheFullError, NumericalError, ZooError
+from zoo.errors import CacheFullError, NumericalError
 from zoo.generation.allowance import step_bytes
 from zoo.generation.mtp import MtpDrafter, adapt_depth
 from zoo.generation.reply import Piece
@@ -18,7 +18,7 @@ from zoo.generation.sampling import NOT_FINITE, Chosen
 from zoo.generation.step import Result, Row, Stepper
 from zoo.transforms.budget import Budget
 
-Outcome = tuple[Request, list[Piece] | ZooError]
+Outcome = tuple[Request, list[Piece] | Exception]
 _WIDTHS = (1, 2, 3, 4, 8)  # of a row in a step of fixed shape
 
 
@@ -41,10 +41,17 @@ class Runner:
         if self.drafter and following:
             inputs, hidden = ([own[index] for index in following] for own in (result.embeddings, result.hidden))
             self.drafter.follow([requests[index] for index in following], inputs, hidden)
-        return (
-            (request, self._commit(request, plan[request], drafts[index], result, index, width))
-            for index, request in enumerate(requests)
-        )
+
+        def outcomes() -> Iterator[Outcome]:
+            for index, request in enumerate(requests):
+                outcome: list[Piece] | Exception
+                try:
+                    outcome = self._commit(request, plan[request], drafts[index], result, index, width)
+                except Exception as error:  # It concerns this request alone.
+                    outcome = error
+                yield request, outcome
+
+        return outcomes()
 
     def _drafts(self, requests: Sequence[Request]) -> list[list[int]]:
         """With room in the pool for the widest. Drafts never push out another request."""
@@ -61,21 +68,21 @@ class Runner:
         try:
             for request in requests if width > 1 else ():
                 assert request.history
-                self._pool.reserve(request.history, width)
+                self._pool.reserve(request.history, width, can_wait=True)
         except CacheFullError:
             return [[] for _ in requests]
         return each
 
     def _commit(
         self, request: Request, count: int, drafts: list[int], result: Result, index: int, width: int
-    ) -> list[Piece] | ZooError:
+    ) -> list[Piece]:
         assert request.history
         writer, pieces = request.writer, list[Piece]()
         chosen: Sequence[Chosen] = result.chosen[index][: 1 + len(drafts)]
         writer.drafted += len(drafts)
         for own, draft in zip(chosen, [*drafts, None], strict=False):
             if own.token == NOT_FINITE:
-                return self._not_finite()
+                raise self._not_finite()
             writer.accepted += own.token == draft
             request.tokens.append(own.token)
             request.chooser.accept(own.token)

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 
-from zoo.errors import CacheFullError, InputError, ZooError
+from zoo.errors import CacheFullError, InputError
 from zoo.generation import allowance
 from zoo.generation.prefixes import PrefixCache
 from zoo.generation.reply import Piece
@@ -22,6 +22,7 @@ from zoo.generation.runner import Outcome, Runner
 from zoo.generation.turns import Turns
 from zoo.models.pool import History
 from zoo.models.stamps import Stamp, Watch, sample_weights
+from zoo.models.store import is_out_of_memory
 from zoo.transforms.budget import Budget
 
 _AHEAD = 32  # Pieces by which another thread's steps may run ahead of a call's reader.
@@ -37,6 +38,7 @@ class Scheduler:
         self._stamp: Stamp | None = None
         self._whole: object = None
         self._epoch = 0
+        self._out_of_memory = False  # whether a job has failed for that, and the pool has yet to shrink
 
     @property
     def idle(self) -> bool:
@@ -53,11 +55,12 @@ class Scheduler:
 
     def pieces(self, job: Job) -> Iterator[tuple[int, Piece]]:
         """Run a job. While its reader pauses, this thread's other calls leave it alone."""
-        left = len(job.requests)  # Once it is submitted, another thread's step may finish some.
+        left = len(job.requests) + job.unmade  # Once it is submitted, another thread's step may finish some.
         try:
             self.submit(job)
             while left:
                 job.thread = threading.get_ident()
+                job.fill(job.allowance.running)
                 while not job.events:
                     self.step(job)
                 if isinstance(event := job.events.popleft(), BaseException):
@@ -106,11 +109,17 @@ class Scheduler:
                 if self._arrivals[0] not in self._jobs:
                     self._jobs.append(self._arrivals[0])
                 self._arrivals.popleft()
-            for job in [job for job in self._jobs if job.cancelled or not job.requests]:
+            for job in [job for job in self._jobs if job.cancelled or job.finished]:
                 while job.requests:
                     self._release(job.requests[-1], keep=True)
                     job.requests.pop()
                 self._jobs.remove(job)
+            if self._out_of_memory:  # The pool may have grown until it left no room for any step.
+                self.prefixes.clear()
+                self._pool.give_back()
+                self._out_of_memory = False
+            if not self._jobs:
+                self._pool.allow_growth()
 
     def _run(self, jobs: Sequence[Job]) -> None:
         plan: dict[Request, int] = {}
@@ -123,7 +132,7 @@ class Scheduler:
             involved = list(dict.fromkeys(owners[request] for request in plan)) or jobs
             for job in involved:
                 job.suspect = True
-            if len(involved) == 1:
+            if len(involved) == 1 and not self._try_smaller_steps(involved[0], error):
                 self._fail(involved[0], error)
             return
         except BaseException:  # The drafting head may have got ahead of the model, so its requests are read again.
@@ -140,13 +149,21 @@ class Scheduler:
             if not isinstance(error, Exception):
                 raise
 
+    def _try_smaller_steps(self, job: Job, error: Exception) -> bool:
+        """Whether the job gets another try, because its step ran out of memory and can be made smaller."""
+        smaller = job.allowance.halved()
+        if not is_out_of_memory(error) or self._pool.lockstep or smaller == job.allowance:
+            return False
+        job.allowance = smaller
+        return True
+
     def _deliver(self, outcomes: Iterable[Outcome], owners: Mapping[Request, Job]) -> None:
         for request, outcome in outcomes:
             job = owners[request]
             job.suspect = False
-            if isinstance(outcome, ZooError):
+            if isinstance(outcome, Exception):
                 request.epoch = -1
-                self._fail(job, outcome)
+                self._fail(job, outcome, request)
                 continue
             if outcome and outcome[-1].reply:
                 job.requests.remove(request)
@@ -156,7 +173,10 @@ class Scheduler:
             for piece in outcome:
                 job.tell((request.index, piece))
 
-    def _fail(self, job: Job, error: BaseException) -> None:
+    def _fail(self, job: Job, error: BaseException, culprit: Request | None = None) -> None:
+        if culprit and not job.cancelled:
+            job.culprit = culprit.index
+        self._out_of_memory |= is_out_of_memory(error) or is_out_of_memory(error.__cause__)
         job.tell(error)  # First, or Ctrl-C could leave its reader waiting on a job that is gone.
         job.cancelled = True
 
@@ -167,6 +187,8 @@ class Scheduler:
             if owners[request].cancelled or not (room or request.decoding) or (blocked and not request.history):
                 continue
             if not request.history:
+                if _repeats_a_prompt_being_read(request, plan):
+                    continue
                 checked = checked or self._check_weights()
                 self._resume(request)
                 if plan and request.history and not self._pool.has_room(request.history, request.unread, len(plan)):
@@ -176,28 +198,28 @@ class Scheduler:
             ends = [mark for mark in request.marks if mark > request.stored]
             count = 1 if request.decoding else min(room, request.unread, *(end - request.stored for end in ends))
             try:
-                self._make_room(request, count, requests[: index + 1])
+                self._make_room(request, count, requests[: index + 1], can_wait=bool(plan))
             except CacheFullError as error:
                 blocked = True
                 if not plan:  # It is alone, beside the caches that users hold.
-                    self._fail(owners[request], error)
+                    self._fail(owners[request], error, request)
                 continue
             except Exception as error:  # The pool could not grow for this one.
-                self._fail(owners[request], error)
+                self._fail(owners[request], error, request)
                 continue
             room -= 0 if request.decoding else count
             plan[request] = count
 
-    def _make_room(self, request: Request, count: int, spared: Sequence[Request]) -> None:
+    def _make_room(self, request: Request, count: int, spared: Sequence[Request], can_wait: bool) -> None:
         assert request.history
         need = self._pool.bytes_to_extend([request.history], [count]) if self._budget.limit else 0
         with self._budget.hold(need, "the next step"):
             while True:
                 with contextlib.suppress(CacheFullError):
-                    return self._pool.reserve(request.history, count)
+                    return self._pool.reserve(request.history, count, can_wait=True)
                 others = [own for job in self._jobs for own in job.requests if own.history and own not in spared]
                 if not others:
-                    return self._pool.reserve(request.history, count)
+                    return self._pool.reserve(request.history, count, can_wait=can_wait)
                 self._release(others[-1], keep=True)
 
     def _resume(self, request: Request) -> None:
@@ -237,3 +259,11 @@ class Scheduler:
             self.forget()
         self._whole = whole
         return True
+
+
+def _repeats_a_prompt_being_read(request: Request, running: Iterable[Request]) -> bool:
+    """Whether another request is about to leave this one's prompt in the prefix cache, so that waiting saves work."""
+    return any(
+        other.layout.fingerprint == request.layout.fingerprint and any(mark > other.stored for mark in other.marks)
+        for other in running
+    )

@@ -3,16 +3,20 @@
 import dataclasses
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from zoo.errors import CheckpointError, InputError
-from zoo.fields import Fields, Folder
+from zoo.fields import Fields, Folder, has_tokenizer
+from zoo.generation import config_keys
+from zoo.generation.bans import Bans
 
 MAX_TOKENS = 4096  # unless it is given
 MOST_LOGPROBS = 20
 SPECULATIONS = ("ngram", "mtp")
+_UNSET_MAX_LENGTH = 20  # Older versions of transformers saved this default of theirs with every model.
 
 _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "max_tokens": (numbers.Integral, lambda x: x >= 1, "an integer of at least 1"),
@@ -47,6 +51,8 @@ class Sampling:
     def __post_init__(self) -> None:
         for name, (kind, allowed, wanted) in _RANGES.items():
             value = getattr(self, name)
+            if kind is numbers.Integral and isinstance(value, float) and value.is_integer():
+                object.__setattr__(self, name, value := int(value))  # Many tools write 20 as 20.0.
             if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not allowed(value)):
                 raise InputError(f"{name} must be {wanted}, not {value!r}")
         if not all(isinstance(text, str) and text for text in self.stop):
@@ -63,18 +69,59 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Defaults:
-    """What generation_config.json says."""
+    """What generation_config.json says. Without that file, transformers takes the same keys from config.json."""
 
     sampling: Sampling = dataclasses.field(default_factory=Sampling)
     eos_ids: tuple[int, ...] = ()
+    bans: Bans | None = None
+    max_new_tokens: int | None = None
+    max_length: int | None = None  # of the prompt and the reply together
 
     @classmethod
     def read(cls, folder: Folder) -> Self:
-        fields = Fields.read(folder / "generation_config.json", optional=True)
-        names = ("temperature", *FILTERS, "presence_penalty", "repetition_penalty")
-        values = {name: fields.values[name] for name in names if name in fields}
+        """Warns of each key that would change a reply and is not applied."""
+        fields = _read_fields(folder)
+        values = {name: fields.values[name] for name in config_keys.SAMPLING if name in fields}
         values["temperature"] = values.get("temperature", 1.0) if fields.flag("do_sample", False) else 0.0
+        unapplied = config_keys.unapplied(fields)
+        if stops := fields.values.get("stop_strings"):
+            stops = stops if isinstance(stops, list) else [stops]
+            if not all(isinstance(stop, str) and stop for stop in stops):
+                fields.refuse("stop_strings", "a string or a list of strings, none empty")
+            if has_tokenizer(folder):
+                values["stop"] = tuple(stops)
+            else:
+                unapplied.append("stop_strings")
         try:
-            return cls(Sampling(**values), fields.integers("eos_token_id"))
+            sampling = Sampling(**values)
         except InputError as error:
             raise CheckpointError(f"in {fields.where}, {error}") from error
+        if unapplied:
+            settings = ", ".join(f"{key}={fields.values[key]!r:.40}" for key in unapplied)
+            warnings.warn(f"{fields.where} sets {settings}, which zoo does not apply to its replies", stacklevel=1)
+        max_new_tokens = fields.integer("max_new_tokens") if "max_new_tokens" in fields else None
+        max_length = fields.integer("max_length", _UNSET_MAX_LENGTH)
+        return cls(
+            sampling,
+            fields.integers("eos_token_id"),
+            Bans.read(fields),
+            max_new_tokens,
+            None if max_length == _UNSET_MAX_LENGTH else max_length,
+        )
+
+    def max_tokens(self, prompt_tokens: int) -> int:
+        """The longest reply to a call that gives no `max_tokens`."""
+        if self.max_new_tokens or not self.max_length:
+            return self.max_new_tokens or MAX_TOKENS
+        if prompt_tokens < self.max_length:
+            return min(MAX_TOKENS, self.max_length - prompt_tokens)
+        message = f"the checkpoint's max_length of {self.max_length:,} leaves no room for a reply, and is not applied"
+        warnings.warn(message, stacklevel=1)
+        return MAX_TOKENS
+
+
+def _read_fields(folder: Folder) -> Fields:
+    if (path := folder / "generation_config.json").exists():
+        return Fields.read(path)
+    config = Fields.read(folder / "config.json", optional=True)
+    return Fields({key: value for key, value in config.values.items() if key in config_keys.DECODING}, config.where)

@@ -23,12 +23,13 @@ from zoo.kernels import Pages, PageTable, States
 from zoo.models.batch import Stored
 from zoo.models.config import Config
 from zoo.models.positions import Cursor
-from zoo.models.store import Store
+from zoo.models.store import Store, is_out_of_memory
 from zoo.sizes import format_size
 
 PAGE_SIZE = 16
-_STATE_SHARE = 0.25  # Of a hybrid's cache_memory. Fixed, because a store that has grown never gives memory back.
-_CURE = "raise it, use a 16-bit cache_dtype, or drop caches and streams that are no longer needed"
+_STATE_SHARE = 0.25  # Of a hybrid's cache_memory. Fixed, because a store that has grown keeps its memory.
+_SHARE_OF_FREE_MEMORY = 0.85  # The rest is for activations, recorded steps and the copies that growth makes.
+_CURE = "use a 16-bit cache_dtype, or drop caches and streams that are no longer needed"
 
 
 @dataclass
@@ -43,12 +44,19 @@ class History:
 
 
 class Pool:
-    """Grows with use, up to `limit` bytes. Growth moves the memory, so passes take turns under `lock`."""
+    """Grows with use, up to `limit` bytes. Growth moves the memory, so passes take turns under `lock`.
+
+    With no limit it keeps to a share of what `free_memory` reports, if that is given. The pools of a mesh work in
+    `lockstep`: no request may wait on one rank alone, so running out of memory is raised as it comes.
+    """
 
     def __init__(
-        self, config: Config, device: torch.device, dtype: torch.dtype, limit: int | None, frugal: bool = False
-    ) -> None:
-        self.device, self.dtype = device, dtype
+        self, config: Config, device: torch.device, dtype: torch.dtype, limit: int | None, frugal: bool = False,
+        *, free_memory: Callable[[], int] | None = None, lockstep: bool = False,
+    ) -> None:  # fmt: skip
+        self.device, self.dtype, self.lockstep, self._frugal = device, dtype, lockstep, frugal
+        self._free_memory = free_memory if limit is None and not (frugal or lockstep) else None
+        self._starved: set[Store] = set()  # whose last growth met out-of-memory
         self.lock = threading.RLock()
         self.reclaim: weakref.WeakMethod[Callable[[], bool]] | None = None  # frees something, or says that it cannot
         delta = config.delta
@@ -68,6 +76,19 @@ class Pool:
             limit -= int(self.states.most) * self.states.row_bytes
         if limit is not None and self._attending:
             self.pages.most = limit // self.pages.row_bytes
+        self.follow_free_memory()
+
+    def follow_free_memory(self) -> None:
+        """Set the default limit anew, since the rest of the program takes and frees memory too."""
+        if self._free_memory is None:
+            return
+        pages, states = self.pages, self.states
+        held = pages.size * pages.row_bytes + states.size * states.row_bytes
+        limit = int(_SHARE_OF_FREE_MEMORY * (held + self._free_memory()))
+        if self._scanning:
+            states.most = max(2, states.size, (limit - pages.size * pages.row_bytes) // states.row_bytes)
+        if self._attending:
+            pages.most = max(pages.size, (limit - max(2, states.size) * states.row_bytes) // pages.row_bytes)
 
     @property
     def most_tokens(self) -> float:
@@ -83,9 +104,22 @@ class Pool:
         return self.bytes_to_add([own.length + count for own, count in zip(histories, counts, strict=True)], histories)
 
     def shrink(self) -> None:
+        """Under `max_memory`, before new work: give back the memory of a store that no sequence uses."""
+        with self.lock:
+            for store in (self.pages, self.states):
+                if self._frugal and not store.in_use:
+                    store.shrink()
+
+    def give_back(self) -> None:
+        """After memory ran out: give back all that can be given without moving a sequence."""
         with self.lock:
             self.pages.shrink()
             self.states.shrink()
+            self.allow_growth()
+
+    def allow_growth(self) -> None:
+        """After a growth has met out-of-memory, none is tried for requests that can wait until this is called."""
+        self._starved.clear()
 
     def require_room(self, tokens: int) -> None:
         self._require_states(2)
@@ -94,33 +128,41 @@ class Pool:
     def has_room(self, history: History, count: int, spare: int) -> bool:
         """Whether `count` more tokens could be stored with `spare` pages to spare, once what can be reclaimed is."""
         pages = _pages_for(history.length + count) - history.length // PAGE_SIZE + spare
-        while self.pages.in_use + pages > self.pages.most or self.states.in_use + 2 > self.states.most:
+        while self.pages.in_use + pages > self._reach(self.pages) or self.states.in_use + 2 > self._reach(self.states):
             if not self._reclaim():
                 return False
         return True
 
-    def reserve(self, history: History, count: int) -> None:
-        """Make room for `count` more tokens. If it raises, `trim` gives back what it took."""
+    def _reach(self, store: Store) -> float:
+        return store.size if store in self._starved else store.most
+
+    def reserve(self, history: History, count: int, *, can_wait: bool = False) -> None:
+        """Make room for `count` more tokens. If it raises, `trim` gives back what it took.
+
+        Where memory is too short for the usual growth, only a sequence that cannot wait gets a smaller one.
+        """
         while True:
             try:
-                return self._reserve(history, count)
+                return self._reserve(history, count, insist=self.lockstep)
             except CacheFullError:
-                if not self._reclaim():
+                if self._reclaim():
+                    continue
+                if can_wait:
                     raise
+            return self._reserve(history, count, insist=True)
 
     def _reclaim(self) -> bool:
         free = self.reclaim and self.reclaim()
         return bool(free and free())
 
-    def _reserve(self, history: History, count: int) -> None:
+    def _reserve(self, history: History, count: int, insist: bool) -> None:
         if self._scanning and history.next_state is None:
-            self._require_states(self.states.in_use + 1)
-            (history.next_state,) = self.states.take(1)
+            (history.next_state,) = self._take(self.states, 1, insist)
         pages, last = history.pages, history.length // PAGE_SIZE
         if history.length % PAGE_SIZE and self.pages.is_shared(pages[last]):
-            shared, pages[last] = pages[last], self._copy(pages[last])
+            shared, pages[last] = pages[last], self._copy(pages[last], insist)
             self.pages.leave([shared])
-        pages += self._take_pages(max(0, _pages_for(history.length + count) - len(pages)))
+        pages += self._take(self.pages, max(0, _pages_for(history.length + count) - len(pages)), insist)
 
     def trim(self, history: History) -> None:
         """Give back what was reserved and not filled."""
@@ -182,31 +224,63 @@ class Pool:
                 self.pages.leave(reversed(pages))
                 self.states.leave(states)
 
-    def _copy(self, shared: int) -> int:
-        (page,) = self._take_pages(1)
+    def _copy(self, shared: int, insist: bool) -> int:
+        (page,) = self._take(self.pages, 1, insist)
         for tensor in self.pages.tensors:
             tensor[page] = tensor[shared]
         return page
 
-    def _take_pages(self, count: int) -> list[int]:
-        self._require_pages(self.pages.in_use + count)
-        return self.pages.take(count)
+    def _take(self, store: Store, count: int, insist: bool) -> list[int]:
+        needed = store.in_use + count
+        if needed <= store.size:
+            return store.take(count)
+        self.follow_free_memory()
+        (self._require_pages if store is self.pages else self._require_states)(needed)
+        refusal = CacheFullError(
+            f"{self.device} is out of memory for a cache of {format_size(needed * store.row_bytes)}; "
+            f"shorten the prompt, {_CURE}"
+        )
+        if store in self._starved and not insist:
+            raise refusal
+        try:
+            rows = store.take(count, insist=insist)
+        except Exception as error:
+            if self.lockstep or not is_out_of_memory(error):
+                raise
+            self._starved.add(store)
+            raise refusal from error
+        self._starved.discard(store)
+        return rows
 
     def _require_pages(self, count: int) -> None:
         if count > self.pages.most:
             size = format_size(count * self.pages.row_bytes)
-            raise CacheFullError(
-                f"keys and values for {count * PAGE_SIZE:,} tokens need {size}, "
-                f"more than cache_memory leaves them; {_CURE}"
+            raise self._refusal(
+                f"keys and values for {count * PAGE_SIZE:,} tokens need {size}",
+                f", more than cache_memory leaves them; raise it, {_CURE}",
             )
 
     def _require_states(self, count: int) -> None:
         if count > self.states.most:
             size = format_size(math.ceil(count * self.states.row_bytes / _STATE_SHARE))
-            raise CacheFullError(
-                f"{count} recurrent states (two for each running sequence) need a cache_memory of {size}, "
-                "of which they get a quarter; raise it, or drop caches and streams that are no longer needed"
+            raise self._refusal(
+                f"{count} recurrent states (two for each running sequence) need a cache_memory of {size}",
+                ", of which they get a quarter; raise it, or drop caches and streams that are no longer needed",
             )
+
+    def _refusal(self, need: str, within_a_given_limit: str) -> CacheFullError:
+        if self._free_memory is None:
+            return CacheFullError(need + within_a_given_limit)
+        return CacheFullError(
+            f"{need}, and by default the cache takes up to {_SHARE_OF_FREE_MEMORY:.0%} of the free memory of "
+            f"{self.device}; set cache_memory, {_CURE}"
+        )
+
+
+def free_gpu_memory(device: torch.device) -> int:
+    """The bytes that PyTorch could still allocate on the card: those that are free, and those that it keeps unused."""
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
 
 
 def locate(histories: Sequence[History | None], counts: Sequence[int], narrowest: int = 8) -> list[NDArray[np.int32]]:
