@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from zoo.kernels.gpu.launch import launch
+from zoo.kernels.gpu.masks import masked
 from zoo.kernels.layout import Segments, States, state_tensors, unit_stride
 from zoo.kernels.ops.swiglu.gpu import sigmoid
 
@@ -39,11 +40,11 @@ def _convolve(
         values = tl.load(x + token * stride + channel, inside & (back >= -parent_length), 0.0).to(tl.float32)
         if read is not None and tap < TAPS - 1:
             stored = ((source + 1) * (TAPS - 1) + back + parent_length) * CHANNELS + channel
-            values += tl.load(initial + stored, inside & (back < -parent_length) & (source >= 0), 0.0)
+            values += tl.load(initial + stored, masked(inside & (back < -parent_length), source >= 0), 0.0)
         result += values * tl.load(weight + channel * TAPS + tap, channel < CHANNELS, 0.0).to(tl.float32)
         if read is not None and tap > 0:  # A token's later taps are the state after it.
             place = (target * (TAPS - 1) + tap - 1 + 0 * row) * CHANNELS + channel
-            tl.store(final + place, values, inside & (row == length - 1) & (target >= 0))
+            tl.store(final + place, values, masked(inside & (row == length - 1), target >= 0))
         if snapshots is not None and tap > 0:
             tl.store(snapshots + ((start + row) * (TAPS - 1) + tap - 1) * CHANNELS + channel, values, inside)
     tl.store(out + (start + row) * CHANNELS + channel, result * sigmoid(result), inside)

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from zoo.errors import KernelError
 from zoo.kernels.gpu.launch import card, launch
+from zoo.kernels.gpu.masks import masked
 from zoo.kernels.gpu.tiles import MIN_DOT, all_registers, padded, scalar_dots, wide_program
 from zoo.kernels.layout import Segments, States, state_tensors, unit_stride
 from zoo.kernels.ops.delta_rule.reference import EPS
@@ -62,7 +63,7 @@ def _first_state(
         state = tl.load(handed_on + parent.to(tl.int64) * SIZE + place, inside, 0.0)
     elif read is not None:
         slot = tl.load(read + segment).to(tl.int64)
-        state = tl.load(initial + slot * SIZE + place, inside & (slot >= 0), 0.0)
+        state = tl.load(initial + slot * SIZE + place, masked(inside, slot >= 0), 0.0)
     else:
         state = tl.zeros(place.shape, tl.float32)
     return state
@@ -75,7 +76,7 @@ def _leave_state(
 ) -> None:  # fmt: skip
     if write is not None:
         slot = tl.load(write + segment).to(tl.int64)
-        tl.store(final + slot * SIZE + place, state, inside & (slot >= 0))
+        tl.store(final + slot * SIZE + place, state, masked(inside, slot >= 0))
     if handed_on is not None and not CHILDREN:
         tl.store(handed_on + segment.to(tl.int64) * SIZE + place, state, inside)
 

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from zoo.kernels.gpu.launch import launch
+from zoo.kernels.gpu.masks import masked
 from zoo.kernels.layout import Pages, unit_stride
 
 _HEADS = 8  # With two warps, each thread loads 16 bytes of a half of 64.
@@ -63,7 +64,8 @@ def _rotary(
             _turn(source, k_weight, out, None, live, None, cos, sin, eps, OFFSET, DIM, HALF, HALF_BLOCK, REST_BLOCK)
         else:
             slot = tl.load(slots + token).to(tl.int64)
-            place, kept = ((slot // PAGE * KV_HEADS + head) * PAGE + slot % PAGE) * DIM, live & (slot >= 0)
+            place = ((slot // PAGE * KV_HEADS + head) * PAGE + slot % PAGE) * DIM
+            kept = masked(live, slot >= 0)
             copy = keys + place
             _turn(source, k_weight, out, copy, live, kept, cos, sin, eps, OFFSET, DIM, HALF, HALF_BLOCK, REST_BLOCK)
             d = tl.arange(0, DIM_BLOCK)[None, :]
