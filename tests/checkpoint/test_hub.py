@@ -104,7 +104,7 @@ GATED = "Access to model a/b is restricted and you are not in the authorized lis
     ("status", "headers", "error", "message"),
     [
         (403, {"X_Error_Code": "GatedRepo", "X_Error_Message": GATED}, zoo.HubRefusedError, f"{GATED}.*is gated"),
-        (401, {"X_Error_Message": 'User Access Token "ci" is expired'}, zoo.HubRefusedError, '"ci" is expired.*HF_TOKEN'),
+        (401, {"X_Error_Message": 'Access Token "ci" is expired'}, zoo.HubRefusedError, '"ci" is expired.*HF_TOKEN'),
         (401, {"X_Error_Message": "Invalid credentials in Authorization header"}, zoo.HubRefusedError, "HF_TOKEN"),
         (401, {"X_Error_Message": "Invalid username or password."}, zoo.ModelNotFoundError, "if it is private"),
         (429, {"X_Error_Message": "Slow down", "Retry_After": 900}, zoo.HubRefusedError, "Slow down.*again in 900 s"),

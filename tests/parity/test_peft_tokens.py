@@ -30,7 +30,6 @@ CASES = {
     "new rows": (TIED, 300, {"trainable_token_indices": [299, 3]}),
     "new rows alone": (TIED, 290, {"trainable_token_indices": [289, 288], "save_embedding_layers": False}),
     "other rows in the head": (TIED, None, {"trainable_token_indices": {"embed_tokens": [3], "lm_head": [4, 5]}}),
-    "rows and a low-rank head": (TIED, None, {"trainable_token_indices": [3], "target_modules": BOTH[1:]}),
 }
 
 
@@ -74,8 +73,14 @@ def test_training_goes_on_with_pefts_gradients_and_is_saved(checkpoint, tmp_path
 def test_generation_uses_the_new_rows(checkpoint, tmp_path, case, options):
     theirs, ids = make(checkpoint, tmp_path, case)
     reply = zoo.load(tmp_path, device="cpu", **options).generate(ids[0].tolist(), max_tokens=6, ignore_eos=True)
-    logits = theirs(torch.cat([ids, torch.tensor([reply.token_ids[:-1]])], 1)).logits[0, -6:, : tiny.TOKENS]
-    assert list(reply.token_ids) == logits.argmax(1).tolist()
+    logits = theirs(torch.cat([ids, torch.tensor([reply.tokens[:-1]])], 1)).logits[0, -6:, : tiny.TOKENS]
+    assert list(reply.tokens) == logits.argmax(1).tolist()
+
+
+def test_tied_rows_under_a_low_rank_head_are_refused(checkpoint, tmp_path):
+    from_peft(checkpoint(TIED), tmp_path, trainable_token_indices=[3], target_modules=["lm_head"])
+    with pytest.raises(zoo.UnsupportedError, match="trainable_token_indices and low-rank factors"):
+        zoo.load(tmp_path, device="cpu")
 
 
 def test_new_rows_that_the_adapter_does_not_store_are_warned_of(checkpoint, tmp_path):

@@ -18,18 +18,6 @@ from zoo.checkpoint.tensors import shard_names
 from zoo.errors import CheckpointError, HubRefusedError, HubUnreachableError, UnsupportedError, ZooError
 from zoo.models.config import Config
 
-SMALL_FILES = [
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "processor_config.json",
-    INDEX,
-]
-
 
 class _Repository:
     """One revision on the hub. Every file comes from the commit that gave the first, even if the branch moves."""

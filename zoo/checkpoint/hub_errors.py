@@ -87,7 +87,7 @@ def _explain_answer(error: huggingface_hub.errors.HfHubHTTPError, hub_id: str, b
     elif status == HTTPStatus.UNAUTHORIZED and any(word in reason.lower() for word in ("credentials", "token")):
         # The client takes most such answers for an unknown repository.
         cure = "your token is expired or not valid, so replace or remove it (it is in HF_TOKEN, or `hf auth list`)"
-    elif isinstance(error, errors.RepositoryNotFoundError) or status == HTTPStatus.NOT_FOUND:
+    elif isinstance(error, errors.RepositoryNotFoundError) or status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.NOT_FOUND):
         return ModelNotFoundError(f"the hub has no model {hub_id}{nearest}; if it is private, run `hf auth login`")
     else:
         cure = "check that your token and your network allow it"

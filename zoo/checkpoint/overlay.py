@@ -17,26 +17,22 @@ from zoo.checkpoint.input_files import (
 )
 from zoo.fields import Fields, has_tokenizer
 
-# Without a generation_config.json, transformers takes such settings from config.json.
-_GENERATION_KEYS = (
-    "do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size",
-    "max_new_tokens", "min_new_tokens", "stop_strings", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids",
-    "forced_bos_token_id", "forced_eos_token_id", "num_beams",
-)  # fmt: skip
-
 
 @dataclass(frozen=True)
 class Overlay:
     """A `zoo.fields.Folder` whose files lie in several places."""
 
     paths: Mapping[str, Path]
-    nowhere: Path  # A folder that does not exist, for the paths of all other files.
+    base: Path  # whose config.json it shows
 
     def __truediv__(self, name: str, /) -> Path:
+        nowhere = self.base / ".absent" / name
+        if name == CONFIG:
+            return self.base / name
         if name == TEMPLATES_FOLDER:
             inside = (path.parent for file, path in self.paths.items() if file.startswith(f"{name}/"))
-            return next(inside, self.nowhere / name)
-        return self.paths.get(name, self.nowhere / name)
+            return next(inside, nowhere)
+        return self.paths.get(name, nowhere)
 
 
 @contextlib.contextmanager
@@ -52,15 +48,13 @@ def overlaid(base: Path, adapter: Path | None = None) -> Iterator[Overlay]:
         derived = _settings_to_keep(base, adapter)
         hidden = superseded(list(paths), adapter)
         paths = {name: path for name, path in paths.items() if name not in hidden} | brought
-    if "generation_config.json" not in paths:
-        derived |= _generation_settings(base)
     with contextlib.ExitStack() as cleanup:
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) if derived else base
         for name, contents in derived.items():
             paths[name] = scratch / name
             paths[name].parent.mkdir(exist_ok=True)
             paths[name].write_bytes(contents)
-        yield Overlay(paths, base / ".absent")
+        yield Overlay(paths, base)
 
 
 def superseded(names: list[str], newer: Path) -> set[str]:
@@ -95,15 +89,6 @@ def _settings_to_keep(base: Path, adapter: Path) -> dict[str, bytes]:
             if section in combined and not _has_processor(adapter, section):
                 kept[name] = json.dumps(combined.values[section], indent=2).encode()
     return kept
-
-
-def _generation_settings(base: Path) -> dict[str, bytes]:
-    config = _read(base, CONFIG)
-    settings = {key: config.values[key] for key in _GENERATION_KEYS if key in config}
-    if not settings:
-        return {}
-    settings |= {key: config.values[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config}
-    return {"generation_config.json": json.dumps(settings, indent=2).encode()}
 
 
 def _read(folder: Path, name: str) -> Fields:

@@ -94,7 +94,7 @@ def _chosen(halves: Mapping[str, Mapping[str, Tensor]], config: PeftConfig, netw
 def _token_rows(
     stored: Mapping[str, StoredTensor], terms: Mapping[str, LowRank], config: PeftConfig, network: Network, tied: bool
 ) -> dict[str, TokenRows]:
-    """By the name of their layer. A tied head shares the embedding's rows, unless it has rows or factors of its own."""
+    """By the name of their layer. A tied head shares the embedding's rows, unless it has rows of its own."""
     layers, indices = {f"{bare(name)}.weight": name for name in sites(network)}, dict(config.token_indices)
     shared = tied and EMBEDDING in indices and indices.get(HEAD, indices[EMBEDDING]) == indices[EMBEDDING]
     if shared:
@@ -112,7 +112,12 @@ def _token_rows(
             raise _no_place(f"{stored[table].name} of {list(stored[table].shape)}, with its trainable_token_indices")
         rows = nn.Parameter(stored[table].map().to(network.device, torch.float32, copy=True))
         found[layers[table]] = (EmbeddingRows if table == EMBEDDING else HeadRows)(ids, rows, count)
-        if shared and "lm_head" not in terms:
+        if shared and "lm_head" in terms:
+            raise UnsupportedError(
+                "the adapter has both trainable_token_indices and low-rank factors for a tied head, "
+                "which zoo does not combine; merge it with peft"
+            )
+        if shared:
             found["lm_head"] = HeadRows(ids, rows, count)
     return found
 

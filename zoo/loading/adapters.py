@@ -4,12 +4,13 @@ import contextlib
 import re
 from collections.abc import Iterator, Sequence
 
-from zoo.checkpoint.file_names import INDEX, SINGLE
+from zoo.checkpoint.file_names import CONFIG, INDEX, SINGLE
 from zoo.checkpoint.locate import Source, adapter_named, is_checkpoint, local_adapter, locate_adapter
 from zoo.checkpoint.peft_config import PeftConfig
 from zoo.checkpoint.peft_reader import read_adapter
 from zoo.checkpoint.tensors import StoredTensor
 from zoo.errors import CheckpointError, InputError, ZooError
+from zoo.fields import refuse_dangling_link
 from zoo.loading.setup import Setup
 from zoo.models.layers.decoder import Network
 from zoo.transforms.adapter import Adapter
@@ -27,6 +28,8 @@ def find_base(
             f"{source} holds an adapter, and a model takes one; name the base, or merge and save the first"
         )
     config = PeftConfig.read(folder)
+    for name in (CONFIG, SINGLE, INDEX):
+        refuse_dangling_link(folder / name)
     if is_checkpoint(folder) and any((folder / name).exists() for name in (SINGLE, INDEX)):
         return folder, revision, config
     if config.base is None or local_adapter(config.base):
