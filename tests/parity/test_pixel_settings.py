@@ -19,7 +19,8 @@ SHARED = [
     {"rescale_factor": 1 / 127.5}, {"resample": 0, "size": {"shortest_edge": 64, "longest_edge": 900}},
     {"resample": 2, "size": {"shortest_edge": 64, "longest_edge": 900}}, {"image_mean": 0, "image_std": 0.25},
     {"image_mean": [0.48, 0.45, 0.4], "image_std": [0.26, 0.27, 0.28]},
-    {"size": {"shortest_edge": 2000, "longest_edge": 2000}}, {"size": {"shortest_edge": 20_000, "longest_edge": 20_000}},
+    {"size": {"shortest_edge": 2000, "longest_edge": 2000}},
+    {"size": {"shortest_edge": 12_000, "longest_edge": 12_000}},
     {"do_convert_rgb": False, "do_center_crop": True, "crop_size": {"height": 8, "width": 8}},
 ]  # fmt: skip
 OF_VIDEO = [
@@ -42,7 +43,8 @@ def assert_same_pixels(folder, clip):
     text = "<|vision_start|><|image_pad|><|vision_end|>" * len(IMAGES) + "<|vision_start|><|video_pad|><|vision_end|>"
     expected = theirs(
         text=f"<|im_start|>user\n{text}Hi<|im_end|>\n<|im_start|>assistant\n", images=IMAGES,
-        videos=[clips.decode(clip)], video_metadata=[VideoMetadata(25, fps=10)], return_tensors="pt",
+        videos=[clips.decode(clip)], video_metadata=[VideoMetadata(25, fps=10, frames_indices=list(range(25)))],
+        return_tensors="pt",
     )  # fmt: skip
     for key, tensor in actual.items():
         assert torch.equal(tensor, expected[key].to(tensor.dtype)), key

@@ -116,7 +116,7 @@ def test_a_file_gives_its_frames_and_timestamps(ours, theirs, clip):
     "options",
     [
         {"min_pixels": 20_000},
-        {"min_pixels": 1024, "max_pixels": 5000},
+        {"min_pixels": 1024, "max_pixels": 9000},
         {"min_pixels": 1024, "total_pixels": 8000.5},
         {"max_pixels": 360 * 420},
         {"resized_height": 100, "resized_width": 70},
@@ -142,7 +142,7 @@ def test_frames_of_several_sizes_can_be_scaled_to_one(ours, theirs):
 
 
 def test_what_it_returns_is_taken_as_it_is(ours, theirs, clip):
-    small = {"min_pixels": 1024, "max_pixels": 1024}  # Below the checkpoint's least size, which must not be applied.
+    small = {"min_pixels": 1024, "max_pixels": 1800}  # Below the checkpoint's least size, which must not be applied.
     chat = [turn(picture(300, 200).resize((320, 256)), video(clip, nframes=2, video_start=1, **small), "Hi")]
     images, videos = process_vision_info(chat, image_patch_size=16, return_video_metadata=True)
     assert_same(ours("Hi", images=images, videos=videos), theirs(chat))

@@ -86,8 +86,10 @@ class Patcher:
         settings, white = self.settings, 1 / self.settings.rescale_factor
         mean, std = (torch.tensor(x, device="cpu")[:, None, None] * white for x in (settings.mean, settings.std))
         side, patch, group = self.vision.spatial_merge_size, self.vision.patch_size, self.vision.temporal_patch_size
+        levels = picture.pixels.float()
+        values = levels.sub_(mean).div_(std) if settings.normalise else levels.mul_(settings.rescale_factor)
         return rearrange(
-            picture.pixels.float().sub_(mean).div_(std).expand(picture.grid[0] * group, -1, -1, -1),
+            values.expand(picture.grid[0] * group, -1, -1, -1),
             "(g t) c (h y p) (w x q) -> (g h w y x) (c t p q)",
             t=group, y=side, x=side, p=patch, q=patch,
         )  # fmt: skip

@@ -43,6 +43,7 @@ class PixelSettings:
     frame_tokens: int | None  # the limit for each frame of a video, under cap_pixels_per_frame
     resize: bool
     filter: str
+    normalise: bool
     mean: tuple[float, ...]
     std: tuple[float, ...]
     rescale_factor: float
@@ -73,6 +74,7 @@ class PixelSettings:
             frame_tokens=fields.integer("max_video_tokens", 768) if capped and noun == "video" else None,
             resize=_is_on(fields, "do_resize"),
             filter=_FILTERS[resample],
+            normalise=normalise,
             mean=_channels(fields, "image_mean") if normalise else (0, 0, 0),
             std=std,
             rescale_factor=fields.number("rescale_factor", 1 / 255) if _is_on(fields, "do_rescale") else 1,
