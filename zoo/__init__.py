@@ -6,7 +6,9 @@
 What this file, `zoo.models`, `zoo.kernels` and `zoo.harness` export is public. Everything else is private.
 """
 
-from zoo import kernels, models
+import importlib
+from typing import TYPE_CHECKING
+
 from zoo.errors import (
     CacheFullError,
     CheckpointError,
@@ -21,14 +23,22 @@ from zoo.errors import (
     UnsupportedError,
     ZooError,
 )
-from zoo.extraction.stored import StoredFeatures, read_features
-from zoo.generation.reply import Piece, Reply, ToolCall
-from zoo.inputs.processor import Processor
-from zoo.loading.fresh import from_config
-from zoo.loading.stored import load
-from zoo.model import Model
-from zoo.models.cache import Cache
-from zoo.tasks.forward import Output
+
+if TYPE_CHECKING:
+    from zoo import kernels, models
+    from zoo.public import (
+        Cache,
+        Model,
+        Output,
+        Piece,
+        Processor,
+        Reply,
+        StoredFeatures,
+        ToolCall,
+        from_config,
+        load,
+        read_features,
+    )
 
 __version__ = "0.1.0"
 
@@ -59,3 +69,18 @@ __all__ = [
     "models",
     "read_features",
 ]
+
+
+if not TYPE_CHECKING:  # A type checker would take this to mean that the package has every name.
+
+    def __getattr__(name: str) -> object:
+        """PyTorch takes seconds to import, which `zoo --help` should not have to wait for."""
+        if name not in __all__:
+            raise AttributeError(f"module 'zoo' has no attribute {name!r}")
+        if name in ("kernels", "models"):
+            return importlib.import_module(f"zoo.{name}")
+        globals()[name] = getattr(importlib.import_module("zoo.public"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

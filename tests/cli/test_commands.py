@@ -89,6 +89,11 @@ def test_the_default_model_is_used_when_the_hub_serves_it(hub, checkpoint):
     [
         (["Qwen3-4b", ""], "the prompt is empty"),
         (["Qwen3-4B"], "Give a prompt"),
+        (["Qwen3-7B"], "looks like the name of a model (did you mean Qwen3-"),
+        (["Qwen/Qwen2.5-7B-Instruct"], "looks like the name of a model"),
+        (["me/my-finetune"], "looks like the name of a model"),
+        (["./out/final"], "looks like the name of a model"),
+        (["What is this?", "Qwen3-4B"], "The model comes before the prompt"),
         (["what", "is", "this"], "put the prompt in quotes"),
         (["Qwen3-VL4B", "Hi"], "did you mean Qwen3-VL-4B?"),
         (["Hi", "--top-p=2"], "top_p must be"),
@@ -102,6 +107,40 @@ def test_bad_input_is_one_line_and_comes_before_any_download(hub, arguments, mes
     assert result.exit_code in (1, 2)
     assert message in result.stderr.splitlines()[-1]
     assert (result.stdout, hub.requests) == ("", [])
+
+
+@pytest.mark.parametrize("word", ["Hello", "Qwen?", "and/or", "TCP/IP", "1/2", "COVID-19", "2+2="])
+def test_one_ordinary_word_is_a_prompt(checkpoint, monkeypatch, word):
+    monkeypatch.setattr("zoo.cli.settings.DEFAULT_MODEL", checkpoint("qwen3"))
+    expected = zoo.load(checkpoint("qwen3")).generate(word, max_tokens=3).text
+    assert printed(run("generate", word, "--max-tokens=3")) == expected + "\n"
+
+
+@pytest.mark.parametrize("arguments", [["--version"], ["--help"], ["generate", "--help"], ["serve", "--no-such-flag"]])
+def test_help_and_usage_errors_do_not_wait_for_pytorch(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "zoo", *arguments]
+    imported = set(re.findall(r"\| +(\w+)", subprocess.run(command, capture_output=True, text=True).stderr))
+    assert "click" in imported
+    assert not imported & {"torch", "numpy", "huggingface_hub"}
+
+
+def test_chat_sends_no_command_to_the_model(checkpoint, monkeypatch):
+    seen, stream = [], zoo.Model.stream
+
+    def spy(model, messages, **options):
+        seen.append([message["content"] for message in messages if message["role"] != "assistant"])
+        return stream(model, messages, **options)
+
+    monkeypatch.setattr(zoo.Model, "stream", spy)
+    lines = ["/system be brief", "One", "/sytem x", "/system", "/etc/hosts?", "/CLEAR", "//system x", "/no_think Hi"]
+    result = run("chat", checkpoint("qwen3"), "--max-tokens=2", typed="\n".join(lines))
+    assert seen == [
+        ["be brief", ["One"]],
+        [["One"], ["/etc/hosts?"]],
+        [["/system x"]],
+        [["/system x"], ["/no_think Hi"]],
+    ]
+    assert "there is no command /sytem (did you mean /system?)" in result.stderr
 
 
 def test_an_image_for_a_text_model_is_refused_before_its_weights_are_fetched(hub, checkpoint, tmp_path):

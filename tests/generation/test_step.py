@@ -1,6 +1,7 @@
 """Decode steps that are replayed must equal those that run in Python."""
 
 import contextlib
+import dataclasses
 import functools
 from unittest import mock
 
@@ -88,7 +89,7 @@ def test_replaced_experts_act_at_once(checkpoint, replays):
     assert replays
 
 
-@pytest.mark.parametrize(("setting", "value"), [("eps", 0.5), ("zero_centered", True), ("top_k", 1)])
+@pytest.mark.parametrize(("setting", "value"), [("eps", 0.5), ("zero_centered", True), ("num_experts_per_tok", 1)])
 @pytest.mark.parametrize("prefix_memory", [None, 0])
 def test_after_clearing_the_cache_a_changed_setting_acts_as_in_a_fresh_model(checkpoint, setting, value, prefix_memory):
     used, fresh = (zoo.load(checkpoint("qwen3_moe"), prefix_memory=prefix_memory) for _ in range(2))
@@ -97,9 +98,11 @@ def test_after_clearing_the_cache_a_changed_setting_acts_as_in_a_fresh_model(che
     for module in (*used.modules(), *fresh.modules()):
         if hasattr(module, setting):
             setattr(module, setting, value)
+        elif hasattr(getattr(module, "moe", None), setting):
+            module.moe = dataclasses.replace(module.moe, **{setting: value})
     used.clear_prefix_cache()
     after, expected = (model.generate(PROMPT * 2, **options).logprobs for model in (used, fresh))
-    assert after == expected != before.logprobs
+    assert after == expected != pytest.approx(before.logprobs, abs=1e-3)
 
 
 def test_a_patched_class_runs_at_every_step(text_model, monkeypatch):

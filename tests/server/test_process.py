@@ -95,7 +95,7 @@ def test_the_key_guards_everything_but_health(served):
     assert httpx.get(str(api.base_url).replace("v1/", "health")).json()["status"] == "ok"
 
 
-@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads memory from /proc")
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs a machine with /proc")
 def test_200_requests_from_16_clients_some_leaving_midway(served, model):
     api, child = served
     prompts = [

@@ -1,56 +1,55 @@
 """`zoo chat`."""
 
 import contextlib
+import dataclasses
 import importlib
 import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-import click
-
+from zoo.cli.commands import CHAT_HELP
 from zoo.cli.console import note, show
-from zoo.cli.flags import generation_flags
 from zoo.cli.settings import Settings
-from zoo.errors import InputError, ZooError
+from zoo.errors import InputError, ZooError, suggestion
 from zoo.inputs.image_files import read_image
 
-_HELP = "/image PATH and /video PATH add to your next message, /clear starts again, /exit or Ctrl-D leaves."
+_COMMANDS = ("/image", "/video", "/system", "/clear", "/help", "/exit", "/quit")
 
 
-@click.command(epilog=_HELP)
-@click.argument("name", required=False, metavar="[MODEL]")
-@generation_flags
-def chat(name: str | None, **flags: Any) -> None:
-    """Hold a conversation. Ctrl-C drops the turn being answered."""
+def run(name: str | None, **flags: Any) -> None:
     settings = Settings.of(flags)
     model = settings.load(name)
-    messages, failed = settings.opening(), False
+    turns: list[dict[str, Any]] = []
     pictures: list[dict[str, Any]] = []
-    note(_HELP)
+    failed = False
+    note(CHAT_HELP)
     for line in _lines():
-        command, _, argument = line.partition(" ")
+        command, argument = _split(line)
         try:
-            if command in ("/exit", "/quit"):
+            if command is None:
+                turn, pictures = {"role": "user", "content": [*pictures, argument]}, []
+                turns += [turn, show(model.stream([*settings.opening(), *turns, turn], **settings.options)).message]
+            elif command in ("/exit", "/quit"):
                 break
-            if command == "/clear":
-                messages, pictures = settings.opening(), []
+            elif command == "/clear":
+                turns, pictures = [], []
             elif command == "/help":
-                note(_HELP)
+                note(CHAT_HELP)
+            elif command == "/system":
+                settings = dataclasses.replace(settings, system=argument or None)
+                note("[the system message is set]" if argument else "[the system message is removed]")
             elif command in ("/image", "/video"):
                 if model.config.vision is None:
                     raise InputError("this model reads only text")
                 if not argument:
                     raise InputError(f"{command} needs a path or URL")
-                path = argument.strip().strip("'\"")
+                path = argument.strip("'\"")
                 pictures.append(
                     settings.video_part(path) if command == "/video" else {"type": "image", "image": read_image(path)}
                 )
-            elif re.fullmatch("/[a-z]+", line):
-                raise InputError(f"there is no command {line}. {_HELP}")
             else:
-                turn, pictures = {"role": "user", "content": [*pictures, line]}, []
-                messages += [turn, show(model.stream([*messages, turn], **settings.options)).message]
+                raise InputError(f"there is no command {command}{suggestion(command, _COMMANDS)}. {CHAT_HELP}")
         except ZooError as error:  # The conversation so far is kept.
             note(f"Error: {error}")
             failed = True
@@ -58,6 +57,16 @@ def chat(name: str | None, **flags: Any) -> None:
             note("[interrupted]")
     if failed and not sys.stdin.isatty():
         sys.exit(1)
+
+
+def _split(line: str) -> tuple[str | None, str]:
+    """A command and its argument, or None and a message. A path and Qwen3's own /think and /no_think are messages."""
+    if re.match(r"//[A-Za-z]+(\s|$)", line):
+        return None, line[1:]
+    found = re.fullmatch(r"(/[A-Za-z]+)(?:\s+(.*))?", line)
+    if found is None or found[1] == "/think":
+        return None, line
+    return found[1].lower(), found[2] or ""
 
 
 def _lines() -> Iterator[str]:

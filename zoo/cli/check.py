@@ -4,7 +4,6 @@ import click
 import torch
 
 from zoo.cli.console import note
-from zoo.cli.flags import device_flag, dtype_flag, kernels_flag
 from zoo.cli.table import column_widths, print_row
 from zoo.devices import default_activations, parse_device, parse_dtype
 from zoo.kernels.cases import cases
@@ -12,12 +11,7 @@ from zoo.kernels.compare import TOLERANCE
 from zoo.kernels.op import resolve_backend
 
 
-@click.command()
-@device_flag
-@dtype_flag
-@kernels_flag
-def check(device: str | None, dtype: str | None, kernels: str) -> None:
-    """Compare every kernel with its reference on this device. The exit status is 1 if any differs."""
+def run(device: str | None, dtype: str | None, kernels: str) -> None:
     place, chosen = parse_device(device), parse_dtype(dtype, "dtype")
     backend = resolve_backend(kernels, place)
     if backend == "reference":

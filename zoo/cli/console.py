@@ -7,10 +7,12 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import click
 
-from zoo.generation.reply import Piece, Reply
+if TYPE_CHECKING:
+    from zoo.generation.reply import Piece, Reply
 
 _ERASE_LINE = "\r\x1b[K"
 # A model can be led to write escape sequences, which a terminal would obey.
@@ -77,7 +79,7 @@ def _model_clock() -> float:
     return time.perf_counter() - _StatusLine.compile_seconds
 
 
-def show(pieces: Iterator[Piece]) -> Reply:
+def show(pieces: Iterator["Piece"]) -> "Reply":
     """Stream a reply, then report its speed."""
     start, compiled_before = _model_clock(), _StatusLine.compile_seconds
     arrivals: list[float] = []

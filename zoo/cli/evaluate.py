@@ -7,25 +7,12 @@ from typing import Any
 
 import click
 
-from zoo.cli.flags import load_flags, thinking_flag
 from zoo.cli.settings import load_options
 from zoo.errors import InputError, ZooError
 from zoo.extras import require_extra
 
 
-@click.command(
-    "eval",
-    context_settings={"ignore_unknown_options": True},
-    epilog="Other flags go to `lm-eval run`, such as --tasks, --num_fewshot, --apply_chat_template and --output_path.",
-)
-@click.argument("source", metavar="MODEL")
-@click.argument("others", nargs=-1, type=click.UNPROCESSED, metavar="--tasks NAMES")
-@click.option("--max-length", type=int, help="Cut prompts on the left to this many tokens.  [default: the context]")
-@click.option("--batch-tokens", type=int, help="The most tokens in one scoring pass.")
-@thinking_flag
-@load_flags
-def evaluate(source: str, others: tuple[str, ...], **flags: Any) -> None:
-    """Run tasks of lm-evaluation-harness."""
+def run(source: str, others: tuple[str, ...], **flags: Any) -> None:
     require_extra("eval", "zoo eval", "lm_eval")
     if source.startswith("-"):
         raise click.UsageError("Name the model first: zoo eval MODEL --tasks NAMES.")

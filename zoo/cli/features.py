@@ -15,8 +15,8 @@ import torch
 from tqdm import tqdm
 
 from zoo.checkpoint.locate import locate_config
+from zoo.cli.commands import SOME_ROWS_FAILED
 from zoo.cli.console import note, printable
-from zoo.cli.flags import load_flags, system_flag, thinking_flag, video_flags
 from zoo.cli.settings import check_config, load_options, video_options
 from zoo.devices import dtype_name
 from zoo.extraction.digests import of_checkpoint, of_input_files
@@ -31,46 +31,11 @@ from zoo.inputs.prompts import Rendering
 from zoo.loading.adapters import find_base
 from zoo.loading.stored import load
 from zoo.sizes import parse_size
-from zoo.tasks.features import BATCH_TOKENS, Extractor
+from zoo.tasks.features import Extractor
 from zoo.tasks.layers import resolve_layers
 
-SOME_ROWS_FAILED = 3
 
-
-@click.command(
-    epilog=f"The exit status is {SOME_ROWS_FAILED} if some rows failed. Read the results with zoo.read_features."
-)
-@click.argument("name", metavar="MODEL")
-@click.argument("manifest", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="The folder to fill.")
-@click.option("--layers", multiple=True, help="Blocks, embed or final, such as 11,-1,final.  [default: final]")
-@click.option(
-    "--pool",
-    type=click.Choice(["last", "mean", "frames", "none"], case_sensitive=False),
-    default="last",
-    show_default=True,
-)
-@video_flags
-@system_flag
-@thinking_flag
-@click.option("--raw", is_flag=True, help="Take each text as it is, with no chat template.")
-@click.option(
-    "--add-generation-prompt/--no-add-generation-prompt",
-    default=True,
-    help="End with the opening of the assistant's turn.",
-)
-@click.option(
-    "--batch-tokens",
-    type=click.IntRange(1),
-    help=f"Tokens in a pass.  [default: {BATCH_TOKENS['cpu']}; {BATCH_TOKENS['gpu']} on a GPU]",
-)
-@click.option("--workers", type=click.IntRange(1), help="Threads that decode.  [default: half the cores, up to 8]")
-@click.option(
-    "--shard-size", default="32MB", show_default=True, help="A shard is written at this size, or after a minute."
-)
-@load_flags
-def features(name: str, manifest: Path, out: Path, **flags: Any) -> None:
-    """Store the hidden states of every row of a JSON, JSON Lines or CSV MANIFEST. Run it again to resume."""
+def run(name: str, manifest: Path, out: Path, **flags: Any) -> None:
     if flags["raw"] and (flags["system"] or flags["thinking"] is not None):
         raise click.UsageError("--system and --thinking need the chat template, which --raw leaves out.")
     words = re.findall(r"[^\s,]+", " ".join(flags["layers"]).lower()) or ["final"]

@@ -6,9 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from zoo.generation.settings import MAX_TOKENS, SPECULATIONS
-from zoo.kernels.op import BACKENDS
-from zoo.transforms.quantization import FORMATS
+from zoo.choices import BACKENDS, MAX_TOKENS, QUANTIZATIONS, SPECULATIONS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -34,7 +32,7 @@ _LOAD_FLAGS = [
     device_flag,
     dtype_flag,
     kernels_flag,
-    click.option("--quantize", type=click.Choice(FORMATS), help="Narrow the weights as they load."),
+    click.option("--quantize", type=click.Choice(QUANTIZATIONS), help="Narrow the weights as they load."),
     click.option("--adapter", help="A LoRA in peft's format: a folder or a hub id."),
     click.option("--max-memory", help="Stay within this much memory, such as 4GB, by streaming the weights."),
     click.option("--num-layers", type=int, help="Load only the first blocks."),

@@ -1,31 +1,42 @@
 """`zoo generate`."""
 
+import re
 import sys
 from typing import Any
 
 import click
 
-from zoo.checkpoint.locate import find_local, is_checkpoint
-from zoo.checkpoint.names import hub_id_of
+from zoo.checkpoint.locate import find_local, is_checkpoint, local_adapter, local_models
+from zoo.checkpoint.names import MODELS, hub_id_of
+from zoo.choices import DEFAULT_MODEL
 from zoo.cli.console import show
-from zoo.cli.flags import generation_flags
-from zoo.cli.settings import DEFAULT_MODEL, Settings
-from zoo.errors import InputError
+from zoo.cli.settings import Settings
+from zoo.errors import InputError, suggestion
 from zoo.inputs.image_files import read_image
 
+_LIKE_A_MODEL = re.compile(
+    r"""(?ix)
+    ([\w.-]+/)? (qwen|smollm|llama) [\d.-] [\w.:-]*  # a family and a version
+    | \S* [a-z] \S* [-:] \d+ (\.\d+)? [bm] (-\S+)?   # a size, as in Mistral-7B
+    | [a-z][\w.-]* / \w* [a-z] \w* [.-] [\w.-]* \w     # a hub id, but not "and/or"
+    | (\.{1,2}|~)/ \S+ | \S+ \.(safetensors|gguf)     # a path
+    """
+)
 
-@click.command(epilog=f"MODEL is a name from `zoo list`, a hub id or a folder; by default {DEFAULT_MODEL}.")
-@click.argument("words", nargs=-1, metavar="[MODEL] PROMPT")
-@click.option("--image", "images", multiple=True, help="A picture's path or URL. Repeatable.")
-@click.option("--video", "videos", multiple=True, help="A video's path or URL. Repeatable.")
-@click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
-@generation_flags
-def generate(words: tuple[str, ...], images: tuple[str, ...], videos: tuple[str, ...], **flags: Any) -> None:
-    """Answer one prompt. A PROMPT of - is read from standard input."""
+
+def run(words: tuple[str, ...], images: tuple[str, ...], videos: tuple[str, ...], **flags: Any) -> None:
     if len(words) > 2:
         raise click.UsageError("Expected a model and a prompt, and got more; put the prompt in quotes.")
-    if not words or (len(words) == 1 and (hub_id_of(words[0]) or find_local(words[0]) or is_checkpoint(words[0]))):
+    if not words or (len(words) == 1 and _names_a_model(words[0])):
         raise click.UsageError("Give a prompt, or - to read it from standard input.")
+    if len(words) == 1 and len(words[0]) < 256 and _LIKE_A_MODEL.fullmatch(words[0]):
+        nearest = suggestion(words[0].rpartition("/")[2], [*MODELS, *local_models()])
+        raise click.UsageError(
+            f'"{words[0]}" looks like the name of a model{nearest}, and there is no prompt. Give both; '
+            f"to send this word to the default model, name that first: zoo generate {DEFAULT_MODEL} {words[0]}"
+        )
+    if len(words) == 2 and _names_a_model(words[1]) and not _names_a_model(words[0]) and " " in words[0]:
+        raise click.UsageError(f"The model comes before the prompt: zoo generate {words[1]} PROMPT")
     settings, prompt = Settings.of(flags), _read_input() if words[-1] == "-" else words[-1]
     if not (prompt if flags["raw"] else prompt.strip()) and not (images or videos):
         raise InputError("the prompt is empty; give some text or an image")
@@ -43,6 +54,10 @@ def generate(words: tuple[str, ...], images: tuple[str, ...], videos: tuple[str,
     model = settings.load(words[0] if len(words) == 2 else None, needs_vision=bool(images or videos))
     messages = [*settings.opening(), {"role": "user", "content": content}]
     show(model.stream(prompt if flags["raw"] else messages, **settings.options))
+
+
+def _names_a_model(word: str) -> bool:
+    return bool(hub_id_of(word) or find_local(word) or is_checkpoint(word) or local_adapter(word))
 
 
 def _read_input() -> str:

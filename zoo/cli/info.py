@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-import click
 import torch
 
 from zoo.checkpoint.locate import Source, locate_config
 from zoo.checkpoint.peft_config import PeftConfig
-from zoo.cli.flags import revision_flag
+from zoo.choices import QUANTIZATIONS
 from zoo.cli.table import column_widths, print_row
 from zoo.devices import dtype_name
 from zoo.kernels.quantized import stored_shapes
@@ -23,11 +22,7 @@ from zoo.sizes import format_size
 from zoo.transforms import quantization
 
 
-@click.command()
-@click.argument("name", metavar="MODEL")
-@revision_flag
-def info(name: str, revision: str | None) -> None:
-    """Show what a model or an adapter's base is and the memory that it takes, from its config alone."""
+def run(name: str, revision: str | None) -> None:
     base, revision, adapter = find_base(name, revision, None, config_only=True)
     with naming_the_base(name, base):
         config = Config.read(locate_config(base, revision, inputs=False))
@@ -80,7 +75,7 @@ def _weights(network: Network) -> Iterator[tuple[str, str]]:
         "  an FP8 checkpoint",
         format_size(weight_bytes(network, dict.fromkeys(quantization.block_matrices(network), "fp8"))),
     )
-    for format in quantization.FORMATS:
+    for format in QUANTIZATIONS:
         yield f"  --quantize {format}", format_size(weight_bytes(network, quantization.formats(network, format)))
 
 

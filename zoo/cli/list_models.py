@@ -1,7 +1,5 @@
 """`zoo list`."""
 
-import click
-
 from zoo.checkpoint.hub_cache import cached
 from zoo.checkpoint.locate import find_local, local_models
 from zoo.checkpoint.names import MODELS
@@ -9,9 +7,7 @@ from zoo.cli.table import column_widths, print_row
 from zoo.errors import CheckpointError
 
 
-@click.command("list")
-def list_models() -> None:
-    """Show the short names, and which models are on this machine."""
+def run() -> None:
     rows = [("NAME", "HUB ID", "HERE")]
     rows += [(name, hub_id, str(find_local(name) or _cache_state(hub_id))) for name, hub_id in MODELS.items()]
     listed = {row[2] for row in rows}

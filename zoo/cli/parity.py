@@ -7,36 +7,18 @@ import click
 
 from zoo.checkpoint.locate import folder_of, locate
 from zoo.checkpoint.tensors import weight_files
-from zoo.cli.flags import device_flag, dtype_flag, kernels_flag, revision_flag
+from zoo.choices import PARITY_TOLERANCE
 from zoo.cli.table import column_widths, print_row
-from zoo.devices import parse_device, parse_dtype
+from zoo.devices import dtype_name, parse_device, parse_dtype
 from zoo.errors import InputError
 from zoo.extras import require_extra
 from zoo.inputs.image_files import read_image
 from zoo.models.config import Config
 from zoo.parity.peer import Peer
-from zoo.parity.report import TOLERANCE
 from zoo.parity.run import Outcome, compare
-from zoo.transforms.quantization import FORMATS
-
-_DEFAULTS = ", ".join(f"{limit:g} in {str(dtype).removeprefix('torch.')}" for dtype, limit in TOLERANCE.items())
 
 
-@click.command()
-@click.argument("source", metavar="MODEL")
-@click.option("--prompt", "texts", multiple=True, help="Compare on this text. Repeatable.  [default: built-in prompts]")
-@click.option("--image", "images", multiple=True, help="A picture's path or URL, for the first prompt. Repeatable.")
-@click.option("--tolerance", type=float, help=f"The most mean error in any layer.  [default: {_DEFAULTS}]")
-@click.option("--num-layers", type=int, help="Load only the first blocks, on both sides.")
-@click.option("--max-pixels", type=int, help="Scale images down to this many pixels, on both sides.")
-@device_flag
-@dtype_flag
-@kernels_flag
-@click.option("--quantize", type=click.Choice(FORMATS), help="Narrow zoo's weights, to see what that costs.")
-@click.option("--peer-device", default="cpu", show_default=True, help="Where transformers runs.")
-@click.option("--peer-dtype", default="float32", show_default=True, help="What transformers computes in.")
-@revision_flag
-def parity(
+def run(
     source: str,
     texts: tuple[str, ...],
     images: tuple[str, ...],
@@ -46,7 +28,6 @@ def parity(
     revision: str | None,
     **loading: Any,
 ) -> None:
-    """Compare a checkpoint in zoo and in transformers. The exit status is 1 if they differ."""
     require_extra("parity", "zoo parity", "transformers", "torchvision", "accelerate")
     if tolerance is not None and not 0 < tolerance < math.inf:
         raise InputError(f"--tolerance must be a number above 0, not {tolerance}")
@@ -65,7 +46,7 @@ def parity(
     if weight_files(path) != weight_files(folder):
         raise InputError(f"transformers would load other weights from {folder}; move {path.name} to its own folder")
     outcome = compare(Peer(folder, device, dtype), loading, texts, pictures)
-    limit = tolerance or max(TOLERANCE[outcome.dtype], TOLERANCE[dtype])
+    limit = tolerance or max(PARITY_TOLERANCE[dtype_name(outcome.dtype)], PARITY_TOLERANCE[dtype_name(dtype)])
     click.echo(f"zoo in {outcome.dtype} on {outcome.device}, against transformers in {dtype} on {device}")
     _print(outcome, limit)
     failures = list(outcome.input_differences)

@@ -8,37 +8,13 @@ from typing import Any
 import click
 
 from zoo.cli.console import note
-from zoo.cli.flags import cache_flags, load_flags, thinking_flag
 from zoo.cli.settings import load_options
 from zoo.extras import require_extra
-from zoo.generation.settings import MAX_TOKENS
 from zoo.loading.stored import load
 from zoo.sizes import parse_size
 
 
-@click.command()
-@click.argument("source", metavar="MODEL")
-@click.option("--host", default="127.0.0.1", show_default=True, help="0.0.0.0 lets other machines in.")
-@click.option("--port", default=8000, type=click.IntRange(0, 65535), show_default=True, help="0 takes a free one.")
-@click.option("--api-key", envvar="ZOO_API_KEY", show_envvar=True, help="Clients must send this as their bearer token.")
-@click.option("--name", help="What /v1/models calls the model.  [default: MODEL, or its folder's name]")
-@click.option("--allow-urls", is_flag=True, help="Fetch media from http(s) URLs, wherever this machine can reach.")
-@click.option(
-    "--allow-files", multiple=True, type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
-    help="Read media from files within this folder. Repeatable.",
-)  # fmt: skip
-@click.option("--max-body", default="32MB", show_default=True, help="The largest request.")
-@click.option(
-    "--max-request-pixels", default=50_000_000, type=click.IntRange(1), show_default=True,
-    help="The most pixels in one image or frame as it is sent, and in all of a request's once they are scaled.",
-)  # fmt: skip
-@click.option("--max-queue", default=64, type=click.IntRange(1), show_default=True, help="The most open requests.")
-@click.option("--max-tokens", type=click.IntRange(1), help=f"For requests that do not say.  [default: {MAX_TOKENS}]")
-@thinking_flag
-@load_flags
-@cache_flags
-def serve(source: str, host: str, port: int, **flags: Any) -> None:
-    """Serve a model with OpenAI's API."""
+def run(source: str, host: str, port: int, **flags: Any) -> None:
     require_extra("serve", "zoo serve", "fastapi", "uvicorn")
     import uvicorn
 

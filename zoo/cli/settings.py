@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 from zoo.checkpoint.locate import locate
+from zoo.choices import DEFAULT_MODEL, FALLBACK_MODEL
 from zoo.cli.console import note
 from zoo.errors import HubRefusedError, InputError
 from zoo.extraction.manifest import parse_option
@@ -19,8 +20,6 @@ from zoo.loading.setup import read_config
 from zoo.loading.stored import load
 from zoo.model import Model
 from zoo.models.config import Config
-
-DEFAULT_MODEL, SECOND_CHOICE = "Qwen3-0.6B", "SmolLM2-135M"
 
 
 def load_options(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,8 +83,8 @@ class Settings:
         except HubRefusedError:
             if name is not None:
                 raise
-        note(f"The hub refused {DEFAULT_MODEL}; using {SECOND_CHOICE}.")
-        return load(SECOND_CHOICE, **self.loading)
+        note(f"The hub refused {DEFAULT_MODEL}; using {FALLBACK_MODEL}.")
+        return load(FALLBACK_MODEL, **self.loading)
 
 
 def _require_vision(config: Config) -> None:

@@ -25,7 +25,7 @@ from zoo.generation.reply import Piece, Reply
 from zoo.generation.request import Job, Request
 from zoo.generation.runner import Runner
 from zoo.generation.scheduler import Scheduler
-from zoo.generation.settings import MAX_TOKENS, Defaults, Sampling
+from zoo.generation.settings import Defaults, Sampling
 from zoo.generation.step import Stepper
 from zoo.generation.text import opens_thinking
 from zoo.generation.writer import ReplyWriter
@@ -179,7 +179,7 @@ class Engine:
         first = settings[0] if settings else Sampling()
         settings = self._with_seeds(outlines, settings)
         self.prepare_speculation(first.speculate)
-        reply, exactly = first.max_tokens or self.defaults.max_new_tokens or MAX_TOKENS, first.max_tokens is not None
+        reply, exactly = first.max_tokens or self.defaults.longest_reply, first.max_tokens is not None
         allowance = Allowance.of(self.network, self.pool, self.budget, sizes, reply, exactly)
         features, remaining = SharedFeatures(), iter(prompts)
 

@@ -29,6 +29,8 @@ _AHEAD = 32  # Pieces by which another thread's steps may run ahead of a call's 
 
 
 class Scheduler:
+    _is_finalizing = staticmethod(sys.is_finalizing)
+
     def __init__(self, runner: Runner, prefixes: PrefixCache, budget: Budget) -> None:
         self.runner, self.prefixes, self._budget = runner, prefixes, budget
         self._network, self._pool = runner.stepper.network, runner.stepper.pool
@@ -50,7 +52,7 @@ class Scheduler:
     def cancel(self, job: Job) -> None:
         """From any thread, at any time. A step that is running finishes the work."""
         job.cancelled = True
-        if not sys.is_finalizing():  # A stream that was left unfinished ends when modules are already gone.
+        if not self._is_finalizing():  # A stream that was left unfinished ends when even `sys` is gone.
             self._turns.attempt(self._sweep)
 
     def pieces(self, job: Job) -> Iterator[tuple[int, Piece]]:

@@ -8,14 +8,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from zoo.choices import MAX_TOKENS, SPECULATIONS
 from zoo.errors import CheckpointError, InputError
 from zoo.fields import Fields, Folder, has_tokenizer
 from zoo.generation import config_keys
 from zoo.generation.bans import Bans
 
-MAX_TOKENS = 4096  # unless it is given
 MOST_LOGPROBS = 20
-SPECULATIONS = ("ngram", "mtp")
 _UNSET_MAX_LENGTH = 20  # Older versions of transformers saved this default of theirs with every model.
 
 _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
@@ -109,10 +108,15 @@ class Defaults:
             None if max_length == _UNSET_MAX_LENGTH else max_length,
         )
 
+    @property
+    def longest_reply(self) -> int:
+        """The most that `max_tokens` gives for any prompt."""
+        return self.max_new_tokens or MAX_TOKENS
+
     def max_tokens(self, prompt_tokens: int) -> int:
         """The longest reply to a call that gives no `max_tokens`."""
         if self.max_new_tokens or not self.max_length:
-            return self.max_new_tokens or MAX_TOKENS
+            return self.longest_reply
         if prompt_tokens < self.max_length:
             return min(MAX_TOKENS, self.max_length - prompt_tokens)
         message = f"the checkpoint's max_length of {self.max_length:,} leaves no room for a reply, and is not applied"

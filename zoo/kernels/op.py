@@ -9,6 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from zoo.choices import BACKENDS
 from zoo.errors import InputError, KernelError, suggestion
 from zoo.kernels.autograd import Backend
 from zoo.kernels.layout import ExpertWeights, Pages, PageTable, Segments, States
@@ -17,7 +18,6 @@ from zoo.kernels.quantized import Quantized
 P = ParamSpec("P")
 R = TypeVar("R")
 
-BACKENDS = ("auto", "triton", "cpu", "reference")
 _FILES = {"triton": "gpu", "cpu": "cpu", "reference": "reference"}
 
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 
 from zoo.checkpoint.locate import Source, locate_config
+from zoo.choices import QUANTIZATIONS
 from zoo.devices import default_activations, parse_device, parse_dtype
 from zoo.errors import InputError
 from zoo.fields import Fields, Folder
@@ -23,7 +24,6 @@ from zoo.models.config_keys import warn_of_unused
 from zoo.models.families import FAMILIES
 from zoo.models.layers.decoder import Network
 from zoo.sizes import parse_size
-from zoo.transforms import quantization
 from zoo.transforms.budget import UNLIMITED, Budget
 from zoo.transforms.mesh import Ranks, check_mesh
 from zoo.transforms.sharding import narrowed
@@ -64,7 +64,7 @@ class Setup:
     ) -> Self:  # fmt: skip
         if vision not in (True, False):
             raise InputError(f"vision must be True or False, not {vision!r}")
-        if quantize is not None and quantize not in quantization.FORMATS:
+        if quantize is not None and quantize not in QUANTIZATIONS:
             fp8 = "; for FP8, load one of Qwen's FP8 checkpoints" if str(quantize).lower() == "fp8" else ""
             raise InputError(f'quantize must be "int8" or "int4", not {quantize!r}{fp8}')
         if quantize and max_memory is not None:

@@ -11,8 +11,6 @@ from torch import Tensor
 from zoo.kernels.compare import relative_error
 from zoo.parity.samples import Trace
 
-# For the mean over tokens of the relative error, by the narrower of the two sides' activations.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 _PIXEL_TOLERANCE = 1e-5
 _ROWS = 16  # widened to fp64 at a time
 

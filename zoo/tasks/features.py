@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zoo.choices import BATCH_TOKENS
 from zoo.devices import kind_of
 from zoo.errors import InputError
 from zoo.inputs.rows import KEYWORDS, Patches, Row, collate
@@ -32,7 +33,6 @@ Item = TypeVar("Item")
 
 POOLS = ("last", "mean", "frames", None)
 RAGGED = ("frames", None)
-BATCH_TOKENS = {"cpu": 1024, "gpu": 16_384}
 _PADDING = 4  # Results come back padded, and may take this many times the tokens of a pass.
 _SHARED_PADDING = 32
 _KEYS = {"input_ids", "attention_mask", *(name for names in KEYWORDS.values() for name in names)}

@@ -10,7 +10,6 @@ from zoo.models.layers.decoder import Network
 from zoo.models.layers.experts import STACKS, StackedExperts
 from zoo.models.layers.weights import Linear, Owner
 
-FORMATS = ("int8", "int4")
 # Small, and their errors would change which experts run or how fast a state fades.
 _GATES = ("gate", "shared_expert_gate", "in_proj_a", "in_proj_b")
 _CHUNK = 1 << 23  # values

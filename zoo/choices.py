@@ -1,0 +1,13 @@
+"""The choices and defaults that the command's help shows. This imports nothing, so that the help appears at once."""
+
+BACKENDS = ("auto", "triton", "cpu", "reference")
+QUANTIZATIONS = ("int8", "int4")
+SPECULATIONS = ("ngram", "mtp")
+
+DEFAULT_MODEL = "Qwen3-0.6B"
+FALLBACK_MODEL = "SmolLM2-135M"  # for when no model is named and the hub refuses the default
+MAX_TOKENS = 4096  # of a reply, unless the call or the checkpoint gives a limit
+BATCH_TOKENS = {"cpu": 1024, "gpu": 16_384}  # in one pass that extracts features
+
+# `zoo parity`'s limit on the mean over tokens of the relative error, by the narrower of the two sides' activations.
+PARITY_TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}

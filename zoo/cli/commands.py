@@ -1,0 +1,175 @@
+"""Every command with its flags. The work of each is in the module of its name, which is imported when it runs."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from zoo import __version__
+from zoo.choices import BATCH_TOKENS, DEFAULT_MODEL, MAX_TOKENS, PARITY_TOLERANCE, QUANTIZATIONS
+from zoo.cli.flags import (
+    cache_flags,
+    device_flag,
+    dtype_flag,
+    generation_flags,
+    kernels_flag,
+    load_flags,
+    revision_flag,
+    system_flag,
+    thinking_flag,
+    video_flags,
+)
+from zoo.cli.running import run_command
+
+CHAT_HELP = (
+    "/image PATH and /video PATH add to your next message, /system TEXT sets the system message, /clear starts again, "
+    "/exit or Ctrl-D leaves. Type // to begin a message with a slash."
+)
+SOME_ROWS_FAILED = 3
+_TOLERANCES = ", ".join(f"{limit:g} in {dtype}" for dtype, limit in PARITY_TOLERANCE.items())
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="zoo")
+def main() -> None:
+    """Run Qwen3, Qwen3-VL and Qwen3.5 models."""
+
+
+@main.command(epilog=f"MODEL is a name from `zoo list`, a hub id or a folder; by default {DEFAULT_MODEL}.")
+@click.argument("words", nargs=-1, metavar="[MODEL] PROMPT")
+@click.option("--image", "images", multiple=True, help="A picture's path or URL. Repeatable.")
+@click.option("--video", "videos", multiple=True, help="A video's path or URL. Repeatable.")
+@click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
+@generation_flags
+def generate(**arguments: Any) -> None:
+    """Answer one prompt. A PROMPT of - is read from standard input."""
+    run_command("generate", **arguments)
+
+
+@main.command(epilog=CHAT_HELP)
+@click.argument("name", required=False, metavar="[MODEL]")
+@generation_flags
+def chat(**arguments: Any) -> None:
+    """Hold a conversation. Ctrl-C drops the turn being answered."""
+    run_command("chat", **arguments)
+
+
+@main.command()
+@click.argument("source", metavar="MODEL")
+@click.option("--host", default="127.0.0.1", show_default=True, help="0.0.0.0 lets other machines in.")
+@click.option("--port", default=8000, type=click.IntRange(0, 65535), show_default=True, help="0 takes a free one.")
+@click.option("--api-key", envvar="ZOO_API_KEY", show_envvar=True, help="Clients must send this as their bearer token.")
+@click.option("--name", help="What /v1/models calls the model.  [default: MODEL, or its folder's name]")
+@click.option("--allow-urls", is_flag=True, help="Fetch media from http(s) URLs, wherever this machine can reach.")
+@click.option(
+    "--allow-files", multiple=True, type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="Read media from files within this folder. Repeatable.",
+)  # fmt: skip
+@click.option("--max-body", default="32MB", show_default=True, help="The largest request.")
+@click.option(
+    "--max-request-pixels", default=50_000_000, type=click.IntRange(1), show_default=True,
+    help="The most pixels in one image or frame as it is sent, and in all of a request's once they are scaled.",
+)  # fmt: skip
+@click.option("--max-queue", default=64, type=click.IntRange(1), show_default=True, help="The most open requests.")
+@click.option("--max-tokens", type=click.IntRange(1), help=f"For requests that do not say.  [default: {MAX_TOKENS}]")
+@thinking_flag
+@load_flags
+@cache_flags
+def serve(**arguments: Any) -> None:
+    """Serve a model with OpenAI's API."""
+    run_command("serve", **arguments)
+
+
+@main.command(
+    epilog=f"The exit status is {SOME_ROWS_FAILED} if some rows failed. Read the results with zoo.read_features."
+)
+@click.argument("name", metavar="MODEL")
+@click.argument("manifest", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="The folder to fill.")
+@click.option("--layers", multiple=True, help="Blocks, embed or final, such as 11,-1,final.  [default: final]")
+@click.option(
+    "--pool",
+    type=click.Choice(["last", "mean", "frames", "none"], case_sensitive=False),
+    default="last",
+    show_default=True,
+)
+@video_flags
+@system_flag
+@thinking_flag
+@click.option("--raw", is_flag=True, help="Take each text as it is, with no chat template.")
+@click.option(
+    "--add-generation-prompt/--no-add-generation-prompt",
+    default=True,
+    help="End with the opening of the assistant's turn.",
+)
+@click.option(
+    "--batch-tokens",
+    type=click.IntRange(1),
+    help=f"Tokens in a pass.  [default: {BATCH_TOKENS['cpu']}; {BATCH_TOKENS['gpu']} on a GPU]",
+)
+@click.option("--workers", type=click.IntRange(1), help="Threads that decode.  [default: half the cores, up to 8]")
+@click.option(
+    "--shard-size", default="32MB", show_default=True, help="A shard is written at this size, or after a minute."
+)
+@load_flags
+def features(**arguments: Any) -> None:
+    """Store the hidden states of every row of a JSON, JSON Lines or CSV MANIFEST. Run it again to resume."""
+    run_command("features", **arguments)
+
+
+@main.command(
+    "eval",
+    context_settings={"ignore_unknown_options": True},
+    epilog="Other flags go to `lm-eval run`, such as --tasks, --num_fewshot, --apply_chat_template and --output_path.",
+)
+@click.argument("source", metavar="MODEL")
+@click.argument("others", nargs=-1, type=click.UNPROCESSED, metavar="--tasks NAMES")
+@click.option("--max-length", type=int, help="Cut prompts on the left to this many tokens.  [default: the context]")
+@click.option("--batch-tokens", type=int, help="The most tokens in one scoring pass.")
+@thinking_flag
+@load_flags
+def evaluate(**arguments: Any) -> None:
+    """Run tasks of lm-evaluation-harness."""
+    run_command("evaluate", **arguments)
+
+
+@main.command("list")
+def list_models() -> None:
+    """Show the short names, and which models are on this machine."""
+    run_command("list_models")
+
+
+@main.command()
+@click.argument("name", metavar="MODEL")
+@revision_flag
+def info(**arguments: Any) -> None:
+    """Show what a model or an adapter's base is and the memory that it takes, from its config alone."""
+    run_command("info", **arguments)
+
+
+@main.command()
+@device_flag
+@dtype_flag
+@kernels_flag
+def check(**arguments: Any) -> None:
+    """Compare every kernel with its reference on this device. The exit status is 1 if any differs."""
+    run_command("check", **arguments)
+
+
+@main.command()
+@click.argument("source", metavar="MODEL")
+@click.option("--prompt", "texts", multiple=True, help="Compare on this text. Repeatable.  [default: built-in prompts]")
+@click.option("--image", "images", multiple=True, help="A picture's path or URL, for the first prompt. Repeatable.")
+@click.option("--tolerance", type=float, help=f"The most mean error in any layer.  [default: {_TOLERANCES}]")
+@click.option("--num-layers", type=int, help="Load only the first blocks, on both sides.")
+@click.option("--max-pixels", type=int, help="Scale images down to this many pixels, on both sides.")
+@device_flag
+@dtype_flag
+@kernels_flag
+@click.option("--quantize", type=click.Choice(QUANTIZATIONS), help="Narrow zoo's weights, to see what that costs.")
+@click.option("--peer-device", default="cpu", show_default=True, help="Where transformers runs.")
+@click.option("--peer-dtype", default="float32", show_default=True, help="What transformers computes in.")
+@revision_flag
+def parity(**arguments: Any) -> None:
+    """Compare a checkpoint in zoo and in transformers. The exit status is 1 if they differ."""
+    run_command("parity", **arguments)
