@@ -5,9 +5,11 @@ python -m scripts.benchmark_limits growth weights/Qwen3-0.6B
 python -m scripts.benchmark_limits start weights/Qwen3-0.6B
 """
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from functools import partial
 
 import click
@@ -76,11 +78,20 @@ def growth(folder: str, layers: int, lengths: tuple[int, ...]) -> None:
 @folder_argument
 @click.option("--rounds", default=3, type=click.IntRange(1), show_default=True)
 def start(folder: str, rounds: int) -> None:
-    """From the start of a process to its first token, with the files cached and the kernels compiled."""
-    commands = ["-c", _START, folder], ["-c", _PEER_START, folder]
-    runs = [partial(subprocess.run, [sys.executable, *own], check=True, capture_output=True) for own in commands]
-    ours, theirs = alternate(runs, rounds)
+    """From the start of a process to its first token, with the files cached: with and without compiled kernels."""
+
+    def run(script: str, **settings: str) -> None:
+        subprocess.run(
+            [sys.executable, "-c", script, folder], check=True, capture_output=True, env=os.environ | settings
+        )
+
+    def run_without_kernels() -> None:
+        with tempfile.TemporaryDirectory() as empty:
+            run(_START, NUMBA_CACHE_DIR=empty)
+
+    ours, theirs, first = alternate([partial(run, _START), partial(run, _PEER_START), run_without_kernels], rounds)
     click.echo(f"zoo: {ours:.2f} s; transformers: {theirs:.2f} s; {ours / theirs:.2f} of its time")
+    click.echo(f"zoo with no kernel compiled yet: {first:.2f} s")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ import zoo
 from scripts import published
 from tests import hub_server, tiny
 
+pytest_plugins = ["tests.skips"]
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):

@@ -16,7 +16,7 @@ from tests import clips, fp8, tiny
 from tests.server import running
 from zoo.checkpoint.names import MODELS
 from zoo.cli import main
-from zoo.generation import engine
+from zoo.generation import settings
 from zoo.models import config, families
 from zoo.transforms.meters import ProcessMeter
 
@@ -66,7 +66,7 @@ def reader(weights, hub, tmp_path, monkeypatch):
     """A working folder with the files that the examples name. A model that is not among them is not downloaded."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ZOO_WEIGHTS", str(weights))
-    monkeypatch.setattr(engine, "MAX_TOKENS", 8)  # Random weights do not stop talking.
+    monkeypatch.setattr(settings, "MAX_TOKENS", 8)  # Random weights do not stop talking.
     monkeypatch.setattr(ProcessMeter, "_read", lambda self: (0, 0))  # What other tests left is not an example's memory.
     for owner in weights.iterdir():  # transformers takes a hub id for a path, if there is one.
         Path(owner.name).symlink_to(owner)

@@ -1,46 +1,73 @@
-"""zoo as it is installed: outside the checkout, with its declared dependencies but Triton, and nothing else."""
+"""zoo as a new user gets it: in a new environment from the package index, with no extras and no compiled kernels.
 
-import importlib.metadata
+The suite's own environment cannot show these faults, because transformers holds some packages at older versions.
+"""
+
+import itertools
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
-import venv
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
+import uv
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 import zoo
+from tests import clips
 from tests.tiny import picture
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
-PIP = [sys.executable, "-m", "pip", "--isolated", "--disable-pip-version-check"]
-OFFLINE = ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
+UV = uv.find_uv_bin()
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+OLDEST_PYTHON = PROJECT["requires-python"].removeprefix(">=")
+COLOUR = (200, 30, 40)
 JOB = """
-import importlib.util, json, sys
+import importlib.metadata, json, sys
 import zoo
 
-reply = zoo.load(sys.argv[1], device="cpu").generate("What is this?", images=["a.png"], max_tokens=6, ignore_eos=True)
+model, options = zoo.load(sys.argv[1], device="cpu"), {"max_tokens": 6, "ignore_eos": True}
+schema = {"enum": [{"ok": True}, {"ok": False}]}
+video = [{"role": "user", "content": [{"type": "video", "video": "a.mp4"}]}]
+patch = model.processor([video])["pixel_values_videos"][0]
 try:
     import zoo.harness
+    refusal = None
 except zoo.ZooError as error:
     refusal = str(error)
-extras = [name for name in ("transformers", "triton", "torchvision", "lm_eval") if importlib.util.find_spec(name)]
-print(json.dumps({"file": zoo.__file__, "tokens": reply.tokens, "extras": extras, "refusal": refusal}))
+print(json.dumps({
+    "file": zoo.__file__,
+    "versions": {found.name.lower().replace("-", "_"): found.version for found in importlib.metadata.distributions()},
+    "image": model.generate("What is this?", images=["a.png"], **options).tokens,
+    "video": model.generate(video, **options).tokens,
+    "colour": (127.5 * (patch.view(3, -1).mean(1) + 1)).tolist(),
+    "json": model.generate("Is it?", json_schema=schema, max_tokens=100).text,
+    "refusal": refusal,
+}))
 """
 
 
-def run(*command, cwd):
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "GIT_", "TRITON"))}
-    done = subprocess.run(command, cwd=cwd, env=inherited, capture_output=True, check=False)
-    assert done.returncode == 0, (done.stdout + done.stderr).decode(errors="replace")
-    return done.stdout.decode()
+def attempt(*command, cwd=None, **settings):
+    """Without what the suite has set for itself, and with uv on the path."""
+    ours = ("PYTHON", "GIT_", "TRITON", "OMP_NUM_THREADS", "VIRTUAL_ENV")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    inherited |= {"PATH": f"{os.environ['PATH']}:{Path(UV).parent}", "CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(command, cwd=cwd, env=inherited | settings, capture_output=True, text=True, errors="replace")
+
+
+def run(*command, cwd=None, **settings):
+    done = attempt(*command, cwd=cwd, **settings)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 @pytest.fixture(scope="module")
@@ -57,43 +84,84 @@ def repository(tmp_path_factory):
     return folder
 
 
-def dependencies(requirements, extra="", seen=None):
-    """The installed distributions that these requirements need, at any depth, except Triton."""
-    seen = {} if seen is None else seen
-    for wanted in map(Requirement, requirements or ()):
-        if wanted.name == "triton" or (wanted.marker and not wanted.marker.evaluate({"extra": extra})):
-            continue
-        found = importlib.metadata.distribution(wanted.name)
-        for own in ("", *wanted.extras):
-            if (found.name, own) not in seen:
-                seen[found.name, own] = found
-                dependencies(found.requires, own, seen)
-    return seen.values()
+@pytest.fixture
+def folder(tmp_path):
+    """An environment is several gigabytes, so none is left behind."""
+    (folder := tmp_path / "new machine").mkdir()
+    yield folder
+    shutil.rmtree(folder)
 
 
-class Environment:
-    """A new venv. Dependencies are linked from the running one, since torch alone is gigabytes to download."""
+@pytest.fixture
+def check_job(checkpoint, vision_model, folder):
+    """Runs an image, a video and a JSON schema with some Python, and compares with what this one gives."""
+    picture(32, 48).save(folder / "a.png")
+    clips.write_flat(folder / "a.mp4", COLOUR, "BT.709", False)
+    options = {"max_tokens": 6, "ignore_eos": True}
+    image = vision_model.generate("What is this?", images=[folder / "a.png"], **options)
 
-    def __init__(self, folder):
-        venv.create(folder, symlinks=True)
-        self.folder, self.python = folder, folder / "bin" / "python"
-        self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+    def check(python, **settings):
+        job = json.loads(run(python, "-c", JOB, checkpoint("qwen3_vl"), cwd=folder, **settings))
+        assert job["image"] == image.tokens
+        assert (len(job["video"]), job["colour"]) == (6, pytest.approx(COLOUR, abs=3))
+        assert json.loads(job["json"]) in ({"ok": True}, {"ok": False})
+        assert not job["versions"].keys() & {"transformers", "torchvision", "lm_eval", "fastapi"}
+        assert 'pip install ".[eval]"' in job["refusal"]
+        flags = ["--image=a.png", "--max-tokens=6", "--ignore-eos"]
+        command = [python.with_name("zoo"), "generate", checkpoint("qwen3_vl"), "What is this?", *flags]
+        assert run(*command, cwd=folder, **settings).splitlines() == (image.text + "\n").splitlines()
+        return job
 
-    def link(self, requirements):
-        for distribution in dependencies(requirements):
-            for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
-                if not (self.packages / top).exists():
-                    (self.packages / top).symlink_to(distribution.locate_file(top))
+    return check
 
-    def install(self, source):
-        self.link(["setuptools"])  # To build with; torch needs it too.
-        run(*PIP, "--python", self.python, "install", *OFFLINE, "--no-compile", source, cwd=self.folder)
-        (installed,) = importlib.metadata.distributions(name="qwen-zoo", path=[str(self.packages)])
-        self.link(installed.requires)
 
-    def files(self):
-        every = (self.packages / "zoo").rglob("*")
-        return {path: path.read_bytes() for path in every if path.is_file() and path.suffix != ".pyc"}
+def newest_python_with_torch(folder):
+    (wanted := folder / "torch.txt").write_text("torch")
+    resolve = [UV, "pip", "compile", wanted, "--only-binary=:all:", "--no-deps", "--python-version"]
+    versions = (f"3.{minor}" for minor in itertools.count(sys.version_info.minor))
+    supported = list(itertools.takewhile(lambda version: not attempt(*resolve, version).returncode, versions))
+    assert supported, "the package index has no torch, or cannot be reached"
+    return supported[-1]
+
+
+def find_python(version, folder):
+    """One that is installed, or else conda-forge's, or else uv's."""
+    if (found := attempt(UV, "python", "find", "--system", "--no-project", version)).returncode == 0:
+        return found.stdout.strip()
+    if shutil.which("micromamba"):
+        run("micromamba", "create", "--yes", "--prefix", folder, "--channel=conda-forge", f"python={version}")
+        return str(folder / "bin" / "python")
+    run(UV, "python", "install", "--no-bin", version, UV_PYTHON_INSTALL_DIR=str(folder))
+    return run(UV, "python", "find", "--managed-python", version, UV_PYTHON_INSTALL_DIR=str(folder)).strip()
+
+
+def floors():
+    for wanted in map(Requirement, PROJECT["dependencies"]):
+        if not wanted.marker or wanted.marker.evaluate():
+            yield wanted.name, next(Version(limit.version) for limit in wanted.specifier if limit.operator == ">=")
+
+
+@pytest.mark.parametrize("resolution", ["highest", "lowest-direct"])
+def test_the_readmes_first_command_answers_in_a_new_clone(repository, folder, tmp_path, check_job, resolution):
+    """The newest packages run on the newest Python that torch supports, and the lowest on the oldest."""
+    version = newest_python_with_torch(folder) if resolution == "highest" else OLDEST_PYTHON
+    run("git", "clone", repository, clone := folder / "zoo clone")
+    caches = {"HF_HUB_CACHE": str(folder / "hub"), "NUMBA_CACHE_DIR": str(folder / "kernels")}
+    command = shlex.split(re.search(r"```sh\n(.*)", (clone / "README.md").read_text())[1], comments=True)
+    python = find_python(version, tmp_path / "python")
+
+    first = attempt(*command, cwd=clone, PYTHON=python, UV_RESOLUTION=resolution, **caches)
+    assert first.returncode == 0, first.stderr
+    assert re.search("scatter|wavelength", first.stdout), first.stdout
+    assert "compiling the CPU kernel project/" in first.stderr
+    assert "uv could not" not in first.stderr
+
+    python = clone / ".venv" / "bin" / "python"
+    assert run(python, "--version").startswith(f"Python {version}.")
+    installed = check_job(python, **caches)["versions"]
+    if resolution == "lowest-direct":  # A floor of 2.0 may be met by 2.0.1, if 2.0.0 was withdrawn.
+        found = {name: Version(installed[name]).release[:2] for name, _ in floors()}
+        assert found == {name: (*floor.release, 0)[:2] for name, floor in floors()}
 
 
 def check_wheel(wheel, repository):
@@ -106,26 +174,35 @@ def check_wheel(wheel, repository):
     assert wheel.name.endswith("-py3-none-any.whl")
 
 
-def test_the_main_job_runs_from_a_wheel_and_from_a_git_url(repository, checkpoint, vision_model, tmp_path, monkeypatch):
-    """Both environments lie at one path in turn, so the kernels are compiled once."""
-    picture(32, 48).save(tmp_path / "a.png")
-    expected = vision_model.generate("What is this?", images=[tmp_path / "a.png"], max_tokens=6, ignore_eos=True)
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "kernels"))
-    run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, repository, cwd=tmp_path)
-    (wheel,) = tmp_path.glob("*.whl")
+def test_a_wheel_and_a_git_url_install_the_same_working_package(repository, folder, check_job):
+    """The second goes without Triton, as a system other than Linux does. They share one path, and so their kernels."""
+    run("git", "clone", repository, folder / "source")
+    run(UV, "build", "--out-dir", folder / "built", folder / "source")  # The wheel is built from the source archive.
+    (wheel,) = (folder / "built").glob("*.whl")
     check_wheel(wheel, repository)
 
-    installed = []
+    files, environment = [], folder / "venv"
     for source in (wheel, f"git+{repository.as_uri()}"):
-        environment, model = Environment(tmp_path / "venv"), checkpoint("qwen3_vl")
-        environment.install(source)
-        installed.append(environment.files())
-        job = json.loads(run(environment.python, "-c", JOB, model, cwd=tmp_path))
-        assert Path(job["file"]).is_relative_to(environment.packages)
-        assert (job["tokens"], job["extras"]) == (expected.tokens, [])
-        assert 'pip install ".[eval]"' in job["refusal"]
-        flags = ["--image=a.png", "--max-tokens=6", "--ignore-eos", "--device=cpu"]
-        text = run(environment.folder / "bin" / "zoo", "generate", model, "What is this?", *flags, cwd=tmp_path)
-        assert text == expected.text + "\n"
-        shutil.rmtree(environment.folder)
-    assert installed[0] == installed[1]
+        run(UV, "venv", "--clear", "--python", sys.executable, environment)
+        run(UV, "pip", "install", "--python", python := environment / "bin" / "python", source)
+        if source != wheel:
+            run(UV, "pip", "uninstall", "--python", python, "triton")
+        package = Path(check_job(python, NUMBA_CACHE_DIR=str(folder / "kernels"))["file"]).parent
+        assert package.is_relative_to(environment)
+        files.append({path: path.read_bytes() for path in package.rglob("*.py")})
+    assert files[0] == files[1]
+
+
+def test_without_uv_setup_uses_pip_and_shows_that_it_is_working(folder):
+    """On a stand-in project whose build is slow, since pip would download PyTorch once more."""
+    (folder / "scripts").mkdir()
+    shutil.copy(ROOT / "scripts" / "setup", folder / "scripts")
+    (folder / "pyproject.toml").write_text("[project]\nname = 'stand-in'\nversion = '1'\n")
+    (folder / "setup.py").write_text("import setuptools, time; time.sleep(2); setuptools.setup(py_modules=['zoo'])")
+    (folder / "zoo.py").write_text("load = None")
+    path = ":".join(place for place in os.environ["PATH"].split(":") if not Path(place, "uv").exists())
+    first, second = (attempt(folder / "scripts" / "setup", PYTHON=sys.executable, PATH=path) for _ in range(2))
+    assert (first.returncode, first.stdout) == (0, ""), first.stderr
+    assert "with pip" in first.stderr
+    assert re.search(r"^ +5 s  \w", first.stderr, re.MULTILINE)
+    assert (second.returncode, second.stderr) == (0, "")

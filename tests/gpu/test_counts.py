@@ -23,6 +23,7 @@ from tests.gpu.recording import (
     train,
     without_cache,
 )
+from zoo.checkpoint.names import hub_id_of
 from zoo.kernels.compare import relative_error
 
 
@@ -91,20 +92,22 @@ def test_the_rest_of_a_greedy_step_takes_few_launches(metadata):
     assert launches_in_a_decode_step(metadata("Qwen3-0.6B"), 28, 1) <= 28 * 9 + 20
 
 
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        ("Qwen3-0.6B", [266, 238]),
-        ("Qwen3-VL-4B-Instruct", [338, 302]),
-        ("Qwen3.5-0.8B", [236, 230, 70]),
-        ("Qwen3.5-35B-A3B", [584, 574, 85]),
-    ],
-)
-def test_the_launches_of_whole_steps_are_those_in_the_manual(metadata, name, expected):
-    network = build(metadata(name))
+def launches_in_the_manual():
+    """By model, from the table in docs/kernels.md."""
+    page = (Path(__file__).parents[2] / "docs" / "kernels.md").read_text()
+    table = page.partition("| | Decode | Verify 4 tokens | Draft 3 tokens |\n")[2].partition("\n\n")[0]
+    rows = [row.replace("|", " ").split() for row in table.splitlines()[1:]]
+    return {name: list(map(int, counts)) for name, *counts in rows}
+
+
+@pytest.mark.parametrize("name", ["Qwen3-0.6B", "Qwen3-VL-4B", "Qwen3.5-0.8B", "Qwen3.5-35B-A3B"])
+def test_the_launches_of_whole_steps_are_those_in_the_manual(metadata, name):
+    expected, network = launches_in_the_manual()[name], build(metadata(hub_id_of(name).removeprefix("Qwen/")))
     with recording():
         works = [step(network, [1], 40), step(network, [4], 40, verify=True)]
-    assert [launches_of(work) for work in works + [draft(network, 1, 3) for _ in expected[2:]]] == expected
+    assert [
+        launches_of(work) for work in [*works, *([draft(network, 1, 3)] if network.config.delta else [])]
+    ] == expected
 
 
 @pytest.mark.slow
@@ -171,7 +174,7 @@ def test_every_dot_states_its_precision():
     assert all("input_precision" in {keyword.arg for keyword in dot.keywords} for dot in dots)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="relies on memory that is only taken when touched")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU, to leave memory untouched")
 @pytest.mark.parametrize("backend", ["cpu", "triton"])
 def test_offsets_past_two_to_the_31(backend):
     torch.use_deterministic_algorithms(False)  # Or these 4 GB would be filled.
@@ -205,7 +208,7 @@ def test_offsets_past_two_to_the_31(backend):
     )
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="relies on memory that is only taken when touched")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU, to leave memory untouched")
 @pytest.mark.parametrize("backend", ["cpu", "triton"])
 @pytest.mark.parametrize("tokens", [1, 20])
 def test_experts_past_two_to_the_31(backend, tokens):

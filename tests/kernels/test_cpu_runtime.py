@@ -85,7 +85,7 @@ torch.testing.assert_close(zoo.kernels.output_gate(x, torch.zeros_like(x)), x / 
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a machine with an x86 processor")
 @pytest.mark.parametrize(("processor", "features"), [("haswell", "+avx,+avx2,+fma,+f16c"), ("nehalem", "+sse2")])
 def test_the_kernels_are_right_at_narrower_vector_widths(processor, features):
     environment = {**os.environ, "NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}

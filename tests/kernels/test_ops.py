@@ -34,7 +34,7 @@ def assert_matches(case, backend, device, dtype=F32, weight_dtype=F32):
 @pytest.mark.parametrize(("dtype", "weight_dtype"), [(F32, F32), (F32, BF16), (F16, F16), (BF16, BF16)], ids=str)
 def test_kernels_match_their_reference(case, backend, device, dtype, weight_dtype):
     if backend == "triton" and device.type == "cpu" and dtype == BF16:
-        pytest.skip("Triton's interpreter has no bfloat16")
+        pytest.skip("needs a GPU, since Triton's interpreter has no bfloat16")
     assert_matches(case, backend, device, dtype, weight_dtype)
 
 

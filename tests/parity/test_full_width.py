@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 def test_one_period_of_qwen3_5_35b_equals_transformers_in_fp32(metadata, tmp_path):
     if shutil.disk_usage(tmp_path).free < 12e9 or available_memory() < 20.5e9:
-        pytest.skip("needs 12 GB of free disk and 20.5 GB of free memory")
+        pytest.skip("needs a machine with 12 GB of free disk and 20.5 GB of free memory")
     torch.use_deterministic_algorithms(False)
     folder, ids = tmp_path / "slice", torch.randint(248_000, (1, 140))
     try:

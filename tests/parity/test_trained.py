@@ -32,7 +32,7 @@ def served(name):
     try:
         return locate(name, None, lambda config: None)
     except (zoo.HubRefusedError, zoo.HubUnreachableError) as reason:
-        pytest.skip(str(reason))
+        pytest.skip(f"needs trained Qwen weights: {reason}" if name.startswith("Qwen") else str(reason))
 
 
 def test_a_lora_learns_a_fact_and_keeps_it_after_saving(tmp_path):

@@ -13,7 +13,7 @@ from PIL import Image
 from scripts.measure import run_measured
 from scripts.synthesize import synthesize
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="max_memory on a CPU needs Linux")]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs a machine with Linux")]
 
 ZOO = [sys.executable, "-m", "zoo", "generate", "--device=cpu", "--ignore-eos", "--seed=0"]
 # The main job, as it runs for someone who has only zoo's own dependencies.
@@ -24,7 +24,7 @@ WITHOUT_PEERS = "import sys; sys.modules.update(transformers=None, torchvision=N
 def synthetic(metadata, tmp_path):
     def write(name, layers=None):
         if shutil.disk_usage(tmp_path).free < 20e9:
-            pytest.skip("needs 20 GB of free disk")
+            pytest.skip("needs a machine with 20 GB of free disk")
         synthesize(metadata(name), tmp_path / "weights" / name, layers=layers)
         return tmp_path / "weights" / name
 
