@@ -165,13 +165,8 @@ def test_a_lost_index_costs_no_rows(data, name, damage):
 
 def test_a_folder_of_the_first_release_resumes_and_is_mended(data):
     data.run()
-    expected, index = dict(zoo.read_features(data.out)), json.loads((data.out / "index.json").read_text())
-    del index["settings"]["input_files"]
-    (data.out / "index.json").write_text(json.dumps(index, indent=1))
-    for path in data.out.glob("shard-*"):
-        with safe_open(path, "pt") as shard:
-            metadata = {key: shard.metadata()[key] for key in ("format", "rows")}
-        save_file({layer: vectors.clone() for layer, vectors in load_file(path).items()}, path, metadata)
+    expected = dict(zoo.read_features(data.out))
+    as_first_release(data)
     before = data.files()
     assert "10 of them from before" in data.run()
     assert data.files() == before
@@ -195,3 +190,67 @@ def test_a_rows_system_message_replaces_the_flag(data, vision_model):
     assert_equal(zoo.read_features(data.out).layer("final"), vision_model.features(chats)["final"])
     data.write(ROWS[:2])
     assert "line 1 (id '0') has changed" in data.run("--system=Look.", status=1)
+
+
+def as_first_release(data):
+    index = json.loads((data.out / "index.json").read_text())
+    del index["settings"]["input_files"]
+    (data.out / "index.json").write_text(json.dumps(index, indent=1))
+    for path in data.out.glob("shard-*"):
+        with safe_open(path, "pt") as shard:
+            metadata = {key: shard.metadata()[key] for key in ("format", "rows")}
+        save_file({layer: vectors.clone() for layer, vectors in load_file(path).items()}, path, metadata)
+
+
+def test_a_folder_of_the_first_release_goes_on_with_its_columns(data, vision_model):
+    data.write(ROWS[:5])
+    data.run()
+    as_first_release(data)
+    data.write([row | {"system": "gpt-4", "video_start": 1, "messages": [{"role": "user"}]} for row in ROWS])
+    assert "5 of them from before" in data.run()
+    expected = vision_model.features([row["text"] for row in ROWS])["final"]
+    assert_equal(zoo.read_features(data.out).layer("final"), expected)
+
+
+def test_rows_are_not_added_to_features_that_this_release_computes_differently(data):
+    data.write(ROWS[:1])
+    data.run()
+    as_first_release(data)
+    with safe_open(path := data.out / "shard-00000.safetensors", "pt") as shard:
+        metadata = shard.metadata()
+    save_file({layer: vectors.flip(1) for layer, vectors in load_file(path).items()}, path, metadata)
+    before = data.files()
+    data.write(ROWS)
+    assert "was stored by an earlier zoo" in data.run(status=1)
+    assert data.files() == before
+
+
+def test_a_shard_of_another_job_counts_as_damaged(data, tmp_path):
+    data.run("--pool=mean")
+    other = shutil.move(data.out, tmp_path / "other")
+    data.run()
+    expected = dict(zoo.read_features(data.out))
+    shutil.copy(other / "shard-00000.safetensors", data.out)
+    assert not zoo.read_features(data.out).complete
+    data.run()
+    data.assert_holds(expected)
+
+
+@pytest.mark.parametrize(
+    "notes",
+    [
+        {"conversation": 17, "audio": "a.wav", "raw": "<p>", "detail": "a red car", "pool": "train"},
+        {"image": {"bytes": None, "path": None}, "videos": [None]},
+    ],
+)
+def test_a_column_that_cannot_be_an_option_changes_nothing(data, vision_model, notes):
+    data.write([ROWS[0] | notes])
+    data.run()
+    assert_equal(zoo.read_features(data.out).layer("final"), vision_model.features(["row 0"])["final"])
+
+
+def test_a_rows_least_size_sets_aside_a_lower_flag(data, tmp_path):
+    picture(32, 48).save(tmp_path / "small.png")
+    data.write([ROWS[0] | {"image": str(tmp_path / "small.png"), "min_pixels": 2048}])
+    data.run("--max-pixels=1024")
+    assert list(zoo.read_features(data.out)) == ["0"]

@@ -277,7 +277,6 @@ def test_a_playlist_does_not_open_other_files(see, tmp_path):
         (None, {"do_sample_frames": False, "fps": 1}, "so fps cannot apply"),
         (None, {"video_metadata": {"fps": 1}}, "a video file has its own timing"),
         (None, {"min_pixels": 10**12}, "ask for fewer pixels or frames"),
-        ([picture(8, 8)] * 2, {"fps": 1, "sample_fps": 2}, "fps and sample_fps cannot"),
         (([picture(8, 8)] * 2, {"fps": 1}), {"fps": 2}, "fps cannot be used with a video's metadata"),
         (([picture(8, 8)] * 2, {"fps": 1, "frame_indices": [0]}), {}, "unknown key 'frame_indices'"),
         (([picture(8, 8)] * 2, {"fps": 1, "frames_indices": [0]}), {}, "each of the 2 frames"),

@@ -71,6 +71,8 @@ def test_a_saved_setting_gives_transformers_pixels(checkpoint, tmp_path, clip, s
 def test_video_takes_the_settings_of_images_if_it_has_none(copy_of, clip):
     copy = copy_of("qwen3_vl").edit("preprocessor_config.json", size={"shortest_edge": 64, "longest_edge": 900})
     (copy.folder / "video_preprocessor_config.json").unlink()
+    # Without a name here, transformers picks Qwen2-VL's video processor, which cannot feed this model.
+    copy.edit("preprocessor_config.json", video_processor_type="Qwen3VLVideoProcessor")
     assert_same_pixels(copy.folder, clip)
 
 
@@ -93,6 +95,12 @@ def test_a_setting_that_cannot_be_applied_is_named(copy_of, settings, error, mes
     copy = copy_of("qwen3_vl").edit("preprocessor_config.json", **settings)
     with pytest.raises(error, match=message):
         zoo.from_config(copy, device="meta").processor("Hi", images=[picture(12, 20)])
+
+
+def test_a_class_name_from_a_fine_tuning_tool_is_taken(copy_of, vision_model):
+    copy = copy_of("qwen3_vl").edit("preprocessor_config.json", image_processor_type="Qwen2_5_VLImageProcessor")
+    pixels = zoo.from_config(copy, device="meta").processor("Hi", images=IMAGES)["pixel_values"]
+    assert torch.equal(pixels, vision_model.processor("Hi", images=IMAGES)["pixel_values"])
 
 
 def test_an_unknown_setting_is_named_in_a_warning(copy_of):

@@ -155,3 +155,32 @@ def test_what_it_returns_is_taken_as_it_is(ours, theirs, clip):
     ):
         assert_same(ours("Hi", images=images, videos=[form]), theirs(chat))
     assert_same(ours("Hi", videos=[(frames, 0.5)]), ours("Hi", videos=[video(frames, fps=0.5)]))
+
+
+@pytest.mark.parametrize(
+    "options", [{"video_start": 10, "video_end": 13}, {"video_start": 1}, {"nframes": 8}, {"max_frames": 4}, {"fps": 2}]
+)
+def test_options_for_a_file_leave_a_list_whole_and_warn(ours, theirs, options):
+    frames = [picture(64, 128, seed) for seed in range(6)]
+    chat = [turn(video(frames, min_pixels=4096, sample_fps=1, **options), "Hi")]
+    with pytest.warns(UserWarning, match=next(iter(options))):
+        assert_same(ours(chat), theirs(chat))
+
+
+def test_one_pair_and_a_list_of_one_rate_are_taken(ours, clip):
+    frames, metadata = fetch_video(video(clip, nframes=4, min_pixels=4096), 16, return_video_metadata=True)
+    assert_same(ours("Hi", videos=(frames, metadata)), ours("Hi", videos=[(frames, metadata)]))
+    assert_same(ours([turn(video(frames, fps=[2.0]))]), ours([turn(video(frames, fps=2))]))
+
+
+@pytest.mark.parametrize(
+    ("part", "note"),
+    [
+        (lambda image: {"type": "image", "image": image, "total_pixels": 5000}, "total_pixels"),
+        (lambda image: {"type": "image_url", "image_url": {"url": image, "alt": "A cat", "detail": "HIGH"}}, "alt"),
+        (lambda image: {"type": "image", "image": {"url": image, "path": "old.png", "width": 96}}, "width"),
+    ],
+)
+def test_a_key_that_cannot_change_a_picture_only_warns(ours, part, note):
+    with pytest.warns(UserWarning, match=note):
+        assert_same(ours([turn(part(picture(64, 96)), "Hi")]), ours("Hi", images=[picture(64, 96)]))

@@ -20,10 +20,11 @@ from zoo.cli.console import note, printable
 from zoo.cli.settings import check_config, load_options, video_options
 from zoo.devices import dtype_name
 from zoo.extraction.digests import of_checkpoint, of_input_files
-from zoo.extraction.index import Index
+from zoo.extraction.index import Index, begun_by_first_release
 from zoo.extraction.job import Job, Outcome, store
 from zoo.extraction.manifest import Entry, read_manifest
 from zoo.extraction.recipe import Recipe, remaining
+from zoo.extraction.stored import StoredFeatures
 from zoo.extraction.team import Team
 from zoo.extraction.writer import Writer, claim
 from zoo.inputs.frames import SELECTORS, Selection
@@ -41,7 +42,8 @@ def run(name: str, manifest: Path, out: Path, **flags: Any) -> None:
     words = re.findall(r"[^\s,]+", " ".join(flags["layers"]).lower()) or ["final"]
     layers = [int(word) if re.fullmatch(r"-?\d+", word) else word for word in words]
     options = {**video_options(flags), "max_pixels": flags["max_pixels"]}
-    shard_bytes, entries = parse_size(flags["shard_size"], "--shard-size"), read_manifest(manifest)
+    shard_bytes = parse_size(flags["shard_size"], "--shard-size")
+    entries = read_manifest(manifest, begun_by_first_release(out))
     if flags["raw"] and all(entry.sources for entry in entries):
         raise click.UsageError("Every row has an image or video, which needs the template that --raw omits.")
     if any(isinstance(entry.video, str) and not entry.options.keys() & {*SELECTORS, "nframes"} for entry in entries):
@@ -57,6 +59,9 @@ def run(name: str, manifest: Path, out: Path, **flags: Any) -> None:
         with claim(out) as found:
             index = found if found and found.shards else Index({"model": name, **job.recipe.as_settings()})
             left, index = remaining(entries, manifest.parent, job.recipe, index, out)
+            if left and index.is_of_first_release:
+                with torch.no_grad():
+                    job.check_against(StoredFeatures(out), entries)
             writer = Writer(out, index, [entry.id for entry in entries if entry.id], shard_bytes)
             before = len(entries) - len(left)
             with _progress(manifest, len(entries), before) as report, _running(job, team, left, workers) as outcomes:

@@ -9,6 +9,7 @@ from typing import Any
 
 from zoo.extraction.records import Record
 from zoo.inputs.frames import SELECTORS
+from zoo.inputs.sizing import DETAILS
 
 CLIP_LIMITS = ("min_frames", "max_frames", "video_start", "video_end")
 IMAGE_OPTIONS = ("max_pixels", "min_pixels", "resized_height", "resized_width", "detail")
@@ -20,6 +21,7 @@ _COLUMNS = {name: name for name in ("id", "system", *_CONTENT, *OPTIONS)} | {
     "image": "images",
     "videos": "video",
 }
+_FIRST_RELEASE_COLUMNS = ("id", *_CONTENT, *SELECTORS, "max_pixels", "total_pixels")
 _TEXT_COLUMNS = ("id", "text", "system")
 # How pandas, R and databases write a missing value. In a text, these are words.
 _MISSING = frozenset({"nan", "NaN", "NA", "N/A", "n/a", "<NA>", "None", "null", "NULL", r"\N"})
@@ -31,15 +33,19 @@ _LIKENESS |= dict.fromkeys(
     ("id", *_CONTENT, "prompt", "image", "videos", *SELECTORS, "max_pixels", "total_pixels"), 0.8
 )
 
-# What zoo or transformers would act on elsewhere, and the way to ask for it.
-_REFUSED = {
-    "messages|conversations?|input_ids": "a row is one turn; give text, images and video, or call model.features",
-    "(enable_)?thinking|raw|add_generation_prompt|pool|layers": "that is a flag of the whole job",
-    "tools|chat_template(_kwargs)?|reasoning_effort|continue_final_message|add_vision_id": "call model.features",
-    "do_resize|do_sample_frames|video_metadata|frames_indices|mm_processor_kwargs": "call model.features",
-    r"(image|video)(_?(path|file|url))?_?\d+": "list them all in one column, images or video",
-    "audios?": "these models do not hear",
-}
+# What zoo or transformers would act on elsewhere: its name, the look of its value, and the way to ask for it.
+# With any other value, a column of that name is the data set's own note.
+_NESTED, _BOOLEAN = r"[\[{].*", "true|false|yes|no|[01]"
+_REFUSED = (
+    ("messages|conversations?|input_ids", _NESTED, "a row is one turn; give text, images and video"),
+    ("(enable_)?thinking|raw|add_generation_prompt", _BOOLEAN, "that is a flag of the whole job"),
+    ("pool", "last|mean|frames", "that is a flag of the whole job"),
+    ("layers", r"\[.*|final|-?\d+(,.*)?", "that is a flag of the whole job"),
+    ("tools", _NESTED, "call model.features"),
+    ("chat_template(_kwargs)?|reasoning_effort|continue_final_message|add_vision_id", ".*", "call model.features"),
+    ("do_resize|do_sample_frames|video_metadata|frames_indices|mm_processor_kwargs", ".*", "call model.features"),
+    (r"(image|video)(_?(path|file|url))?_?\d+", ".*", "list them all in one column, images or video"),
+)
 
 
 def is_header(cells: Sequence[str]) -> bool:
@@ -47,19 +53,25 @@ def is_header(cells: Sequence[str]) -> bool:
     return "id" in columns and not columns.isdisjoint(_CONTENT)
 
 
-def read_columns(record: Record, unused: set[str]) -> tuple[dict[str, Any], str | None]:
-    """The values that are given, by column, and the first mistake in their names. Adds the other names to `unused`."""
+def read_columns(record: Record, unused: set[str], first_release: bool) -> tuple[dict[str, Any], str | None]:
+    """The values that are given, by column, and the first mistake in their names. Adds the other names to `unused`.
+
+    With `first_release`, only the columns which that release read are read, and no other name is a mistake.
+    """
     fields: dict[str, Any] = {}
     mistakes, names = [], tuple(name for name, _ in record.fields)
     for name, value in record.fields:
         column = _COLUMNS.get(_spelling(name))
         if _is_missing(value, column):
             continue
-        if column in fields:
+        is_note = column == "detail" and str(value).strip().lower() not in DETAILS
+        if is_note or (first_release and column not in _FIRST_RELEASE_COLUMNS):
+            unused.add(name)
+        elif column in fields:
             mistakes.append(f"two columns give {column}; keep one")
         elif column:
             fields[column] = value
-        elif mistake := _mistake(name, names):
+        elif mistake := _inapplicable(name, value) or _misspelling(name, names):
             mistakes.append(mistake)
         elif name.strip():
             unused.add(name)
@@ -69,7 +81,9 @@ def read_columns(record: Record, unused: set[str]) -> tuple[dict[str, Any], str 
 def _is_missing(value: Any, column: str | None) -> bool:
     if isinstance(value, str):
         return not value.strip() or (column not in _TEXT_COLUMNS and value.strip() in _MISSING)
-    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+    if isinstance(value, (list, dict)):  # The datasets library writes no image as {"bytes": null, "path": null}.
+        return all(item is None for item in (value.values() if isinstance(value, dict) else value))
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -78,13 +92,17 @@ def _spelling(name: str) -> str:
     return re.sub(r"(?<=image|video)_?(path|file|url)s?$", "", words)
 
 
-@functools.lru_cache(maxsize=1024)
-def _mistake(name: str, beside: tuple[str, ...]) -> str | None:
-    """Why a name that is no column cannot just be left unused, in a row with these names."""
-    spelling, present = _spelling(name), {_COLUMNS.get(_spelling(other)) for other in beside}
-    for pattern, advice in _REFUSED.items():
-        if re.fullmatch(pattern, spelling):
+def _inapplicable(name: str, value: Any) -> str | None:
+    for names, values, advice in _REFUSED:
+        if re.fullmatch(names, _spelling(name)) and re.fullmatch(values, str(value).strip().lower(), re.DOTALL):
             return f"a manifest cannot apply {name!r}: {advice}. If it is only a note, rename it"
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _misspelling(name: str, beside: tuple[str, ...]) -> str | None:
+    """The advice for a name that looks like a column which a row with these names lacks."""
+    spelling, present = _spelling(name), {_COLUMNS.get(_spelling(other)) for other in beside}
     absent = [known for known in _LIKENESS if _COLUMNS[known] not in present]
     for near in difflib.get_close_matches(spelling, absent, n=len(_LIKENESS), cutoff=min(_LIKENESS.values())):
         if difflib.SequenceMatcher(None, near, spelling).ratio() >= _LIKENESS[near]:

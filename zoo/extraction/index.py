@@ -60,5 +60,24 @@ class Index:
                     return cls(settings, tuple(path.name for path in paths))
         return None
 
+    @property
+    def is_of_first_release(self) -> bool:
+        """That release kept no digest of the tokenizer's and the processor's files."""
+        return bool(self.shards) and "input_files" not in self.settings
+
+    def open_shard(self, path: Path) -> tuple[Shard, list[dict[str, Any]]]:
+        shard, rows = Shard.open(path, self.settings["layers"])
+        if shard.settings not in (None, self.settings):
+            raise DamagedShardError(f"{path} is from a job with other settings; run `zoo features` again to redo it")
+        return shard, rows
+
     def encode(self) -> bytes:
         return json.dumps({"format": FORMAT, "version": VERSION, **vars(self)}, indent=1).encode()
+
+
+def begun_by_first_release(folder: Path) -> bool:
+    """Raises nothing: the job reports a faulty index once it has claimed the folder."""
+    try:
+        return Index._decode(folder / INDEX).is_of_first_release
+    except (OSError, ValueError, LookupError, TypeError, StorageError):
+        return False

@@ -26,6 +26,7 @@ from zoo.tasks.layers import Layer
 _Decoded = tuple[Origin, Prepared] | str
 _Result = tuple[Origin, Mapping[Layer, Tensor]] | str
 Outcome = tuple[Entry, _Result]
+_ROUNDING = 0.1  # A relative difference above that of bf16 on another device.
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,24 @@ class Job:
         while start < len(sound):
             start, suspects = yield from self._run_together(sound, start, workers)
             yield from ((entry, self._run_alone(entry)) for entry in suspects)
+
+    def check_against(self, stored: Mapping[str, Mapping[Layer, Tensor]], entries: Sequence[Entry]) -> None:
+        """Compute a stored text, image and video row again, and raise if one comes out differently.
+
+        This is for folders of the first release, which ignored some settings of tokenizers and processors.
+        """
+        samples = {(bool(entry.images), bool(entry.video)): entry for entry in entries if entry.id in stored}
+        for entry in samples.values():
+            if isinstance(result := self._run_alone(entry), str):
+                continue  # Its files may have been removed since.
+            for layer, vectors in stored[str(entry.id)].items():
+                before, now = vectors.float().flatten(), result[1][layer].float().flatten()
+                if before.shape != now.shape or torch.dist(before, now) > _ROUNDING * before.norm():
+                    raise StorageError(
+                        f"line {entry.line} (id {entry.id!r}) was stored by an earlier zoo, which read this model's "
+                        "tokenizer or processor files differently; the folder can be read, but to add rows, "
+                        "give --out a new folder"
+                    )
 
     def _run_together(
         self, entries: Sequence[Entry], start: int, workers: int

@@ -3,6 +3,7 @@
 import ast
 import json
 import logging
+import math
 import os
 import re
 import unicodedata
@@ -44,7 +45,7 @@ class Entry:
         videos: Sequence[str | Sequence[str]] = [self.video] if self.video else []
         if self.video and not isinstance(self.video, str) and all(map(_VIDEO_FILE.search, self.video)):
             videos = self.video
-        replaced = _replaced_flags(self.options, files=all(isinstance(video, str) for video in videos))
+        replaced = _replaced_flags(self.options, flags, files=all(isinstance(video, str) for video in videos))
         options = {name: value for name, value in flags.items() if name not in replaced} | dict(self.options)
         sizing = {name: options[name] for name in IMAGE_OPTIONS if name in options}
         parts = [{"type": "image", "image": find(image, folder), **sizing} for image in self.images]
@@ -54,12 +55,14 @@ class Entry:
         return [*parts, self.text]
 
 
-def _replaced_flags(options: Mapping[str, Any], *, files: bool) -> set[str]:
+def _replaced_flags(options: Mapping[str, Any], flags: Mapping[str, Any], *, files: bool) -> set[str]:
     timing, counts = ("fps", "times", "sample_fps", "raw_fps"), ("num_frames", "nframes", "indices")
     rivals = [(*SELECTORS, "nframes")] if files else [timing, counts]
     replaced = {name for names in rivals if options.keys() & names for name in names}
     if options.keys() & CLIP_LIMITS:
         replaced |= {"indices", "times"} if files else {"indices"}
+    if "min_pixels" in options and options["min_pixels"] > (flags.get("max_pixels") or math.inf):
+        replaced.add("max_pixels")
     return replaced
 
 
@@ -72,10 +75,11 @@ def find(source: str, folder: Path) -> str | Path:
     return next(filter(os.path.exists, paths), paths[0])
 
 
-def read_manifest(path: Path) -> list[Entry]:
+def read_manifest(path: Path, first_release: bool = False) -> list[Entry]:
+    """`first_release` leaves later columns unused, so that a folder which that release began can be resumed."""
     entries, lines, unused, misnamed = [], dict[str, int](), set[str](), list[str]()
     for record in read_records(path, is_header):
-        fields, mistake = read_columns(record, unused)
+        fields, mistake = read_columns(record, unused, first_release)
         name = _id(fields.get("id"))
         if mistake:
             misnamed.append(f"{path}, line {record.line}: {mistake}")

@@ -12,7 +12,7 @@ from zoo.errors import StorageError
 from zoo.extraction.digests import Origin
 from zoo.extraction.index import Index
 from zoo.extraction.manifest import Entry
-from zoo.extraction.shards import DamagedShardError, Shard
+from zoo.extraction.shards import DamagedShardError
 from zoo.tasks.features import Pool
 from zoo.tasks.layers import Layer
 
@@ -81,7 +81,7 @@ def _stored_origins(index: Index, out: Path) -> tuple[dict[str | None, Origin], 
         _logger.info("checking the stored rows")
     for name in index.shards:
         try:
-            shard, rows = Shard.open(out / name, index.settings["layers"])
+            shard, rows = index.open_shard(out / name)
             shard.verify()
         except DamagedShardError:
             _logger.warning(f"{out / name} is missing or damaged; its rows are computed again")

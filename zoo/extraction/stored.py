@@ -84,7 +84,7 @@ def _find_rows(folder: Path, index: Index) -> tuple[dict[str, tuple[Shard, int]]
     damaged = []
     for name in index.shards:
         try:
-            shard, rows = Shard.open(folder / name, index.settings["layers"])
+            shard, rows = index.open_shard(folder / name)
         except DamagedShardError as error:
             _logger.warning(error)
             damaged.append(name)

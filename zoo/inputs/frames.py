@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,6 +25,7 @@ VideoSource: TypeAlias = (
 
 # The rates of frames that come with no timing, which models that were fine-tuned on such frames have seen.
 _TRANSFORMERS_FPS, _QWEN_FPS = 24, 2
+_FILE_OPTIONS = ("nframes", "min_frames", "max_frames", "video_start", "video_end")
 _TIME_ROUNDING = 1e-3  # Matroska keeps times in milliseconds.
 
 
@@ -90,6 +91,12 @@ def choose(source: Any, selection: Selection, default: FrameRate, expect: Expect
             f"not {list(source.shape) if hasattr(source, 'shape') else type(source).__name__}"
         )
     selection.check_for_frames()
+    if selection.fps and selection.fps != (selection.raw_fps or selection.sample_fps or selection.fps):
+        _warn("sample_fps and raw_fps give the rate of these frames, so fps does nothing")
+    if isinstance(source, (list, tuple)) and (unused := [name for name in _FILE_OPTIONS if getattr(selection, name)]):
+        _warn(f"as in qwen-vl-utils, every listed frame is used, whatever {unused[0]} says; use num_frames or indices")
+        unset: dict[str, Any] = dict.fromkeys(_FILE_OPTIONS)
+        selection = replace(selection, **unset)
     return _from_frames(source, selection, default, expect)
 
 

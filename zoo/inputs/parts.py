@@ -1,10 +1,13 @@
 """The content of one message: its texts, and its images and videos with their options.
 
 OpenAI, vLLM, transformers and qwen-vl-utils each write a part in their own way. Every key, at any depth, is applied,
-known to change nothing, or refused.
+known to change nothing, warned of, or refused.
 """
 
+import difflib
 import math
+import re
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +34,11 @@ _LABELS = frozenset({
     "annotations", "cache_control", "citations", "extras", "filename", "format", "id", "index", "logprobs",
     "media_type", "metadata", "mime_type", "name", "parsed", "prompt_cache_breakpoint", "providerOptions", "uuid",
 })  # fmt: skip
+# Applications keep their own notes in a text part and beside a URL. A key with one of these words is no such note.
+_OPTION_WORDS = re.compile(
+    r"pixel|resiz|(?<![a-z_])size|crop|scale|resol|frame|fps|token|detail|image|video|audio|loss|weight|mask|(?<!s)train",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -75,7 +83,7 @@ def _part(item: Any, where: str) -> str | MediaPart:
     if kind in _TEXT_TYPES or (kind is None and "text" in item):
         if not isinstance(item.get("text"), str):
             raise InputError(f'a text part of {where} needs a string as its "text"')
-        _refuse_unknown(fields, ("text",), f"a text part of {where}")
+        _check_keys(fields, ("text",), f"a text part of {where}", may_hold_notes=True)
         return item["text"]
     if not isinstance(kind, str) or kind not in _NOUN_OF_TYPE:
         raise InputError(
@@ -91,20 +99,26 @@ def _part(item: Any, where: str) -> str | MediaPart:
     return MediaPart(noun, source, *read_options(noun, options))
 
 
-def _source_and_options(noun: str, part: Mapping[str, Any], where: str) -> tuple[Any, dict[str, Any]]:
+def _source_and_options(
+    noun: str, part: Mapping[str, Any], where: str, nested: bool = False
+) -> tuple[Any, dict[str, Any]]:
     """Options may stand beside the source, or inside the mapping that holds it, as in `image_url`."""
     fields, source_keys = _meaningful(part), _SOURCE_KEYS[noun]
-    _refuse_unknown(fields, ("type", *source_keys, *_OPTIONS[noun]), where)
+    if noun == "image" and fields.pop("total_pixels", None):
+        _warn("total_pixels limits a video, and does nothing to an image; limit that with max_pixels")
+    _check_keys(fields, ("type", *source_keys, *_OPTIONS[noun]), where, may_hold_notes=nested)
     # An empty list is kept where it is a mistake worth naming: no frames, or no indices.
     options = {name: part[name] for name in _OPTIONS[noun] if name in fields or isinstance(part.get(name), list)}
     keys = [key for key in source_keys if key in fields] or [key for key in source_keys if part.get(key) == []]
     if keys == ["path", "bytes"]:  # The datasets library keeps a file's name beside its contents.
         keys = ["bytes"]
+    if nested and keys == ["url", "path"]:
+        keys = ["url"]
     if len(keys) != 1:
         raise InputError(f"{where} needs exactly one of {', '.join(source_keys)}")
     source = part[keys[0]]
     if isinstance(source, Mapping):
-        source, inner = _source_and_options(noun, source, where)
+        source, inner = _source_and_options(noun, source, where, nested=True)
         for name in options.keys() & inner.keys():
             if repr(options[name]) != repr(inner[name]):
                 raise InputError(f"{where} gives {name} twice, as {options[name]!r:.40} and {inner[name]!r:.40}")
@@ -127,7 +141,18 @@ def _is_filler(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _refuse_unknown(fields: Mapping[str, Any], known: Collection[str], where: str) -> None:
+def _check_keys(fields: Mapping[str, Any], known: Collection[str], where: str, *, may_hold_notes: bool) -> None:
     for key in fields:
-        if key not in known:
+        if key in known:
+            continue
+        if (
+            not may_hold_notes
+            or difflib.get_close_matches(str(key), known, cutoff=0.8)
+            or _OPTION_WORDS.search(str(key))
+        ):
             raise InputError(f"{where} has the unknown option {key!r}{suggestion(key, known)}")
+        _warn(f"zoo does not read {key!r:.60} in a part of a message, so the model does not see it")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=1)

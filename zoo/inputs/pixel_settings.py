@@ -1,10 +1,10 @@
 """What a checkpoint's image or video processor was saved with, found and read as transformers does."""
 
+import re
 import warnings
 from dataclasses import dataclass
 from typing import Self
 
-from zoo.errors import UnsupportedError
 from zoo.fields import Fields, Folder
 from zoo.inputs.selection import FrameRate, is_number
 from zoo.models.config import VisionConfig
@@ -15,10 +15,9 @@ _FILES = {
     "video": ("video_preprocessor_config.json", "preprocessor_config.json"),
 }
 _PUBLISHED_PIXELS = {"image": (256 * 256, 4096 * 4096), "video": (64 * 64, 24 * 1024 * 1024)}
-_CLASSES = {
-    "image": ("Qwen2VLImageProcessor", "Qwen2VLImageProcessorFast", "Qwen2VLImageProcessorPil"),
-    "video": ("Qwen3VLVideoProcessor",),
-}
+_CLASSES = {"image": "Qwen2VLImageProcessor", "video": "Qwen3VLVideoProcessor"}
+# Fine-tuning tools also write names that transformers does not have, such as Qwen3VLImageProcessor.
+_CLASS_NAMES = {"image": r"Qwen\w*ImageProcessor\w*", "video": r"Qwen3\w*VideoProcessor"}
 _FILTERS = {0: "nearest-exact", 2: "bilinear", 3: "bicubic"}  # Pillow's numbers, and PyTorch's names.
 _APPLIED = frozenset({
     "cap_pixels_per_frame", "do_normalize", "do_rescale", "do_resize", "do_sample_frames", "fps", "image_mean",
@@ -61,10 +60,6 @@ class PixelSettings:
         for key, expected in sizes.items():
             if fields.integer(key, expected) != expected:
                 fields.refuse(key, f"{expected}, as in config.json")
-        if (resample := fields.integer("resample", 3, least=0)) not in _FILTERS:
-            raise UnsupportedError(
-                f'"resample" in {fields.where} is {resample}; zoo implements 0 (nearest), 2 (bilinear) and 3 (bicubic)'
-            )
         normalise, capped = _is_on(fields, "do_normalize"), fields.flag("cap_pixels_per_frame", False)
         std = _channels(fields, "image_std") if normalise else (1, 1, 1)
         if 0 in std:
@@ -73,7 +68,7 @@ class PixelSettings:
             *_pixel_limits(fields, noun),
             frame_tokens=fields.integer("max_video_tokens", 768) if capped and noun == "video" else None,
             resize=_is_on(fields, "do_resize"),
-            filter=_FILTERS[resample],
+            filter=_FILTERS.get(fields.integer("resample", 3, least=0), "unsupported"),
             normalise=normalise,
             mean=_channels(fields, "image_mean") if normalise else (0, 0, 0),
             std=std,
@@ -135,8 +130,10 @@ def _frame_rate(fields: Fields) -> FrameRate:
 
 def _refusal(fields: Fields, noun: str) -> str | None:
     key, size = f"{noun}_processor_type", fields.section("size")
-    if key in fields and fields.values[key] not in _CLASSES[noun]:
-        return f'"{key}" in {fields.where} is {fields.values[key]!r}; zoo implements {_CLASSES[noun][0]}'
+    if key in fields and not re.fullmatch(_CLASS_NAMES[noun], str(fields.values[key])):
+        return f'"{key}" in {fields.where} is {fields.values[key]!r}; zoo implements {_CLASSES[noun]}'
+    if (resample := fields.integer("resample", 3, least=0)) not in _FILTERS:
+        return f'"resample" in {fields.where} is {resample}; zoo implements 0 (nearest), 2 (bilinear) and 3 (bicubic)'
     for key in size.values:
         if key in size and key not in ("shortest_edge", "longest_edge", "min_pixels", "max_pixels"):
             return f'{size.where} has "{key}"; zoo sizes {noun}s by shortest_edge and longest_edge'

@@ -26,6 +26,7 @@ from zoo.inputs.rendering import Rendering
 from zoo.inputs.rows import Row
 from zoo.inputs.template import ChatTemplate, read_templates
 from zoo.inputs.tokenizer_files import TokenizerFiles
+from zoo.inputs.video_metadata import is_pair
 from zoo.inputs.vocabulary import Vocabulary
 from zoo.models.config import Config
 from zoo.transforms.budget import UNLIMITED, Budget
@@ -265,6 +266,8 @@ def _thinks_without_template(rendering: Rendering) -> bool:
 
 def _shorthand(images: Any, videos: Any) -> list[dict[str, Any]]:
     """A video may be a content part, so that it can carry its options."""
+    if is_pair(videos):
+        videos = [videos]
     images, videos = (
         [] if given is None else given if isinstance(given, (list, tuple)) else [given] for given in (images, videos)
     )

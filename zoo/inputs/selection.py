@@ -48,6 +48,8 @@ class Selection:
     qwen_rules: bool = False  # whether frames are counted and spread as qwen-vl-utils does
 
     def __post_init__(self) -> None:
+        if isinstance(self.fps, list) and len(self.fps) == 1:  # qwen-vl-utils returns a list with each video's rate.
+            object.__setattr__(self, "fps", self.fps[0])
         for name in ("sample_fps", "raw_fps"):
             if isinstance(getattr(self, name), str):  # Qwen's own example writes the rate as "1".
                 with contextlib.suppress(ValueError):
@@ -103,8 +105,6 @@ class Selection:
     def check_for_frames(self) -> None:
         self._at_most_one("times", "sample_fps")
         self._at_most_one("times", "raw_fps")
-        if self.fps != (self.raw_fps or self.sample_fps or self.fps):
-            self._at_most_one("fps", "raw_fps" if self.raw_fps else "sample_fps")
 
 
 def is_number(value: object) -> TypeGuard[float]:

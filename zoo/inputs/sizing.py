@@ -16,7 +16,7 @@ MAX_RATIO = 200
 
 Size = tuple[int, int]  # height and width
 
-_DETAILS = ("auto", "low", "high", "original")
+DETAILS = ("auto", "low", "medium", "high", "original")
 _LOW_DETAIL_TOKENS = 85  # What OpenAI's models spend on such a picture.
 # The least and the most tokens that qwen-vl-utils gives an image and a frame, and the most for a whole video.
 _QWEN_IMAGE_TOKENS, _QWEN_FRAME_TOKENS, _QWEN_VIDEO_TOKENS = (4, 16384), (128, 768), 115_200
@@ -45,8 +45,10 @@ class Sizing:
             raise InputError("resized_height and resized_width go together; give both")
         if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
             raise InputError(f"min_pixels ({self.min_pixels:,}) is above max_pixels ({self.max_pixels:,})")
-        if self.detail is not None and not (isinstance(self.detail, str) and self.detail in _DETAILS):
-            raise InputError(f"detail must be one of {', '.join(_DETAILS)}, not {self.detail!r:.60}")
+        if isinstance(self.detail, str):
+            object.__setattr__(self, "detail", self.detail.lower())
+        if self.detail is not None and not (isinstance(self.detail, str) and self.detail in DETAILS):
+            raise InputError(f"detail must be one of {', '.join(DETAILS)}, not {self.detail!r:.60}")
         if not isinstance(self.do_resize, bool | None):
             raise InputError(f"do_resize must be true or false, not {self.do_resize!r:.60}")
         if self.do_resize is False and self.asks_for_a_size:

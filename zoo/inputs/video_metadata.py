@@ -18,7 +18,16 @@ def is_pair(video: Any) -> bool:
         isinstance(video, (tuple, list))
         and len(video) == 2
         and _holds_frames(video[0])
-        and (is_number(video[1]) or (isinstance(video[1], Mapping) and not video[1].keys().isdisjoint(_APPLIED)))
+        and (is_number(video[1]) or _is_metadata(video[1]))
+    )
+
+
+def _is_metadata(value: Any) -> bool:
+    """A content part may have `fps` too, but it also has a source."""
+    return (
+        isinstance(value, Mapping)
+        and not value.keys().isdisjoint(_APPLIED)
+        and value.keys().isdisjoint(("type", "video", "video_url", "url", "path", "base64", "bytes"))
     )
 
 
@@ -42,6 +51,7 @@ def with_metadata(options: Mapping[str, Any], metadata: Any, frames: Any) -> dic
         raise InputError(f"video_metadata must be a mapping, not {type(metadata).__name__}")
     if not _holds_frames(frames):
         raise InputError("video_metadata goes with decoded frames; a video file has its own timing")
+    metadata = dict(metadata)  # transformers' VideoMetadata raises AttributeError for a key that it lacks.
     for key in metadata:
         if key not in (*_APPLIED, *_DESCRIPTIVE):
             raise InputError(f"a video's metadata has the unknown key {key!r}{suggestion(key, _APPLIED)}")
