@@ -46,6 +46,13 @@ def test_text_goes_to_stdout_and_speed_to_stderr(checkpoint, tmp_path):
     assert "9 generated at" in result.stderr
 
 
+def test_the_checkpoints_stop_strings_apply_without_the_flag(copy_of):
+    copy = copy_of("qwen3")
+    whole = zoo.load(copy).generate("Hi", max_tokens=9).text
+    copy.edit("generation_config.json", stop_strings=[whole[-1]])
+    assert printed(run("generate", copy.folder, "Hi", "--max-tokens=9")) == whole.partition(whole[-1])[0] + "\n"
+
+
 def test_a_video_is_taken_with_its_frame_flags_by_generate_and_chat(checkpoint, tmp_path):
     folder, clip, flags = (
         checkpoint("qwen3_vl"),

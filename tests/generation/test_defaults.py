@@ -103,10 +103,10 @@ def test_a_max_length_that_the_prompt_has_passed_is_named(copy_of):
 @pytest.mark.parametrize(
     "settings", [{"max_new_tokens": 0}, {"stop_strings": [1]}, {"bad_words_ids": [1]}, {"suppress_tokens": ["a"]}]
 )
-def test_a_malformed_value_is_refused_by_name(tmp_path, settings):
+def test_a_malformed_value_is_named_and_the_model_still_loads(tmp_path, settings):
     (tmp_path / FILE).write_text(json.dumps(settings))
-    with pytest.raises(zoo.CheckpointError, match=next(iter(settings))):
-        Defaults.read(tmp_path)
+    with pytest.warns(UserWarning, match=next(iter(settings))):
+        assert Defaults.read(tmp_path) == Defaults()
 
 
 def test_without_the_file_the_keys_come_from_the_models_config(copy_of):

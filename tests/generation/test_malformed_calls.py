@@ -54,6 +54,7 @@ PLAIN = ["Plan", "", "007", "two\nlines", " padded ", "ends a line\n", "\n\nfar"
 WITH_TAGS = [
     "a</tool_call>b", "a</parameter>b", "x </function> y", "a <tool_call> b", "see <function=a> there",
     "a <parameter=count> b", "x</function>\n</tool_call> y", '<parameter name="x">\n1\n</parameter>\n<end/>',
+    's = "<tool_call>{" + x', 're.compile("<function=(.*)><parameter=")',
 ]  # fmt: skip
 QUOTING = [f"Write:\n{xml('b', count=1)}\nlike so", in_json("b", count=1)]
 
@@ -134,6 +135,13 @@ def test_a_call_with_one_clear_reading_is_mended_and_the_next_one_survives(damag
         xml(**NOTE).replace("tea\n</parameter>", "tea\n</body>"),
         xml(**NOTE).replace("tea\n</parameter>", "tea\n</parameter"),
         xml("unknown", **NOTE).replace("<tool_call>\n", ""),
+        xml(title="a").replace("</parameter>\n</function>", "</function>\n</parameter>"),
+        xml(title="a").replace("</parameter>", "<parameter>"),
+        xml(**NOTE).replace("\n</parameter>", "</parameter>,", 1),
+        xml(**NOTE).replace("\n</parameter>\n<parameter=body>\n", "<parameter=body>"),
+        "".join(xml_parts("a", {"body": "use <parameter=title> here"}, "")),
+        in_json(body="".join(xml_parts("b", {}, ""))).replace("<tool_call>\n", ""),
+        in_json(body="".join(xml_parts("b", {}, ""))).replace("}}", "}"),
         "In prose, <function=a></function> is no call.",
         '<tool_call>{"name": "a", "title": "Plan"}</tool_call>',
         '<tool_call>{"name": "a", "args": {"title": "Plan"}}</tool_call>',
@@ -146,6 +154,23 @@ def test_a_call_with_one_clear_reading_is_mended_and_the_next_one_survives(damag
 )
 def test_a_call_that_would_be_altered_stays_text_and_the_next_one_survives(damaged):
     assert scan(f"{damaged}\n{in_json('b', count=1)}") == (damaged, [("b", {"count": 1})])
+
+
+@pytest.mark.parametrize("fields", ['"arguments": {}, "thought": "x"', '"arguments": {}, "index": 0', '"id": "1"'])
+def test_a_note_beside_no_arguments_does_not_spoil_a_call(fields):
+    assert scan(f'<tool_call>{{"name": "a", {fields}}}</tool_call>') == ("", [("a", {})])
+
+
+def test_a_stop_string_after_a_mentioned_tag_makes_no_call(text_model):
+    reply = saying(text_model, xml(title="use </function> END here")).generate("Hi", tools=TOOLS, stop="END")
+    assert (reply.tool_calls, reply.text.endswith("use </function> ")) == ([], True)
+
+
+def test_a_call_that_the_prompt_begins_is_finished(text_model):
+    begun, rest = in_json(count=1).split('"a"')
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": begun + '"a"'}]
+    reply = saying(text_model, f"{rest}<|im_end|>").generate(chat, tools=TOOLS, continue_final_message=True)
+    assert (reply.text, reply.tool_calls) == ("", [zoo.ToolCall("a", {"count": 1})])
 
 
 @pytest.mark.parametrize("write", [xml, in_json])
@@ -165,7 +190,8 @@ def read_value(parameters, text, write=xml):
     [
         ({}, '{"k": [1]}', {"k": [1]}), (True, "[1]", [1]), ({}, "7", 7), ({}, "True", True), ({}, "None", None),
         ({}, "007", "007"), ({}, "1.10", "1.10"), ({}, '"quoted"', '"quoted"'), ({}, "{broken", "{broken"),
-        ({"type": "string"}, '{"k": 1}', '{"k": 1}'), ({"maxLength": 9}, "7", "7"), ({"minimum": 0}, "1.50", 1.5),
+        ({"type": "string"}, '{"k": 1}', '{"k": 1}'), ({"maxLength": 9}, "7", "7"),
+        ({"default": "7"}, "7", "7"), ({"format": "date"}, "2024", "2024"), ({"minimum": 0}, "1.50", 1.5),
         ({"type": ["string", "array"]}, '["a"]', ["a"]), ({"type": ["string", "integer"]}, "7", "7"),
         ({"enum": ["auto", 1]}, "1", 1), ({"enum": ["1", 2]}, "1", "1"), ({"enum": ["None", None]}, "None", "None"),
         ({"anyOf": [{"const": "auto"}, {"type": "integer"}]}, "7", 7), ({"const": [1]}, "[1]", [1]),

@@ -114,6 +114,16 @@ def test_a_random_model_keeps_to_a_schema_in_a_batch(text_model, speculate):
         assert reply.finish_reason == "stop"
 
 
+def test_a_continued_message_and_its_reply_fit_the_schema_together(text_model):
+    def continuing(text):
+        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": text}]
+        return text + text_model.generate(chat, json_schema=SCHEMA, continue_final_message=True).text
+
+    jsonschema.validate(json.loads(continuing('{"name": "a')), SCHEMA)
+    with pytest.raises(zoo.InputError, match="not the beginning of an answer"):
+        continuing("Sure:")
+
+
 def test_thinking_before_the_json_is_free(text_model):
     reply = saying(text_model, "Hm, no.\n</think>\n\ntrue<|im_end|>").generate(
         "Hi", json_schema={"type": "boolean"}, thinking=True

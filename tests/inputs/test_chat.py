@@ -278,10 +278,14 @@ def answer(**keys):
         (answer(loss="false"), {"labels": True}, '"loss" in message 1'),
         (answer(training=False), {"labels": True}, "'training'"),
         (answer(loss_scale=2), {"labels": True}, "'loss_scale'"),
-        ([said("user", "?", loss=True), answer()[1]], {"labels": True}, "only the assistant's"),
+        (answer(masked=True), {"labels": True}, "'masked'"),
+        (
+            answer(tool_calls=[call({}) | {"loss": False}]),
+            {"labels": True},
+            "a tool call of message 1 has the key 'loss'",
+        ),
         (answer(tool_call=call({})), {}, r"did you mean tool_calls\?"),
         (answer(tool_calls=[{"name": "look", "argument": {"a": 1}}]), {}, r"did you mean arguments\?"),
-        (answer(reasoning=["Hm."]), {}, '"reasoning" in message 1'),
         (answer(prefix=True), {}, "use continue_final_message"),
         (answer(audio={"id": "1"}), {}, '"audio"'),
         ([said("user", "Hi", images=["cat.jpg"])], {}, '"images"'),
@@ -316,6 +320,25 @@ def test_a_key_that_cannot_be_applied_is_refused_by_name(ours, chat, options, me
 def test_a_key_that_the_template_does_not_read_gets_a_warning(ours, keys, variables, name):
     with pytest.warns(UserWarning, match=f"does not read '{name}'"):
         assert ours(INSTRUCT, answer(**keys), chat_template_kwargs=variables) == ours(INSTRUCT, answer())
+
+
+@pytest.mark.parametrize("role", ["user", "assistant"])
+@pytest.mark.parametrize(
+    "note", [{"context": "a"}, {"constraints": 2}, {"label": "math"}, {"masked": False}, {"thinking": True},
+             {"system": "Be brief."}, {"text": "b"}],
+    ids=str,
+)  # fmt: skip
+def test_an_applications_own_note_only_warns(processor, role, note):
+    noted = [message | note if message["role"] == role else message for message in answer()]
+    with pytest.warns(UserWarning, match=next(iter(note))):
+        assert labelled(processor(QWEN3_6), noted) == labelled(processor(QWEN3_6), answer())
+
+
+def test_a_token_that_the_template_only_mentions_or_prompts_with_is_one_id_in_an_answer(processor):
+    template = "<|im_start|>system\nCite with <cite>.<|im_end|>\n" + TEMPLATE
+    template += "{% if add_generation_prompt %}<|box_start|>{% endif %}"
+    chat = [said("user", "?"), said("assistant", "<|box_start|><cite>")]
+    assert labelled(processor(template), chat) == [BOX, CITE, ID["<|im_end|>"]]
 
 
 @pytest.mark.filterwarnings("error")

@@ -67,6 +67,9 @@ SETS = {
         "added_tokens.json": IDS,
         "special_tokens_map.json": {"eos_token": {"content": "<tag>"}, "additional_special_tokens": ["<late>"]},
     },
+    "two lists of special tokens": SEPARATE | settings(additional_special_tokens=["<tag>"]) | {
+        "special_tokens_map.json": {"additional_special_tokens": ["<late>"]},
+    },
     "an outdated special_tokens_map.json": WHOLE | numbered() | {"special_tokens_map.json": {"eos_token": "<tag>"}},
     "tokenizer.json alone": WHOLE,
     "with sorted keys": numbered(add_prefix_space=True) | {
@@ -163,8 +166,6 @@ def test_turns_are_framed_by_control_tokens_although_no_file_flags_them(tmp_path
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (WHOLE | settings(split_special_tokens=True), "split_special_tokens"),
-        (WHOLE | settings(fast_tokenizer_files=["tokenizer.4.0.json"]), "fast_tokenizer_files"),
         (WHOLE | settings(added_tokens_decoder={"one": {"content": "a"}}), "'one' in place of an id"),
         (WHOLE | settings(additional_special_tokens=[7]), "additional_special_tokens.*7 in place of a token"),
         (WHOLE | settings(chat_template=7), '"chat_template" in'),
@@ -192,3 +193,9 @@ def test_named_templates_are_chosen_as_transformers_chooses(tmp_path, as_files):
         assert ids == theirs.apply_chat_template(chat, tools=tools, **choice)["input_ids"]
     with pytest.raises(zoo.InputError, match="no chat template called 'other'"):
         processor([turn("Hi")], chat_template_kwargs={"chat_template": "other"})
+
+
+@pytest.mark.parametrize("setting", [{"split_special_tokens": True}, {"fast_tokenizer_files": ["tokenizer.4.0.json"]}])
+def test_a_setting_that_is_not_applied_is_named(tmp_path, setting):
+    with pytest.warns(UserWarning, match=next(iter(setting))):
+        zoo.from_config(write(tmp_path, WHOLE | settings(**setting)), device="meta")

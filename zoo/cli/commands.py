@@ -71,7 +71,11 @@ def chat(**arguments: Any) -> None:
     help="The most pixels in one image or frame as it is sent, and in all of a request's once they are scaled.",
 )  # fmt: skip
 @click.option("--max-queue", default=64, type=click.IntRange(1), show_default=True, help="The most open requests.")
-@click.option("--max-tokens", type=click.IntRange(1), help=f"For requests that do not say.  [default: {MAX_TOKENS}]")
+@click.option(
+    "--max-tokens",
+    type=click.IntRange(1),
+    help=f"For requests that do not say.  [default: the model's, or {MAX_TOKENS}]",
+)
 @thinking_flag
 @load_flags
 @cache_flags

@@ -51,7 +51,9 @@ _CACHE_FLAGS = [
 _FLAGS = [
     system_flag,
     thinking_flag,
-    click.option("--max-tokens", type=int, help=f"The most tokens to generate.  [default: {MAX_TOKENS}]"),
+    click.option(
+        "--max-tokens", type=int, help=f"The most tokens to generate.  [default: the model's, or {MAX_TOKENS}]"
+    ),
     click.option("--temperature", type=float, help="0 is greedy.  [default for all sampling flags: the model's]"),
     click.option("--top-k", type=int, help="Sample among this many tokens; 0 for all."),
     click.option("--top-p", type=float, help="Sample among the tokens that make up this probability."),

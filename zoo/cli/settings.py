@@ -57,6 +57,7 @@ class Settings:
     def of(cls, flags: dict[str, Any]) -> Self:
         loading, video = load_options(flags), video_options(flags)
         options = {name: value for name, value in flags.items() if name not in {"system", *loading, *video}}
+        options["stop"] = options["stop"] or None  # An empty list would turn the checkpoint's own stop strings off.
         parse_options(options, Sampling())  # A bad flag should not have to wait for a download.
         return cls(flags["system"], loading, video, cast(Options, options))
 

@@ -30,7 +30,7 @@ from zoo.generation.step import Stepper
 from zoo.generation.text import opens_thinking
 from zoo.generation.writer import ReplyWriter
 from zoo.inputs.prompts import Prepared, PromptReader, Rendering
-from zoo.inputs.template import THINK
+from zoo.inputs.template import END_THINK, THINK
 from zoo.models.layers.decoder import Network
 from zoo.models.pool import PAGE_SIZE, Pool, free_gpu_memory
 from zoo.models.qwen3_5_mtp import MtpHead
@@ -257,9 +257,14 @@ class Engine:
         vocabulary = self.reader.require_vocabulary()
         with _making:
             self._grammars = self._grammars or Grammars(vocabulary, self._eos_ids)
-        if prompt.thinking and not opens_thinking(prompt.ids, vocabulary):  # Or it could not be told from the answer.
+        if prompt.thinking and not opens_thinking(prompt.ids, vocabulary):
+            # The grammar has to know whether the first tokens are thinking, so the prompt opens the block.
             prompt = dataclasses.replace(prompt, ids=prompt.ids + vocabulary.encode(f"{THINK}\n"))
-        return prompt, self._grammars.constraint(settings.json_schema or {}, opens_thinking(prompt.ids, vocabulary))
+        thinking = opens_thinking(prompt.ids, vocabulary)
+        constraint = self._grammars.constraint(settings.json_schema or {}, thinking)
+        if not thinking:
+            constraint.begin_with(vocabulary.encode(prompt.continued.rpartition(END_THINK)[2].lstrip()))
+        return prompt, constraint
 
     def _boundary(self, ids: Sequence[int]) -> int:
         """The next turn renders the assistant's opening differently, from just after its control token."""

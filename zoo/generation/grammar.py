@@ -78,6 +78,11 @@ class Constraint:
         self.check()
         return allowed
 
+    def begin_with(self, tokens: list[int]) -> None:
+        """For an answer whose beginning is already in the prompt."""
+        if tokens and not self._matcher.consume_tokens(tokens):
+            raise InputError("the message that is continued is not the beginning of an answer that fits json_schema")
+
     def accept(self, token: int) -> None:
         if self._thinking:
             self._thinking = token != self._end_of_thinking

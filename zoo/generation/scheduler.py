@@ -183,7 +183,9 @@ class Scheduler:
         job.cancelled = True
 
     def _plan(self, owners: dict[Request, Job], plan: dict[Request, int]) -> None:
-        room, blocked, checked = min((job.allowance.chunk for job in owners.values()), default=0), False, False
+        room = min((job.allowance.chunk for job in owners.values()), default=0)  # for the tokens of prompts
+        blocked = False  # whether a request found no space in the pool, so that no later one may start
+        weights_are_checked = False
         requests = list(owners)[: allowance.MAX_RUNNING]
         for index, request in enumerate(requests):
             if owners[request].cancelled or not (room or request.decoding) or (blocked and not request.history):
@@ -191,7 +193,9 @@ class Scheduler:
             if not request.history:
                 if _repeats_a_prompt_being_read(request, plan):
                     continue
-                checked = checked or self._check_weights()
+                if not weights_are_checked:
+                    self._check_weights()
+                    weights_are_checked = True
                 self._resume(request)
                 if plan and request.history and not self._pool.has_room(request.history, request.unread, len(plan)):
                     self._release(request, keep=False)
@@ -253,14 +257,13 @@ class Scheduler:
         self._stamp = stamp
         self.runner.stepper.recordings.follow(stamp and stamp.structure)
 
-    def _check_weights(self) -> bool:
+    def _check_weights(self) -> None:
         """Before a prefix is reused, look at everything."""
         stamp = Stamp.of(self._network, quick=False) if self.prefixes.limit else None
         whole = stamp and (stamp, sample_weights(self._network))
         if whole != self._whole:
             self.forget()
         self._whole = whole
-        return True
 
 
 def _repeats_a_prompt_being_read(request: Request, running: Iterable[Request]) -> bool:

@@ -82,12 +82,11 @@ class Defaults:
         fields = _read_fields(folder)
         values = {name: fields.values[name] for name in config_keys.SAMPLING if name in fields}
         values["temperature"] = values.get("temperature", 1.0) if fields.flag("do_sample", False) else 0.0
-        unapplied = config_keys.unapplied(fields)
+        unapplied = config_keys.unapplied(fields) + [key for key in fields.values if _is_unusable(fields, key)]
+        usable = Fields({key: value for key, value in fields.values.items() if key not in unapplied}, fields.where)
         if stops := fields.values.get("stop_strings"):
             stops = stops if isinstance(stops, list) else [stops]
-            if not all(isinstance(stop, str) and stop for stop in stops):
-                fields.refuse("stop_strings", "a string or a list of strings, none empty")
-            if has_tokenizer(folder):
+            if has_tokenizer(folder) and all(isinstance(stop, str) and stop for stop in stops):
                 values["stop"] = tuple(stops)
             else:
                 unapplied.append("stop_strings")
@@ -98,12 +97,12 @@ class Defaults:
         if unapplied:
             settings = ", ".join(f"{key}={fields.values[key]!r:.40}" for key in unapplied)
             warnings.warn(f"{fields.where} sets {settings}, which zoo does not apply to its replies", stacklevel=1)
-        max_new_tokens = fields.integer("max_new_tokens") if "max_new_tokens" in fields else None
-        max_length = fields.integer("max_length", _UNSET_MAX_LENGTH)
+        max_new_tokens = usable.integer("max_new_tokens") if "max_new_tokens" in usable else None
+        max_length = usable.integer("max_length", _UNSET_MAX_LENGTH)
         return cls(
             sampling,
             fields.integers("eos_token_id"),
-            Bans.read(fields),
+            Bans.read(usable),
             max_new_tokens,
             None if max_length == _UNSET_MAX_LENGTH else max_length,
         )
@@ -122,6 +121,18 @@ class Defaults:
         message = f"the checkpoint's max_length of {self.max_length:,} leaves no room for a reply, and is not applied"
         warnings.warn(message, stacklevel=1)
         return MAX_TOKENS
+
+
+def _is_unusable(fields: Fields, key: str) -> bool:
+    """Whether a length or a ban has a value that cannot be applied. The model is of use without it."""
+    alone = Fields({key: fields.values[key]}, fields.where)
+    try:
+        Bans.read(alone)
+        alone.integer("max_new_tokens", 1)
+        alone.integer("max_length", 1)
+    except CheckpointError:
+        return True
+    return False
 
 
 def _read_fields(folder: Folder) -> Fields:

@@ -42,10 +42,11 @@ def certain_length(text: str, markers: Sequence[str]) -> int:
 class ThinkingSplitter:
     """Sorts text into reasoning and answer. The block must come first, and the newlines around its tags are dropped."""
 
-    def __init__(self, already_open: bool) -> None:
+    def __init__(self, already_open: bool, continued: bool = False) -> None:
+        """`continued` says that the prompt ends in the middle of a text, where newlines count."""
         self._state = "reasoning" if already_open else "undecided"
         self._held = ""
-        self._after_tag = already_open
+        self._after_tag = already_open and not continued
 
     @property
     def answering(self) -> bool:

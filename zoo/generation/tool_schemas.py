@@ -21,11 +21,12 @@ _KINDS_BY_NAME: dict[str, set[type]] = {
 }  # fmt: skip
 # In a schema with no "type", these keywords show which one its author had in mind.
 _IMPLYING_KEYWORDS = {
-    "string": {"pattern", "minLength", "maxLength"},
+    "string": {"pattern", "minLength", "maxLength", "format"},
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
     "array": {"items", "prefixItems"},
     "object": {"properties", "additionalProperties"},
 }
+_SOURCES_OF_TYPES = {"$ref", "allOf", "anyOf", "oneOf", "enum", "const"}
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
@@ -37,9 +38,12 @@ class ToolSchema:
         self._root = root
         self._objects = list(self._descriptions_of_arguments())
 
+    def provides_for(self, name: str) -> bool:
+        return bool(self._schemas_of(name))
+
     def expects(self, name: str) -> bool:
         """Whether the schema provides for this parameter, or names none at all."""
-        return bool(self._schemas_of(name)) or not any(_section(part, "properties") for part in self._objects)
+        return self.provides_for(name) or not any(_section(part, "properties") for part in self._objects)
 
     def read_xml_value(self, name: str, text: str) -> Any:
         """The value that a parameter's text stands for. It stays text if it can be nothing that the schema allows."""
@@ -136,6 +140,8 @@ def _stated_kinds(schema: Mapping[str, Any], text: str) -> Kinds:
     """By this schema's own keywords. A list of values allows a string only if `text` is among them."""
     names = [name.lower() for name in _list(schema, "type") if isinstance(name, str)]
     names = names or [name for name, keywords in _IMPLYING_KEYWORDS.items() if keywords & schema.keys()]
+    if not names and isinstance(schema.get("default"), str) and not schema.keys() & _SOURCES_OF_TYPES:
+        names = ["string"]
     kinds = frozenset().union(*(_KINDS_BY_NAME.get(name, {str}) for name in names)) or _ANY
     values = [schema["const"]] if "const" in schema else _list(schema, "enum")
     if not values:

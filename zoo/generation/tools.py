@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from zoo.generation.call_syntax import CLOSE, FUNCTION, OPEN, read_call
+from zoo.generation.call_syntax import CLOSE, FUNCTION, OPEN, is_within_json_call, read_call
 from zoo.generation.reply import ToolCall
 from zoo.generation.text import certain_length
 from zoo.generation.tool_schemas import ToolSchema
 
-__all__ = ["OPEN", "CallScanner", "ThinkingCallScanner"]
+__all__ = ["OPEN", "CallScanner", "ThinkingCallScanner", "unfinished_call"]
 
 _START = re.compile(f"{OPEN}|{FUNCTION}")
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # as OpenAI, Anthropic and MCP call it
@@ -25,6 +25,7 @@ class _Segmenter:
             for function in functions
         }
         self._held = ""
+        self._line = ""  # what has been released of the line on which `_held` begins
         self._undecided_length = 0  # of `_held`, when it was last found to be an unfinished call
 
     def add(self, text: str, last: bool, cut_off: bool) -> Iterator[tuple[str, ToolCall | None]]:
@@ -34,6 +35,9 @@ class _Segmenter:
             return
         released = position = 0
         while start := _START.search(held, position):
+            if is_within_json_call(self._last_line(held[: start.start()])):
+                position = start.end()
+                continue
             if (reading := read_call(held, start.start(), self._schemas, last, cut_off)) is None:
                 break
             if reading.call:
@@ -45,9 +49,19 @@ class _Segmenter:
         rest = held[released : start.start() if start else len(held)]
         if not last:
             rest = (rest if start else rest[: certain_length(rest, [OPEN, FUNCTION])]).rstrip()
+        self._line = self._last_line(held[: released + len(rest)])
         self._held = held[released + len(rest) :]
         self._undecided_length = len(self._held) if start else 0
         yield rest, None
+
+    def _last_line(self, held: str) -> str:
+        return held.rpartition("\n")[2] if "\n" in held else self._line + held
+
+
+def unfinished_call(text: str) -> str:
+    """The end of `text`, from a call that it opens and does not close."""
+    _, tag, rest = text.rpartition(CLOSE)[2].partition(OPEN)
+    return tag + rest
 
 
 class CallScanner:

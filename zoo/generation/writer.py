@@ -8,7 +8,7 @@ from zoo.generation.reply import FinishReason, Piece, Reply, ToolCall
 from zoo.generation.sampling import Chosen
 from zoo.generation.settings import Sampling
 from zoo.generation.text import Detokenizer, StopScanner, ThinkingSplitter, opens_thinking
-from zoo.generation.tools import CallScanner, ThinkingCallScanner
+from zoo.generation.tools import CallScanner, ThinkingCallScanner, unfinished_call
 from zoo.inputs.prompts import Prepared
 from zoo.inputs.vocabulary import Vocabulary
 
@@ -25,12 +25,12 @@ class ReplyWriter:
         self.cached = self.drafted = self.accepted = 0
         self._prompt_tokens, self._settings, self._limit, self._eos_ids = len(prompt.ids), settings, limit, eos_ids
         self._detokenizer = Detokenizer(vocabulary) if vocabulary else None
-        self._splitter = (
-            None if prompt.verbatim else ThinkingSplitter(bool(vocabulary and opens_thinking(prompt.ids, vocabulary)))
-        )
+        thinking = bool(vocabulary and opens_thinking(prompt.ids, vocabulary))
+        self._splitter = None if prompt.verbatim else ThinkingSplitter(thinking, bool(prompt.continued))
         self._stops, self._scanner = StopScanner(settings.stop), CallScanner(prompt.tools) if prompt.tools else None
         self._thinking_scanner = ThinkingCallScanner(prompt.tools) if prompt.tools else None
-        self._opening, self._one_call, self._text, self._reasoning = prompt.opening, prompt.one_call, "", ""
+        self._opening = prompt.opening or (unfinished_call(prompt.continued) if prompt.tools else "")
+        self._one_call, self._text, self._reasoning = prompt.one_call, "", ""
         self._calls, self._logprobs, self._tops = list[ToolCall](), list[float](), list[dict[int, float]]()
 
     @property

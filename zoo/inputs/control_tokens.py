@@ -15,7 +15,11 @@ from zoo.inputs.template import END_THINK, THINK, ChatTemplate
 from zoo.inputs.vocabulary import TextGuard, Vocabulary
 
 # Templates differ in the roles and orders that they accept, so each is shown several conversations.
-_SAMPLE_ROLES = (("user", "assistant"), ("system", "user", "assistant"), ("system", "user", "assistant", "tool"))
+_SAMPLE_ROLES = (
+    ("user", "assistant", "user"),
+    ("system", "user", "assistant", "user"),
+    ("system", "user", "assistant", "tool"),
+)
 
 
 class ControlTokens:
@@ -45,11 +49,16 @@ class ControlTokens:
 
 
 def _samples(template: ChatTemplate) -> list[str]:
-    """What the template writes around messages. Its default system prompt is left out where that is possible."""
+    """What the template writes around turns: its first line, and all that follows the user's words.
+
+    Between those two it may write instructions of its own, which can mention any token.
+    """
     texts = {}
     for roles in _SAMPLE_ROLES:
+        messages = [{"role": role, "content": f"zoo-{role}"} for role in roles]
         with contextlib.suppress(InputError, CheckpointError):  # A real prompt will raise it, if it matters.
-            texts[roles] = template.render([{"role": role, "content": "?"} for role in roles], None, None, True)
+            before, _, after = template.render(messages, None, None, False).partition("zoo-user")
+            texts[roles] = before.lstrip().partition("\n")[0] + after
     return [text for roles, text in texts.items() if "system" in roles] or list(texts.values())
 
 

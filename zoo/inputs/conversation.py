@@ -45,9 +45,9 @@ class Conversation:
         tags = _Tags()
         messages = [tags.on_message(message, f"message {index}") for index, message in enumerate(self.messages)]
         tools = self.tools and [tags.on_tool(tool, f"tool {index}") for index, tool in enumerate(self.tools)]
-        for lost in tags.missing_from(self._render(template, messages, tools, join_system)):
+        if lost := tags.missing_from(self._render(template, messages, tools, join_system)):
             cause = "with continue_final_message, the" if self.continued_key else "this model's"
-            raise InputError(f"{cause} chat template would leave out {lost}")
+            raise InputError(f"{cause} chat template would leave out {lost[0]}")
         return text
 
     def _render(self, template: ChatTemplate, messages: Sequence[Message], tools: Any, join_system: bool) -> str:

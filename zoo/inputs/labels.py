@@ -6,6 +6,7 @@ hold neither, since it never becomes a token that frames a turn.
 """
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -33,7 +34,9 @@ def trained_turns(messages: Sequence[Message]) -> list[bool]:
                     "or true or false"
                 )
             if value and message["role"] != "assistant":
-                raise InputError(f'message {index} sets "{key}", and only the assistant\'s turns can be in the loss')
+                warnings.warn(
+                    f'"{key}" does nothing outside the assistant\'s turns, which alone are trained', stacklevel=1
+                )
         if message["role"] == "assistant":
             turns.append(all(switches.values()))
     if not turns:
@@ -55,8 +58,11 @@ class TurnMarks:
             return template.render(messages, conversation.tools, None, add_generation_prompt, conversation.variables)
 
         closed, opened = render([_QUESTION], False), render([_QUESTION], True)
+        before, _, after = render([_QUESTION, _ANSWER], False).partition(_ANSWER["content"])
         header = opened[len(closed) :].partition(THINK)[0]
-        after = render([_QUESTION, _ANSWER], False).partition(_ANSWER["content"])[2]
+        # A prompt may go on to begin the answer, as with <think>, where a finished turn has that in its content.
+        if before.startswith(closed) and header.startswith(finished := before[len(closed) :].partition(THINK)[0]):
+            header = finished
         ends = [token for token in vocabulary.encode(after) if token in vocabulary.control_ids]
         ids = vocabulary.encode(header.rstrip())
         if not (opened.startswith(closed) and ends and vocabulary.control_ids & set(ids)):

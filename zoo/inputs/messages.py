@@ -1,6 +1,7 @@
 """Chat messages as APIs and people write them, brought into the one form that the templates expect."""
 
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -48,8 +49,8 @@ def _message(given: Any, where: str) -> tuple[dict[str, Any], list[MediaPart]]:
 
     if calls := _tool_calls(message.pop("tool_calls", None), message.pop("function_call", None), where):
         message["tool_calls"] = calls
-    if (reasoning := _reasoning(message, where)) is not None:
-        message |= {"reasoning_content": reasoning, "thinking": reasoning}  # Templates read one or the other.
+    if (reasoning := _take_reasoning(message)) is not None:
+        message |= dict.fromkeys(REASONING_KEYS, reasoning)  # Each template reads one of them.
     refusal = message.pop("refusal", None)  # OpenAI returns the text of a refusal here, in place of the content.
     if "content" not in given and not (calls or reasoning or refusal):
         raise InputError(f'{where} has no "content"')
@@ -66,11 +67,16 @@ def _message(given: Any, where: str) -> tuple[dict[str, Any], list[MediaPart]]:
     return message | {"content": listed if media else "".join(map(str, parts))}, media
 
 
-def _reasoning(message: Message, where: str) -> str | None:
-    given = {key: message[key] for key in REASONING_KEYS if key in message}
-    for key in (key for key, text in given.items() if not isinstance(text, str)):
-        raise InputError(f'"{key}" in {where} must be the text of the thinking, not {given[key]!r:.60}')
-    return next(filter(None, given.values()), "") if given else None
+def _take_reasoning(message: dict[str, Any]) -> str | None:
+    """Removes it from the message, under any of its names."""
+    texts = []
+    for key in REASONING_KEYS:
+        value = message.pop(key, None)
+        if isinstance(value, str):
+            texts.append(value)
+        elif value:
+            warnings.warn(f'"{key}" in a message is not text, so the model does not see it', stacklevel=1)
+    return next(filter(None, texts), "") if texts else None
 
 
 def _tool_calls(calls: Any, function_call: Any, where: str) -> list[dict[str, Any]]:

@@ -50,7 +50,7 @@ class Prepared:
     one_call: bool = False  # whether it ends with its first call
     opening: str = ""  # its first text, with which `ids` already end
     verbatim: bool = False  # whether thinking stays in its text
-    continued: bool = False  # whether it goes on with a text that the last message began
+    continued: str = ""  # the text of the last message, if it goes on with that
 
 
 def as_prompts(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
@@ -170,7 +170,8 @@ class PromptReader:
         text = conversation.render(template)
         prepared = self._with_pictures(text, parts) if parts else Prepared(self._encode(text))
         if rendering.continued_key:
-            return replace(prepared, continued=bool(plain[-1][rendering.continued_key]))
+            begun = plain[-1][rendering.continued_key]
+            return replace(prepared, continued=begun if isinstance(begun, str) else begun[-1]["text"])
         prepared = replace(prepared, thinking=bool(conversation.thinking))
         if trained is None or len(prepared.ids) > self._config.context_length:
             return prepared

@@ -45,8 +45,8 @@ class Rendering:
         given = {} if self.chat_template_kwargs is None else self.chat_template_kwargs
         if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
             raise InputError('chat_template_kwargs must map names to values, as in {"add_vision_id": True}')
-        for name in (name for name in (*_OPTIONS, "messages") if name in given):
-            raise InputError(f"{name} goes beside chat_template_kwargs, not in it")
+        if misplaced := [name for name in (*_OPTIONS, "messages") if name in given]:
+            raise InputError(f"{misplaced[0]} goes beside chat_template_kwargs, not in it")
         switch = given.get("enable_thinking")
         if switch not in (True, False, None):
             raise InputError(f"enable_thinking in chat_template_kwargs must be True or False, not {switch!r:.60}")

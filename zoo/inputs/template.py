@@ -3,6 +3,7 @@
 import datetime
 import functools
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -31,7 +32,7 @@ class ChatTemplate:
 
     @property
     def keys(self) -> frozenset[str]:
-        """The keys that it may look up in a message: its attributes and its string constants."""
+        """The keys that it may look up in a message: all those that it looks up in anything."""
         return _compile(self.source).keys
 
     @property
@@ -71,6 +72,8 @@ def read_templates(folder: Folder, settings: Fields, tokens: Mapping[str, str]) 
         files["default"] = default
     sources = {} if "default" in files else _sources_in_json(folder, settings)
     sources |= {name: read_text(path) for name, path in files.items()}
+    if "default" in files and not sources["default"].strip():
+        warnings.warn(f"{default} is empty, so the model has no chat template; restore or delete it", stacklevel=1)
     return {name: ChatTemplate(source, tokens) for name, source in sources.items() if source.strip()}
 
 
@@ -108,6 +111,18 @@ class _Compiled:
     keys: frozenset[str]
 
 
+def _looked_up(tree: jinja2.nodes.Template) -> set[str]:
+    """The keys in `x.key`, `x["key"]`, `x.get("key")` and `x | selectattr("key")`."""
+    nodes = jinja2.nodes
+    constants = [node.arg for node in tree.find_all(nodes.Getitem)]
+    constants += [node.args[0] for node in tree.find_all(nodes.Filter) if node.args]
+    constants += [
+        node.args[0] for node in tree.find_all(nodes.Call) if node.args and getattr(node.node, "attr", "") == "get"
+    ]
+    keys = {node.value for node in constants if isinstance(node, nodes.Const) and isinstance(node.value, str)}
+    return keys | {node.attr for node in tree.find_all(nodes.Getattr)}
+
+
 @functools.lru_cache(maxsize=16)
 def _compile(source: str) -> _Compiled:
     environment = ImmutableSandboxedEnvironment(
@@ -119,10 +134,8 @@ def _compile(source: str) -> _Compiled:
     )
     try:
         tree = environment.parse(source)
-        keys = {node.attr for node in tree.find_all(jinja2.nodes.Getattr)}
-        keys |= {node.value for node in tree.find_all(jinja2.nodes.Const) if isinstance(node.value, str)}
         variables = jinja2.meta.find_undeclared_variables(tree)
-        return _Compiled(environment.from_string(source), frozenset(variables), frozenset(keys))
+        return _Compiled(environment.from_string(source), frozenset(variables), frozenset(_looked_up(tree)))
     except jinja2.TemplateSyntaxError as error:
         raise CheckpointError(
             f"line {error.lineno} of the chat template is not valid Jinja: {error.message}"

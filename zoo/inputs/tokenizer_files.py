@@ -39,7 +39,7 @@ class TokenizerFiles:
     @classmethod
     def read(cls, folder: Folder, model_type: str) -> Self:
         settings = _settings(folder)
-        _check_unsupported(settings)
+        _warn_of_unapplied(settings)
         tokenizer_class = _class_name(settings, model_type)
         path = folder / "tokenizer.json"
         is_whole = path.exists()
@@ -69,13 +69,16 @@ def _settings(folder: Folder) -> Fields:
     # The older file counts only beside settings of its own age and folder: an adapter's come before its base's.
     if "added_tokens_decoder" in settings or (config.exists() and special.parent != config.parent):
         return settings
-    return Fields({**settings.values, **Fields.read(special, optional=True).values}, settings.where)
+    older = dict(Fields.read(special, optional=True).values)
+    if "additional_special_tokens" in settings:  # As in transformers, this list alone is not replaced.
+        older.pop("additional_special_tokens", None)
+    return Fields({**settings.values, **older}, settings.where)
 
 
-def _check_unsupported(settings: Fields) -> None:
+def _warn_of_unapplied(settings: Fields) -> None:
     for key in ("split_special_tokens", "fast_tokenizer_files"):
         if settings.values.get(key):
-            raise UnsupportedError(f'{settings.where} sets "{key}", which zoo does not implement; remove it')
+            warnings.warn(f'{settings.where} sets "{key}", which zoo does not apply', stacklevel=1)
     # Without the second key, transformers leaves the output of a BPE tokenizer alone too.
     key = "clean_up_tokenization_spaces"
     if settings.values.get(key) and settings.values.get(f"{key}_for_bpe_even_though_it_will_corrupt_output"):

@@ -28,6 +28,8 @@ def read_tools(tools: Any) -> list[Mapping[str, Any]]:
 
 
 def _schema_of_tool(tool: Any, index: int) -> Mapping[str, Any]:
+    if callable(tool) and not inspect.ismethod(tool):
+        tool = inspect.unwrap(tool)  # functools.cache, for one, makes an object of a function.
     if inspect.isfunction(tool) or inspect.ismethod(tool):
         try:
             return {"type": "function", "function": _describe_function(tool)}

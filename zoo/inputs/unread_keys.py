@@ -15,7 +15,7 @@ from zoo.inputs.labels import LOSS_KEYS
 from zoo.inputs.messages import ARGUMENT_KEYS, REASONING_KEYS, Message
 from zoo.inputs.template import ChatTemplate
 
-_MESSAGE_KEYS = ("role", "content", "tool_calls", "function_call", *REASONING_KEYS, *LOSS_KEYS)
+_MESSAGE_KEYS = ("role", "content", "tool_calls", "function_call", *REASONING_KEYS)
 _CALL_KEYS = ("function", *ARGUMENT_KEYS)
 _NOTES = {
     *("id", "type", "name", "index", "status", "tool_call_id", "call_id", "function_id", "tool_name", "timestamp"),
@@ -30,7 +30,8 @@ _MISPLACED = {
     **dict.fromkeys(("prefix", "partial"), "use continue_final_message"),
     **dict.fromkeys(("tools", "functions"), "give tools beside the messages"),
 }
-_ABOUT_TRAINING = re.compile("loss|weight|train|mask|label|learn", re.IGNORECASE)
+_KEYS_OF_PARTS = {"text", "value"}  # Templates look these up in parts, and not in the message that holds them.
+_ABOUT_TRAINING = re.compile(r"(?<![a-z])(loss|weight|train|mask|label|learn)", re.IGNORECASE)
 # Clients send these to every model, since some published template reads each.
 _COMMON_VARIABLES = {"preserve_thinking", "clear_thinking", "thinking", "add_vision_id"}
 
@@ -43,12 +44,19 @@ def check_messages(messages: Sequence[Message], template: ChatTemplate, labels: 
         for key, advice in _MISPLACED.items():
             if _holds_something(message.get(key)) and not (key in ("tools", "functions") and key in template.keys):
                 raise InputError(f'{where} has the key "{key}", which would be ignored; {advice}')
-        unknown = _unknown(message, (*_MESSAGE_KEYS, *_MISPLACED), template, where)
-        for key in filter(_ABOUT_TRAINING.search, unknown if labels else ()):
-            raise InputError(f'{where} has the key {key!r:.60}; to keep a turn out of the loss, write "loss": false')
-        unread |= unknown
+        trained = labels and message["role"] == "assistant"
+        own = {key: value for key, value in message.items() if key not in LOSS_KEYS}
+        records = [(own, (*_MESSAGE_KEYS, *_MISPLACED, *(LOSS_KEYS if trained else ())), where)]
         for call in message.get("tool_calls", ()):
-            unread |= _unknown(call | call["function"], _CALL_KEYS, template, f"a tool call of {where}")
+            given = {key: value for key, value in (call | call["function"]).items() if key != "arguments" or value}
+            records.append((given, _CALL_KEYS, f"a tool call of {where}"))
+        for record, known, place in records:
+            unknown = _unknown(record, known, template, place)
+            if trained and (switches := [key for key in unknown if _changes_the_loss(key, record.get(key))]):
+                raise InputError(
+                    f'{place} has the key {switches[0]!r}; to leave a turn untrained, give its message "loss": false'
+                )
+            unread |= unknown
         shows_reasoning = message["role"] == "assistant" and not template.keys.isdisjoint(REASONING_KEYS)
         if message.get("reasoning_content") and not shows_reasoning:
             unread.add("reasoning_content")
@@ -59,7 +67,8 @@ def check_messages(messages: Sequence[Message], template: ChatTemplate, labels: 
 def check_variables(variables: Mapping[str, Any], template: ChatTemplate) -> None:
     # zoo itself acts on an effort, and transformers gives every template the named tokens.
     unread = variables.keys() - template.variables - template.tokens.keys() - {"reasoning_effort"}
-    for name in sorted(unread - _COMMON_VARIABLES):
+    if unknown := unread - _COMMON_VARIABLES:
+        name = min(unknown)
         hint = suggestion(name[:60], template.variables)
         raise InputError(f"chat_template_kwargs has {name!r:.60}, which this model's template does not read{hint}")
     if unread:
@@ -67,12 +76,21 @@ def check_variables(variables: Mapping[str, Any], template: ChatTemplate) -> Non
 
 
 def _unknown(record: Mapping[Any, Any], known: Collection[str], template: ChatTemplate, where: str) -> set[str]:
-    """The keys that neither zoo nor the template reads. A misspelling of a known one is refused."""
-    unknown = {str(key)[:60] for key in record.keys() - {*known, *_NOTES, *template.keys}}
+    """The keys that neither zoo nor the template reads. A misspelling of a known one that is absent is refused."""
+    unknown = {str(key)[:60] for key in record.keys() - {*known, *_NOTES, *(template.keys - _KEYS_OF_PARTS)}}
+    absent = [key for key in known if key not in record]
     for key in sorted(unknown):
-        for meant in difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.83):
-            raise InputError(f"{where} has the unknown key {key!r} (did you mean {meant}?)")
+        if meant := difflib.get_close_matches(key.lower(), absent, n=1, cutoff=0.83):
+            raise InputError(f"{where} has the unknown key {key!r} (did you mean {meant[0]}?)")
     return unknown
+
+
+def _changes_the_loss(key: str, value: Any) -> bool:
+    """Whether another trainer would go by this key to train less than the whole turn, or to weigh it."""
+    if not _ABOUT_TRAINING.search(key) or isinstance(value, str):
+        return False
+    hides = "mask" in key.lower() and "loss" not in key.lower()
+    return bool(value != (0 if hides else 1))
 
 
 def _holds_something(value: Any) -> bool:

@@ -76,12 +76,8 @@ class _Body(BaseModel):
             param = str(first["loc"][0]) if first["loc"] else None
             raise Problem(400, f"{param or 'the body'}: {first['msg']}", param=param) from error
         _refuse_others(parsed.model_extra, _IGNORED, {**_NEUTRAL, "add_special_tokens": cls.adds_special_tokens})
-        _refuse_others(
-            parsed.stream_options,
-            {"include_usage", "include_obfuscation"},
-            {"continuous_usage_stats": False},
-            "stream_options.",
-        )
+        stream_keys = {"include_usage", "include_obfuscation", "continuous_usage_stats"}
+        _refuse_others(parsed.stream_options, stream_keys, {}, "stream_options.")
         stops = [parsed.stop] if isinstance(parsed.stop, str) else parsed.stop or []
         if len(stops) > 16 or any(len(stop) > 200 for stop in stops):
             raise Problem(400, "stop takes up to 16 strings of up to 200 characters", param="stop")
@@ -237,7 +233,7 @@ def _schema_in(form: Mapping[str, Any]) -> Any:
             400, "response_format must be text, json_object, or json_schema with one", param="response_format"
         )
     _refuse_others(form, {"type", "json_schema", "strict"}, {}, "response_format.")
-    _refuse_others(wrapper, {"name", "description", "schema", "strict"}, {}, "response_format.json_schema.")
+    _refuse_others(wrapper, {"name", "title", "description", "schema", "strict"}, {}, "response_format.json_schema.")
     return {} if wrapper.get("schema") is None else wrapper["schema"]
 
 
