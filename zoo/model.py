@@ -45,6 +45,8 @@ class Model(nn.Module):
         self.network = engine.network
         self.processor = Processor(engine.reader)
         self._engine, self._keeper, self._adapter = engine, Keeper(self.network, origin), adapter
+        if adapter and not engine.budget.limit:  # A streamed model is never saved.
+            self._keeper.watch_base(as_stored=True)
 
     @property
     def config(self) -> Config:
@@ -303,6 +305,7 @@ class Model(nn.Module):
             raise InputError("add_lora cannot be combined with mesh; train an adapter under FSDP2")
         if self._adapter:
             raise InputError("the model has an adapter; train that with unfreeze_adapter(), or merge_adapter() first")
+        self._keeper.watch_base(as_stored=False)
         self._adapter = add_lora(
             self.network, rank, alpha, dropout, targets, use_rslora, rank_pattern, alpha_pattern, modules_to_save
         )

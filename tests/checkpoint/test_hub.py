@@ -1,5 +1,6 @@
 """Downloads, caches that other libraries filled, and the hub's refusals."""
 
+import shutil
 import threading
 import time
 
@@ -190,3 +191,27 @@ def test_a_trainers_folder_and_a_web_address_point_to_the_model(hub, checkpoint,
         zoo.load(tmp_path / "run")
     with pytest.raises(zoo.ModelNotFoundError, match='give the model\'s id, "a/b"'):
         zoo.load("https://huggingface.co/a/b/tree/main")
+
+
+def test_an_empty_folder_named_like_a_listed_model_changes_nothing(hub, checkpoint, tmp_path, monkeypatch):
+    hub.repositories["Qwen/Qwen3-0.6B"] = checkpoint("qwen3")
+    (tmp_path / "Qwen3-0.6B").mkdir()
+    monkeypatch.chdir(tmp_path)
+    zoo.load("Qwen3-0.6B", revision="main").add_lora().save_adapter("lora")
+    assert '"base_model_name_or_path": "Qwen/Qwen3-0.6B"' in (tmp_path / "lora/adapter_config.json").read_text()
+
+
+def test_a_repository_with_weights_and_an_adapter_is_a_model_whatever_is_cached(hub, adapted, checkpoint):
+    shutil.copytree(checkpoint("qwen3"), hub.repositories["me/lora"], dirs_exist_ok=True)
+    zoo.load("a/b", adapter="me/lora")
+    with pytest.warns(UserWarning, match="holds an adapter too"):
+        model = zoo.load("me/lora", device="cpu")
+    assert model(IDS).logits.equal(zoo.load("a/b", device="cpu")(IDS).logits)
+
+
+def test_a_usable_cached_copy_does_not_wait_for_a_busy_hub(hub, published, pauses):
+    cache_by_hand(published, but=["generation_config.json"])
+    hub.intercept = lambda path: (503, {})
+    with pytest.warns(UserWarning, match="lacks generation_config.json"):
+        zoo.load("a/b")
+    assert not pauses

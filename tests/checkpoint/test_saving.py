@@ -252,3 +252,53 @@ def test_a_save_after_one_that_was_killed_at_any_step_leaves_only_the_model(copy
         shards = json.loads((parent / "out/model.safetensors.index.json").read_text())["weight_map"].values()
         assert {path.name for path in (parent / "out").iterdir() if path.suffix != ".json"} == {*shards, *users_files}
         assert [path.name for path in parent.iterdir()] == ["out"]
+
+
+def fused_step(model):
+    weight = model.network.lm_head.weight.requires_grad_()
+    model(IDS, labels=IDS).loss.backward()
+    torch.optim.AdamW([weight], lr=0.05, fused=True).step()
+    weight.requires_grad_(False)
+
+
+def swap_mlps(model):
+    model.layers[0].mlp, model.layers[1].mlp = model.layers[1].mlp, model.layers[0].mlp
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        fused_step,
+        swap_mlps,
+        lambda model: model.network.decoder.norm.weight.data.mul_(2),
+        lambda model: setattr(model.network.decoder.norm, "eps", 1.0),
+        lambda model: setattr(model.layers[0], "input_layernorm", nn.Identity()),
+    ],
+)
+def test_an_edit_of_the_base_that_pytorch_does_not_count_is_warned_of(checkpoint, tmp_path, edit):
+    model = zoo.load(checkpoint("qwen3"), device="cpu").add_lora(2, targets=["q_proj"])
+    with torch.enable_grad():
+        edit(model)
+    with pytest.warns(UserWarning, match="no part of the adapter"):
+        model.save_adapter(tmp_path)
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["base_model_name_or_path"] is None
+
+
+def test_a_setting_that_was_changed_on_a_layer_is_not_lost_in_saving(text_model, tmp_path):
+    text_model.network.decoder.norm.eps = 1.0
+    with pytest.raises(zoo.InputError, match=r"norm\.eps was changed"):
+        text_model.save(tmp_path / "out")
+
+
+def test_an_added_buffer_does_not_stop_a_save(text_model, tmp_path):
+    text_model.loss = nn.CrossEntropyLoss(torch.ones(3))
+    with pytest.warns(UserWarning, match=r"model\.loss\.weight is not saved"):
+        text_model.save(tmp_path / "out")
+    assert_equal(zoo.load(tmp_path / "out", device="cpu")(IDS).logits, text_model(IDS).logits)
+
+
+def test_the_template_of_an_earlier_adapter_in_the_folder_is_warned_of(text_model, tmp_path):
+    text_model.add_lora().save_adapter(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("Other")
+    with pytest.warns(UserWarning, match=r"keeps chat_template\.jinja"):
+        text_model.save_adapter(tmp_path)

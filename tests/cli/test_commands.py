@@ -99,6 +99,8 @@ def test_the_default_model_is_used_when_the_hub_serves_it(hub, checkpoint):
         (["Qwen3-7B"], "looks like the name of a model (did you mean Qwen3-"),
         (["Qwen/Qwen2.5-7B-Instruct"], "looks like the name of a model"),
         (["me/my-finetune"], "looks like the name of a model"),
+        (["/srv/nope/model"], "looks like the name of a model"),
+        (["Qwen3-7B/"], "looks like the name of a model (did you mean Qwen3-"),
         (["./out/final"], "looks like the name of a model"),
         (["What is this?", "Qwen3-4B"], "The model comes before the prompt"),
         (["what", "is", "this"], "put the prompt in quotes"),
@@ -139,7 +141,8 @@ def test_chat_sends_no_command_to_the_model(checkpoint, monkeypatch):
         return stream(model, messages, **options)
 
     monkeypatch.setattr(zoo.Model, "stream", spy)
-    lines = ["/system be brief", "One", "/sytem x", "/system", "/etc/hosts?", "/CLEAR", "//system x", "/no_think Hi"]
+    lines = ["/system: be brief", "One", "/sytem x", "/?", "/max_tokens 5", "/clear the table", "/system"]
+    lines += ["/etc/hosts?", "/CLEAR", "//system x", "/no_think Hi"]
     result = run("chat", checkpoint("qwen3"), "--max-tokens=2", typed="\n".join(lines))
     assert seen == [
         ["be brief", ["One"]],

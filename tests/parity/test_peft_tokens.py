@@ -25,6 +25,11 @@ CASES = {
     "tie kept and grown": (TIED, 300, {"modules_to_save": BOTH, **TIE}),
     "tie kept, low-rank": (TIED, None, {"target_modules": BOTH[:1], **TIE}),
     "no tie to keep": (UNTIED, 300, {"modules_to_save": BOTH[:1], **TIE}),
+    "a weight by its own name": (
+        UNTIED,
+        None,
+        {"target_parameters": ["k_proj.weight"], "alpha_pattern": {"k_proj.weight": 20}},
+    ),
     "rows of an untied embedding": (UNTIED, None, {"trainable_token_indices": [265, 3]}),
     "tied rows": (TIED, None, {"trainable_token_indices": [265, 3]}),
     "new rows": (TIED, 300, {"trainable_token_indices": [299, 3]}),

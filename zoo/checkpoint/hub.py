@@ -11,8 +11,8 @@ import huggingface_hub.constants
 
 from zoo.checkpoint.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, SINGLE
 from zoo.checkpoint.formats import refuse_other_formats
-from zoo.checkpoint.hub_cache import cached, missing_inputs, record_absences, snapshot_with
-from zoo.checkpoint.hub_errors import ask
+from zoo.checkpoint.hub_cache import cached, has_no_weights, missing_inputs, record_absences, snapshot_with
+from zoo.checkpoint.hub_errors import Result, ask
 from zoo.checkpoint.input_files import needed_among
 from zoo.checkpoint.tensors import shard_names
 from zoo.errors import CheckpointError, HubRefusedError, HubUnreachableError, UnsupportedError, ZooError
@@ -22,15 +22,17 @@ from zoo.models.config import Config
 class _Repository:
     """One revision on the hub. Every file comes from the commit that gave the first, even if the branch moves."""
 
-    def __init__(self, hub_id: str, revision: str | None) -> None:
-        self.hub_id, self._revision = hub_id, revision
+    def __init__(self, hub_id: str, revision: str | None, retry: bool = True) -> None:
+        """Without `retry`, a busy hub is not waited for, as suits a caller who has a cached copy."""
+        self.hub_id, self._revision, self._retry = hub_id, revision, retry
+
+    def _ask(self, call: Callable[[], Result]) -> Result:
+        return ask(self.hub_id, call, self._retry)
 
     @cached_property
     def files(self) -> set[str]:
         timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
-        info = ask(
-            self.hub_id, lambda: huggingface_hub.model_info(self.hub_id, revision=self._revision, timeout=timeout)
-        )
+        info = self._ask(lambda: huggingface_hub.model_info(self.hub_id, revision=self._revision, timeout=timeout))
         return {file.rfilename for file in info.siblings or ()}
 
     @property
@@ -40,7 +42,7 @@ class _Repository:
     def get(self, name: str) -> Path:
         """Download one file. Returns the snapshot's folder."""
         self._require([name])
-        path = ask(self.hub_id, lambda: huggingface_hub.hf_hub_download(self.hub_id, name, revision=self._revision))
+        path = self._ask(lambda: huggingface_hub.hf_hub_download(self.hub_id, name, revision=self._revision))
         snapshot = Path(path).parents[name.count("/")]
         self._revision = snapshot.name
         return snapshot
@@ -52,7 +54,7 @@ class _Repository:
         if missing:
             patterns = [glob.escape(name) for name in missing]
             download = partial(huggingface_hub.snapshot_download, revision=snapshot.name, allow_patterns=patterns)
-            ask(self.hub_id, lambda: download(self.hub_id))
+            self._ask(lambda: download(self.hub_id))
         # If its request for the list of files fails, snapshot_download returns the folder as it is, and says nothing.
         for name in missing:
             if not (snapshot / name).exists():
@@ -64,6 +66,10 @@ class _Repository:
         if absent := [name for name in names if name not in self.files]:
             if not self.has_weights and ADAPTER_WEIGHTS not in self.files:
                 refuse_other_formats(self.files, self.hub_id)
+            if absent[0] == CONFIG and ADAPTER_CONFIG in self.files:
+                raise CheckpointError(
+                    f"{self.hub_id} holds an adapter, and a whole model is needed here; name its base"
+                )
             raise CheckpointError(f"{self.hub_id} on the hub lacks {absent[0]}")
 
 
@@ -118,7 +124,13 @@ def holds_adapter(hub_id: str, revision: str | None, *, config_only: bool) -> bo
     """Whether the repository has an adapter and no model. Some trainers save a config.json beside an adapter."""
     if snapshot_with(hub_id, revision, [SINGLE, INDEX]):
         return False
-    if snapshot_with(hub_id, revision, [ADAPTER_CONFIG]):
+    if snapshot := snapshot_with(hub_id, revision, [ADAPTER_CONFIG]):
+        if not has_no_weights(snapshot):
+            try:
+                record_absences(snapshot, files := _Repository(hub_id, snapshot.name, retry=False).files)
+                return files.isdisjoint((SINGLE, INDEX))
+            except ZooError:
+                pass  # The cached adapter is then all that can be loaded.
         return True
     if config_only and snapshot_with(hub_id, revision, [CONFIG]):
         return False
@@ -140,7 +152,7 @@ def _prefer_cache(
         if revision is not None:
             return download(_Repository(hub_id, revision))
         if missing:
-            _Repository(hub_id, snapshot.name).complete(snapshot)
+            _Repository(hub_id, snapshot.name, retry=False).complete(snapshot)
     except tolerated as error:
         if missing:
             warnings.warn(

@@ -39,11 +39,16 @@ def missing_inputs(hub_id: str, snapshot: Path) -> list[str]:
 
 
 def record_absences(snapshot: Path, listing: Collection[str]) -> None:
-    """Note in the cache, as the hub's client does, which input files the repository does not have."""
+    """Note in the cache, as the hub's client does, which input and weight files the repository does not have."""
     with contextlib.suppress(OSError):  # With a cache that cannot be written, the next start asks the hub again.
-        for name in set(INPUT_FILES).difference(listing):
+        for name in {*INPUT_FILES, SINGLE, INDEX}.difference(listing):
             _absence_mark(snapshot, name).parent.mkdir(parents=True, exist_ok=True)
             _absence_mark(snapshot, name).touch()
+
+
+def has_no_weights(snapshot: Path) -> bool:
+    """Whether the repository is known to have none, and not only this copy of it."""
+    return all(_absence_mark(snapshot, name).exists() for name in (SINGLE, INDEX))
 
 
 def _absence_mark(snapshot: Path, name: str) -> Path:

@@ -17,11 +17,12 @@ Result = TypeVar("Result")
 
 _PAUSES = (1, 2, 4, 8)  # Seconds before each further try, unless the hub names its own.
 _LONGEST_PAUSE = 60
+_PATIENCE = 20  # Seconds after the first failure. A call can take longer, because the client has tries of its own.
 
 
-def ask(hub_id: str, call: Callable[[], Result]) -> Result:
+def ask(hub_id: str, call: Callable[[], Result], retry: bool = True) -> Result:
     """The result of a call to the hub's client, which itself tries only some of its requests again."""
-    pauses = iter(_PAUSES)
+    pauses, deadline = iter(_PAUSES if retry else ()), None
     while True:
         try:
             return call()
@@ -29,7 +30,8 @@ def ask(hub_id: str, call: Callable[[], Result]) -> Result:
             cause = _cause(error)
             response = getattr(cause, "response", None)
             pause = _pause_after(response, next(pauses, None))
-            if response is None or pause is None:
+            deadline = deadline or time.monotonic() + _PATIENCE
+            if response is None or pause is None or time.monotonic() > deadline:
                 raise _explain(cause, hub_id) from error
             logging.getLogger("zoo").warning(f"the hub answered HTTP {response.status_code}; trying again in {pause} s")
         time.sleep(pause)
@@ -63,7 +65,9 @@ def _explain(cause: BaseException, hub_id: str) -> ZooError:
         reason, cure = "HF_HUB_OFFLINE is set", "unset that"
     else:
         reason, cure = str(cause).partition("\n")[0] or type(cause).__name__, "check the connection"
-    return HubUnreachableError(f"the hub is unreachable ({reason}) and {hub_id} is not cached; {cure}, or {by_hand}")
+    return HubUnreachableError(
+        f"the hub is unreachable ({reason}); {hub_id} is not cached whole, so {cure}, or {by_hand}"
+    )
 
 
 def _explain_answer(error: huggingface_hub.errors.HfHubHTTPError, hub_id: str, by_hand: str) -> ZooError:

@@ -10,6 +10,7 @@ from zoo.checkpoint import saving
 from zoo.checkpoint.edits import Snapshot
 from zoo.checkpoint.origin import Origin
 from zoo.checkpoint.peft_writer import write_adapter
+from zoo.errors import InputError
 from zoo.models.layers.decoder import Network
 from zoo.transforms.adapter import Adapter
 
@@ -22,13 +23,23 @@ class Keeper:
         self._origin = dataclasses.replace(self._origin, name=None, revision=None, adapter_tables={})
         self._stored.accept_replacements()
 
+    def watch_base(self, *, as_stored: bool) -> None:
+        """Call this when the model gets an adapter, so that `save_adapter` can tell whether the base has changed."""
+        self._stored.take_samples(as_stored=as_stored)
+
     def save(self, adapter: Adapter | None, target: Path, dtype: torch.dtype | None) -> None:
+        if changed := self._stored.changed_settings():
+            raise InputError(
+                f"{changed[0]} was changed on the layer, and a checkpoint has only the config's value; "
+                "put it back, save, and then edit config.json"
+            )
         saving.save(self._network, adapter, self._origin, target, dtype)
         if adapter is None and dtype is None:
             self._origin = Origin(
                 str(target), folder=target, files=self._origin.files, untouched=self._origin.untouched
             )
             self._stored = Snapshot(self._network)
+            self.watch_base(as_stored=True)
         elif adapter and target == self._origin.folder:
             self.forget_base()
             warnings.warn(f"{target} now includes the adapter, so do not load the adapter onto it again", stacklevel=4)

@@ -96,8 +96,10 @@ def adapter_named(source: Source, revision: str | None, *, config_only: bool) ->
     """The adapter's folder if this name of a model is an adapter's, and the revision if it was not used to find it."""
     if folder := local_adapter(source):
         return folder, revision
+    if isinstance(source, str) and hub_id_of(source.strip()):
+        return None, revision
     found = _resolve(source, revision, needs_config=False)
-    if isinstance(found, str) and not hub_id_of(found):
+    if isinstance(found, str):
         with _perhaps_a_path(found):
             if hub.holds_adapter(found, revision, config_only=config_only):
                 return hub.fetch_adapter(found, revision, config_only=config_only), None
@@ -121,10 +123,11 @@ def locate_adapter(source: object) -> Path:
 
 def lasting_name(source: Source) -> str:
     """One that finds the same model from any working folder."""
-    found = _resolve(source, None, needs_config=False)
+    found = _resolve(source, None, needs_config=True)
     if isinstance(found, str):
         return found
-    return str(found.absolute()) if os.path.exists(source) else hub_id_of(str(source).strip()) or str(found.absolute())  # noqa: PTH110
+    is_the_path_given = found == Path(os.fspath(source).strip()).expanduser()
+    return str(found.absolute()) if is_the_path_given else hub_id_of(str(source).strip()) or str(found.absolute())
 
 
 def _is_hub_id(source: Source) -> bool:

@@ -144,7 +144,8 @@ def _terms(pairs: list[Pair], config: PeftConfig, network: Network) -> dict[str,
     for name, A, B in pairs:
         own = bare(name).replace(".base_layer", "")
         if own in ours and ".experts." not in own:
-            known = f"{name}.weight" if own.endswith("mlp.gate") and config.has_parameters else name  # A router.
+            is_router = own.endswith("mlp.gate") and config.has_parameters
+            known = f"{name}.weight" if is_router or config.targets.chooses_weight(name) else name
             add(ours[own], A.flatten(1), B.flatten(1), config.scale(known, len(A)))
         elif f"{own}.down_proj" in ours and own.endswith(".experts"):
             stacked[ours[f"{own}.down_proj"].rpartition(".")[0]].append((name.replace(".base_layer", ""), A, B))

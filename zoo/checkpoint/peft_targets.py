@@ -14,15 +14,22 @@ class Targets:
     included: Selector | None  # None for every layer.
     excluded: Selector
     blocks: tuple[int, ...]  # Empty for every block.
+    parameters: Selector  # Weights that are chosen by their own names, whatever the other keys say.
 
     @classmethod
     def read(cls, fields: Fields) -> Self:
         everything = fields.values.get("target_modules") in (None, [], "all-linear")
         included = None if everything else _read_selector(fields, "target_modules")
-        return cls(included, _read_selector(fields, "exclude_modules"), fields.integers("layers_to_transform"))
+        excluded, parameters = _read_selector(fields, "exclude_modules"), _read_selector(fields, "target_parameters")
+        return cls(included, excluded, fields.integers("layers_to_transform"), parameters)
+
+    def chooses_weight(self, layer: str) -> bool:
+        return _matches(self.parameters, f"{layer}.weight")
 
     def key_against(self, names: tuple[str, ...]) -> str | None:
         """The key that leaves out the layer that goes by these names, if any does."""
+        if any(map(self.chooses_weight, names)):
+            return None
         if any(_matches(self.excluded, name) for name in names):
             return "exclude_modules"
         if self.included is None:

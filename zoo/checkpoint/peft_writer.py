@@ -3,6 +3,8 @@
 import collections
 import json
 import re
+import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from zoo.checkpoint.overlay import superseded
 from zoo.checkpoint.peft_tables import PREFIX
 from zoo.checkpoint.selection import HEAD, bare
 from zoo.checkpoint.staging import staged
-from zoo.errors import StorageError
+from zoo.errors import InputError, StorageError
 from zoo.models.config import architecture_of
 from zoo.models.layers.weights import PatchProjection
 from zoo.transforms.adapter import Adapter, sites
@@ -31,7 +33,10 @@ def write_adapter(adapter: Adapter, origin: Origin, target: Path) -> None:
         raise StorageError(f"{target} holds a model, which would then always load with the adapter; use another folder")
     if origin.adapter_files and any((target / name).exists() for name in (SINGLE, INDEX)):
         raise StorageError(f"{target} holds a model, whose tokenizer the adapter's would replace; use another folder")
-    every, tensors = sites(adapter.network), adapter.replacements() | _base_tables(adapter, origin)
+    every = sites(adapter.network)
+    if removed := [name for name in adapter.terms if name not in every]:
+        raise InputError(f"the model no longer has {removed[0]}, which the adapter changes; put it back")
+    tensors = adapter.replacements() | _base_tables(adapter, origin)
     if adapter.keeps_tie:  # peft looks for the table under both names.
         (table,) = (tensor for name, tensor in adapter.replacements().items() if "embed_tokens" in name)
         tensors[HEAD] = table.detach().clone()
@@ -89,8 +94,21 @@ def write_adapter(adapter: Adapter, origin: Origin, target: Path) -> None:
         for name, contents in origin.adapter_files.items():
             stage.write(name, contents)
         stage.obsolete += superseded(input_files_in(target), stage.folder)
+        if (target / ADAPTER_CONFIG).exists():
+            _warn_of_other_inputs(target, {*origin.adapter_files, *stage.obsolete}, origin)
         stage.write(ADAPTER_WEIGHTS, {PREFIX + name: own.detach().cpu().contiguous() for name, own in tensors.items()})
         stage.write(ADAPTER_CONFIG, json.dumps(config, indent=2).encode() + b"\n")
+
+
+def _warn_of_other_inputs(target: Path, replaced: Collection[str], origin: Origin) -> None:
+    """The tokenizer of an earlier adapter in the folder would come before the base's for this one too."""
+    kept = [name for name in input_files_in(target) if name not in replaced]
+    if other := [name for name in kept if (target / name).read_bytes() != origin.files.get(name)]:
+        warnings.warn(
+            f"{target} keeps {', '.join(other)}, which will be read in place of this model's own; "
+            "delete those that belong to an earlier adapter",
+            stacklevel=1,
+        )
 
 
 def _base_tables(adapter: Adapter, origin: Origin) -> dict[str, Tensor]:

@@ -15,6 +15,7 @@ from zoo.errors import InputError, ZooError, suggestion
 from zoo.inputs.image_files import read_image
 
 _COMMANDS = ("/image", "/video", "/system", "/clear", "/help", "/exit", "/quit")
+_WORD = r"/[A-Za-z?][A-Za-z_-]*"
 
 
 def run(name: str | None, **flags: Any) -> None:
@@ -30,11 +31,13 @@ def run(name: str | None, **flags: Any) -> None:
             if command is None:
                 turn, pictures = {"role": "user", "content": [*pictures, argument]}, []
                 turns += [turn, show(model.stream([*settings.opening(), *turns, turn], **settings.options)).message]
+            elif argument and command in ("/exit", "/quit", "/clear"):
+                raise InputError(f"{command} stands alone on its line; to send this as a message, begin it with //")
             elif command in ("/exit", "/quit"):
                 break
             elif command == "/clear":
                 turns, pictures = [], []
-            elif command == "/help":
+            elif command in ("/help", "/?"):
                 note(CHAT_HELP)
             elif command == "/system":
                 settings = dataclasses.replace(settings, system=argument or None)
@@ -61,10 +64,10 @@ def run(name: str | None, **flags: Any) -> None:
 
 def _split(line: str) -> tuple[str | None, str]:
     """A command and its argument, or None and a message. A path and Qwen3's own /think and /no_think are messages."""
-    if re.match(r"//[A-Za-z]+(\s|$)", line):
+    if re.match(rf"/{_WORD}:?(\s|$)", line):
         return None, line[1:]
-    found = re.fullmatch(r"(/[A-Za-z]+)(?:\s+(.*))?", line)
-    if found is None or found[1] == "/think":
+    found = re.fullmatch(rf"({_WORD}):?(?:\s+(.*))?", line)
+    if found is None or found[1] in ("/think", "/no_think"):
         return None, line
     return found[1].lower(), found[2] or ""
 

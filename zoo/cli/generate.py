@@ -2,6 +2,7 @@
 
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -16,10 +17,10 @@ from zoo.inputs.image_files import read_image
 
 _LIKE_A_MODEL = re.compile(
     r"""(?ix)
-    ([\w.-]+/)? (qwen|smollm|llama) [\d.-] [\w.:-]*  # a family and a version
+    ([\w.-]+/)? (qwen|smollm|llama) -? \d [\w.:-]* /?  # a family and a version
     | \S* [a-z] \S* [-:] \d+ (\.\d+)? [bm] (-\S+)?   # a size, as in Mistral-7B
-    | [a-z][\w.-]* / \w* [a-z] \w* [.-] [\w.-]* \w     # a hub id, but not "and/or"
-    | (\.{1,2}|~)/ \S+ | \S+ \.(safetensors|gguf)     # a path
+    | [a-z][\w.-]+ / \w* [a-z] \w* [.-] [\w.-]* \w     # a hub id, but not "and/or"
+    | (\.{1,2}|~|/\w+)/ \S+ | \S+ (/|\.safetensors|\.gguf)  # a path
     """
 )
 
@@ -29,8 +30,8 @@ def run(words: tuple[str, ...], images: tuple[str, ...], videos: tuple[str, ...]
         raise click.UsageError("Expected a model and a prompt, and got more; put the prompt in quotes.")
     if not words or (len(words) == 1 and _names_a_model(words[0])):
         raise click.UsageError("Give a prompt, or - to read it from standard input.")
-    if len(words) == 1 and len(words[0]) < 256 and _LIKE_A_MODEL.fullmatch(words[0]):
-        nearest = suggestion(words[0].rpartition("/")[2], [*MODELS, *local_models()])
+    if len(words) == 1 and _looks_like_a_model(words[0]):
+        nearest = suggestion(Path(words[0]).name, [*MODELS, *local_models()])
         raise click.UsageError(
             f'"{words[0]}" looks like the name of a model{nearest}, and there is no prompt. Give both; '
             f"to send this word to the default model, name that first: zoo generate {DEFAULT_MODEL} {words[0]}"
@@ -54,6 +55,13 @@ def run(words: tuple[str, ...], images: tuple[str, ...], videos: tuple[str, ...]
     model = settings.load(words[0] if len(words) == 2 else None, needs_vision=bool(images or videos))
     messages = [*settings.opening(), {"role": "user", "content": content}]
     show(model.stream(prompt if flags["raw"] else messages, **settings.options))
+
+
+def _looks_like_a_model(word: str) -> bool:
+    if len(word) > 255 or len(word.split()) != 1:
+        return False
+    is_within_a_folder = "/" in word.strip("/") and Path(word).parent.is_dir()
+    return is_within_a_folder or bool(_LIKE_A_MODEL.fullmatch(word))
 
 
 def _names_a_model(word: str) -> bool:
