@@ -5,7 +5,10 @@ import threading
 
 
 def _watched(work, watch):
-    def profile(frame, event, _):
+    def profile(frame, event, function):
+        # Newer Pythons report this return, but only 3.14 can be interrupted there, and no code can guard against that.
+        if event == "c_return" and function.__name__ == "__enter__":
+            return
         if event in ("call", "c_return") and frame.f_code is not _watched.__code__:
             watch((frame.f_code, frame.f_lasti, frame.f_back.f_code, frame.f_back.f_lasti))
 
