@@ -128,3 +128,9 @@ def test_an_unknown_revision_a_file_and_a_folder_without_a_config(hub, checkpoin
         zoo.load(checkpoint("qwen3") / "tokenizer.json")
     with pytest.raises(zoo.CheckpointError, match=r"has no config\.json"):
         zoo.load(tmp_path)
+
+
+def test_a_folder_whose_name_begins_with_a_tilde_loads(checkpoint, tmp_path, monkeypatch):
+    shutil.copytree(checkpoint("qwen3"), tmp_path / "~model")
+    monkeypatch.chdir(tmp_path)
+    assert zoo.load("~model").config.model_type == "qwen3"

@@ -87,7 +87,7 @@ def local_adapter(source: object) -> Path | None:
     """The folder of this name, here or in a weights folder, if it holds an adapter."""
     if not isinstance(source, (str, os.PathLike)) or not (name := os.fspath(source).strip()):
         return None
-    paths = [Path(os.path.expanduser(name)), *(root / name for root in weights_folders())]  # noqa: PTH111
+    paths = [_path_of(name), *(root / name for root in weights_folders())]
     folders = (path.parent if path.name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) else path for path in paths)
     return next((folder for folder in folders if os.path.lexists(folder / ADAPTER_CONFIG)), None)
 
@@ -126,8 +126,12 @@ def lasting_name(source: Source) -> str:
     found = _resolve(source, None, needs_config=True)
     if isinstance(found, str):
         return found
-    is_the_path_given = found == Path(os.fspath(source).strip()).expanduser()
+    is_the_path_given = found == _path_of(os.fspath(source).strip())
     return str(found.absolute()) if is_the_path_given else hub_id_of(str(source).strip()) or str(found.absolute())
+
+
+def _path_of(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111  # Path.expanduser raises for an unknown user.
 
 
 def _is_hub_id(source: Source) -> bool:
@@ -163,7 +167,7 @@ def _resolve(source: Source, revision: str | None, *, needs_config: bool) -> Pat
     if not isinstance(source, (str, os.PathLike)) or not os.fspath(source).strip():
         raise InputError(f'a model is a name such as "Qwen3-0.6B", a hub id or a folder, not {source!r}')
     name = os.fspath(source).strip()
-    path = Path(os.path.expanduser(name))  # noqa: PTH111  # Path.expanduser raises for an unknown user.
+    path = _path_of(name)
     is_folder = os.path.isdir(path)  # noqa: PTH112
     if is_checkpoint(path) or (is_folder and not needs_config) or (os.path.isfile(path) and not hub_id_of(name)):  # noqa: PTH113
         if revision is not None:
