@@ -19,6 +19,7 @@ from zoo.extraction.recipe import Recipe
 from zoo.extraction.writer import Writer
 from zoo.inputs.prompts import Prepared, PromptReader, Rendering
 from zoo.inputs.rows import Row
+from zoo.models.store import is_out_of_memory
 from zoo.tasks.features import Extractor
 from zoo.tasks.layers import Layer
 
@@ -157,7 +158,7 @@ def store(outcomes: Iterable[Outcome], writer: Writer, report: Callable[[Entry, 
 def _reason(error: Exception) -> str:
     if isinstance(error, ZooError):
         return str(error)
-    if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate memory" in str(error):
+    if is_out_of_memory(error):
         return "out of memory; use a shorter text, or a lower max_pixels or num_frames"
     return f"{type(error).__name__}: {error}"
 

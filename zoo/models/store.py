@@ -20,7 +20,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
     if isinstance(error, RuntimeError):
-        return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+        return isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)
     return isinstance(error, MemoryError) and not isinstance(error, ZooError)
 
 
