@@ -1,5 +1,6 @@
 """Checkpoints and adapters on the Hugging Face hub. A whole copy in its local cache is used without asking it."""
 
+import contextlib
 import glob
 import warnings
 from collections.abc import Callable, Iterable
@@ -126,11 +127,10 @@ def holds_adapter(hub_id: str, revision: str | None, *, config_only: bool) -> bo
         return False
     if snapshot := snapshot_with(hub_id, revision, [ADAPTER_CONFIG]):
         if not has_no_weights(snapshot):
-            try:
-                record_absences(snapshot, files := _Repository(hub_id, snapshot.name, retry=False).files)
-                return files.isdisjoint((SINGLE, INDEX))
-            except ZooError:
-                pass  # The cached adapter is then all that can be loaded.
+            repository = _Repository(hub_id, snapshot.name, retry=False)
+            with contextlib.suppress(ZooError):  # The cached adapter is then all that can be loaded.
+                record_absences(snapshot, repository.files)
+                return not repository.has_weights
         return True
     if config_only and snapshot_with(hub_id, revision, [CONFIG]):
         return False

@@ -92,9 +92,14 @@ def _spelling(name: str) -> str:
     return re.sub(r"(?<=image|video)_?(path|file|url)s?$", "", words)
 
 
+@functools.lru_cache(maxsize=1024)
+def _refusals_of(name: str) -> list[tuple[str, str]]:
+    return [(values, advice) for names, values, advice in _REFUSED if re.fullmatch(names, _spelling(name))]
+
+
 def _inapplicable(name: str, value: Any) -> str | None:
-    for names, values, advice in _REFUSED:
-        if re.fullmatch(names, _spelling(name)) and re.fullmatch(values, str(value).strip().lower(), re.DOTALL):
+    for values, advice in _refusals_of(name):
+        if re.fullmatch(values, str(value).strip().lower(), re.DOTALL):
             return f"a manifest cannot apply {name!r}: {advice}. If it is only a note, rename it"
     return None
 

@@ -179,8 +179,7 @@ class _XmlReader:
     def _begins_parameter(self, tag: re.Match[str]) -> bool:
         """Where values have lines of their own, a tag in the middle of a line is only mentioned."""
         text = self._text
-        line_start = text.rfind("\n", 0, tag.start()) + 1
-        begins_or_ends_a_line = not text[line_start : tag.start()].strip() or (
+        begins_or_ends_a_line = not _line_before(tag).strip() or (
             text.startswith("\n", tag.end()) and self._schema.expects(tag["name"].strip())
         )
         return begins_or_ends_a_line or not text.startswith("\n", self._value_start)
@@ -220,9 +219,13 @@ def _count(closing: re.Match[str]) -> int:
     return sum(map(bool, closing.groups()))
 
 
+def _line_before(tag: re.Match[str]) -> str:
+    return tag.string[tag.string.rfind("\n", 0, tag.start()) + 1 : tag.start()]
+
+
 def _follows_a_word(tag: re.Match[str]) -> bool:
     """Whether a tag stands as a word of a sentence does, after another and a space."""
-    line = tag.string[tag.string.rfind("\n", 0, tag.start()) + 1 : tag.start()]
+    line = _line_before(tag)
     return line.endswith(" ") and bool(line.strip()) and not line.rstrip().endswith(">")
 
 

@@ -25,8 +25,10 @@ class ReplyWriter:
         self.cached = self.drafted = self.accepted = 0
         self._prompt_tokens, self._settings, self._limit, self._eos_ids = len(prompt.ids), settings, limit, eos_ids
         self._detokenizer = Detokenizer(vocabulary) if vocabulary else None
-        thinking = bool(vocabulary and opens_thinking(prompt.ids, vocabulary))
-        self._splitter = None if prompt.verbatim else ThinkingSplitter(thinking, bool(prompt.continued))
+        self._splitter: ThinkingSplitter | None = None
+        if not prompt.verbatim:
+            thinking = bool(vocabulary and opens_thinking(prompt.ids, vocabulary))
+            self._splitter = ThinkingSplitter(thinking, bool(prompt.continued))
         self._stops, self._scanner = StopScanner(settings.stop), CallScanner(prompt.tools) if prompt.tools else None
         self._thinking_scanner = ThinkingCallScanner(prompt.tools) if prompt.tools else None
         self._opening = prompt.opening or (unfinished_call(prompt.continued) if prompt.tools else "")
