@@ -16,8 +16,8 @@ import torch
 import zoo
 from scripts.measure import alternate, block_bytes, machine, read_bandwidth, seconds
 from zoo import kernels
+from zoo.cache.pool import CachedSequence, Pool
 from zoo.kernels.cpu.tape import Tape
-from zoo.models.pool import History, Pool
 
 Work = Callable[[], object]
 _STEPS = 64
@@ -25,7 +25,7 @@ _STEPS = 64
 
 def _decode_blocks(network: Any) -> float:
     """Seconds for one token to pass the blocks, replayed as in generation. It is random, so its experts are too."""
-    pool, history, tape = Pool(network.config, network.device, network.dtype, None), History(), Tape()
+    pool, history, tape = Pool(network.config, network.device, network.dtype, None), CachedSequence(), Tape()
 
     def batch(count: int) -> zoo.models.Batch:
         positions = torch.arange(history.length, history.length + count).expand(3, -1)

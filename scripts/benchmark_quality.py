@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 import zoo
-from zoo.checkpoint.locate import locate
+from zoo.hub.locate import locate
 
 Predictor = Callable[[list[int]], Tensor]  # a row of logits for each id
 

@@ -14,11 +14,11 @@ import torch
 import zoo
 from tests import clips, fp8, tiny
 from tests.server import running
-from zoo.checkpoint.names import MODELS
 from zoo.cli import main
-from zoo.generation import settings
+from zoo.hub.names import MODELS
+from zoo.memory.meters import ProcessMeter
 from zoo.models import config, families
-from zoo.transforms.meters import ProcessMeter
+from zoo.sampling import settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -8,33 +8,33 @@ from typing import Any, Self, Unpack
 import torch
 from torch import Tensor, nn
 
-from zoo.checkpoint.gathering import write_whole
-from zoo.checkpoint.keeper import Keeper
-from zoo.checkpoint.locate import Source
+from zoo.cache.handle import Cache
 from zoo.checkpoint.origin import Origin
 from zoo.checkpoint.staging import folder_to_write
 from zoo.devices import parse_dtype
+from zoo.engine.admission import Engine
 from zoo.errors import InputError
-from zoo.generation.engine import Engine
-from zoo.generation.options import Options, parse_options
-from zoo.generation.reply import Piece, Reply
+from zoo.hub.locate import Source
 from zoo.inputs.frames import VideoSource
 from zoo.inputs.image_files import ImageSource
 from zoo.inputs.processor import Processor
 from zoo.inputs.prompts import Prompt, as_prompts
 from zoo.inputs.rendering import ReasoningEffort, Rendering, Tool
-from zoo.models.cache import Cache
+from zoo.lora.adapter import Adapter
+from zoo.lora.targets import add_lora
 from zoo.models.config import Config
 from zoo.models.positions import IMAGE, VIDEO
+from zoo.parallel.mesh import refuse_under_fsdp
+from zoo.replies.reply import Piece, Reply
+from zoo.sampling.options import Options, parse_options
+from zoo.saving.gathering import write_whole
+from zoo.saving.saver import Saver
 from zoo.tasks import score as scoring
 from zoo.tasks.features import Extractor, Pool, peek_processed, read_batch_tokens, split
 from zoo.tasks.forward import Output, Request, forward
 from zoo.tasks.keywords import read_keywords
 from zoo.tasks.layers import Layer
 from zoo.tasks.tokens import Inputs
-from zoo.transforms.adapter import Adapter
-from zoo.transforms.mesh import refuse_under_fsdp
-from zoo.transforms.targets import add_lora
 
 
 class Model(nn.Module):
@@ -44,9 +44,9 @@ class Model(nn.Module):
         super().__init__()
         self.network = engine.network
         self.processor = Processor(engine.reader)
-        self._engine, self._keeper, self._adapter = engine, Keeper(self.network, origin), adapter
-        if adapter and not engine.budget.limit:  # A streamed model is never saved.
-            self._keeper.watch_base(as_stored=True)
+        self._engine, self._saver, self._adapter = engine, Saver(self.network, origin), adapter
+        if adapter and not engine.room.limited:  # A streamed model is never saved.
+            self._saver.watch_base(as_stored=True)
 
     @property
     def config(self) -> Config:
@@ -74,7 +74,7 @@ class Model(nn.Module):
         return [name for name, _ in self.named_buffers()]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if self._engine.budget.limit is None:
+        if not self._engine.room.limited:
             before = self.device, self.dtype
             super()._apply(fn, recurse)
             if before != (self.device, self.dtype):
@@ -128,7 +128,7 @@ class Model(nn.Module):
         config's weight or this one. `share_prefix` runs once what rows begin with: True finds it, or give its length.
         """
         boundaries = read_keywords(unsupported)
-        pool, budget = self._engine.pool, self._engine.budget
+        pool, room = self._engine.pool, self._engine.room
         media = {IMAGE: (pixel_values, image_grid_thw), VIDEO: (pixel_values_videos, video_grid_thw)}
         inputs = Inputs(input_ids, inputs_embeds, attention_mask, position_ids, media, mm_token_type_ids, boundaries)
         request = Request(
@@ -136,10 +136,10 @@ class Model(nn.Module):
         )
         if ranks := self._engine.ranks:
             ranks.agree(inputs, request, getattr(cache, "lengths", None), torch.is_grad_enabled())
-        with budget.hold():
+        with room.hold():
             if isinstance(input_ids, scoring.Continuations):
-                return scoring.run(self.network, budget, input_ids)
-            return forward(self.network, pool, budget, inputs, cache, request)
+                return scoring.run(self.network, room, input_ids)
+            return forward(self.network, pool, room, inputs, cache, request)
 
     def features(
         self,
@@ -166,7 +166,7 @@ class Model(nn.Module):
         batch_tokens: the most tokens in one pass; a longer prompt runs alone.
         share_prefix: as in `forward`, among the prompts of each pass.
         """
-        extractor = Extractor.of(self, self.network, self._engine.budget, layers, pool, batch_tokens, share_prefix)
+        extractor = Extractor.of(self, self.network, self._engine.room, layers, pool, batch_tokens, share_prefix)
         reader = self._engine.reader
         opened = add_generation_prompt and not continue_final_message
         rendering = Rendering(
@@ -224,13 +224,13 @@ class Model(nn.Module):
     ) -> list[Tensor]:
         """`score` for each prompt and its own list of candidates, packed into passes of up to `batch_tokens`."""
         reader, each = self._engine.reader, as_prompts(prompts)
-        room = read_batch_tokens(batch_tokens, self.network, self._engine.budget, 0)
+        token_room = read_batch_tokens(batch_tokens, self.network, self._engine.room, 0)
         rendering = _rendering_to_score(
             thinking, tools, raw, add_generation_prompt, continue_final_message, chat_template_kwargs, reasoning_effort
         )
         prepared = reader.prepare_each(each, rendering)
         groups = scoring.read_groups(prepared, len(each), candidates, reader, self.config.context_length)
-        return scoring.score(self, reader, groups, room)
+        return scoring.score(self, reader, groups, token_room)
 
     def generate(
         self,
@@ -305,7 +305,7 @@ class Model(nn.Module):
             raise InputError("add_lora cannot be combined with mesh; train an adapter under FSDP2")
         if self._adapter:
             raise InputError("the model has an adapter; train that with unfreeze_adapter(), or merge_adapter() first")
-        self._keeper.watch_base(as_stored=False)
+        self._saver.watch_base(as_stored=False)
         self._adapter = add_lora(
             self.network, rank, alpha, dropout, targets, use_rslora, rank_pattern, alpha_pattern, modules_to_save
         )
@@ -330,13 +330,13 @@ class Model(nn.Module):
         refuse_under_fsdp(self.network, "merge_adapter", "save() writes the merged weights")
         self._require_adapter("merge_adapter").merge()
         self._adapter = None
-        self._keeper.forget_base()
+        self._saver.forget_base()
         return self
 
     def save_adapter(self, folder: Source) -> None:
         """Write the adapter in peft's format. Under FSDP2, every rank calls this."""
         adapter = self._require_adapter("save_adapter")
-        write = partial(self._keeper.save_adapter, adapter, folder_to_write(folder))
+        write = partial(self._saver.save_adapter, adapter, folder_to_write(folder))
         write_whole(self, self.network, None, adapter.parameters, write)
 
     def save(self, folder: Source, *, dtype: torch.dtype | str | None = None) -> None:
@@ -347,7 +347,7 @@ class Model(nn.Module):
         """
         self._refuse_streamed("save")
         adapter = self._adapter if self._adapter and self._adapter.enabled else None
-        write = partial(self._keeper.save, adapter, folder_to_write(folder), parse_dtype(dtype, "dtype"))
+        write = partial(self._saver.save, adapter, folder_to_write(folder), parse_dtype(dtype, "dtype"))
         write_whole(self, self.network, self._engine.ranks, self.network.parameters, write)
 
     def _require_adapter(self, action: str) -> Adapter:
@@ -358,7 +358,7 @@ class Model(nn.Module):
         return self._adapter
 
     def _refuse_streamed(self, action: str) -> None:
-        if self._engine.budget.limit is not None:
+        if self._engine.room.limited:
             raise InputError(f"{action} cannot be combined with max_memory; load the model without it")
 
 

@@ -1,12 +1,12 @@
 """The names of `zoo` that need PyTorch. The package imports this when one of them is first used."""
 
+from zoo.cache.handle import Cache
 from zoo.extraction.stored import StoredFeatures, read_features
-from zoo.generation.reply import Piece, Reply, ToolCall
 from zoo.inputs.processor import Processor
-from zoo.loading.fresh import from_config
-from zoo.loading.stored import load
+from zoo.loading.from_config import from_config
+from zoo.loading.load import load
 from zoo.model import Model
-from zoo.models.cache import Cache
+from zoo.replies.reply import Piece, Reply, ToolCall
 from zoo.tasks.forward import Output
 
 __all__ = [

@@ -14,7 +14,7 @@ import zoo
 from tests import tiny
 from tests.adapters import inputs_for, shake
 from tests.tiny import assert_equal, random_ids
-from zoo.checkpoint import saving
+from zoo.saving import checkpoint as saving
 
 IDS = random_ids(1, 9)
 

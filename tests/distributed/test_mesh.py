@@ -14,7 +14,7 @@ from tests import fp8, tiny
 from tests.distributed.processes import processes, torchrun
 from tests.drafting import Oracle
 from tests.tiny import assert_equal, assert_same_gradients, conversation, gradients, picture, random_ids, turn
-from zoo.transforms.sharding import narrowed
+from zoo.parallel.sharding import narrowed
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 import zoo
 from tests.distributed.processes import torchrun
 from tests.tiny import assert_equal, assert_same_gradients, conversation, gradients, picture, random_ids
-from zoo.checkpoint import saving
+from zoo.saving import checkpoint as saving
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ import zoo
 from tests.extraction.test_job import Data
 from tests.tiny import assert_equal, picture
 from zoo.inputs.prompts import PromptReader
-from zoo.transforms.meters import ProcessMeter
+from zoo.memory.meters import ProcessMeter
 
 ROWS = [{"id": str(index), "text": f"row {index}"} for index in range(10)]
 POISON = 200  # the number of tokens from which a prompt sets off a fault

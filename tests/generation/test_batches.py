@@ -9,10 +9,12 @@ import torch
 import zoo
 from tests.server import running
 from tests.tiny import assert_nothing_held, picture, random_ids, turn
-from zoo.generation import allowance, engine, step
-from zoo.generation.chooser import Chooser
-from zoo.generation.layout import Layout
+from zoo.engine import admission as engine
+from zoo.engine import limits as allowance
+from zoo.engine import model_runner as step
+from zoo.engine.layout import Layout
 from zoo.inputs.pictures import PictureReader
+from zoo.sampling.sampler import Sampler
 
 
 @pytest.fixture
@@ -22,8 +24,8 @@ def four_at_a_time(monkeypatch):
 
 
 def before_each_step(monkeypatch, note):
-    run = step.Stepper.run
-    monkeypatch.setattr(step.Stepper, "run", lambda stepper, rows, fixed: note(rows) or run(stepper, rows, fixed))
+    run = step.ModelRunner.run
+    monkeypatch.setattr(step.ModelRunner, "run", lambda stepper, rows, fixed: note(rows) or run(stepper, rows, fixed))
 
 
 @pytest.mark.parametrize("options", [{"repetition_penalty": 1.2}, {"json_schema": {"type": "boolean"}}])
@@ -39,11 +41,11 @@ def test_pictures_penalties_and_grammars_are_held_only_for_requests_that_run(
         return found
 
     def new_chooser(*args):
-        choosers.add(chooser := Chooser(*args))
+        choosers.add(chooser := Sampler(*args))
         return chooser
 
     monkeypatch.setattr(PictureReader, "read", read_and_note)
-    monkeypatch.setattr(engine, "Chooser", new_chooser)
+    monkeypatch.setattr(engine, "Sampler", new_chooser)
     before_each_step(monkeypatch, lambda rows: held.extend([len(pixels), len(choosers)]))
     prompts = [[turn(picture(8, 8, seed))] for seed in range(14)]
     assert len(vision_model.generate_batch(prompts, max_tokens=3, **options)) == 14

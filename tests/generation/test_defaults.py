@@ -9,7 +9,7 @@ import transformers
 
 import zoo
 from tests.tiny import TOKENS, load_oracle, saying
-from zoo.generation.settings import Defaults
+from zoo.sampling.settings import Defaults
 
 PROMPT = [5, 6, 7, 8] * 3
 FILE = "generation_config.json"

@@ -9,7 +9,7 @@ from PIL import Image
 
 import zoo
 from tests.tiny import FAMILIES, ID, TOKENS, VISION_FAMILIES, assert_nothing_held, picture, random_ids, saying, turn
-from zoo.generation import allowance
+from zoo.engine import limits as allowance
 
 
 def test_thinking_is_split_from_the_answer_and_the_message_is_ready(text_model):

@@ -9,14 +9,14 @@ from tests import drafting
 from tests.generation.test_scheduler import drain, submit
 from tests.generation.test_speculation import wordy
 from tests.interrupts import in_time, interrupted, places
-from zoo.generation.turns import Turns
+from zoo.engine.step_lock import StepLock
 
 STEM = [1, 2, 3, 4, 5, 6, 7] * 3
-SHARED = ["generation/scheduler", "generation/prefixes", "generation/mtp", "models/pool", "models/store"]
+SHARED = ["engine/scheduler", "engine/prefix_cache", "engine/mtp", "cache/pool", "cache/store"]
 
 
 def test_wherever_an_interrupt_comes_the_turn_ends_and_those_who_wait_go_on():
-    turns, waiters = Turns(), []
+    turns, waiters = StepLock(), []
 
     def work():
         waiters.append(waiter := threading.Thread(target=turns.wait, daemon=True))
@@ -25,7 +25,7 @@ def test_wherever_an_interrupt_comes_the_turn_ends_and_those_who_wait_go_on():
         assert not turns.attempt(pytest.fail)
 
     attempt = partial(turns.attempt, work)
-    for place in places(attempt, "generation/turns"):
+    for place in places(attempt, "engine/step_lock"):
         assert interrupted(attempt, place)
         assert in_time(partial(turns.attempt, list))
     for waiter in waiters:
@@ -36,7 +36,7 @@ def test_wherever_an_interrupt_comes_the_turn_ends_and_those_who_wait_go_on():
 @pytest.mark.parametrize(
     ("family", "speculate", "files"),
     [
-        ("qwen3", None, ["generation/scheduler", "generation/turns", "generation/chooser"]),
+        ("qwen3", None, ["engine/scheduler", "engine/step_lock", "sampling/sampler"]),
         pytest.param("qwen3_5", "mtp", SHARED, marks=pytest.mark.slow),
     ],
 )

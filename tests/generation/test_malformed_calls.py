@@ -7,8 +7,8 @@ import pytest
 
 import zoo
 from tests.tiny import saying
-from zoo.generation import tools
-from zoo.generation.tools import CallScanner
+from zoo.replies import tools
+from zoo.replies.tools import CallScanner
 
 PROPERTIES = {
     "title": {"type": "string"}, "body": {"type": "string"}, "count": {"type": "integer"},

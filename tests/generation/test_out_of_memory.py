@@ -9,8 +9,9 @@ import torch
 import zoo
 from tests.generation.test_scheduler import drain, submit
 from tests.tiny import assert_equal, assert_nothing_held, random_ids
-from zoo.generation import allowance, step
-from zoo.models.pool import History, Pool, free_gpu_memory
+from zoo.cache.pool import CachedSequence, Pool, free_gpu_memory
+from zoo.engine import limits as allowance
+from zoo.engine import model_runner as step
 
 OPTIONS = {"max_tokens": 8, "ignore_eos": True}
 OUT_OF_MEMORY = torch.OutOfMemoryError("CUDA out of memory")
@@ -22,7 +23,7 @@ class Card:
     def __init__(self, pool, monkeypatch, free, activations=0, error=OUT_OF_MEMORY):
         self.tensors, self.refusals = [*pool.pages.tensors, *pool.states.tensors], 0
         self.size = self.used + free
-        new_empty, run = torch.Tensor.new_empty, step.Stepper.run
+        new_empty, run = torch.Tensor.new_empty, step.ModelRunner.run
 
         def require(count):
             if self.used + count > self.size:
@@ -35,7 +36,7 @@ class Card:
             return new_empty(tensor, *shape, **options)
 
         monkeypatch.setattr(torch.Tensor, "new_empty", allocate)
-        monkeypatch.setattr(step.Stepper, "run", lambda *args: require(activations) or run(*args))
+        monkeypatch.setattr(step.ModelRunner, "run", lambda *args: require(activations) or run(*args))
 
     @property
     def used(self):
@@ -98,7 +99,7 @@ def test_a_prompt_too_long_for_the_card_fails_alone_and_leaves_room(checkpoint, 
 
 
 def test_a_step_that_runs_out_of_memory_is_tried_again_smaller(text_model, monkeypatch):
-    prompts, run = list(random_ids(6, 150)), step.Stepper.run
+    prompts, run = list(random_ids(6, 150)), step.ModelRunner.run
     expected = text_model.generate_batch(prompts, **OPTIONS)
     text_model.clear_prefix_cache()
 
@@ -107,7 +108,7 @@ def test_a_step_that_runs_out_of_memory_is_tried_again_smaller(text_model, monke
             raise OUT_OF_MEMORY
         return run(stepper, rows, fixed)
 
-    monkeypatch.setattr(step.Stepper, "run", within_200_tokens)
+    monkeypatch.setattr(step.ModelRunner, "run", within_200_tokens)
     assert text_model.generate_batch(prompts, **OPTIONS) == expected
 
 
@@ -115,7 +116,7 @@ def test_on_a_mesh_no_rank_waits_alone(text_model, monkeypatch):
     pool = Pool(text_model.config, torch.device("cpu"), torch.float32, None, lockstep=True)
     Card(pool, monkeypatch, 0)
     with pytest.raises(torch.OutOfMemoryError):
-        pool.reserve(History(), 1, can_wait=True)
+        pool.reserve(CachedSequence(), 1, can_wait=True)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])

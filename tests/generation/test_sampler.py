@@ -7,10 +7,10 @@ import torch
 import transformers
 
 import zoo
-from zoo.generation.chooser import Chooser
-from zoo.generation.options import parse_options
-from zoo.generation.sampling import NOT_FINITE, Choice, Mode, choose
-from zoo.generation.settings import Defaults, Sampling
+from zoo.sampling.choose import NOT_FINITE, Choice, Mode, choose
+from zoo.sampling.options import parse_options
+from zoo.sampling.sampler import Sampler
+from zoo.sampling.settings import Defaults, Sampling
 
 LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -0.5, -math.inf])
 
@@ -51,13 +51,13 @@ def test_draws_follow_the_distribution_that_transformers_filters_give(settings):
     for warp in [*filters, transformers.MinPLogitsWarper(sampling.min_p)]:
         scores = warp(None, scores)
     draws = 3000
-    counts = collections.Counter(choose_each(LOGITS[None], Chooser(sampling, [], 8, None).choices([0] * (draws - 1))))
+    counts = collections.Counter(choose_each(LOGITS[None], Sampler(sampling, [], 8, None).choices([0] * (draws - 1))))
     for token, p in enumerate(scores[0].softmax(0).tolist()):
         assert abs(counts[token] - draws * p) <= 4 * math.sqrt(draws * p * (1 - p))
 
 
 def chosen(count, prompt, logits=LOGITS, **settings):
-    chooser, tokens = Chooser(Sampling(**settings), prompt, len(logits), None), []
+    chooser, tokens = Sampler(Sampling(**settings), prompt, len(logits), None), []
     for _ in range(count):
         tokens += choose_each(logits[None], chooser.choices([]))
         chooser.accept(tokens[-1])

@@ -9,9 +9,10 @@ import torch
 import zoo
 from tests import drafting
 from tests.tiny import assert_nothing_held, picture, random_ids, turn
-from zoo.generation import allowance, runner
-from zoo.generation.settings import Sampling
+from zoo.engine import limits as allowance
+from zoo.engine import step as runner
 from zoo.inputs.prompts import Rendering
+from zoo.sampling.settings import Sampling
 
 
 @pytest.fixture

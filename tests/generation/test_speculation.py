@@ -5,7 +5,9 @@ import torch.nn.functional as F
 import zoo
 from tests import drafting
 from tests.tiny import FAMILIES, ID, assert_nothing_held, picture, random_ids, turn
-from zoo.generation import allowance, mtp, ngram, runner
+from zoo.engine import limits as allowance
+from zoo.engine import mtp, ngram
+from zoo.engine import step as runner
 
 PROMPTS = ["Say something.", [turn("See", picture(24, 32), "this.")]]
 SAMPLED = {"temperature": 0.8, "top_k": 9, "seed": 3, "repetition_penalty": 1.3, "presence_penalty": 0.4}

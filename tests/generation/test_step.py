@@ -10,7 +10,8 @@ import torch
 
 import zoo
 from tests.tiny import FAMILIES, picture, random_ids, turn
-from zoo.generation import recordings, step
+from zoo.engine import model_runner as step
+from zoo.engine import recordings
 from zoo.kernels.cpu.tape import Tape, on_host
 from zoo.models.families import FAMILIES as CLASSES
 
@@ -26,7 +27,7 @@ def replays(monkeypatch):
 
 def logits_of(generate, *, replayed):
     """The chosen tokens, and the final hidden states that they were chosen from."""
-    seen, run = [], step.Stepper.run
+    seen, run = [], step.ModelRunner.run
 
     def spy(*args):
         result = run(*args)
@@ -35,7 +36,7 @@ def logits_of(generate, *, replayed):
         return result
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(step.Stepper, "run", spy)
+        patch.setattr(step.ModelRunner, "run", spy)
         if not replayed:
             patch.setattr(recordings, "_MOST_TAPED_TOKENS", 0)
         generate()
@@ -147,7 +148,7 @@ def test_three_rows_in_a_bucket_of_four_after_warm_ups_equal_plain_decoding(load
 
 def test_graphs_are_warmed_up_captured_once_for_a_shape_and_then_only_replayed(checkpoint, monkeypatch):
     """CUDA's graph is played by a tape. Every run of a step's Python is noted, with where it ran."""
-    events, scopes, prepare = [], [], step.Stepper.prepare
+    events, scopes, prepare = [], [], step.ModelRunner.prepare
 
     @contextlib.contextmanager
     def within(name):
@@ -182,7 +183,7 @@ def test_graphs_are_warmed_up_captured_once_for_a_shape_and_then_only_replayed(c
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", capture)
     monkeypatch.setattr(recordings.Recordings, "_blank", lambda _: recordings.Graph("cpu", None, torch.cuda.Stream()))
-    monkeypatch.setattr(step.Stepper, "prepare", prepare_and_note)
+    monkeypatch.setattr(step.ModelRunner, "prepare", prepare_and_note)
     recording = ["warm-up on a side stream", "capture"]
     for rows, first_steps in [(1, recording), (1, []), (2, recording), (2, []), (1, [])]:
         assert generate(rows) == expected[rows]

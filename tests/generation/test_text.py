@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from zoo.generation.text import StopScanner, ThinkingSplitter
+from zoo.replies.text import StopScanner, ThinkingSplitter
 
 
 def cuts(text):

@@ -6,7 +6,7 @@ import pytest
 
 import zoo
 from tests.tiny import saying
-from zoo.generation.tools import CallScanner
+from zoo.replies.tools import CallScanner
 
 PROPERTIES = {
     "code": {"type": "string"}, "count": {"type": "integer"}, "flag": {"type": "boolean"}, "ratio": {"type": "number"},

@@ -10,19 +10,19 @@ from triton.runtime.jit import JITFunction
 
 import zoo
 from scripts.published import config_of
-from zoo.generation import allowance
-from zoo.generation.chooser import Chooser
-from zoo.generation.mtp import MtpDrafter
-from zoo.generation.request import Trail
-from zoo.generation.settings import Sampling
-from zoo.generation.step import Row, Stepper
+from zoo.cache.pool import CachedSequence, Pool
+from zoo.engine import limits as allowance
+from zoo.engine.model_runner import ModelRunner, Row
+from zoo.engine.mtp import MtpDrafter
+from zoo.engine.request import DraftState
 from zoo.kernels.gpu import launch
 from zoo.kernels.quantized import FORMATS, Quantized, stored_shapes
-from zoo.models.pool import History, Pool
+from zoo.loading.quantization import block_matrices
+from zoo.lora.targets import add_lora
+from zoo.models.families.qwen3_5_mtp import MtpHead, head_config
 from zoo.models.positions import Cursor, Placement
-from zoo.models.qwen3_5_mtp import MtpHead, head_config
-from zoo.transforms.quantization import block_matrices
-from zoo.transforms.targets import add_lora
+from zoo.sampling.sampler import Sampler
+from zoo.sampling.settings import Sampling
 
 H100 = launch.Card(227 * 1024, 132)
 # The smallest and largest dense models, and both vision towers (heads of 64 and 72).
@@ -107,7 +107,7 @@ def one_of_each_block(folder, dtype=torch.bfloat16):
 
 def _stepper(network):
     pool = Pool(network.config, network.device, network.dtype, None)
-    return Stepper(network, pool, network.config.vocab_size - 9, record=False)
+    return ModelRunner(network, pool, network.config.vocab_size - 9, record=False)
 
 
 def step(network, counts, past=0, sampling=None, verify=False):
@@ -116,9 +116,9 @@ def step(network, counts, past=0, sampling=None, verify=False):
         stepper, rows = _stepper(network), []
     stepper.buffers._rows = max(stepper.buffers._rows, len(counts))
     for count in counts:
-        stepper.pool.reserve(history := History(), past + count)
+        stepper.pool.reserve(history := CachedSequence(), past + count)
         history.length = past
-        choices = Chooser(sampling or Sampling(), [1], stepper.size, None).choices([0] * (count - 1) * verify)
+        choices = Sampler(sampling or Sampling(), [1], stepper.size, None).choices([0] * (count - 1) * verify)
         rows.append(Row(history, [0] * count, Placement(np.zeros((3, count), np.int64), [], Cursor()), choices))
     return stepper.prepare(rows, fixed=verify or max(counts) == 1)[1]
 
@@ -131,7 +131,7 @@ def draft(network, rows, depth):
     drafter, layout = MtpDrafter(_emptied(head, network.device), _stepper(network)), mock.Mock()
     layout.positions = lambda start, end: np.zeros((3, end - start))
     hidden = torch.empty(2, config.hidden_size, device=network.device, dtype=network.dtype)
-    requests = [mock.Mock(tokens=[1, 2, 3], layout=layout, trail=Trail(hidden=hidden)) for _ in range(rows)]
+    requests = [mock.Mock(tokens=[1, 2, 3], layout=layout, trail=DraftState(hidden=hidden)) for _ in range(rows)]
     return drafter.prepare(requests, rows, depth)[1]
 
 

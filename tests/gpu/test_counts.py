@@ -23,7 +23,7 @@ from tests.gpu.recording import (
     train,
     without_cache,
 )
-from zoo.checkpoint.names import hub_id_of
+from zoo.hub.names import hub_id_of
 from zoo.kernels.compare import relative_error
 
 

@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 pytest.importorskip("triton")
 
 from tests.gpu.recording import MODELS, build, draft, recording, step
-from zoo.generation.settings import Sampling
 from zoo.kernels.gpu.launch import Launcher
+from zoo.sampling.settings import Sampling
 
 EVERY_FILTER = Sampling(
     temperature=0.7, top_k=20, top_p=0.9, min_p=0.1, presence_penalty=1, repetition_penalty=1.1, seed=0

@@ -7,7 +7,7 @@ import torch
 
 import zoo
 from tests.tiny import FAMILIES, assert_equal, random_ids
-from zoo.models.pool import PAGE_SIZE
+from zoo.cache.pool import PAGE_SIZE
 
 
 @pytest.mark.parametrize("family", FAMILIES)

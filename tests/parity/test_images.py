@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from tests.tiny import ID, TOKENS, VISION_FAMILIES, assert_equal, picture, turn
-from zoo.generation import allowance
+from zoo.engine import limits as allowance
 
 pytestmark = pytest.mark.parametrize("family", VISION_FAMILIES)
 

@@ -191,7 +191,7 @@ def test_settings_that_only_concern_training_are_accepted(checkpoint, tmp_path):
 
 @pytest.mark.parametrize("name", ["third-party-lora-on-Qwen3-0.6B", "third-party-lora-on-Qwen3-VL-32B"])
 def test_published_adapter_configs_are_accepted(metadata, tmp_path, name):
-    from zoo.checkpoint.peft_config import PeftConfig
+    from zoo.peft_format.config import PeftConfig
 
     source = metadata("Qwen3-0.6B").parent / name / "adapter_config.json"
     if not source.exists():

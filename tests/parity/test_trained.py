@@ -10,7 +10,7 @@ from PIL import Image
 
 import zoo
 from tests.tiny import assert_equal, load_oracle, turn
-from zoo.checkpoint.locate import locate
+from zoo.hub.locate import locate
 
 pytestmark = pytest.mark.slow
 

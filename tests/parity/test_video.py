@@ -8,7 +8,7 @@ from tests import clips
 from tests.clips import video
 from tests.tiny import ID, TOKENS, VISION_FAMILIES, assert_equal, picture, turn
 from zoo import from_config
-from zoo.generation import allowance
+from zoo.engine import limits as allowance
 from zoo.models.layers import vision
 
 every_family = pytest.mark.parametrize("family", VISION_FAMILIES)

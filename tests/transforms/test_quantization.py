@@ -8,7 +8,7 @@ from tests import tiny
 from tests.tiny import CONFIGS, assert_equal, random_ids
 from zoo.cli.info import weight_bytes
 from zoo.kernels.compare import relative_error
-from zoo.transforms import quantization
+from zoo.loading import quantization
 
 IDS = random_ids(1, 20)
 

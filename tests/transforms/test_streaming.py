@@ -9,9 +9,9 @@ import torch
 import zoo
 from tests import tiny
 from tests.tiny import assert_equal, picture, random_ids
-from zoo.mapped import MappedFiles
-from zoo.transforms import residency, streaming
-from zoo.transforms.meters import ProcessMeter
+from zoo.memory import residency, streaming
+from zoo.memory.mapped import MappedFiles
+from zoo.memory.meters import ProcessMeter
 
 IDS = random_ids(2, 21)
 ROOMY = "1TB"

@@ -1,1 +1,1 @@
-"""From a name to files, and from files to parameters."""
+"""The files of a checkpoint, and matching its tensors with a network's weights."""

@@ -13,14 +13,14 @@ from zoo.errors import CheckpointError, UnsupportedError
 from zoo.kernels.quantized import BLOCK, Matrix, Quantized, parts, stored_shapes
 from zoo.models.layers.decoder import Network
 from zoo.models.layers.experts import StackedExperts
-from zoo.models.layers.weights import SCALES, Linear, Owner
+from zoo.models.layers.weights import SCALES, Linear, WeightOwner
 
 
 @dataclass(frozen=True)
 class Slot:
     """One parameter, and the mapped tensors that fill it."""
 
-    owner: Owner
+    owner: WeightOwner
     attribute: str
     shape: tuple[int, ...]
     # All of it; or each of the matrices that make up a stack, with its expert and its rows there.
@@ -63,11 +63,11 @@ def match(network: Network, tensors: Mapping[str, StoredTensor], turned: bool = 
 
 
 def match_module(network: nn.Module, tensors: Mapping[str, StoredTensor], turned: bool = False) -> list[Slot]:
-    slots: list[tuple[Owner, str, tuple[int, ...], list[Piece]]] = []
+    slots: list[tuple[WeightOwner, str, tuple[int, ...], list[Piece]]] = []
     wanted: dict[str, tuple[int, ...]] = {}
     for path, owner in network.named_modules():
         for attribute, parameter in owner.named_parameters(recurse=False):
-            assert isinstance(owner, Owner)
+            assert isinstance(owner, WeightOwner)
             found = pieces(bare(f"{path}.{attribute}"), tuple(parameter.shape), tensors, turned)
             slots.append((owner, attribute, tuple(parameter.shape), found))
             wanted |= {piece.name: piece.shape for piece in found} | _scales(owner, found, tensors)
@@ -85,7 +85,7 @@ def match_module(network: nn.Module, tensors: Mapping[str, StoredTensor], turned
     ]
 
 
-def _scales(owner: Owner, found: list[Piece], tensors: Mapping[str, StoredTensor]) -> dict[str, tuple[int, ...]]:
+def _scales(owner: WeightOwner, found: list[Piece], tensors: Mapping[str, StoredTensor]) -> dict[str, tuple[int, ...]]:
     """A tensor's own dtype says whether it has scales. The config's lists of modules are not needed."""
     stored = [piece for piece in found if piece.name in tensors]
     narrow = [piece for piece in stored if tensors[piece.name].dtype == torch.float8_e4m3fn]

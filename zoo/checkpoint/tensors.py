@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from zoo.checkpoint.file_names import INDEX, SINGLE
-from zoo.checkpoint.formats import refuse_other_contents, refuse_other_formats
+from zoo.checkpoint.other_formats import refuse_other_contents, refuse_other_formats
 from zoo.errors import CheckpointError, UnsupportedError
 from zoo.fields import OPENING_BYTES, Fields, refuse_dangling_link, refuse_stand_in
-from zoo.mapped import MappedFile
+from zoo.memory.mapped import MappedFile
 from zoo.sizes import format_size
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}

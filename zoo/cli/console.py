@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from zoo.generation.reply import Piece, Reply
+    from zoo.replies.reply import Piece, Reply
 
 _ERASE_LINE = "\r\x1b[K"
 # A model can be led to write escape sequences, which a terminal would obey.

@@ -14,7 +14,6 @@ import click
 import torch
 from tqdm import tqdm
 
-from zoo.checkpoint.locate import locate_config
 from zoo.cli.commands import SOME_ROWS_FAILED
 from zoo.cli.console import note, printable
 from zoo.cli.settings import check_config, load_options, video_options
@@ -27,10 +26,11 @@ from zoo.extraction.recipe import Recipe, remaining
 from zoo.extraction.stored import StoredFeatures
 from zoo.extraction.team import Team
 from zoo.extraction.writer import Writer, claim
+from zoo.hub.locate import locate_config
 from zoo.inputs.frames import SELECTORS, Selection
 from zoo.inputs.prompts import Rendering
 from zoo.loading.adapters import find_base
-from zoo.loading.stored import load
+from zoo.loading.load import load
 from zoo.sizes import parse_size
 from zoo.tasks.features import Extractor
 from zoo.tasks.layers import resolve_layers
@@ -81,7 +81,7 @@ def _job(name: str, source: Path, layers: list[Any], options: dict[str, Any], fl
     path = check_config(name, loading, lambda config: resolve_layers(layers, config.num_hidden_layers))
     model, peft = load(name, **loading), find_base(name, None, flags["adapter"])[2]
     pool, reader = None if flags["pool"] == "none" else flags["pool"], model._engine.reader
-    extractor = Extractor.of(model, model.network, model._engine.budget, layers, pool, flags["batch_tokens"])
+    extractor = Extractor.of(model, model.network, model._engine.room, layers, pool, flags["batch_tokens"])
     reader.prepare("Hello", Rendering(flags["thinking"], raw=flags["raw"]))  # What fails here would fail every row.
     prompting = {key: flags[key] for key in ("system", "thinking", "raw", "add_generation_prompt")}
     dtype = dtype_name(model.dtype)

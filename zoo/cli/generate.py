@@ -7,12 +7,12 @@ from typing import Any
 
 import click
 
-from zoo.checkpoint.locate import find_local, is_checkpoint, local_adapter, local_models
-from zoo.checkpoint.names import MODELS, hub_id_of
 from zoo.choices import DEFAULT_MODEL
 from zoo.cli.console import show
 from zoo.cli.settings import Settings
 from zoo.errors import InputError, suggestion
+from zoo.hub.locate import find_local, is_checkpoint, local_adapter, local_models
+from zoo.hub.names import MODELS, hub_id_of
 from zoo.inputs.image_files import read_image
 
 _LIKE_A_MODEL = re.compile(

@@ -6,20 +6,20 @@ from dataclasses import replace
 
 import torch
 
-from zoo.checkpoint.locate import Source, locate_config
-from zoo.checkpoint.peft_config import PeftConfig
+from zoo.cache.pool import PAGE_SIZE, Pool
 from zoo.choices import QUANTIZATIONS
 from zoo.cli.table import column_widths, print_row
 from zoo.devices import dtype_name
+from zoo.hub.locate import Source, locate_config
 from zoo.kernels.quantized import stored_shapes
+from zoo.loading import quantization
 from zoo.loading.adapters import find_base, naming_the_base
-from zoo.loading.fresh import from_config
+from zoo.loading.from_config import from_config
 from zoo.models.config import Config
 from zoo.models.layers.decoder import Network
-from zoo.models.layers.weights import Owner
-from zoo.models.pool import PAGE_SIZE, Pool
+from zoo.models.layers.weights import WeightOwner
+from zoo.peft_format.config import PeftConfig
 from zoo.sizes import format_size
-from zoo.transforms import quantization
 
 
 def run(name: str, revision: str | None) -> None:
@@ -79,12 +79,12 @@ def _weights(network: Network) -> Iterator[tuple[str, str]]:
         yield f"  --quantize {format}", format_size(weight_bytes(network, quantization.formats(network, format)))
 
 
-def weight_bytes(network: Network, formats: Mapping[tuple[Owner, str], str]) -> int:
+def weight_bytes(network: Network, formats: Mapping[tuple[WeightOwner, str], str]) -> int:
     """With the weights that `formats` does not name in 16 bits."""
     total = 0
     for module in network.modules():
         for name, weight in module.named_parameters(recurse=False):
-            if isinstance(module, Owner) and (format := formats.get((module, name))):
+            if isinstance(module, WeightOwner) and (format := formats.get((module, name))):
                 values, scales = map(math.prod, stored_shapes(weight.shape, format))
                 total += values + scales * (4 if format == "fp8" else 2)
             else:

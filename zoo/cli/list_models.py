@@ -1,10 +1,10 @@
 """`zoo list`."""
 
-from zoo.checkpoint.hub_cache import cached
-from zoo.checkpoint.locate import find_local, local_models
-from zoo.checkpoint.names import MODELS
 from zoo.cli.table import column_widths, print_row
 from zoo.errors import CheckpointError
+from zoo.hub.cache import cached
+from zoo.hub.locate import find_local, local_models
+from zoo.hub.names import MODELS
 
 
 def run() -> None:

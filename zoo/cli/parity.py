@@ -5,13 +5,13 @@ from typing import Any
 
 import click
 
-from zoo.checkpoint.locate import folder_of, locate
 from zoo.checkpoint.tensors import weight_files
 from zoo.choices import PARITY_TOLERANCE
 from zoo.cli.table import column_widths, print_row
 from zoo.devices import dtype_name, parse_device, parse_dtype
 from zoo.errors import InputError
 from zoo.extras import require_extra
+from zoo.hub.locate import folder_of, locate
 from zoo.inputs.image_files import read_image
 from zoo.models.config import Config
 from zoo.parity.peer import Peer

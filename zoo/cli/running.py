@@ -21,7 +21,7 @@ def run_command(name: str, /, **arguments: Any) -> None:
     except ZooError as error:
         raise click.ClickException(str(error)) from error
     except (MemoryError, RuntimeError) as error:
-        from zoo.models.store import is_out_of_memory
+        from zoo.cache.store import is_out_of_memory
 
         if not is_out_of_memory(error):
             raise

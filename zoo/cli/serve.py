@@ -10,7 +10,7 @@ import click
 from zoo.cli.console import note
 from zoo.cli.settings import load_options
 from zoo.extras import require_extra
-from zoo.loading.stored import load
+from zoo.loading.load import load
 from zoo.sizes import parse_size
 
 

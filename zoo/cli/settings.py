@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, cast
 
-from zoo.checkpoint.locate import locate
 from zoo.choices import DEFAULT_MODEL, FALLBACK_MODEL
 from zoo.cli.console import note
 from zoo.errors import HubRefusedError, InputError
 from zoo.extraction.manifest import parse_option
-from zoo.generation.options import Options, parse_options
-from zoo.generation.settings import Sampling
+from zoo.hub.locate import locate
 from zoo.inputs.frames import SELECTORS, FrameRate, Selection, choose
 from zoo.inputs.sources import describe, explained, resolve
 from zoo.loading.adapters import find_base
-from zoo.loading.setup import read_config
-from zoo.loading.stored import load
+from zoo.loading.load import load
+from zoo.loading.options import read_config
 from zoo.model import Model
 from zoo.models.config import Config
+from zoo.sampling.options import Options, parse_options
+from zoo.sampling.settings import Sampling
 
 
 def load_options(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from zoo.checkpoint.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from zoo.checkpoint.input_files import input_files_in, needed_among
-from zoo.checkpoint.locate import folder_of
 from zoo.checkpoint.tensors import weight_files
 from zoo.extraction.manifest import Entry, find
 from zoo.extraction.prefetch import prefetch
+from zoo.hub.download import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
+from zoo.hub.locate import folder_of
 from zoo.inputs.sources import explained
 
 # Stored folders hold a digest of exactly these. With one more or fewer, none of them would resume.

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zoo.cache.store import is_out_of_memory
 from zoo.errors import InputError, NumericalError, StorageError, ZooError
 from zoo.extraction.digests import Origin
 from zoo.extraction.manifest import Entry
@@ -19,7 +20,6 @@ from zoo.extraction.recipe import Recipe
 from zoo.extraction.writer import Writer
 from zoo.inputs.prompts import Prepared, PromptReader, Rendering
 from zoo.inputs.rows import Row
-from zoo.models.store import is_out_of_memory
 from zoo.tasks.features import Extractor
 from zoo.tasks.layers import Layer
 

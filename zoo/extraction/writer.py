@@ -23,7 +23,7 @@ from zoo.extraction.digests import Origin
 from zoo.extraction.index import INDEX, ROWS, Index
 from zoo.extraction.manifest import Entry
 from zoo.extraction.shards import PATTERN, encode, shard_name
-from zoo.mapped import trim_heap
+from zoo.memory.mapped import trim_heap
 from zoo.tasks.layers import Layer
 
 _LOCK, _PARTIAL = ".lock", ".partial"

@@ -15,11 +15,11 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
-from zoo.checkpoint.locate import Source
 from zoo.errors import InputError, suggestion
 from zoo.harness.scoring import Pair, score
+from zoo.hub.locate import Source
 from zoo.inputs.template import END_THINK, ChatTemplate
-from zoo.loading.stored import load
+from zoo.loading.load import load
 from zoo.model import Model
 from zoo.tasks.features import read_batch_tokens
 
@@ -68,7 +68,7 @@ class ZooLM(TemplateLM):
         if (max_length or 0) > context:
             raise InputError(f"max_length is {max_length:,}, and the model's context holds {context:,}; lower it")
         self._max_length, self._device = max_length or context, model.device
-        self._batch_tokens = read_batch_tokens(batch_tokens, model.network, model._engine.budget, 0)
+        self._batch_tokens = read_batch_tokens(batch_tokens, model.network, model._engine.room, 0)
         self._vocabulary, self._template = reader.require_vocabulary(), reader.template
         self._thinking, self._think_end = enable_thinking, think_end_token or (END_THINK if enable_thinking else None)
         self._add_special = add_bos_token in (True, None)
@@ -184,15 +184,15 @@ class ZooLM(TemplateLM):
         count, stops = options.pop("max_gen_toks"), [text for text in options.pop("until") if text]
         options.setdefault("temperature", float(options.pop("do_sample")))
         options = {name: value for name, value in options.items() if (name, value) not in _NEUTRAL.items()}
-        if (room := self._max_length - count) < 1:
+        if (token_room := self._max_length - count) < 1:
             raise InputError(
                 f"max_gen_toks is {count:,}, which leaves no room for a prompt in a max_length of "
                 f"{self._max_length:,}; lower the one or raise the other"
             )
         prompts = [self.tok_encode(context) or [self._prefix] for context in contexts]
-        self._warn_of_cuts(sum(len(ids) > room for ids in prompts))
+        self._warn_of_cuts(sum(len(ids) > token_room for ids in prompts))
         options |= {"max_tokens": count, "stop": stops}
-        replies = self._model.generate_batch([ids[-room:] for ids in prompts], **options)
+        replies = self._model.generate_batch([ids[-token_room:] for ids in prompts], **options)
         # From the tokens, since a reply's text keeps control tokens and has lost its thinking.
         texts = (self._model.processor.decode(reply.tokens, skip_special_tokens=True) for reply in replies)
         return [postprocess_generated_text(text, stops, self._think_end) for text in texts]

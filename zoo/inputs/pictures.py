@@ -11,17 +11,17 @@ from zoo.inputs.patches import Patcher, Picture
 from zoo.inputs.pixel_settings import PixelSettings
 from zoo.inputs.rows import Patches
 from zoo.inputs.sources import describe
+from zoo.memory.room import Room
 from zoo.models.config import Config
 from zoo.models.positions import IMAGE, VIDEO
-from zoo.transforms.budget import Budget
 
 _SLOW_TOKENS = 2000  # A full-HD frame. The tower's attention grows with the square of this.
 _logger = logging.getLogger("zoo")
 
 
 class PictureReader:
-    def __init__(self, config: Config, folder: Folder | None, max_pixels: int | None, budget: Budget) -> None:
-        self._context, self._budget = config.context_length, budget
+    def __init__(self, config: Config, folder: Folder | None, max_pixels: int | None, room: Room) -> None:
+        self._context, self._room = config.context_length, room
         self._may_hint = max_pixels is None
         self._patchers = {
             noun: Patcher(config.vision, PixelSettings.read(folder, config.vision, noun), max_pixels)
@@ -31,8 +31,8 @@ class PictureReader:
         if max_pixels is not None:
             self.require_patcher("image")
 
-    def read(self, part: MediaPart, most_pixels: float, room: float) -> Picture:
-        """It may have `most_pixels` as it is given, and `room` once it is scaled."""
+    def read(self, part: MediaPart, most_pixels: float, pixels_left: float) -> Picture:
+        """It may have `most_pixels` as it is given, and `pixels_left` once it is scaled."""
         patcher, name = self.require_patcher(part.noun), describe(part.source, part.noun)
         if patcher.settings.refusal:
             raise UnsupportedError(patcher.settings.refusal)
@@ -40,7 +40,7 @@ class PictureReader:
         token_pixels = patcher.token_side**2 * (patcher.vision.temporal_patch_size if part.noun == "video" else 1)
 
         def expect(count: int, given: int = 0, scaled: int = 0) -> None:
-            if given > most_pixels or scaled > room:
+            if given > most_pixels or scaled > pixels_left:
                 raise InputError(f"{name} takes the prompt past the limit of {most_pixels:,} pixels; scale it down")
             # Options can ask for any size. A picture of a moderate one is refused later, with the prompt's length.
             if scaled > max(MAX_SOURCE_PIXELS, self._context * token_pixels):
@@ -48,7 +48,7 @@ class PictureReader:
                     f"{name} would be {scaled // token_pixels:,} tokens, and the model's context holds "
                     f"{self._context:,}; ask for fewer pixels or frames"
                 )
-            self._budget.on_host.expect(count, f"decoding {name}")
+            self._room.on_host.expect(count, f"decoding {name}")
 
         if part.noun == "image":
             picture = patcher.image(read_image(part.source, expect), part.sizing, expect)
@@ -66,7 +66,7 @@ class PictureReader:
 
     def patches(self, picture: Picture) -> Patches:
         noun, kind = ("video", VIDEO) if picture.times else ("image", IMAGE)
-        with self._budget.on_host.hold(picture.pixels.numel() * (8 if picture.times else 12), f"this {noun}"):
+        with self._room.on_host.hold(picture.pixels.numel() * (8 if picture.times else 12), f"this {noun}"):
             return Patches(kind, self.require_patcher(noun).patches(picture), picture.grid)
 
     def require_patcher(self, noun: str) -> Patcher:

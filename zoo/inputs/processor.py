@@ -48,7 +48,7 @@ class Processor:
         )
         prepared = self._reader.prepare_each(batch, rendering, images, videos)
         rows = [self._reader.row(prompt) for prompt in prepared]
-        return collate(rows, self._reader.pad_id, self._reader.vision, self._reader.budget)
+        return collate(rows, self._reader.pad_id, self._reader.vision, self._reader.room)
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text` alone: no template, nothing added, and control tokens in it are recognised."""

@@ -28,8 +28,8 @@ from zoo.inputs.template import ChatTemplate, read_templates
 from zoo.inputs.tokenizer_files import TokenizerFiles
 from zoo.inputs.video_metadata import is_pair
 from zoo.inputs.vocabulary import Vocabulary
+from zoo.memory.room import UNLIMITED, Room
 from zoo.models.config import Config
-from zoo.transforms.budget import UNLIMITED, Budget
 
 Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
 
@@ -67,10 +67,10 @@ class PromptReader:
     """A checkpoint's tokenizer, chat template and pixel settings, any of which it may lack."""
 
     def __init__(
-        self, config: Config, folder: Folder | None, max_pixels: int | None = None, budget: Budget = UNLIMITED
+        self, config: Config, folder: Folder | None, max_pixels: int | None = None, room: Room = UNLIMITED
     ) -> None:
-        self._config, self.vision, self.budget = config, config.vision, budget
-        self.pictures = PictureReader(config, folder, max_pixels, budget)
+        self._config, self.vision, self.room = config, config.vision, room
+        self.pictures = PictureReader(config, folder, max_pixels, room)
         self.vocabulary: Vocabulary | None = None
         self.templates: dict[str, ChatTemplate] = {}
         self.most_pixels = math.inf  # in one picture as it is given, and in all of a prompt's once they are scaled
@@ -183,7 +183,7 @@ class PromptReader:
         return self.require_vocabulary().encode_rendered(self._control.in_answer(text))
 
     def _tokenising(self, text: str) -> contextlib.AbstractContextManager[None]:
-        return self.budget.on_host.hold(len(text) * _TOKENISING_BYTES, f"tokenising {len(text):,} characters")
+        return self.room.on_host.hold(len(text) * _TOKENISING_BYTES, f"tokenising {len(text):,} characters")
 
     def _encode(self, rendered: str) -> list[int]:
         with self._tokenising(rendered):
@@ -201,9 +201,9 @@ class PromptReader:
             )
         pieces, pictures, sizes = [first], list[Picture](), list[int]()
         for part, after in zip(parts, rest[1::2], strict=True):
-            with self.budget.on_host.hold():
-                room = self.most_pixels - sum(own.pixels[:, 0].numel() for own in pictures)
-                picture = self.pictures.read(part, self.most_pixels, room)
+            with self.room.on_host.hold():
+                pixels_left = self.most_pixels - sum(own.pixels[:, 0].numel() for own in pictures)
+                picture = self.pictures.read(part, self.most_pixels, pixels_left)
             groups = "".join(f"<{time:.1f} seconds>{marks[1]}" for time in picture.times)
             pieces += groups or image, after
             pictures.append(picture)

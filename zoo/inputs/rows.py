@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from zoo.memory.room import Room
 from zoo.models.config import VisionConfig
 from zoo.models.layers.vision import Grid
 from zoo.models.positions import IMAGE, VIDEO, token_kinds
-from zoo.transforms.budget import Budget
 
 IGNORED = -100  # a label that is not in the loss
 # The keywords that carry each kind's patches and grids.
@@ -33,9 +33,9 @@ class Row:
     labels: Tensor | None = None
 
 
-def collate(rows: Sequence[Row], pad_id: int, vision: VisionConfig | None, budget: Budget) -> dict[str, Tensor]:
+def collate(rows: Sequence[Row], pad_id: int, vision: VisionConfig | None, room: Room) -> dict[str, Tensor]:
     """Padded on the right."""
-    with budget.on_host.hold(48 * len(rows) * max(len(row.ids) for row in rows), "padding these prompts"):
+    with room.on_host.hold(48 * len(rows) * max(len(row.ids) for row in rows), "padding these prompts"):
         ids = pad_sequence([row.ids for row in rows], batch_first=True, padding_value=pad_id)
         mask = pad_sequence([torch.ones_like(row.ids) for row in rows], batch_first=True)
     inputs = {"input_ids": ids, "attention_mask": mask}
@@ -43,7 +43,7 @@ def collate(rows: Sequence[Row], pad_id: int, vision: VisionConfig | None, budge
         inputs["labels"] = pad_sequence(labels, batch_first=True, padding_value=IGNORED)
     for kind, (values, grids) in KEYWORDS.items():
         if media := [item for row in rows for item in row.media if item.kind == kind]:
-            with budget.on_host.hold(sum(item.values.nbytes for item in media), "these pictures"):
+            with room.on_host.hold(sum(item.values.nbytes for item in media), "these pictures"):
                 inputs[values] = torch.cat([item.values for item in media])
             inputs[grids] = torch.tensor([item.grid for item in media], device="cpu")
             inputs["mm_token_type_ids"] = torch.from_numpy(token_kinds(ids.numpy(), vision)) * mask

@@ -69,32 +69,32 @@ class Sizer:
     default_max_pixels: int | None  # the model's own limit for an image or a frame, which a part's replaces
 
     def __post_init__(self) -> None:
-        self._check_budget(self.default_max_pixels, "max_pixels")
+        self._check_limit(self.default_max_pixels, "max_pixels")
 
     def check(self, sizing: Sizing) -> None:
-        self._check_budget(sizing.max_pixels, "max_pixels")
-        self._check_budget(sizing.total_pixels, "total_pixels")
+        self._check_limit(sizing.max_pixels, "max_pixels")
+        self._check_limit(sizing.total_pixels, "total_pixels")
 
-    def _check_budget(self, pixels: object, option: str) -> None:
+    def _check_limit(self, pixels: object, option: str) -> None:
         if pixels is not None and not (is_number(pixels) and pixels >= self.side**2):
             raise InputError(f"{option} must be an integer of at least {self.side**2} (one token), not {pixels!r}")
 
     def of_image(self, given: Size, sizing: Sizing) -> Size:
-        budget, settings = self._frame_budget(sizing), self.settings
+        pixel_limit, settings = self._frame_limit(sizing), self.settings
         if sizing.resized_height:
             return self._exact(sizing, 1)
         if self._keeps_size(sizing):
             return self._unchanged(given)
         if sizing.min_pixels is not None:
-            most = budget or max(settings.max_pixels, sizing.min_pixels)
+            most = pixel_limit or max(settings.max_pixels, sizing.min_pixels)
             return _fit_as_qwen(given, self.side, min(sizing.min_pixels, most), most)
-        if budget:
-            return _fit_within(given, self.side, settings.min_pixels, budget)
+        if pixel_limit:
+            return _fit_within(given, self.side, settings.min_pixels, pixel_limit)
         return _fit(given, self.side, settings.min_pixels, settings.max_pixels)
 
     def of_video(self, given: Size, sizing: Sizing, clip: Clip, frames: int) -> Size:
         """`frames` counts those that are repeated to fill the last group too."""
-        budget, settings, side = self._frame_budget(sizing), self.settings, self.side
+        pixel_limit, settings, side = self._frame_limit(sizing), self.settings, self.side
         if sizing.resized_height:
             return self._exact(sizing, frames)
         if self._keeps_size(sizing, already_scaled=clip.scaled_by_qwen and not any(length % side for length in given)):
@@ -110,13 +110,13 @@ class Sizer:
         if min(given) < side:
             growth = side / min(given)
             given = int(given[0] * growth), int(given[1] * growth)
-        if budget or sizing.total_pixels:
-            return _fit_within(given, side, settings.min_pixels, min(total, (budget or total) * frames), frames)
+        if pixel_limit or sizing.total_pixels:
+            return _fit_within(given, side, settings.min_pixels, min(total, (pixel_limit or total) * frames), frames)
         return _fit(given, side, settings.min_pixels, total, frames)
 
     def _of_qwen_video(self, given: Size, sizing: Sizing, listed: bool, frames: int) -> Size:
         """In qwen-vl-utils, `total_pixels` counts each pair of frames once."""
-        token, budget = self.side**2, self._frame_budget(sizing)
+        token, pixel_limit = self.side**2, self._frame_limit(sizing)
         if listed:  # It first sizes each frame of a list as an image, in squares of two tokens a side.
             most = sizing.max_pixels or _QWEN_IMAGE_TOKENS[1] * 4 * token
             least = _QWEN_IMAGE_TOKENS[0] * 4 * token if sizing.min_pixels is None else sizing.min_pixels
@@ -127,18 +127,18 @@ class Sizer:
         if sizing.max_pixels and min(sizing.max_pixels, given[0] * given[1]) > most == _QWEN_FRAME_TOKENS[1] * token:
             message = f"as in qwen-vl-utils, a frame has at most {most:,} pixels, unless min_pixels is higher"
             warnings.warn(message, stacklevel=1)
-        if budget and budget < least:  # qwen-vl-utils fails here.
-            return _fit_within(given, self.side, 0, budget)
-        return _fit_as_qwen(given, self.side, least, min(most, budget or most))
+        if pixel_limit and pixel_limit < least:  # qwen-vl-utils fails here.
+            return _fit_within(given, self.side, 0, pixel_limit)
+        return _fit_as_qwen(given, self.side, least, min(most, pixel_limit or most))
 
-    def _frame_budget(self, sizing: Sizing) -> int | None:
+    def _frame_limit(self, sizing: Sizing) -> int | None:
         """The most pixels that the user allows an image or a frame."""
-        budget = sizing.max_pixels
-        if budget is None and self.default_max_pixels:
-            budget = max(self.default_max_pixels, sizing.min_pixels or 0)
+        pixel_limit = sizing.max_pixels
+        if pixel_limit is None and self.default_max_pixels:
+            pixel_limit = max(self.default_max_pixels, sizing.min_pixels or 0)
         if sizing.detail == "low":
-            budget = min(budget or math.inf, _LOW_DETAIL_TOKENS * self.side**2)
-        return None if budget is None else int(budget)
+            pixel_limit = min(pixel_limit or math.inf, _LOW_DETAIL_TOKENS * self.side**2)
+        return None if pixel_limit is None else int(pixel_limit)
 
     def _keeps_size(self, sizing: Sizing, already_scaled: bool = False) -> bool:
         if sizing.do_resize is not None:
@@ -156,7 +156,7 @@ class Sizer:
     def _exact(self, sizing: Sizing, frames: int) -> Size:
         least, most = (count * self.side**2 for count in _QWEN_IMAGE_TOKENS)
         size = _fit_as_qwen((sizing.resized_height, sizing.resized_width), self.side, least, most)
-        limits = (sizing.max_pixels, sizing.detail == "low" and self._frame_budget(sizing))
+        limits = (sizing.max_pixels, sizing.detail == "low" and self._frame_limit(sizing))
         limit = min(filter(None, (*limits, (sizing.total_pixels or math.inf) / frames * 2)))
         if not (sizing.min_pixels or 0) <= size[0] * size[1] <= limit:
             warnings.warn("resized_height and resized_width set the size, whatever the part's limits", stacklevel=1)
@@ -189,11 +189,11 @@ def _fit_as_qwen(given: Size, side: int, least: float, most: float) -> Size:
     return _fit(given, side, least, most, shortest=1)
 
 
-def _fit_within(given: Size, side: int, least: int, budget: int, frames: int = 1) -> Size:
-    """Like `_fit`, but never past the budget, unless one token a frame already is."""
-    height, width = _fit(given, side, min(least, budget), budget, frames)
-    if frames * height * width <= budget:
+def _fit_within(given: Size, side: int, least: int, pixel_limit: int, frames: int = 1) -> Size:
+    """Like `_fit`, but never past `pixel_limit`, unless one token a frame already is."""
+    height, width = _fit(given, side, min(least, pixel_limit), pixel_limit, frames)
+    if frames * height * width <= pixel_limit:
         return height, width
-    excess, tokens = math.sqrt(frames * given[0] * given[1] / budget), budget // (frames * side**2)
+    excess, tokens = math.sqrt(frames * given[0] * given[1] / pixel_limit), pixel_limit // (frames * side**2)
     rows, columns = (max(1, min(tokens, math.floor(length / excess / side))) for length in given)
     return rows * side, columns * side

@@ -5,15 +5,15 @@ import re
 from collections.abc import Iterator, Sequence
 
 from zoo.checkpoint.file_names import CONFIG, INDEX, SINGLE
-from zoo.checkpoint.locate import Source, adapter_named, is_checkpoint, local_adapter, locate_adapter
-from zoo.checkpoint.peft_config import PeftConfig
-from zoo.checkpoint.peft_reader import read_adapter
 from zoo.checkpoint.tensors import StoredTensor
 from zoo.errors import CheckpointError, InputError, ZooError
 from zoo.fields import refuse_dangling_link
-from zoo.loading.setup import Setup
+from zoo.hub.locate import Source, adapter_named, is_checkpoint, local_adapter, locate_adapter
+from zoo.loading.options import Setup
+from zoo.lora.adapter import Adapter
 from zoo.models.layers.decoder import Network
-from zoo.transforms.adapter import Adapter
+from zoo.peft_format.config import PeftConfig
+from zoo.peft_format.reader import read_adapter
 
 
 def find_base(

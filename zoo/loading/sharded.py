@@ -8,11 +8,11 @@ from torch import Tensor
 
 from zoo.checkpoint.assign import Slot
 from zoo.kernels.quantized import Matrix, parts
-from zoo.loading.setup import Setup
-from zoo.mapped import MappedFiles
+from zoo.loading.options import Setup
+from zoo.memory.mapped import MappedFiles
 from zoo.models.layers.decoder import Network
-from zoo.transforms.mesh import Ranks
-from zoo.transforms.sharding import Cut, narrowed
+from zoo.parallel.mesh import Ranks
+from zoo.parallel.sharding import Cut, narrowed
 
 
 def shard(network: Network, slots: Sequence[Slot], files: MappedFiles, setup: Setup, ranks: Ranks) -> Iterator[Slot]:

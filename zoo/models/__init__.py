@@ -2,9 +2,9 @@
 
 from zoo.models.batch import Batch, VisualTokens
 from zoo.models.config import Config
-from zoo.models.llama import Llama
-from zoo.models.qwen3 import Qwen3
-from zoo.models.qwen3_5 import Qwen3_5
-from zoo.models.qwen3_vl import Qwen3VL
+from zoo.models.families.llama import Llama
+from zoo.models.families.qwen3 import Qwen3
+from zoo.models.families.qwen3_5 import Qwen3_5
+from zoo.models.families.qwen3_vl import Qwen3VL
 
 __all__ = ["Batch", "Config", "Llama", "Qwen3", "Qwen3VL", "Qwen3_5", "VisualTokens"]

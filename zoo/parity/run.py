@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from zoo.loading.stored import load
+from zoo.loading.load import load
 from zoo.model import Model
 from zoo.parity.peer import Peer
 from zoo.parity.report import Report, input_difference

@@ -14,11 +14,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from zoo.generation.engine import Engine
-from zoo.server.answering import Answer, ChatAnswer
-from zoo.server.asking import ChatBody, TextBody
+from zoo.engine.admission import Engine
 from zoo.server.policy import Policy
 from zoo.server.problems import Problem
+from zoo.server.requests import ChatBody, TextBody
+from zoo.server.responses import Answer, ChatAnswer
 from zoo.server.worker import Worker
 
 _READERS = 4  # Threads that tokenise and decode. Each may hold a request's pixels.

@@ -6,9 +6,9 @@ import functools
 import threading
 from collections.abc import AsyncGenerator
 
-from zoo.generation.reply import Piece
-from zoo.generation.request import Job
-from zoo.generation.scheduler import Scheduler
+from zoo.engine.request import Job
+from zoo.engine.scheduler import Scheduler
+from zoo.replies.reply import Piece
 
 
 class Worker:

@@ -16,6 +16,8 @@ from zoo.choices import BATCH_TOKENS
 from zoo.devices import kind_of
 from zoo.errors import InputError
 from zoo.inputs.rows import KEYWORDS, Patches, Row, collate
+from zoo.memory import footprint
+from zoo.memory.room import Room
 from zoo.models.layers.decoder import Network
 from zoo.models.positions import token_kinds
 from zoo.tasks.capture import Copies
@@ -25,8 +27,6 @@ from zoo.tasks.layers import Layer, resolve_layers
 from zoo.tasks.media import read_media
 from zoo.tasks.packing import integers, read_mask
 from zoo.tasks.sharing import common_length, read_share
-from zoo.transforms import footprint
-from zoo.transforms.budget import Budget
 
 Pool = Literal["last", "mean", "frames"] | None
 Item = TypeVar("Item")
@@ -46,7 +46,7 @@ class Extractor:
     layers: list[Layer]
     pool: Pool
     batch_tokens: int
-    budget: Budget
+    room: Room
     share: bool | int = False
 
     @classmethod
@@ -54,7 +54,7 @@ class Extractor:
         cls,
         call: Callable[..., Output],
         network: Network,
-        budget: Budget,
+        room: Room,
         layers: Any,
         pool: Pool,
         tokens: int | None,
@@ -71,8 +71,8 @@ class Extractor:
             network,
             names,
             pool,
-            read_batch_tokens(tokens, network, budget, len(names)),
-            budget,
+            read_batch_tokens(tokens, network, room, len(names)),
+            room,
             read_share(share_prefix),
         )
 
@@ -97,7 +97,7 @@ class Extractor:
         """Each row's features, in order and with what it came with. Rows are taken as passes need them."""
         batch: list[tuple[Item, Row]] = []
         tokens = longest = 0
-        padding = _SHARED_PADDING if self.share and self.budget.limit is None else _PADDING
+        padding = _SHARED_PADDING if self.share and not self.room.limited else _PADDING
         for item, row in rows:
             size, shared = len(row.ids), self._shared(batch[-1][1], row) if batch else 0
             # A shared prefix may be of any length, so it does not count for the row that came with it either.
@@ -114,7 +114,7 @@ class Extractor:
 
     def _shared(self, before: Row, row: Row) -> int:
         """The tokens at the start of `row` that need not run again."""
-        if not self.share or self.budget.limit is not None:
+        if not self.share or self.room.limited:
             return 0
         count, vision = common_length(before.ids.numpy(), row.ids.numpy()), self.network.config.vision
         places = np.flatnonzero(token_kinds(row.ids.numpy(), vision))
@@ -126,7 +126,7 @@ class Extractor:
         return count if self.share is True else min(count, self.share)
 
     def _pass(self, batch: Sequence[tuple[Item, Row]]) -> Iterator[tuple[Item, dict[Layer, Tensor]]]:
-        inputs = collate([row for _, row in batch], 0, self.network.config.vision, self.budget)
+        inputs = collate([row for _, row in batch], 0, self.network.config.vision, self.room)
         captured = self.call(
             **inputs, capture=Copies(self.layers), logits=False, hidden=False, share_prefix=self.share
         ).captured
@@ -149,10 +149,10 @@ class Extractor:
         return torch.empty(0, self.network.config.hidden_size, device=self.network.device, dtype=self.network.dtype)
 
 
-def read_batch_tokens(tokens: Any, network: Network, budget: Budget, layers: int) -> int:
+def read_batch_tokens(tokens: Any, network: Network, room: Room, layers: int) -> int:
     if tokens is None:
         tokens = BATCH_TOKENS[kind_of(network.device)]
-        while tokens > 1 and budget.spare(need := _footprint(network, tokens, layers)) < need:
+        while tokens > 1 and room.spare(need := _footprint(network, tokens, layers)) < need:
             tokens //= 2
     if isinstance(tokens, bool) or not isinstance(tokens, numbers.Integral) or tokens < 1:
         raise InputError(f"batch_tokens must be a positive integer, not {tokens!r}")

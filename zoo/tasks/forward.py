@@ -12,12 +12,15 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import register_pytree_node
 
+from zoo.cache.handle import Cache, histories_of
+from zoo.cache.pool import CachedSequence, Pool
 from zoo.errors import InputError
 from zoo.kernels import Segments
+from zoo.memory import footprint
+from zoo.memory.room import Room
+from zoo.memory.streaming import WINDOW
 from zoo.models.batch import Batch
-from zoo.models.cache import Cache, histories_of
 from zoo.models.layers.decoder import Network
-from zoo.models.pool import History, Pool
 from zoo.models.positions import join
 from zoo.tasks.capture import Capture, Copies
 from zoo.tasks.keywords import read_keywords
@@ -27,9 +30,6 @@ from zoo.tasks.media import given_grids
 from zoo.tasks.packing import Integers, Packing, integers, pack, read_mask
 from zoo.tasks.sharing import Sharing, best_groups, one_group, read_share
 from zoo.tasks.tokens import Inputs, Laid, lay_out, read_ids, sequences_of
-from zoo.transforms import footprint
-from zoo.transforms.budget import Budget
-from zoo.transforms.streaming import WINDOW
 
 
 @dataclass
@@ -69,9 +69,7 @@ def refuse_keywords(keywords: Mapping[str, Any]) -> None:
         raise InputError(f"forward does not take {name}")
 
 
-def forward(
-    network: Network, pool: Pool, budget: Budget, inputs: Inputs, cache: Cache | None, request: Request
-) -> Output:
+def forward(network: Network, pool: Pool, room: Room, inputs: Inputs, cache: Cache | None, request: Request) -> Output:
     (ids, shape), share, depth = (
         read_ids(inputs, network),
         read_share(request.share_prefix),
@@ -95,13 +93,13 @@ def forward(
     until: Layer = "final"
     if not (request.hidden or logits or objective or cache is not None):
         until = max(wanted.values(), key=["embed", *range(depth), "final"].index, default="embed")
-    if budget.limit is not None:
+    if room.limited:
         pool.shrink()
         scored = len(columns) * shape[0] * logits + (2 * head_rows(network) if objective else 0)
         need = pass_bytes(network, inputs, packing, sequences, len(wanted) + request.hidden, scored)
         need += 0 if cache is None else pool.bytes_to_extend(sequences, packing.lengths)
-        budget.require(need, job := f"a pass over {sum(packing.lengths):,} tokens")
-        budget.expect(need, job)
+        room.require(need, job := f"a pass over {sum(packing.lengths):,} tokens")
+        room.expect(need, job)
 
     laid = lay_out(inputs, ids, packing, sequences, network, resumable=cache is not None, compare=bool(share))
     tokens, (positions, visual) = laid.tokens, join(laid.placements, network.device)
@@ -168,7 +166,7 @@ def _add_losses(
 
 
 def pass_bytes(
-    network: Network, inputs: Inputs, packing: Packing, sequences: list[History], layers: int, scored: int
+    network: Network, inputs: Inputs, packing: Packing, sequences: list[CachedSequence], layers: int, scored: int
 ) -> int:
     """Of a pass that returns this many layers, and logits for this many tokens. Padding a result copies it twice."""
     config, (rows, width), tokens = network.config, packing.mask.shape, sum(packing.lengths)

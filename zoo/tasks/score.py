@@ -12,6 +12,8 @@ from zoo.errors import InputError
 from zoo.inputs.prompts import Prepared, PromptReader
 from zoo.inputs.rows import KEYWORDS, collate
 from zoo.kernels import Segments
+from zoo.memory import footprint
+from zoo.memory.room import Room
 from zoo.models.batch import Batch
 from zoo.models.layers.decoder import Network
 from zoo.models.positions import join
@@ -20,8 +22,6 @@ from zoo.tasks.forward import Output, pass_bytes
 from zoo.tasks.loss import head_rows, log_probabilities
 from zoo.tasks.packing import pack, read_mask
 from zoo.tasks.tokens import Inputs, lay_out, read_ids, sequences_of
-from zoo.transforms import footprint
-from zoo.transforms.budget import Budget
 
 Candidate = str | Sequence[int]
 Group = tuple[Prepared, list[list[int]]]
@@ -77,7 +77,7 @@ def score(
 ) -> list[Tensor]:
     scores: list[Tensor] = []
     for batch in _batches(groups, batch_tokens):
-        keywords = collate([reader.row(prompt) for prompt, _ in batch], reader.pad_id, reader.vision, reader.budget)
+        keywords = collate([reader.row(prompt) for prompt, _ in batch], reader.pad_id, reader.vision, reader.room)
         media = {kind: (keywords.get(pixels), keywords.get(grids)) for kind, (pixels, grids) in KEYWORDS.items()}
         inputs = Inputs(keywords["input_ids"], None, keywords["attention_mask"], None, media, None)
         logprobs = call(Continuations(inputs, [candidates for _, candidates in batch], len(scores))).logprobs
@@ -86,11 +86,11 @@ def score(
     return scores
 
 
-def _batches(groups: Iterable[Group], room: int) -> Iterator[list[Group]]:
+def _batches(groups: Iterable[Group], token_room: int) -> Iterator[list[Group]]:
     batch, tokens = list[Group](), 0
     for prompt, candidates in groups:
         size = len(prompt.ids) + sum(map(len, candidates))
-        if batch and tokens + size > room:
+        if batch and tokens + size > token_room:
             yield batch
             batch, tokens = [], 0
         batch.append((prompt, candidates))
@@ -99,18 +99,18 @@ def _batches(groups: Iterable[Group], room: int) -> Iterator[list[Group]]:
         yield batch
 
 
-def run(network: Network, budget: Budget, job: Continuations) -> Output:
+def run(network: Network, room: Room, job: Continuations) -> Output:
     """Fills only `logprobs`, as [candidates, tokens]. A candidate's last token predicts nothing, so it is not run."""
     network.require_head()
     ids, shape = read_ids(job.prompts, network)
     packing = pack(read_mask(job.prompts.attention_mask, shape, None), None)
     sequences = sequences_of(packing, None, network.config.context_length)
     every = [candidate for own in job.candidates for candidate in own]
-    if budget.limit is not None:
+    if room.limited:
         need = pass_bytes(network, job.prompts, packing, sequences, 0, 2 * head_rows(network))
         need += footprint.of_blocks(network, sum(map(len, every)), shape[1] + max(map(len, every)))
-        budget.require(need, name := f"scoring {len(every):,} candidates after {sum(packing.lengths):,} tokens")
-        budget.expect(need, name)
+        room.require(need, name := f"scoring {len(every):,} candidates after {sum(packing.lengths):,} tokens")
+        room.expect(need, name)
     laid = lay_out(job.prompts, ids, packing, sequences, network)
     positions, visual = join(laid.placements, network.device)
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zoo.cache.pool import CachedSequence
 from zoo.errors import InputError
 from zoo.models.layers.decoder import Network
-from zoo.models.pool import History
 from zoo.models.positions import NOUNS, TEXT, Placement, place, token_kinds
 from zoo.tasks.media import encode
 from zoo.tasks.packing import Integers, Packing, integers
@@ -60,12 +60,12 @@ def read_ids(inputs: Inputs, network: Network) -> tuple[Integers | None, tuple[i
     return ids, (shape[0], shape[1])
 
 
-def sequences_of(packing: Packing, histories: list[History] | None, context: int) -> list[History]:
+def sequences_of(packing: Packing, histories: list[CachedSequence] | None, context: int) -> list[CachedSequence]:
     if not packing.rows or (histories is None and not packing.mask.any(1).all()):
         raise InputError("a row is empty: its attention_mask is all 0")
     if histories is not None and len(set(packing.rows)) < len(packing.rows):
         raise InputError("a row holds several sequences, as where position_ids restart, and a cache holds one a row")
-    sequences = [History() if histories is None else histories[row] for row in packing.rows]
+    sequences = [CachedSequence() if histories is None else histories[row] for row in packing.rows]
     longest = max(sequence.length + length for sequence, length in zip(sequences, packing.lengths, strict=True))
     if longest > context:
         raise InputError(f"a sequence reaches {longest:,} tokens, and the model's context holds {context:,}")
@@ -103,7 +103,7 @@ def _kinds(
     return np.full(packing.mask.sum(), TEXT)
 
 
-def _at_positions(placement: Placement, given: Integers, kinds: Integers, sequence: History) -> Placement:
+def _at_positions(placement: Placement, given: Integers, kinds: Integers, sequence: CachedSequence) -> Placement:
     """Three axes are taken as they are. One axis counts tokens, and pictures are laid out from where it starts."""
     after, cursor = placement.after, sequence.cursor
     if len(given) == 3:
@@ -123,7 +123,7 @@ def _at_positions(placement: Placement, given: Integers, kinds: Integers, sequen
 
 
 def lay_out(
-    inputs: Inputs, ids: Integers | None, packing: Packing, sequences: list[History], network: Network,
+    inputs: Inputs, ids: Integers | None, packing: Packing, sequences: list[CachedSequence], network: Network,
     *, resumable: bool = False, compare: bool = False,
 ) -> Laid:  # fmt: skip
     """Runs the tower. With `compare`, it runs once for pictures that are equal."""

@@ -17,7 +17,7 @@ from zoo.kernels import ExpertWeights
 from zoo.kernels.quantized import Matrix
 from zoo.kernels.table import Kernels
 from zoo.models.config import Config, ExpertLayout
-from zoo.models.layers.weights import Adaptable, Linear, Owner, changed
+from zoo.models.layers.weights import Adaptable, Linear, WeightOwner, changed
 
 STACKS = ("gate_up_proj", "down_proj")
 
@@ -44,7 +44,7 @@ class Experts(Adaptable):
         return self.kernels.experts(x, self.weights(), shares, chosen, **added)
 
 
-class StackedExperts(Owner, Experts):
+class StackedExperts(WeightOwner, Experts):
     def __init__(self, config: Config, layout: ExpertLayout, kernels: Kernels) -> None:
         super().__init__()
         self.transposed, self.kernels = layout == "transposed", kernels

@@ -50,7 +50,7 @@ class Adaptable(nn.Module):
         return out if (adapter := self.active_adapter) is None else adapter(x, out)
 
 
-class Owner(Adaptable):
+class WeightOwner(Adaptable):
     """A module with parameters of its own. They start frozen."""
 
     _depths: Mapping[str, int] = {}  # of the weights that are quantised
@@ -112,7 +112,7 @@ class Owner(Adaptable):
             parameter.fill_(name == "weight")
 
 
-class Weighted(Owner):
+class Weighted(WeightOwner):
     """A weight, and perhaps a bias for its first axis."""
 
     weight: nn.Parameter

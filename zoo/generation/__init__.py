@@ -1,1 +1,0 @@
-"""From prepared prompts to replies."""

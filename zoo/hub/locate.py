@@ -1,0 +1,196 @@
+"""From what the user typed to a folder: a path, then the local weights folder, then the hub."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from zoo.checkpoint.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
+from zoo.checkpoint.other_formats import refuse_other_formats
+from zoo.errors import (
+    CheckpointError,
+    HubUnreachableError,
+    InputError,
+    ModelNotFoundError,
+    UnsupportedError,
+    suggestion,
+)
+from zoo.fields import refuse_dangling_link
+from zoo.hub import download as hub
+from zoo.hub.names import MODELS, hub_id_of
+from zoo.models.config import Config
+
+Source = str | os.PathLike[str]
+
+
+def weights_folders() -> list[Path]:
+    """`ZOO_WEIGHTS` if it is set; otherwise `weights/` in the working folder and in a checkout of zoo."""
+    if chosen := os.environ.get("ZOO_WEIGHTS"):
+        return [Path(chosen).expanduser()]
+    return list(dict.fromkeys([Path.cwd() / "weights", Path(__file__).resolve().parents[2] / "weights"]))
+
+
+def local_models() -> dict[str, Path]:
+    """The checkpoints in the weights folders, by "name" or "owner/name". The first folder wins."""
+    found: dict[str, Path] = {}
+    for root in weights_folders():
+        for config in sorted([*root.glob("*/config.json"), *root.glob("*/*/config.json")]):
+            found.setdefault(config.parent.relative_to(root).as_posix(), config.parent)
+    return found
+
+
+def find_local(name: str) -> Path | None:
+    """A folder of exactly this name, or else one under any other name of the same listed model."""
+    models = local_models()
+    exact = [folder for local, folder in models.items() if local.lower() == name.lower()]
+    alike = [folder for local, folder in models.items() if hub_id_of(local) and hub_id_of(local) == hub_id_of(name)]
+    return next(iter(exact + alike), None)
+
+
+def is_checkpoint(path: str | Path) -> bool:
+    return bool(path) and os.path.isfile(Path(path, "config.json"))  # noqa: PTH113  # Path's raises for a long name.
+
+
+def locate(source: Source, revision: str | None, approve: Callable[[Config], object] | None) -> Path:
+    """The checkpoint's folder, or its one file.
+
+    `approve` sees its config first, and can raise before any weights are downloaded. None says that it needs no config.
+    """
+    found = _resolve(source, revision, needs_config=approve is not None)
+    if isinstance(found, str):
+        with _perhaps_a_path(found):
+            return hub.fetch(found, revision, approve)
+    if found.is_file() and found.suffix != ".safetensors":
+        refuse_other_formats([found.name], found.parent)
+        raise UnsupportedError(f"{found} is a file; name a folder with config.json and safetensors weights")
+    if approve:
+        if not is_checkpoint(folder_of(found)):
+            raise CheckpointError(f"there is no config.json beside {found}; give one with config=")
+        approve(Config.read(folder_of(found)))
+    return found
+
+
+def locate_config(source: Source, revision: str | None = None, *, inputs: bool) -> Path:
+    """A config's file, from that, or from any name of a model. With `inputs`, its tokenizer is fetched too."""
+    found = _resolve(source, revision, needs_config=True)
+    if isinstance(found, str):
+        with _perhaps_a_path(found):
+            found = hub.fetch_settings(found, revision, inputs=inputs)
+    if found.is_file() and found.suffix != ".safetensors":
+        refuse_other_formats([found.name], found.parent)
+        return found
+    return folder_of(found) / CONFIG
+
+
+def local_adapter(source: object) -> Path | None:
+    """The folder of this name, here or in a weights folder, if it holds an adapter."""
+    if not isinstance(source, (str, os.PathLike)) or not (name := os.fspath(source).strip()):
+        return None
+    paths = [_path_of(name), *(root / name for root in weights_folders())]
+    folders = (path.parent if path.name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) else path for path in paths)
+    return next((folder for folder in folders if os.path.lexists(folder / ADAPTER_CONFIG)), None)
+
+
+def adapter_named(source: Source, revision: str | None, *, config_only: bool) -> tuple[Path | None, str | None]:
+    """The adapter's folder if this name of a model is an adapter's, and the revision if it was not used to find it."""
+    if folder := local_adapter(source):
+        return folder, revision
+    if isinstance(source, str) and hub_id_of(source.strip()):
+        return None, revision
+    found = _resolve(source, revision, needs_config=False)
+    if isinstance(found, str):
+        with _perhaps_a_path(found):
+            if hub.holds_adapter(found, revision, config_only=config_only):
+                return hub.fetch_adapter(found, revision, config_only=config_only), None
+    return None, revision
+
+
+def locate_adapter(source: object) -> Path:
+    if found := local_adapter(source):
+        return found
+    if not isinstance(source, (str, os.PathLike)):
+        raise InputError(f"adapter must be a folder or a hub id, not {source!r}")
+    if os.path.exists(source):  # noqa: PTH110
+        raise CheckpointError(
+            f"{source} has no {ADAPTER_CONFIG}; name the folder that holds the adapter's files{_such_as(Path(source))}"
+        )
+    if _is_hub_id(source):
+        with _perhaps_a_path(hub_id := str(source).strip()):
+            return hub.fetch_adapter(hub_id)
+    raise ModelNotFoundError(f'no adapter or folder is called "{source}"')
+
+
+def lasting_name(source: Source) -> str:
+    """One that finds the same model from any working folder."""
+    found = _resolve(source, None, needs_config=True)
+    if isinstance(found, str):
+        return found
+    is_the_path_given = found == _path_of(os.fspath(source).strip())
+    return str(found.absolute()) if is_the_path_given else hub_id_of(str(source).strip()) or str(found.absolute())
+
+
+def _path_of(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111  # Path.expanduser raises for an unknown user.
+
+
+def _is_hub_id(source: Source) -> bool:
+    return isinstance(source, str) and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source.strip()))
+
+
+@contextlib.contextmanager
+def _perhaps_a_path(hub_id: str) -> Iterator[None]:
+    """With a folder "out" at hand, "out/name" is as likely a mistyped path as a hub id, and the error says both."""
+    try:
+        yield
+    except (ModelNotFoundError, HubUnreachableError) as error:
+        path = Path(hub_id)
+        if hub_id_of(hub_id) or not os.path.isdir(path.parent):  # noqa: PTH112
+            raise
+        nearest = suggestion(path.name, (entry.name for entry in path.parent.glob("*")))
+        raise ModelNotFoundError(f'no model or folder is called "{hub_id}"{nearest}, and {error}') from error
+
+
+def _such_as(folder: Path) -> str:
+    """A clause that names a model further inside: a trainer's latest checkpoint, or a snapshot in the hub's cache."""
+    patterns = (f"*/{CONFIG}", f"*/{ADAPTER_CONFIG}", f"snapshots/*/{CONFIG}")
+    inside = [file.parent for pattern in patterns for file in folder.glob(pattern)]
+    return f", such as {max(inside, key=lambda path: (len(path.name), path.name))}" if inside else ""
+
+
+def folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
+
+
+def _resolve(source: Source, revision: str | None, *, needs_config: bool) -> Path | str:
+    """A path that exists, or a hub id."""
+    if not isinstance(source, (str, os.PathLike)) or not os.fspath(source).strip():
+        raise InputError(f'a model is a name such as "Qwen3-0.6B", a hub id or a folder, not {source!r}')
+    name = os.fspath(source).strip()
+    path = _path_of(name)
+    is_folder = os.path.isdir(path)  # noqa: PTH112
+    if is_checkpoint(path) or (is_folder and not needs_config) or (os.path.isfile(path) and not hub_id_of(name)):  # noqa: PTH113
+        if revision is not None:
+            raise InputError(
+                f"revision= chooses a version on the hub, and {path} is a {'folder' if is_folder else 'file'}"
+            )
+        return path
+    if found := (revision is None and find_local(name)) or hub_id_of(name):
+        return found
+    if is_folder:
+        refuse_dangling_link(path / CONFIG)
+        if (path / ADAPTER_CONFIG).exists():
+            raise CheckpointError(f"{path} holds an adapter, and a whole model is needed here; name its base")
+        if any(path.glob("*.safetensors")):
+            raise CheckpointError(f"{path} has no config.json; put it there, or give it with config=")
+        refuse_other_formats((file.name for file in path.iterdir()), path)
+        raise CheckpointError(
+            f"{path} has no config.json; name the folder that holds the checkpoint's files{_such_as(path)}"
+        )
+    if _is_hub_id(source):
+        return name
+    refuse_dangling_link(path)
+    if page := re.match(r"(?:https?://)?(?:huggingface|hf)\.co/([^/]+/[^/?#]+)", name):
+        raise ModelNotFoundError(f'{name} is the address of a web page; give the model\'s id, "{page[1]}"')
+    nearest = suggestion(path.name, [*MODELS, *local_models()])
+    raise ModelNotFoundError(f'no model or folder is called "{name}"{nearest}; `zoo list` shows the names')

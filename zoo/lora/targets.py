@@ -1,0 +1,117 @@
+"""The arguments of `add_lora`, checked and turned into an adapter."""
+
+import math
+import numbers
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo.errors import InputError, suggestion
+from zoo.lora.adapter import Adapter, sites, weights
+from zoo.models.layers.decoder import Network
+
+_GROUPS = {
+    "attention": r".*\.self_attn\..*",
+    "delta_rule": r".*\.linear_attn\..*",
+    "feed_forward": r".*layers\.\d+\.mlp\.(shared_expert\.)?\w+_proj",
+    "experts": r".*\.experts\..*",
+    "vision": r".*\.visual\.(?!patch_embed).*",
+}
+_DEFAULT = ("attention", "delta_rule", "feed_forward")
+
+
+def scale_of(alpha: float, rank: int, rslora: bool) -> float:
+    return alpha / (math.sqrt(rank) if rslora else rank)
+
+
+def by_pattern(patterns: Mapping[str, Any], name: str, default: Any) -> Any:
+    """The value of the first regular expression that matches the end of a name, from a dot on."""
+    try:
+        return next((value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", name)), default)
+    except re.error as error:
+        raise InputError(f"a rank or alpha pattern is not a regular expression: {error}") from error
+
+
+def _names(option: str, given: Any) -> list[str]:
+    names = [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(name, str) and name for name in names):
+        raise InputError(f"{option} must be a list of names, not {given!r}")
+    return names
+
+
+def _choose(every: Sequence[str], target: str) -> list[str]:
+    if target in _GROUPS:
+        found = [name for name in every if re.fullmatch(_GROUPS[target], name)]
+    else:
+        found = [name for name in every if f".{name}".endswith(f".{target}")]
+        if "experts." not in target:  # "down_proj" means the experts' only where there is no other.
+            found = [name for name in found if ".experts." not in name] or found * (target == "gate_up_proj")
+    if not found:
+        known = {name.rpartition(".")[2] for name in every}
+        groups = [group for group, pattern in _GROUPS.items() if any(re.fullmatch(pattern, name) for name in every)]
+        raise InputError(
+            f"this model has no {target!r} to adapt{suggestion(target, [*known, *groups])}; "
+            f"name one of {', '.join(groups)}, or the end of a layer's name, such as q_proj"
+        )
+    return found
+
+
+def _whole(network: Network, modules: Sequence[str]) -> dict[str, Tensor]:
+    chosen, every = dict[str, Tensor](), weights(network)
+    for module in modules:
+        if not (own := {name: weight for name, weight in every.items() if f".{module}." in f".{name}"}):
+            raise InputError(f"modules_to_save names {module!r}, and no module but experts has a name that ends so")
+        for path, _ in network.named_modules():
+            if path.endswith(".experts") and f".{module}." in f".{path}.":
+                raise InputError(f'modules_to_save cannot hold experts such as {path}; use targets=["experts"]')
+        chosen |= {name: x.detach() if isinstance(x, Tensor) else x.dequantize() for name, x in own.items()}
+    return chosen
+
+
+def _positive(option: str, value: Any, kind: type) -> Any:
+    if isinstance(value, bool) or not isinstance(value, kind) or not 0 < value < math.inf:  # type: ignore[operator]
+        raise InputError(
+            f"{option} must be a positive {'integer' if kind is numbers.Integral else 'number'}, not {value!r}"
+        )
+    return int(value) if kind is numbers.Integral else float(value)  # type: ignore[call-overload,arg-type]
+
+
+@torch.inference_mode(False)
+def add_lora(
+    network: Network, rank: Any, alpha: Any, dropout: Any, targets: Any, rslora: Any,
+    rank_pattern: Any, alpha_pattern: Any, modules_to_save: Any,
+) -> Adapter:  # fmt: skip
+    """Everything is checked before the network changes. Then all but the adapter is frozen."""
+    rank = _positive("rank", rank, numbers.Integral)
+    alpha = 2 * rank if alpha is None else _positive("alpha", alpha, numbers.Real)
+    if not isinstance(dropout, numbers.Real) or not 0 <= float(dropout) < 1:
+        raise InputError(f"dropout must be at least 0 and below 1, not {dropout!r}")
+    if rslora not in (True, False):
+        raise InputError(f"use_rslora must be True or False, not {rslora!r}")
+    every, replacements = sites(network), _whole(network, _names("modules_to_save", modules_to_save or ()))
+    if targets is None:
+        chosen = {name for name in every if any(re.fullmatch(_GROUPS[group], name) for group in _DEFAULT)}
+    else:
+        chosen = {name for target in _names("targets", targets) for name in _choose(list(every), target)}
+    if not (names := [name for name in every if name in chosen and f"{name}.weight" not in replacements]):
+        raise InputError("targets leaves no layer to adapt, besides those of modules_to_save")
+    for option, patterns in (("rank_pattern", rank_pattern), ("alpha_pattern", alpha_pattern)):
+        if not isinstance(patterns or {}, Mapping):
+            raise InputError(f"{option} must map the ends of names to numbers, not {patterns!r}")
+        for key in patterns or ():
+            if not any(by_pattern({key: True}, name, False) for name in names):
+                raise InputError(f"{key!r} in {option} matches none of the targets")
+
+    terms = {}
+    for name in names:
+        own = _positive("a rank in rank_pattern", by_pattern(rank_pattern or {}, name, rank), numbers.Integral)
+        strength = _positive("an alpha in alpha_pattern", by_pattern(alpha_pattern or {}, name, alpha), numbers.Real)
+        scale = scale_of(strength, own, rslora)
+        terms[name] = every[name].kind.fresh(every[name].shape, own, scale, float(dropout), network.device)
+    network.requires_grad_(False)
+    adapter = Adapter(network, terms, bool(rslora))
+    adapter.attach(replacements, streamed=False)
+    return adapter

@@ -1,0 +1,1 @@
+"""Running within a limit on memory: asking for room, measuring it, and streaming weights from their files."""

@@ -1,0 +1,64 @@
+"""How much of the memory that `max_memory` limits is in use."""
+
+import gc
+import mmap
+import sys
+from pathlib import Path
+
+import torch
+
+from zoo.errors import UnsupportedError
+from zoo.memory.mapped import trim_heap
+
+
+class ProcessMeter:
+    """This process's resident size, mapped pages included."""
+
+    # The most that one kernel takes to compile, and that all of them with their libraries' pages leave behind.
+    headroom, warm_up = 96 << 20, 224 << 20
+
+    def __init__(self) -> None:
+        if sys.platform != "linux":
+            raise UnsupportedError('on a CPU, max_memory needs Linux; use quantize="int8" or "int4"')
+        self._start: int | None = None
+
+    def used(self) -> int:
+        return self._read()[0]
+
+    def still_to_come(self) -> int:
+        """What is left of the warm-up, which begins at the first call."""
+        resident, from_files = self._read()
+        if self._start is None:
+            self._start = resident - from_files
+        return min(self.warm_up, max(0, self.warm_up - (resident - from_files - self._start)))
+
+    def compact(self, *, thoroughly: bool = False) -> None:
+        if thoroughly:
+            gc.collect()
+        trim_heap()
+
+    def _read(self) -> tuple[int, int]:
+        _, resident, from_files, *_ = Path("/proc/self/statm").read_bytes().split()
+        return int(resident) * mmap.PAGESIZE, int(from_files) * mmap.PAGESIZE
+
+
+class DeviceMeter:
+    """What PyTorch has allocated on one GPU."""
+
+    headroom = 64 << 20  # The matrix library's workspace.
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def used(self) -> int:
+        return torch.accelerator.memory_allocated(self._device)
+
+    def still_to_come(self) -> int:
+        return 0
+
+    def compact(self, *, thoroughly: bool = False) -> None:
+        if thoroughly:
+            gc.collect()
+
+
+Meter = ProcessMeter | DeviceMeter

@@ -1,0 +1,1 @@
+"""Tensor parallelism: dividing the blocks among the ranks of a mesh."""

@@ -1,0 +1,1 @@
+"""Reading and writing adapters in peft's format."""

@@ -1,0 +1,126 @@
+"""An adapter in peft's format. Layers are named in full, so that peft adapts those and no others."""
+
+import collections
+import json
+import re
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from einops import rearrange
+from torch import Tensor
+
+from zoo.checkpoint.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, SINGLE
+from zoo.checkpoint.input_files import input_files_in
+from zoo.checkpoint.origin import Origin
+from zoo.checkpoint.overlay import superseded
+from zoo.checkpoint.selection import HEAD, bare
+from zoo.checkpoint.staging import staged
+from zoo.errors import InputError, StorageError
+from zoo.lora.adapter import Adapter, sites
+from zoo.lora.targets import scale_of
+from zoo.lora.terms import EmbeddingLowRank
+from zoo.models.config import architecture_of
+from zoo.models.layers.weights import PatchProjection
+from zoo.peft_format.tables import PREFIX
+
+_FORMAT = "0.19.0"  # The peft whose layout of experts' factors this is.
+
+
+def write_adapter(adapter: Adapter, origin: Origin, target: Path) -> None:
+    if (target / CONFIG).exists() and not (target / ADAPTER_CONFIG).exists():
+        raise StorageError(f"{target} holds a model, which would then always load with the adapter; use another folder")
+    if origin.adapter_files and any((target / name).exists() for name in (SINGLE, INDEX)):
+        raise StorageError(f"{target} holds a model, whose tokenizer the adapter's would replace; use another folder")
+    every = sites(adapter.network)
+    if removed := [name for name in adapter.terms if name not in every]:
+        raise InputError(f"the model no longer has {removed[0]}, which the adapter changes; put it back")
+    tensors = adapter.replacements() | _base_tables(adapter, origin)
+    if adapter.keeps_tie:  # peft looks for the table under both names.
+        (table,) = (tensor for name, tensor in adapter.replacements().items() if "embed_tokens" in name)
+        tensors[HEAD] = table.detach().clone()
+    token_indices = {}
+    for name, trained in adapter.token_rows.items():
+        if not any(trained.rows is tensor for tensor in tensors.values()):  # peft gives shared rows to the head itself.
+            tensors[f"{name}.token_adapter.trainable_tokens_delta"] = trained.rows
+            token_indices[name] = trained.token_ids.tolist()
+    modules, parameters, ranks, alphas = list[str](), list[str](), dict[str, int](), dict[str, float]()
+    for name, term in adapter.terms.items():
+        A, B, path, known = term.lora_A.data, term.lora_B.data, name, name
+        if ".experts." in name:  # peft wraps the experts once for each stack, the first innermost.
+            path, _, stack = name.rpartition(".")
+            path += ".base_layer" * (stack == "gate_up_proj" and f"{path}.down_proj" in adapter.terms)
+            A, B = rearrange(A, "e r i -> (e r) i"), rearrange(B, "e o r -> o (r e)")
+        elif name.endswith("mlp.gate"):
+            known = f"{name}.weight"
+        elif isinstance(module := every[name].module, PatchProjection):
+            A, B = A.view(term.rank, *module.weight.shape[1:]), B[..., None, None, None]
+        form = "{}.lora_embedding_{}" if isinstance(term, EmbeddingLowRank) else "{}.lora_{}.weight"
+        tensors |= {form.format(path, "A"): A, form.format(path, "B"): B}
+        (modules if known == path else parameters).append(known)
+        alpha = round(term.scale / scale_of(1, term.rank, adapter.rslora), 10)
+        ranks[known], alphas[known] = term.rank, int(alpha) if alpha.is_integer() else alpha
+
+    rank, alpha = (collections.Counter(own.values() or [8]).most_common(1)[0][0] for own in (ranks, alphas))
+    owners = dict.fromkeys(name.rpartition(".")[0] for name in adapter.originals)
+    multimodal = (kind := architecture_of(adapter.network.config)).endswith("ConditionalGeneration")
+    config: dict[str, Any] = {
+        "peft_type": "LORA",
+        "peft_version": _FORMAT,
+        # peft's loader for causal models would build the text class, whose layers have other names.
+        "task_type": None if multimodal else "CAUSAL_LM",
+        "auto_mapping": {"base_model_class": kind, "parent_library": "transformers"} if multimodal else None,
+        "base_model_name_or_path": origin.name,
+        "revision": origin.revision,
+        "inference_mode": True,
+        "r": rank,
+        "lora_alpha": alpha,
+        # peft refuses dropout where it adapts bare parameters.
+        "lora_dropout": 0.0 if parameters else max((term.dropout for term in adapter.terms.values()), default=0.0),
+        "use_rslora": adapter.rslora,
+        "rank_pattern": {re.escape(name): own for name, own in ranks.items() if own != rank},
+        "alpha_pattern": {re.escape(name): own for name, own in alphas.items() if own != alpha},
+        "target_modules": modules,
+        "target_parameters": parameters or None,
+        "modules_to_save": [path for path in owners if not any(path.startswith(f"{own}.") for own in owners)] or None,
+        "bias": "none",
+    }
+    if adapter.keeps_tie:
+        config["ensure_weight_tying"] = True
+    if token_indices:
+        config["trainable_token_indices"] = token_indices
+    with staged(target) as stage:
+        for name, contents in origin.adapter_files.items():
+            stage.write(name, contents)
+        stage.obsolete += superseded(input_files_in(target), stage.folder)
+        if (target / ADAPTER_CONFIG).exists():
+            _warn_of_other_inputs(target, {*origin.adapter_files, *stage.obsolete}, origin)
+        stage.write(ADAPTER_WEIGHTS, {PREFIX + name: own.detach().cpu().contiguous() for name, own in tensors.items()})
+        stage.write(ADAPTER_CONFIG, json.dumps(config, indent=2).encode() + b"\n")
+
+
+def _warn_of_other_inputs(target: Path, replaced: Collection[str], origin: Origin) -> None:
+    """The tokenizer of an earlier adapter in the folder would come before the base's for this one too."""
+    kept = [name for name in input_files_in(target) if name not in replaced]
+    if other := [name for name in kept if (target / name).read_bytes() != origin.files.get(name)]:
+        warnings.warn(
+            f"{target} keeps {', '.join(other)}, which will be read in place of this model's own; "
+            "delete those that belong to an earlier adapter",
+            stacklevel=1,
+        )
+
+
+def _base_tables(adapter: Adapter, origin: Origin) -> dict[str, Tensor]:
+    """The embedding and head that a loaded adapter brought, under the names that they have within peft's wrappers."""
+    tables = {}
+    for site in sites(adapter.network):
+        if table := origin.adapter_tables.get(f"{bare(site)}.weight"):
+            if f"{site}.weight" in adapter.originals:
+                wrapper = ".original_module"
+            elif site in adapter.token_rows:
+                wrapper = ".token_adapter.base_layer"
+            else:
+                wrapper = ".base_layer" if site in adapter.terms else ""
+            tables[f"{site}{wrapper}.weight"] = table.map()
+    return tables

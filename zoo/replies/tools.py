@@ -1,0 +1,107 @@
+"""Taking tool calls out of a reply as it arrives. What is not clearly a call stays text."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from zoo.replies.call_syntax import CLOSE, FUNCTION, OPEN, is_within_json_call, read_call
+from zoo.replies.reply import ToolCall
+from zoo.replies.text import certain_length
+from zoo.replies.tool_schemas import ToolSchema
+
+__all__ = ["OPEN", "CallScanner", "ThinkingCallScanner", "unfinished_call"]
+
+_START = re.compile(f"{OPEN}|{FUNCTION}")
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # as OpenAI, Anthropic and MCP call it
+
+
+class _Segmenter:
+    """Cuts text into calls and what lies between them. A call's text begins with the white space before it."""
+
+    def __init__(self, tools: Sequence[Mapping[str, Any]]) -> None:
+        functions = (tool["function"] if isinstance(tool.get("function"), Mapping) else tool for tool in tools)
+        self._schemas = {
+            str(function.get("name")): ToolSchema(next(filter(None, map(function.get, _SCHEMA_KEYS)), {}))
+            for function in functions
+        }
+        self._held = ""
+        self._line = ""  # what has been released of the line on which `_held` begins
+        self._undecided_length = 0  # of `_held`, when it was last found to be an unfinished call
+
+    def add(self, text: str, last: bool, cut_off: bool) -> Iterator[tuple[str, ToolCall | None]]:
+        held = self._held = self._held + text
+        # A long call is read again only when it may have ended or has doubled, so that its cost stays linear.
+        if not (last or len(held) >= 2 * self._undecided_length or CLOSE in held[-len(text) - len(CLOSE) + 1 :]):
+            return
+        released = position = 0
+        while start := _START.search(held, position):
+            if is_within_json_call(self._last_line(held[: start.start()])):
+                position = start.end()
+                continue
+            if (reading := read_call(held, start.start(), self._schemas, last, cut_off)) is None:
+                break
+            if reading.call:
+                before = held[released : start.start()].rstrip()
+                yield before, None
+                yield held[released + len(before) : reading.end], reading.call
+                released = reading.end
+            position = reading.end
+        rest = held[released : start.start() if start else len(held)]
+        if not last:
+            rest = (rest if start else rest[: certain_length(rest, [OPEN, FUNCTION])]).rstrip()
+        self._line = self._last_line(held[: released + len(rest)])
+        self._held = held[released + len(rest) :]
+        self._undecided_length = len(self._held) if start else 0
+        yield rest, None
+
+    def _last_line(self, held: str) -> str:
+        return held.rpartition("\n")[2] if "\n" in held else self._line + held
+
+
+def unfinished_call(text: str) -> str:
+    """The end of `text`, from a call that it opens and does not close."""
+    _, tag, rest = text.rpartition(CLOSE)[2].partition(OPEN)
+    return tag + rest
+
+
+class CallScanner:
+    """Takes the calls out of an answer, with the white space around them."""
+
+    def __init__(self, tools: Sequence[Mapping[str, Any]]) -> None:
+        self._segmenter, self._after_call = _Segmenter(tools), False
+
+    def add(self, text: str, last: bool, cut_off: bool) -> tuple[str, list[ToolCall]]:
+        """The text that can be shown now, and the calls that are complete."""
+        shown, calls = "", list[ToolCall]()
+        for segment, call in self._segmenter.add(text, last, cut_off):
+            if call:
+                calls.append(call)
+                self._after_call = True
+            elif segment.strip() or not self._after_call:
+                shown += segment
+                self._after_call = False
+        return shown, calls
+
+
+class ThinkingCallScanner:
+    """Finds the calls on which a turn ends when the model forgot to close its thinking. Any others are drafts."""
+
+    def __init__(self, tools: Sequence[Mapping[str, Any]]) -> None:
+        self._segmenter = _Segmenter(tools)
+        self._calls: list[ToolCall] = []  # that nothing has followed yet
+        self._text_of_calls = ""
+
+    def add(self, text: str, last: bool, turn_unfinished: bool) -> tuple[str, list[ToolCall]]:
+        """The reasoning that can be shown now and, with the `last` of it, the calls if the turn ends there."""
+        shown = ""
+        for segment, call in self._segmenter.add(text, last, turn_unfinished):
+            if call:
+                self._calls.append(call)
+            if call or (self._calls and not segment.strip()):
+                self._text_of_calls += segment
+            else:
+                shown += self._text_of_calls + segment
+                self._calls, self._text_of_calls = [], ""
+        if last and turn_unfinished:
+            return shown + self._text_of_calls, []
+        return shown, self._calls if last else []

@@ -1,0 +1,75 @@
+"""The keywords of `generate`, checked once and merged with the checkpoint's defaults."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from zoo.errors import InputError, suggestion
+from zoo.inputs.frames import SELECTORS
+from zoo.inputs.rendering import ReasoningEffort, Rendering, Tool
+from zoo.sampling.settings import FILTERS, Sampling
+
+
+class Options(TypedDict, total=False):
+    """The keywords that `generate`, `generate_batch` and `stream` share. None means the same as leaving one out."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    presence_penalty: float | None
+    repetition_penalty: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    logprobs: bool | int | None
+    json_schema: Mapping[str, Any] | None
+    speculate: str | None
+    thinking: bool | None
+    tools: Sequence[Tool] | None
+    raw: bool | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    reasoning_effort: ReasoningEffort | None
+
+
+_ELSEWHERE = {
+    **dict.fromkeys(
+        ["input_ids", "attention_mask", "pixel_values"],
+        "generation does its own processing, so give it the text or messages, or a list of ids",
+    ),
+    "max_new_tokens": "use max_tokens",
+    "do_sample": "temperature=0 is greedy, and any other temperature samples",
+    "enable_thinking": "use thinking",
+    **dict.fromkeys(["add_vision_id", "preserve_thinking", "documents"], "put it in chat_template_kwargs"),
+    "mm_processor_kwargs": "put its options in each image or video part",
+    "max_pixels": "give it to zoo.load, or put it in an image or video part",
+    **dict.fromkeys(["images", "videos"], "in a batch, put each in its message's content"),
+    **dict.fromkeys(SELECTORS, 'it goes with its video: videos=[{"video": path, "fps": 1}]'),
+}
+
+
+def parse_options(options: Mapping[str, Any], defaults: Sampling) -> tuple[Sampling, Rendering]:
+    known = Options.__annotations__
+    for name in (name for name in options if name not in known):
+        hint = f"; {_ELSEWHERE[name]}" if name in _ELSEWHERE else suggestion(name, known)
+        raise InputError(f"there is no option called {name}{hint}")
+    given = {name: value for name, value in options.items() if value is not None}
+    if isinstance(given.get("logprobs"), bool):
+        given["logprobs"] = 0 if given["logprobs"] else None
+    if "json_schema" in given:
+        if given.get("tools"):
+            raise InputError("json_schema cannot be combined with tools: a call would not fit the schema")
+        given["default_thinking"] = False
+    if given.get("continue_final_message"):
+        given.setdefault("add_generation_prompt", False)
+    rendering = Rendering(
+        **{field.name: given.pop(field.name) for field in dataclasses.fields(Rendering) if field.name in given}
+    )
+    if "stop" in given:
+        given["stop"] = tuple(given["stop"]) if isinstance(given["stop"], (list, tuple, set)) else (given["stop"],)
+    if not defaults.temperature and given.keys() & FILTERS:  # A filter on a greedy checkpoint would do nothing.
+        given.setdefault("temperature", 1.0)
+    return dataclasses.replace(defaults, **given), rendering

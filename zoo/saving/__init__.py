@@ -1,0 +1,1 @@
+"""Writing a model as a checkpoint, and noticing what would be lost on the way."""

@@ -1,0 +1,174 @@
+"""A network as a checkpoint in its family's published form."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo.checkpoint.file_names import ADAPTER_CONFIG, CONFIG
+from zoo.checkpoint.input_files import input_files_in
+from zoo.checkpoint.leftovers import SHARD_MARK, orphan_shards
+from zoo.checkpoint.origin import Origin
+from zoo.checkpoint.selection import EMBEDDING, HEAD, bare
+from zoo.checkpoint.staging import staged
+from zoo.checkpoint.tensors import INDEX, SINGLE, shard_names
+from zoo.devices import dtype_name
+from zoo.errors import CheckpointError, InputError, StorageError
+from zoo.kernels.quantized import parts
+from zoo.lora.adapter import Adapter
+from zoo.lora.terms import Term
+from zoo.models.config import Config, ExpertLayout, architecture_of
+from zoo.models.layers.decoder import Network
+from zoo.models.layers.experts import STACKS
+
+SHARD_BYTES = 2 * 10**9  # A shard that is merged, cast or on a GPU is held in memory while it is written.
+_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+def save(network: Network, adapter: Adapter | None, origin: Origin, target: Path, dtype: torch.dtype | None) -> None:
+    if any(buffer.itemsize == 1 for buffer in network.buffers()):
+        raise InputError("a model with quantize or FP8 weights cannot be saved; save_adapter, or load the 16-bit model")
+    if network.device.type == "meta":
+        raise InputError("a model on the meta device has no weights to save")
+    if (target / ADAPTER_CONFIG).exists():
+        raise StorageError(f"{target} holds an adapter, which would be applied to the saved model; use another folder")
+    if target == origin.folder and not origin.whole:
+        raise StorageError(
+            f"{target} has tensors that this model left out, and that saving would lose; use another folder"
+        )
+    base = dict[str, Any](network.named_parameters()) | (adapter.originals if adapter else {})
+    settings = _settings(network.config, dtype or parts(max(base.values(), key=lambda own: own.shape.numel()))[0].dtype)
+    moe = Config.read(settings).moe
+    tensors = itertools.chain(
+        _published(network, adapter, moe.layout if moe else None, dtype),
+        ((name, own.map()) for name, own in origin.untouched.items()),
+    )
+    with staged(target) as stage:
+        with contextlib.suppress(CheckpointError):  # A damaged index names no shards.
+            stage.obsolete += [SINGLE, INDEX, *shard_names(target)]
+        stage.obsolete += orphan_shards(target)
+        stage.obsolete += input_files_in(target) if origin.files.keys() & {"tokenizer.json", "vocab.json"} else []
+        # Shards take names that are free, so that one rename, of the index or the single file, changes all weights.
+        marks = ("" if not count else f"-{count}" for count in itertools.count())
+        mark = next(own for own in marks if not any(target.glob(f"model{own}-{'[0-9]' * 5}.safetensors")))
+        where, size, single = dict[str, str](), 0, None
+        for index, (shard, last) in enumerate(_shards(tensors)):
+            if last and not index:
+                single = shard
+                break
+            name = f"model{mark}-{index + 1:05}.safetensors"
+            stage.write(name, shard, {SHARD_MARK: name})
+            where |= dict.fromkeys(shard, name)
+            size += sum(tensor.nbytes for tensor in shard.values())
+            shard.clear()
+        for name, contents in {**origin.files, CONFIG: _json(settings)}.items():
+            stage.write(name, contents)
+        if single is None:
+            stage.write(INDEX, _json({"metadata": {"total_size": size}, "weight_map": where}))
+        else:
+            stage.write(SINGLE, single)
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
+
+
+def _settings(config: Config, dtype: torch.dtype) -> dict[str, Any]:
+    """The config.json that the model came from, with what has changed since."""
+    top = json.loads(config._source)
+    text, depth = top.get("text_config") or top, config.num_hidden_layers
+    text["num_hidden_layers"] = depth
+    for level in (top, text):
+        if "vocab_size" in level:  # An adapter may have resized it.
+            level["vocab_size"] = config.vocab_size
+    if text.get("layer_types"):
+        text["layer_types"] = text["layer_types"][:depth]
+    for level in (top, text, top.get("vision_config") or {}):
+        for key in ("torch_dtype", "quantization_config"):
+            level.pop(key, None)
+        level["dtype"] = dtype_name(dtype)
+    top["tie_word_embeddings"] = text["tie_word_embeddings"] = config.tie_word_embeddings
+    top["architectures"] = top.get("architectures") or [architecture_of(config)]
+
+    read = Config.read(top)
+    moe = config.moe and read.moe and dataclasses.replace(config.moe, layout=read.moe.layout)
+    if dataclasses.replace(config, dtype=dtype, fp8=False, moe=moe, vision=config.vision or read.vision) != read:
+        raise InputError("the model's Config was edited after it was read; give from_config the edited JSON to save it")
+    return top
+
+
+def _checked_state(network: Network) -> dict[str, Tensor]:
+    """The tensors of the network without its adapter's. They must be those that loading will look for."""
+    terms = {id(tensor) for module in network.modules() if isinstance(module, Term) for tensor in module.parameters()}
+    state = {name: x.detach() for name, x in network.state_dict(keep_vars=True).items() if id(x) not in terms}
+    with torch.device("meta"):
+        expected = type(network)(network.config, "auto").state_dict()
+    cure = "put back the module that was added, replaced or removed"
+    for name, tensor in state.items():
+        if name not in expected:
+            raise InputError(f"{name} has no place in a checkpoint; {cure}")
+        if tensor.shape != expected[name].shape:
+            raise InputError(
+                f"{name} is {list(tensor.shape)}, and the config says {list(expected[name].shape)}; {cure}"
+            )
+    optional = (EMBEDDING, HEAD)  # A checkpoint without them still gives hidden states.
+    if missing := [name for name in expected if name not in state and bare(name) not in optional]:
+        raise InputError(f"the model no longer has {missing[0]}, which a checkpoint needs; {cure}")
+    return state
+
+
+def _published(
+    network: Network, adapter: Adapter | None, layout: ExpertLayout | None, dtype: torch.dtype | None
+) -> Iterator[tuple[str, Tensor]]:
+    state = _checked_state(network)
+
+    def value(name: str) -> Tensor:
+        weight = state[name]
+        merged = weight if adapter is None else adapter.merged(name, weight)
+        stays = weight.dim() == 1 and name.endswith(("A_log", "dt_bias"))
+        own = parts(adapter.originals.get(name, weight) if adapter else weight)[0].dtype
+        return merged.to("cpu", own if stays else dtype or own)
+
+    moe = network.config.moe
+    for name in state:
+        block, marker, rest = name.partition(".experts.")
+        if not marker or not moe or moe.layout == layout:
+            yield name, value(name)
+        elif rest in STACKS:
+            yield from _laid(
+                block + marker, rest, value(name).mT if moe.layout == "transposed" else value(name), layout
+            )
+        elif rest in ("0.gate_proj.weight", "0.down_proj.weight"):
+            stack = "down_proj" if "down" in rest else "gate_up_proj"
+            each = ([f"{block}{marker}{i}.{part}.weight" for part in _PARTS[stack]] for i in range(moe.num_experts))
+            yield from _laid(
+                block + marker, stack, torch.stack([torch.cat([*map(value, own)]) for own in each]), layout
+            )
+
+
+def _laid(prefix: str, stack: str, fused: Tensor, layout: ExpertLayout | None) -> Iterator[tuple[str, Tensor]]:
+    if layout != "separate":
+        yield prefix + stack, fused.mT if layout == "transposed" else fused
+        return
+    for index, expert in enumerate(fused):
+        for part, rows in zip(_PARTS[stack], expert.chunk(len(_PARTS[stack])), strict=True):
+            yield f"{prefix}{index}.{part}.weight", rows.clone()
+
+
+def _shards(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[dict[str, Tensor], bool]]:
+    """Each with whether it is the last."""
+    shard, size, addresses = dict[str, Tensor](), 0, set[int]()
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard, False
+            shard, size, addresses = {}, 0, set()
+        shard[name] = (tensor.clone() if tensor.data_ptr() in addresses else tensor).contiguous()
+        addresses.add(shard[name].data_ptr())
+        size += tensor.nbytes
+    yield shard, True

@@ -1,0 +1,148 @@
+"""What has been done to a model's parameters since they were stored, so that saving drops none of it unsaid."""
+
+import dataclasses
+import uuid
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zoo.checkpoint.selection import EMBEDDING, HEAD, bare
+from zoo.errors import InputError
+from zoo.lora.adapter import Adapter
+from zoo.lora.terms import Term
+from zoo.models.layers.decoder import Network
+
+_MARK = "_zoo_stored"
+_SAMPLES = 16
+
+
+def refuse_attachments(root: nn.Module, network: Network) -> None:
+    """A module that is set on the model itself, such as a classifier, is part of neither checkpoint nor adapter."""
+    inside = {id(tensor) for tensor in (*network.parameters(), *network.buffers())}
+    for name, tensor in root.state_dict(keep_vars=True).items():
+        if not name.startswith("network.") and id(tensor) not in inside:
+            if not isinstance(tensor, nn.Parameter):  # Such as the class weights of a loss, which nothing trains.
+                warnings.warn(f"the buffer model.{name} is not saved", stacklevel=1)
+                continue
+            attribute = name.partition(".")[0]
+            raise InputError(
+                f"model.{name} has no place in a checkpoint or an adapter, and would be lost; store model.{attribute} "
+                f"with torch.save, and take it off the model (`del model.{attribute}`) before saving"
+            )
+
+
+def _parameters(network: Network) -> dict[str, Tensor]:
+    """By their names in `state_dict`, which leaves out those of PyTorch's wrappers."""
+    state = network.state_dict(keep_vars=True)
+    return {name: tensor for name, tensor in state.items() if isinstance(tensor, nn.Parameter)}
+
+
+def _edit_count(parameter: Tensor) -> int:
+    return 0 if parameter.is_inference() else parameter._version
+
+
+def _sample(parameter: Tensor) -> Tensor | None:
+    """A few of its values. None if they are not at hand, as under FSDP2."""
+    if parameter.is_meta or hasattr(parameter, "full_tensor") or not parameter.is_contiguous():
+        return None
+    return parameter.detach().view(-1)[:: parameter.numel() // _SAMPLES + 1].to("cpu", copy=True)
+
+
+def _settings(network: Network) -> dict[str, object]:
+    """What the layers took from the config, such as a norm's `eps`. Only the config is saved."""
+    return {
+        f"{path}.{key}": value
+        for path, module in network.named_modules()
+        if not isinstance(module, Term)
+        for key, value in vars(module).items()
+        if not key.startswith("_") and key not in ("training", "config", "kernels")
+        if isinstance(value, (int, float, str)) or dataclasses.is_dataclass(value)
+    }
+
+
+class Snapshot:
+    """Which parameters and settings a network had, and how often each parameter had been edited.
+
+    Each parameter is marked with an attribute. A reference would keep replaced weights in memory, and PyTorch refuses
+    to convert some tensors that have weak ones.
+    """
+
+    def __init__(self, network: Network) -> None:
+        self._network, self._token = network, uuid.uuid4().hex
+        self._names = {*_parameters(network), HEAD}  # An adapter may untie the head.
+        self._settings = _settings(network)
+        self._samples: dict[str, Tensor | None] | None = None
+        self._trained_unseen: set[str] = set()  # before the samples were taken
+        self.accept_replacements()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies of parameters lose their marks, and count their edits anew."""
+        return vars(self) | {"edits": [(tensor, self._edits_of(tensor)) for tensor in self._network.parameters()]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for parameter, edits in vars(self).pop("edits"):
+            if edits is not None:
+                self._mark(parameter, edits)
+
+    def _mark(self, parameter: Tensor, edits: int) -> None:
+        vars(parameter)[_MARK] = self._token, _edit_count(parameter) - edits
+
+    def _edits_of(self, parameter: Tensor) -> int | None:
+        """None for a parameter that the network did not have."""
+        token, count = vars(parameter).get(_MARK, (None, 0))
+        return _edit_count(parameter) - count if token == self._token else None
+
+    def accept_replacements(self) -> None:
+        """Take the parameters that now have the known names as the stored ones, as after merging an adapter."""
+        parameters = _parameters(self._network)
+        self._names &= {*parameters, HEAD}
+        for name in self._names & parameters.keys():
+            self._mark(parameters[name], 0)
+        self._samples, self._trained_unseen = None, set()
+
+    def take_samples(self, *, as_stored: bool) -> None:
+        """Values show what PyTorch does not count: a fused optimizer's steps, and edits through `.data`.
+
+        Reading them would slow every load, so this is called only for a model that gets an adapter or is saved.
+        Unless the weights are known to be `as_stored`, those that are trainable may have changed already.
+        """
+        if self._samples is None:
+            parameters = _parameters(self._network)
+            self._samples = {name: _sample(parameter) for name, parameter in parameters.items()}
+            self._trained_unseen = {name for name, own in parameters.items() if own.requires_grad and not as_stored}
+
+    def _has_other_values(self, name: str, parameter: Tensor) -> bool:
+        before, now = (self._samples or {}).get(name), _sample(parameter)
+        differs = before is not None and now is not None and not torch.equal(before.to(now.dtype), now)
+        return differs or name in self._trained_unseen
+
+    def changed_settings(self) -> list[str]:
+        return [name for name, value in _settings(self._network).items() if self._settings.get(name, value) != value]
+
+    def edited_beside(self, adapter: Adapter) -> list[str]:
+        """What has changed in the base, or is being trained there. A parameter that was added or replaced raises."""
+        adapters, every = set(map(id, adapter.parameters())), _parameters(self._network)
+        base = {name: tensor for name, tensor in every.items() if id(tensor) not in adapters}
+        # FSDP2, some moves between devices and load_state_dict(assign=True) make new objects of the same parameters.
+        all_renewed = all(self._edits_of(tensor) is None for tensor in base.values())
+        removed = (name for name in sorted(self._names - every.keys()) if not _may_be_removed(name))
+        edited = [*self.changed_settings(), *removed]
+        for name, tensor in base.items():
+            edits = self._edits_of(tensor)
+            if edits is None and not (name in self._names and (all_renewed or hasattr(tensor, "full_tensor"))):
+                cure = "use save(), or train it with modules_to_save" if name in self._names else "store it by itself"
+                raise InputError(
+                    f"{name} was {'replaced' if name in self._names else 'added'} and is no part of the adapter, "
+                    f"so it would be lost; {cure}"
+                )
+            if (edits or 0) > 0 or tensor.requires_grad or self._has_other_values(name, tensor):
+                edited.append(name)
+        return edited
+
+
+def _may_be_removed(name: str) -> bool:
+    """People delete these to save memory, and the rest of the model computes the same without them."""
+    return bare(name) in (EMBEDDING, HEAD) or bare(name).startswith("visual.")

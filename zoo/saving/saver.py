@@ -1,0 +1,56 @@
+"""Saving a model and its adapter, and knowing which stored model its base weights still are."""
+
+import dataclasses
+import warnings
+from pathlib import Path
+
+import torch
+
+from zoo.checkpoint.origin import Origin
+from zoo.errors import InputError
+from zoo.lora.adapter import Adapter
+from zoo.models.layers.decoder import Network
+from zoo.peft_format.writer import write_adapter
+from zoo.saving import checkpoint as saving
+from zoo.saving.edits import Snapshot
+
+
+class Saver:
+    def __init__(self, network: Network, origin: Origin) -> None:
+        self._network, self._origin, self._stored = network, origin, Snapshot(network)
+
+    def forget_base(self) -> None:
+        self._origin = dataclasses.replace(self._origin, name=None, revision=None, adapter_tables={})
+        self._stored.accept_replacements()
+
+    def watch_base(self, *, as_stored: bool) -> None:
+        """Call this when the model gets an adapter, so that `save_adapter` can tell whether the base has changed."""
+        self._stored.take_samples(as_stored=as_stored)
+
+    def save(self, adapter: Adapter | None, target: Path, dtype: torch.dtype | None) -> None:
+        if changed := self._stored.changed_settings():
+            raise InputError(
+                f"{changed[0]} was changed on the layer, and a checkpoint has only the config's value; "
+                "put it back, save, and then edit config.json"
+            )
+        saving.save(self._network, adapter, self._origin, target, dtype)
+        if adapter is None and dtype is None:
+            self._origin = Origin(
+                str(target), folder=target, files=self._origin.files, untouched=self._origin.untouched
+            )
+            self._stored = Snapshot(self._network)
+            self.watch_base(as_stored=True)
+        elif adapter and target == self._origin.folder:
+            self.forget_base()
+            warnings.warn(f"{target} now includes the adapter, so do not load the adapter onto it again", stacklevel=4)
+
+    def save_adapter(self, adapter: Adapter, target: Path) -> None:
+        origin = self._origin
+        if edited := self._stored.edited_beside(adapter):
+            warnings.warn(
+                f"{edited[0]} has changed and is no part of the adapter, which will name no base; "
+                "use save(), or modules_to_save",
+                stacklevel=4,
+            )
+            origin = dataclasses.replace(origin, name=None, revision=None)
+        write_adapter(adapter, origin, target)
