@@ -16,7 +16,7 @@ from zoo.engine.model_runner import ModelRunner, Row
 from zoo.engine.mtp import MtpDrafter
 from zoo.engine.request import DraftState
 from zoo.kernels.gpu import launch
-from zoo.kernels.quantized import FORMATS, Quantized, stored_shapes
+from zoo.kernels.quantized import allocate
 from zoo.loading.quantization import block_matrices
 from zoo.lora.targets import add_lora
 from zoo.models.families.qwen3_5_mtp import MtpHead, head_config
@@ -149,13 +149,8 @@ def look(network, rows, columns):
 
 def narrow(network, format):
     """The blocks' matrices become codes and scales, with no values in them."""
-    codes = next(dtype for dtype, name in FORMATS.items() if name == format)
     for owner, name in list(block_matrices(network)):
-        shape, dtypes = owner.matrix(name).shape, (codes, torch.float32 if format == "fp8" else torch.float16)
-        sizes = zip(stored_shapes(shape, format), dtypes, strict=True)
-        owner.hold(
-            name, Quantized(*(torch.empty(size, dtype=own, device=network.device) for size, own in sizes), shape[-1])
-        )
+        owner.hold(name, allocate(owner.matrix(name).shape, format, network.device))
     return network
 
 

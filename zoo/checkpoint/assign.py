@@ -10,7 +10,8 @@ from zoo.checkpoint.experts import Piece, pieces
 from zoo.checkpoint.selection import EMBEDDING, HEAD, bare
 from zoo.checkpoint.tensors import StoredTensor
 from zoo.errors import CheckpointError, UnsupportedError
-from zoo.kernels.quantized import BLOCK, Matrix, Quantized, parts, stored_shapes
+from zoo.kernels.format import FORMATS
+from zoo.kernels.quantized import Matrix, Quantized, parts
 from zoo.models.layers.decoder import Network
 from zoo.models.layers.experts import StackedExperts
 from zoo.models.layers.weights import SCALES, Linear, WeightOwner
@@ -38,7 +39,7 @@ class Slot:
         if isinstance(first, Tensor):
             stack: Matrix = torch.empty(self.shape, device=device, dtype=dtype)
         else:
-            shapes = zip(stored_shapes(self.shape, "fp8"), (first.values, first.scales), strict=True)
+            shapes = zip(FORMATS["fp8"].shapes(self.shape), (first.values, first.scales), strict=True)
             values, scales = (torch.empty(shape, device=device, dtype=like.dtype) for shape, like in shapes)
             stack = Quantized(values, scales, self.shape[-1])
         for place, source in self.sources:
@@ -96,11 +97,11 @@ def _scales(owner: WeightOwner, found: list[Piece], tensors: Mapping[str, Stored
         raise UnsupportedError(f"{name} is stored in FP8, which zoo takes only for projections and experts")
     if len(narrow) < len(stored):
         raise UnsupportedError(f"{name} is stored in FP8 and other experts of its block are not; store them alike")
-    if isinstance(owner, StackedExperts) and owner.inner % BLOCK:
+    if isinstance(owner, StackedExperts) and owner.inner % 128:
         raise UnsupportedError(
-            f"{name} is one of a stack of FP8 experts, whose width must be a multiple of {BLOCK}, not {owner.inner}"
+            f"{name} is one of a stack of FP8 experts, whose width must be a multiple of 128, not {owner.inner}"
         )
-    return {piece.name + SCALES: stored_shapes(piece.shape, "fp8")[1] for piece in narrow}
+    return {piece.name + SCALES: FORMATS["fp8"].shapes(piece.shape)[1] for piece in narrow}
 
 
 def _check(wanted: Mapping[str, tuple[int, ...]], tensors: Mapping[str, StoredTensor]) -> None:

@@ -1,6 +1,5 @@
 """`zoo info`."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ from zoo.choices import QUANTIZATIONS
 from zoo.cli.table import column_widths, print_row
 from zoo.devices import dtype_name
 from zoo.hub.locate import Source, locate_config
-from zoo.kernels.quantized import stored_shapes
+from zoo.kernels.format import FORMATS
 from zoo.loading import quantization
 from zoo.loading.adapters import find_base, naming_the_base
 from zoo.loading.from_config import from_config
@@ -85,8 +84,7 @@ def weight_bytes(network: Network, formats: Mapping[tuple[WeightOwner, str], str
     for module in network.modules():
         for name, weight in module.named_parameters(recurse=False):
             if isinstance(module, WeightOwner) and (format := formats.get((module, name))):
-                values, scales = map(math.prod, stored_shapes(weight.shape, format))
-                total += values + scales * (4 if format == "fp8" else 2)
+                total += FORMATS[format].nbytes(weight.shape)
             else:
                 total += 2 * weight.numel()
     return total

@@ -4,6 +4,7 @@ Calling an op runs the tuned kernel for its tensors' device. `op.using("referenc
 definition, and `op.using("triton")` or `op.using("cpu")` one backend.
 """
 
+from zoo.kernels import formats  # noqa: F401  # Registers them.
 from zoo.kernels.layout import ExpertWeights, Pages, PageTable, Segments, States
 from zoo.kernels.quantized import Quantized, quantize
 from zoo.kernels.table import (

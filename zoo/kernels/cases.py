@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.compare import Case, Inputs
+from zoo.kernels.format import FORMATS
 from zoo.kernels.layout import ExpertWeights, Pages, PageTable, Segments, States
-from zoo.kernels.quantized import FORMATS
 
 
 def run_patch_embed(op: Callable[..., Any], make: Inputs, count: int, width: int, patch: int) -> list[Tensor]:
@@ -159,10 +159,10 @@ def run_paged_attention(
     most = max(stored) // 16 + 1
     pages = Pages(*make.values(2, len(new) * most, kv_heads, 16, dim))
     table = PageTable(make.order(len(new) * most).view(-1, most), torch.tensor(stored).to(make.device, torch.int32))
-    for own, length in zip(table.pages.tolist(), stored, strict=True):  # A reused page can hold anything.
+    for row, length in zip(table.pages.tolist(), stored, strict=True):  # A reused page can hold anything.
         for tensor in (pages.keys, pages.values):
-            tensor[own[length // 16], :, length % 16 :] = math.nan
-            tensor[own[length // 16 + 1 :]] = math.nan
+            tensor[row[length // 16], :, length % 16 :] = math.nan
+            tensor[row[length // 16 + 1 :]] = math.nan
     return [op(make.values(sum(new), heads, dim), pages, table, Segments.of(new, device=make.device))]
 
 
@@ -222,7 +222,7 @@ def _hybrid_cases() -> Iterator[Case]:
 
 
 def _quantized_cases() -> Iterator[Case]:
-    for format in FORMATS.values():
+    for format in FORMATS:
         project = partial(run_project, depth=300, format=format)
         experts = partial(run_experts, experts=3, top_k=2, width=144, inner=128, format=format)
         for rows in (1, 7, 150):
@@ -232,8 +232,10 @@ def _quantized_cases() -> Iterator[Case]:
             yield Case("project", f"{rows} x {format}", partial(project, rows=rows, **shape))
         for tokens in (1, 40):
             yield Case("experts", f"{tokens} x {format}", partial(experts, tokens=tokens))
-            if format == "fp8":
-                yield Case("experts", f"{tokens} x fp8, transposed", partial(experts, tokens=tokens, transposed=True))
+            if FORMATS[format].transposable:
+                yield Case(
+                    "experts", f"{tokens} x {format}, transposed", partial(experts, tokens=tokens, transposed=True)
+                )
 
 
 def _backward_cases() -> Iterator[Case]:
@@ -249,7 +251,7 @@ def _backward_cases() -> Iterator[Case]:
     yield case("project", "q, k, v + bias", project, widths=(130, 36, 36), bias=True)
     yield case("project", "SwiGLU", project, widths=(100, 100), activation="swiglu")
     yield case("project", "residual", project, widths=(100,), residual=True)
-    for format in FORMATS.values():
+    for format in FORMATS:
         yield case("project", format, project, rows=20, widths=(130,), format=format)
     rotary = partial(run_rotary, tokens=5, heads=4, kv_heads=2, store=False)
     yield case("rotary", "partial, D 256", rotary, dim=256, turned=64, norm=True, gated=True)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.kernels.quantized import Matrix, Quantized, quantize, stored_shapes
+from zoo.kernels.format import FORMATS
+from zoo.kernels.quantized import Matrix, Quantized, quantize
 from zoo.kernels.table import OPS
 
 # Relative RMS error. In 16 bits both sides round their result, so this is a few units in the last place.
@@ -52,14 +53,16 @@ class Inputs:
         return self.leaf(weight) if self.weight_dtype == self.dtype else weight  # Narrower weights stay frozen.
 
     def matrix(self, *shape: int, format: str | None) -> Matrix:
-        """[..., N, K]. An fp8 one holds every finite code, and scales that differ from block to block."""
+        """[..., N, K]. In a format that zoo cannot encode, it has random bytes and scales."""
         weight = self.weight(math.prod(shape[:-1]), shape[-1]).view(shape)
-        if format != "fp8":
+        if format is None or FORMATS[format].encode:
             return weight if format is None else quantize(weight, format)
-        signs, magnitudes = (torch.randint(top, shape, generator=self.generator) for top in (2, 127))
-        values = (signs * 128 + magnitudes).to(torch.uint8).view(torch.float8_e4m3fn)
-        scales = torch.rand(stored_shapes(shape, format)[1], generator=self.generator) / (50 * math.sqrt(shape[-1]))
-        return Quantized(values, scales, shape[-1]).to(self.device)
+        values_shape, scales_shape = FORMATS[format].shapes(shape)
+        # Seven ones are left out, which in float8 mean NaN.
+        signs, magnitudes = (torch.randint(top, values_shape, generator=self.generator) for top in (2, 127))
+        values = (signs * 128 + magnitudes).to(torch.uint8).view(FORMATS[format].value_dtype)
+        scales = torch.rand(scales_shape, generator=self.generator) / (50 * math.sqrt(shape[-1]))
+        return Quantized(values, scales, shape[-1], format).to(self.device)
 
     def order(self, count: int) -> Tensor:
         return torch.randperm(count, generator=self.generator).to(self.device, torch.int32)

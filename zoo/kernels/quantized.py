@@ -1,17 +1,17 @@
-"""Weights in 8 or 4 bits, with a scale for each block of them."""
+"""A quantised weight, and what kernels and loaders do with a weight that may or may not be one."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
 
 import torch
 from torch import Tensor
 
 from zoo.errors import KernelError
+from zoo.kernels.format import FORMATS, Format
 
-FORMATS = {torch.float8_e4m3fn: "fp8", torch.int8: "int8", torch.uint8: "int4"}
-BLOCK, GROUP = 128, 32
+_UNNAMED_FORMATS = {torch.float8_e4m3fn: "fp8", torch.int8: "int8", torch.uint8: "int4"}
 
 
 @dataclass(frozen=True)
@@ -24,70 +24,72 @@ class Quantized:
     | int8 | int8 [N, K] | one for each 32 of a row |
     | int4 | uint8 [N, K / 2]: two signed codes a byte, the first in the low bits | the same |
 
-    The rows of the integer formats are padded to whole groups; `depth` is the true K.
+    The rows of the integer formats are padded to whole groups; `depth` is the true K. `format_name` may be left out
+    for these three formats.
     """
 
     values: Tensor
     scales: Tensor
     depth: int
+    format_name: str | None = None
 
     @property
     def format(self) -> str:
-        """One of "fp8", "int8" and "int4"."""
-        return FORMATS[self.values.dtype]
+        """The name of its format, such as "int4"."""
+        return self.format_name or _UNNAMED_FORMATS[self.values.dtype]
 
     @property
     def shape(self) -> torch.Size:
-        """Of the weight that the codes stand for."""
+        """The shape of the weight that the codes stand for."""
         return torch.Size([*self.values.shape[:-1], self.depth])
 
     @property
     def block(self) -> tuple[int, int]:
         """The rows and columns that share a scale."""
-        return (BLOCK, BLOCK) if self.values.dtype == torch.float8_e4m3fn else (1, GROUP)
+        return FORMATS[self.format].block
 
     @property
     def mT(self) -> Self:
         """A view with each matrix transposed. Only fp8 has one."""
-        if self.format != "fp8":
-            raise KernelError("only fp8 weights, whose blocks are square, can be transposed")
-        return type(self)(self.values.mT, self.scales.mT, self.values.shape[-2])
+        if not FORMATS[self.format].transposable:
+            raise KernelError(f"{self.format} weights cannot be transposed, since their blocks are not square")
+        return replace(self, values=self.values.mT, scales=self.scales.mT, depth=self.values.shape[-2])
 
     def __len__(self) -> int:
         return self.values.shape[0]
 
     def __getitem__(self, index: int) -> Self:
         """One matrix of a stack."""
-        return type(self)(self.values[index], self.scales[index], self.depth)
+        return type(self)(self.values[index], self.scales[index], self.depth, self.format_name)
 
     def narrow(self, dim: int, start: int, length: int) -> Self:
-        """Rows (`dim` is -2), from the start of a block."""
-        rows = self.block[0]
-        if dim != -2 or start % rows:
-            raise KernelError(f"{self.format} weights can only be cut between rows, at a multiple of {rows}")
-        scales = self.scales.narrow(dim, start // rows, math.ceil(length / rows))
-        return type(self)(self.values.narrow(dim, start, length), scales, self.depth)
+        """A view of some rows (`dim` is -2) or columns (-1), from the start of a block."""
+        if dim not in (-2, -1) or start % self.block[dim]:
+            raise KernelError(f"{self.format} weights can only be cut between their blocks of {self.block}")
+        blocks = math.ceil(length / self.block[dim])
+        scales = self.scales.narrow(dim, start // self.block[dim], blocks)
+        if dim == -2:
+            return type(self)(self.values.narrow(dim, start, length), scales, self.depth, self.format_name)
+        format = FORMATS[self.format]
+        values = self.values.narrow(dim, start // format.weights_per_value, format.shapes((1, length))[0][-1])
+        return type(self)(values, scales, length, self.format_name)
 
     def to(self, device: torch.device | str) -> Self:
         """The same codes and scales on `device`."""
-        return type(self)(self.values.to(device), self.scales.to(device), self.depth)
+        return replace(self, values=self.values.to(device), scales=self.scales.to(device))
 
     def dequantize(self) -> Tensor:
         """The weight that the codes stand for, in fp32."""
-        codes, (rows, columns) = self.values, self.block
-        if self.format == "int4":
-            signed = codes.view(torch.int8)
-            codes = torch.stack([signed << 4, signed], dim=-1).flatten(-2) >> 4
-        scales = self.scales.float()[..., None, :, None].expand(*self.scales.shape[:-1], rows, -1, columns)
-        return (
-            codes[..., : self.depth].float() * scales.flatten(-2).flatten(-3, -2)[..., : codes.shape[-2], : self.depth]
-        )
+        return FORMATS[self.format].decode(self.values, self.scales)[..., : self.depth].contiguous()
 
     def check(self) -> None:
-        """Raise `KernelError` unless the values and scales fit one of the formats. The ops call this."""
-        if self.values.dtype not in FORMATS or self.values.dim() < 2 or not self.scales.is_floating_point():
-            raise KernelError(f"quantised weights are matrices of {', '.join(map(str, FORMATS))} with float scales")
-        values, scales = stored_shapes(self.shape, self.format)
+        """Raise `KernelError` unless the values and scales fit the format. The ops call this."""
+        format = FORMATS.get(self.format_name or _UNNAMED_FORMATS.get(self.values.dtype, ""))
+        is_matrix = self.values.dim() >= 2 and self.scales.is_floating_point()
+        if format is None or self.values.dtype != format.value_dtype or not is_matrix:
+            known = ", ".join(f"{format.name} ({format.value_dtype})" for format in FORMATS.values())
+            raise KernelError(f"quantised weights are matrices of {known} with float scales")
+        values, scales = format.shapes(self.shape)
         if (self.values.shape, self.scales.shape) != (values, scales):
             raise KernelError(
                 f"{self.format} weights of {list(self.shape)} need values of {list(values)} and scales of "
@@ -98,32 +100,36 @@ class Quantized:
 Matrix: TypeAlias = Tensor | Quantized
 
 
-def stored_shapes(shape: Sequence[int], format: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Of the values and of the scales."""
-    *stack, rows, depth = shape
-    if format == "fp8":
-        return tuple(shape), (*stack, math.ceil(rows / BLOCK), math.ceil(depth / BLOCK))
-    groups = math.ceil(depth / GROUP)
-    return (*stack, rows, groups * GROUP // (2 if format == "int4" else 1)), (*stack, rows, groups)
-
-
-def allocate(shape: Sequence[int], format: str, device: torch.device | str = "cpu") -> Quantized:
-    """For one of the integer formats."""
-    values, scales = stored_shapes(shape, format)
-    codes = torch.empty(values, dtype=torch.int8 if format == "int8" else torch.uint8, device=device)
-    return Quantized(codes, torch.empty(scales, dtype=torch.float16, device=device), shape[-1])
+def encodable_formats() -> list[str]:
+    """The names of the formats that zoo can quantise to."""
+    return sorted((name for name, format in FORMATS.items() if format.encode), reverse=True)
 
 
 def quantize(weight: Tensor, format: str) -> Quantized:
     """A matrix or a stack in "int8" or "int4". The work is done on the CPU, so every device gets the same codes."""
-    from zoo.kernels.cpu.quantize import quantize_into
-
-    if format not in ("int8", "int4") or weight.dim() < 2 or not weight.is_floating_point() or weight.itemsize == 1:
-        raise KernelError('quantize takes a matrix or a stack of floats, and "int8" or "int4"')
+    encode = FORMATS[format].encode if format in FORMATS else None
+    if encode is None or weight.dim() < 2 or not weight.is_floating_point() or weight.itemsize == 1:
+        names = " or ".join(f'"{name}"' for name in encodable_formats())
+        raise KernelError(f"quantize takes a matrix or a stack of floats, and {names}")
     result = allocate(weight.shape, format)
-    flat = Quantized(result.values.flatten(0, -2), result.scales.flatten(0, -2), result.depth)
-    quantize_into(flat, weight.detach().cpu().flatten(0, -2))
+    encode(result.values.flatten(0, -2), result.scales.flatten(0, -2), weight.detach().cpu().flatten(0, -2))
     return result.to(weight.device)
+
+
+def allocate(
+    shape: Sequence[int], format_name: str, device: torch.device | str = "cpu", scale_dtype: torch.dtype | None = None
+) -> Quantized:
+    """A weight whose values and scales are not initialised."""
+    format = FORMATS[format_name]
+    values_shape, scales_shape = format.shapes(shape)
+    values = torch.empty(values_shape, dtype=format.value_dtype, device=device)
+    scales = torch.empty(scales_shape, dtype=scale_dtype or format.scale_dtype, device=device)
+    return Quantized(values, scales, shape[-1], format_name)
+
+
+def format_of(weight: Matrix) -> Format | None:
+    """None for a plain tensor."""
+    return None if isinstance(weight, Tensor) else FORMATS[weight.format]
 
 
 def parts(weight: Matrix) -> tuple[Tensor, Tensor | None]:
@@ -131,18 +137,33 @@ def parts(weight: Matrix) -> tuple[Tensor, Tensor | None]:
     return (weight, None) if isinstance(weight, Tensor) else (weight.values, weight.scales)
 
 
-def dense_parts(weight: Matrix) -> tuple[Tensor, Tensor | None]:
+def map_parts(function: Callable[[Tensor], Tensor], weight: Matrix) -> Matrix:
+    """Apply a function to the values and to the scales. It must leave the last axis as it is."""
     if isinstance(weight, Tensor):
-        return weight.contiguous(), None
-    return weight.values.contiguous(), weight.scales.contiguous()
+        return function(weight)
+    return Quantized(function(weight.values), function(weight.scales), weight.depth, weight.format_name)
+
+
+def contiguous(weight: Matrix) -> Matrix:
+    return map_parts(Tensor.contiguous, weight)
 
 
 def as_stack(weight: Matrix) -> Matrix:
-    """A dense stack of one."""
-    values, scales = dense_parts(weight)
-    return values[None] if scales is None else Quantized(values[None], scales[None], weight.shape[-1])
+    """A contiguous stack that holds this one matrix."""
+    return map_parts(lambda part: part.contiguous()[None], weight)
 
 
-def storage(weight: Matrix) -> tuple[torch.dtype, torch.dtype | None]:
-    """What a kernel is compiled for."""
-    return (weight.dtype, None) if isinstance(weight, Tensor) else (weight.values.dtype, weight.scales.dtype)
+def concatenate(weights: Sequence[Matrix], dim: int) -> Matrix:
+    """Join weights of one format along an axis. All but the last must end with a whole block."""
+    first = weights[0]
+    values, scales = zip(*map(parts, weights), strict=True)
+    if isinstance(first, Tensor):
+        return torch.cat(values, dim)
+    codes = torch.cat([part.view(torch.uint8) for part in values], dim).view(first.values.dtype)  # `cat` has no float8.
+    depth = sum(weight.shape[-1] for weight in weights) if dim == -1 else first.depth
+    return Quantized(codes, torch.cat(scales, dim), depth, first.format_name)
+
+
+def storage(weight: Matrix) -> tuple[torch.dtype, str | None]:
+    """All that a kernel is compiled for: the dtype of a plain weight, or that of the scales with the format."""
+    return (weight.dtype, None) if isinstance(weight, Tensor) else (weight.scales.dtype, weight.format)

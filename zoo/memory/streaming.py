@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from zoo.errors import InputError
 from zoo.kernels import ExpertWeights
 from zoo.kernels.op import resolve_backend
-from zoo.kernels.quantized import BLOCK, Matrix, Quantized, parts
+from zoo.kernels.quantized import Matrix, Quantized, parts
 from zoo.memory.budget import Budget
 from zoo.memory.mapped import MappedFiles
 from zoo.memory.meters import DeviceMeter, ProcessMeter
@@ -88,7 +88,7 @@ class Streamer:
         outs = []
         for group in [slice(0, 2)] if activation else [slice(i, i + 1) for i in range(len(weights))]:
             own, width = weights[group], weights[group][0].shape[0]
-            step = max(1, self._window * width // sum(map(_size, own)) // BLOCK) * BLOCK
+            step = max(1, self._window * width // sum(map(_size, own)) // 128) * 128
             out = x.new_empty(x.shape[0], width)
             for start in range(0, width, step):
                 columns = slice(start, start + step)

@@ -15,7 +15,6 @@ import torch
 from zoo.devices import DTYPES, dtype_name
 from zoo.errors import CheckpointError, InputError, UnsupportedError
 from zoo.fields import Fields
-from zoo.kernels.quantized import BLOCK
 from zoo.models.config_keys import refuse_unsupported
 
 
@@ -229,7 +228,7 @@ def _is_fp8(level: Fields) -> bool:
     if method.lower() != "fp8":
         name = method.upper() if method.lower() in ("awq", "gptq") else method
         raise UnsupportedError(f"{level.where} is quantised with {name}, which zoo does not read; {cure}")
-    if settings.integers("weight_block_size") != (BLOCK, BLOCK) or settings.text("fmt", "e4m3") != "e4m3":
+    if settings.integers("weight_block_size") != (128, 128) or settings.text("fmt", "e4m3") != "e4m3":
         raise UnsupportedError(f"{level.where} is in FP8, but not e4m3 with a weight_block_size of [128, 128]; {cure}")
     return True
 

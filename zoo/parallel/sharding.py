@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from zoo.errors import InputError, UnsupportedError
-from zoo.kernels.quantized import BLOCK
 from zoo.models.config import Config
 
 _BY_OUTPUTS = ("q_proj", "gate_proj", "up_proj", "in_proj_z", "in_proj_a", "in_proj_b", "A_log", "dt_bias")
@@ -93,6 +92,6 @@ def _obstacle(config: Config, ranks: int) -> str | None:
     for noun, count, width, parts in sizes:
         if count % parts or ranks % parts:
             return f"the {count} {noun}"
-        if config.fp8 and parts > 1 and count // parts * width % BLOCK:
-            return f"the {count} {noun}, in FP8's blocks of {BLOCK},"
+        if config.fp8 and parts > 1 and count // parts * width % 128:
+            return f"the {count} {noun}, in FP8's blocks of 128,"
     return None

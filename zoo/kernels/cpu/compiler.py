@@ -16,35 +16,33 @@ from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 
 from zoo.kernels.cpu import processor
-from zoo.kernels.cpu.frontend import define, lower
+from zoo.kernels.cpu.frontend import define, intrinsic, lower
 
 _lower_helper = functools.cache(lower)
 
 
-def inline_if(needed: Callable[..., bool]) -> Callable[[Callable[..., Any]], Any]:
-    """Like `inline`, for a helper with no result. Unless `needed(*types)`, it is not compiled and does nothing."""
+def _inlined(choose: Callable[..., Callable[..., Any]]) -> Callable[..., Any]:
+    def definition(*parameters: types.Type) -> Any:
+        lowered = _lower_helper(choose(*parameters), parameters)
 
-    def decorate(function: Callable[..., Any]) -> Any:
-        def definition(*parameters: types.Type) -> Any:
-            if not needed(*parameters):
-                return types.void(*parameters), lambda context, builder, signature, arguments: None
-            lowered = _lower_helper(function, parameters)
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            context.add_linking_libs([lowered.library])
+            return context.call_internal(builder, lowered.fndesc, signature, arguments)
 
-            def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-                context.add_linking_libs([lowered.library])
-                return context.call_internal(builder, lowered.fndesc, signature, arguments)
+        return lowered.signature, emit
 
-            return lowered.signature, emit
-
-        define(function, definition)
-        return function
-
-    return decorate
+    return definition
 
 
 def inline(function: Callable[..., Any]) -> Any:
     """Decorates a helper of kernels, which becomes part of each kernel that calls it."""
-    return inline_if(lambda *parameters: True)(function)
+    define(function, _inlined(lambda *parameters: function))
+    return function
+
+
+def inline_choice(choose: Callable[..., Callable[..., Any]]) -> Any:
+    """A helper of kernels whose body is the function that `choose` gives for the types of its arguments."""
+    return intrinsic(_inlined(choose))
 
 
 def compile_kernel(function: Callable[..., None], parameters: Sequence[types.Type], symbol: str) -> bytes:

@@ -10,9 +10,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from zoo.kernels.cpu.compiler import inline_if
 from zoo.kernels.cpu.frontend import intrinsic
-from zoo.kernels.cpu.matrix import Row, read, row_of
+from zoo.kernels.cpu.matrix import read, row_of
 from zoo.kernels.cpu.simd import (
     LANES,
     ROUNDER,
@@ -30,16 +29,15 @@ from zoo.kernels.cpu.simd import (
     store,
     total,
     transpose,
-    type_of_int4,
     widen,
 )
 from zoo.kernels.cpu.tile import copy
-from zoo.kernels.quantized import GROUP
 
+_GROUP = 32  # The columns that share a scale.
 _COLUMNS, _DIGITS, _DIGIT_BITS = 16, 3, 7  # Of a lane. The last digit has the sign too.
 _LARGEST, _TINY = 2.0 ** (_DIGITS * _DIGIT_BITS) - 1, 1e-25
 _RUN, _DEEPEST = _COLUMNS * LANES, 1 << 15  # Columns at a time, and in all. Those that are left over go as floats.
-_BYTES, _SCALES, _AHEAD = _RUN // 2, _RUN // GROUP, 2048
+_BYTES, _SCALES, _AHEAD = _RUN // 2, _RUN // _GROUP, 2048
 # Which 16 columns of a run each lane takes. In this order, no word has to leave its 128 bits of a register.
 _ORDER = tuple(lane // 4 * 2 + lane % 2 + lane // 2 % 2 * LANES // 2 for lane in range(LANES))
 # A run's inputs become vectors: four for each digit, one for the excess, and one of factors.
@@ -81,20 +79,22 @@ def _products(values: Any, digits: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         # Hidden from the optimiser, which would keep the digits for the next row and run out of registers.
-        own_digits = builder.asm(ir.FunctionType(args[1].type, [args[1].type]), "", "=r,0", [args[1]], side_effect=True)
+        hidden_digits = builder.asm(
+            ir.FunctionType(args[1].type, [args[1].type]), "", "=r,0", [args[1]], side_effect=True
+        )
         first, second = (builder.load(_vector(builder, args[0], i, _AS_WORDS), align=1) for i in (0, 1))
         codes = []
         for word in (0, 1):
-            words = builder.bitcast(pick(builder, first, second, [2 * own + word for own in _ORDER]), _AS_HALVES)
+            words = builder.bitcast(pick(builder, first, second, [2 * lane + word for lane in _ORDER]), _AS_HALVES)
             raised = builder.xor(words, _AS_HALVES(0x8888))
             for half in (raised, builder.lshr(raised, _AS_HALVES(4))):
                 codes.append(builder.bitcast(builder.and_(half, _AS_HALVES(0x0F0F)), _AS_BYTES))
-        sums = builder.sub(_AS_WORDS(0), builder.load(_vector(builder, own_digits, _EXCESS, _AS_WORDS)))
+        sums = builder.sub(_AS_WORDS(0), builder.load(_vector(builder, hidden_digits, _EXCESS, _AS_WORDS)))
         for place in range(_DIGITS):
             partial = _AS_HALVES(0)
-            for index, own in enumerate(codes, 4 * place):
-                inputs = builder.load(_vector(builder, own_digits, index, _AS_BYTES))
-                partial = builder.add(partial, multiply_pairs(builder, own, inputs))
+            for index, nibbles in enumerate(codes, 4 * place):
+                inputs = builder.load(_vector(builder, hidden_digits, index, _AS_BYTES))
+                partial = builder.add(partial, multiply_pairs(builder, nibbles, inputs))
             sums = builder.add(sums, multiply_pairs(builder, partial, _AS_HALVES(1 << place * _DIGIT_BITS)))
         return builder.sitofp(sums, _AS_FLOATS)
 
@@ -107,7 +107,7 @@ def _scales(pointer: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         raw = builder.load(_vector(builder, args[0], 0, ir.VectorType(args[0].type.pointee, _SCALES)), align=1)
-        return widen(builder, pick(builder, raw, raw, [own * _COLUMNS // GROUP for own in _ORDER]), pointer.dtype)
+        return widen(builder, pick(builder, raw, raw, [lane * _COLUMNS // _GROUP for lane in _ORDER]), pointer.dtype)
 
     return Vector(LANES)(pointer), emit
 
@@ -129,10 +129,13 @@ def _arrange(x: Pointer, target: Pointer) -> None:
     store(target, _FACTORS, peaks / _LARGEST + zeros, LANES)
 
 
-@inline_if(lambda x, first, *others: first[0].dtype == type_of_int4)
-def dots(x: Pointer, first: Row, count: int, depth: int, sums: Pointer) -> None:
-    """With `count` adjacent rows."""
-    (values, scales), arranged, runs = first, scratch(_DEEPEST), min(depth, _DEEPEST) // _RUN
+def multiply_as_integers(
+    x: Pointer, all_values: Pointer, all_scales: Pointer, first: int, count: int, depth: int, sums: Pointer
+) -> None:
+    """One row of inputs times the `count` rows of the weight from `first` on."""
+    values, scales = row_of(all_values, all_scales, first, depth)
+    arranged = scratch(_DEEPEST)
+    runs = min(depth, _DEEPEST) // _RUN
     for run in range(runs):
         for line in range(0, 4 * _BYTES, 64):  # The first weights arrive meanwhile.
             prefetch(values, 4 * run * _BYTES + line)
@@ -148,8 +151,8 @@ def dots(x: Pointer, first: Row, count: int, depth: int, sums: Pointer) -> None:
             for line in range(0, 2 * _BYTES, 64):
                 prefetch(w0[0], 2 * run * _BYTES + line + max(_AHEAD, depth))
             prefetch(w0[1], 2 * run * _SCALES + _AHEAD // 8)
-            own = at(arranged, run * _RUN)
-            factors = load(own, _FACTORS, LANES)
-            r0 += _products(at(w0[0], run * _BYTES), own) * (factors * _scales(at(w0[1], run * _SCALES)))
-            r1 += _products(at(w1[0], run * _BYTES), own) * (factors * _scales(at(w1[1], run * _SCALES)))
+            digits = at(arranged, run * _RUN)
+            factors = load(digits, _FACTORS, LANES)
+            r0 += _products(at(w0[0], run * _BYTES), digits) * (factors * _scales(at(w0[1], run * _SCALES)))
+            r1 += _products(at(w1[0], run * _BYTES), digits) * (factors * _scales(at(w1[1], run * _SCALES)))
         sums[n0], sums[n1] = total(r0), total(r1)

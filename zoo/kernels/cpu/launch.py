@@ -7,19 +7,23 @@ float as its bits (see `real`). Threads claim programs from one counter, so unev
 
 import ctypes
 import functools
+import hashlib
 import struct
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
+from numba.extending import models, register_model
 
 from zoo.errors import KernelError
 from zoo.kernels.cpu import machine_code, simd, threads
 from zoo.kernels.cpu.frontend import intrinsic
 from zoo.kernels.cpu.tape import recording
+from zoo.kernels.format import Format
 
 _ELEMENTS = {
     torch.float32: types.float32,
@@ -27,16 +31,42 @@ _ELEMENTS = {
     torch.float16: simd.type_of_float16,
     torch.float8_e4m3fn: simd.type_of_float8,
     torch.int8: types.int8,
-    torch.uint8: simd.type_of_int4,
+    torch.uint8: types.uint8,
     torch.int32: types.int32,
     torch.int64: types.int64,
 }
+_Kind = torch.dtype | Format | None  # of a kernel's argument; None for a number
 _MAX_ARGUMENTS = 28
 # One launch: next program, number of programs, the kernel's address, its arguments, and the programs that are done.
 _WORDS, _DONE = 4 + _MAX_ARGUMENTS, 3 + _MAX_ARGUMENTS
 _Launch = ctypes.c_int64 * _WORDS
 _SPINS = 20_000  # Some microseconds. After them a waiting thread offers its core, in case there are too few.
 _FLOAT, _BITS = struct.Struct("f"), struct.Struct("i")
+
+
+class Codes(NamedTuple):
+    """An argument of a kernel: the values of a quantised weight. It arrives as a `CodePointer`."""
+
+    values: torch.Tensor
+    format: Format
+
+
+class CodePointer(types.CPointer):
+    """The numba type of a pointer that knows the format of the values that it points at."""
+
+    def __init__(self, format: Format) -> None:
+        self.format = format
+        super().__init__(_ELEMENTS[format.value_dtype])
+        # The name goes into the key of the cache on disk, which must change with the format's decoder.
+        source = Path(format.cpu_decoder.__code__.co_filename).read_bytes()
+        self.name = f"{format.name}_{hashlib.sha256(source).hexdigest()[:12]}*"
+
+    @property
+    def key(self) -> Any:
+        return self.format
+
+
+register_model(CodePointer)(models.PointerModel)
 
 
 @intrinsic
@@ -125,34 +155,37 @@ class _Series:
 
 
 class kernel:
-    """Decorates the function that one program runs. It is compiled once per combination of tensor dtypes."""
+    """Decorates the function that one program runs. It is compiled once per combination of dtypes and formats."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
-        self._addresses: dict[tuple[torch.dtype | None, ...], int] = {}
+        self._addresses: dict[tuple[_Kind, ...], int] = {}
 
     def __getitem__(self, programs: int) -> Callable[..., None]:
         return functools.partial(self._launch, programs)
 
-    def _launch(self, programs: int, *arguments: torch.Tensor | float | None) -> None:
+    def _launch(self, programs: int, *arguments: torch.Tensor | Codes | float | None) -> None:
         words: list[int] = []
-        dtypes: list[torch.dtype | None] = []
+        kinds: list[_Kind] = []
         for argument in arguments:
+            kind: _Kind
             if isinstance(argument, int):
-                word, dtype = argument, None
+                word, kind = argument, None
             elif argument is None:
-                word, dtype = 0, torch.float32
+                word, kind = 0, torch.float32
             elif isinstance(argument, float):
-                word, dtype = _BITS.unpack(_FLOAT.pack(argument))[0], None
+                word, kind = _BITS.unpack(_FLOAT.pack(argument))[0], None
             else:
-                word, dtype = argument.data_ptr(), argument.dtype
-                if not word and argument.numel():
+                tensor, kind = argument if isinstance(argument, Codes) else (argument, argument.dtype)
+                word = tensor.data_ptr()
+                if not word and tensor.numel():
                     raise KernelError("a tensor has no memory behind it; was its storage freed or offloaded?")
             words.append(word)
-            dtypes.append(dtype)
-        key = tuple(dtypes)
-        address = self._addresses.get(key) or self._addresses.setdefault(key, self._specialise(key))
-        launch = _Launch(0, programs, address, *words)
+            kinds.append(kind)
+        key = tuple(kinds)
+        if key not in self._addresses:
+            self._addresses[key] = machine_code.address_of(self._function, [types.int64, *map(_numba_type, key)])
+        launch = _Launch(0, programs, self._addresses[key], *words)
         threads.run(_callable(_work), launch, alone=programs <= 1)
         if tape := recording.tape:
             if not (tape.steps and isinstance(tape.steps[-1], _Series)):
@@ -160,12 +193,15 @@ class kernel:
             tape.steps[-1].launches.append(launch)  # type: ignore[attr-defined]
             tape.kept.append(arguments)
 
-    def _specialise(self, dtypes: tuple[torch.dtype | None, ...]) -> int:
-        for dtype in dtypes:
-            if dtype is not None and dtype not in _ELEMENTS:
-                raise KernelError(f'the cpu kernels do not take {dtype} tensors; use kernels="reference"')
-        parameters = (types.int64 if dtype is None else types.CPointer(_ELEMENTS[dtype]) for dtype in dtypes)
-        return machine_code.address_of(self._function, [types.int64, *parameters])
+
+def _numba_type(kind: _Kind) -> types.Type:
+    if kind is None:
+        return types.int64
+    if isinstance(kind, Format):
+        return CodePointer(kind)
+    if kind not in _ELEMENTS:
+        raise KernelError(f'the cpu kernels do not take {kind} tensors; use kernels="reference"')
+    return types.CPointer(_ELEMENTS[kind])
 
 
 def fp32(x: torch.Tensor) -> torch.Tensor:

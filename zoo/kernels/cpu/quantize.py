@@ -8,13 +8,11 @@ from torch import Tensor
 
 from zoo.kernels.cpu.launch import kernel
 from zoo.kernels.cpu.simd import (
-    INT8,
     LANES,
     ROUNDER,
     Floats,
     Pointer,
     fill,
-    format_of,
     if_less,
     inline,
     largest,
@@ -24,8 +22,8 @@ from zoo.kernels.cpu.simd import (
     store,
     total,
 )
-from zoo.kernels.quantized import GROUP, Quantized
 
+GROUP = 32
 _TRIALS, _SPACING = 9, 0.25
 
 
@@ -56,8 +54,9 @@ def _best_scale(group: Pointer, peak: float, lowest: float, trials: int) -> floa
 
 
 @kernel
-def _quantize(row: int, weight: Pointer, values: Pointer, scales: Pointer, depth: int, groups: int) -> None:
-    group, wide = scratch(GROUP), format_of(values) == INT8
+def _quantize(row: int, weight: Pointer, values: Pointer, scales: Pointer, depth: int, groups: int, bits: int) -> None:
+    group = scratch(GROUP)
+    wide = bits == 8
     lowest = -128.0 if wide else -8.0
     for index in range(row * groups, (row + 1) * groups):
         first, high, low = (index - row * groups) * GROUP, fill(0.0), fill(0.0)
@@ -83,6 +82,6 @@ def _quantize(row: int, weight: Pointer, values: Pointer, scales: Pointer, depth
                 values[index * GROUP // 2 + i] = int(group[2 * i]) & 15 | (int(group[2 * i + 1]) & 15) << 4
 
 
-def quantize_into(target: Quantized, weight: Tensor) -> None:
-    rows, groups = target.scales.shape
-    _quantize[rows](weight.contiguous(), target.values, target.scales, target.depth, groups)
+def round_to_integers(values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
+    rows, groups = scales.shape
+    _quantize[rows](weight.contiguous(), values, scales, weight.shape[1], groups, bits)

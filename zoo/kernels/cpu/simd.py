@@ -2,7 +2,7 @@
 
 A pointer's element type says how it is stored: `uint16` holds bfloat16 and `int16` holds float16, since numba has
 neither. Loads widen to fp32 and stores round from it, so one kernel source serves all three formats. The
-codes of quantised weights can only be loaded: `boolean` holds float8, and `uint8` two int4, counted singly.
+codes of quantised weights can only be loaded: `boolean` holds float8, and `int8` and `uint8` are themselves.
 Vectors take `+ - * /` with each other and with scalars, and `a * b + c` becomes one fused instruction.
 """
 
@@ -21,9 +21,7 @@ from zoo.kernels.cpu.frontend import define, intrinsic
 from zoo.kernels.cpu.processor import FEATURES
 
 type_of_bfloat16, type_of_float16 = types.uint16, types.int16
-type_of_float8, type_of_int4 = types.boolean, types.uint8
-PLAIN, FP8, INT8, INT4 = range(4)
-_CODES = {type_of_float8: FP8, types.int8: INT8, type_of_int4: INT4}
+type_of_float8 = types.boolean
 
 # Numba values have no Python classes. These names are for the reader.
 Pointer = Any
@@ -110,6 +108,8 @@ def widen(builder: Any, raw: Any, stored: types.Type) -> Any:
         return builder.fpext(builder.bitcast(raw, ir.VectorType(ir.HalfType(), lanes)), floats)
     if stored == types.int8:
         return builder.sitofp(raw, floats)
+    if stored == types.uint8:
+        return builder.uitofp(raw, floats)
     if stored == type_of_float8:  # Its bits, moved up, are the value / 256 in float16, also when it is subnormal.
         shifted = builder.shl(builder.sext(raw, ir.VectorType(_I16, lanes)), _all(_I16, lanes, 7))
         halves = builder.and_(shifted, _all(_I16, lanes, ~0x4000))
@@ -145,14 +145,21 @@ def _narrow_by_bits(builder: Any, value: Any) -> Any:
     return builder.trunc(builder.or_(result, sign), ir.VectorType(_I16, lanes))
 
 
-def _read_int4(builder: Any, pointer: Any, offset: Any, lanes: int) -> Any:
-    """Each lane takes its word and shifts its own code to the top. Rows are padded, so nothing is masked."""
-    address = builder.gep(pointer, [builder.ashr(offset, _I64(1))])
-    kind = ir.VectorType(_I32 if lanes >= 8 else _I16, max(1, lanes // 8))
-    words = builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
-    spread = builder.zext(pick(builder, words, words, [lane // 8 for lane in range(lanes)]), ir.VectorType(_I32, lanes))
-    top = builder.shl(spread, ir.Constant(spread.type, [28 - lane % 8 * 4 for lane in range(lanes)]))
-    return builder.sitofp(builder.ashr(top, _all(_I32, lanes, 28)), ir.VectorType(_F32, lanes))
+@intrinsic
+def load_nibbles(pointer: Any, offset: Any) -> Any:
+    """The signed 4-bit integers from the `offset`-th on, two in a byte, the first in the low bits. None is masked."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.gep(args[0], [builder.ashr(args[1], _I64(1))])
+        kind = ir.VectorType(_I32 if LANES >= 8 else _I16, max(1, LANES // 8))
+        words = builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
+        # Each lane takes its word, and shifts its own four bits to the top and back.
+        by_lane = pick(builder, words, words, [lane // 8 for lane in range(LANES)])
+        spread = builder.zext(by_lane, ir.VectorType(_I32, LANES))
+        top = builder.shl(spread, ir.Constant(spread.type, [28 - lane % 8 * 4 for lane in range(LANES)]))
+        return builder.sitofp(builder.ashr(top, _all(_I32, LANES, 28)), ir.VectorType(_F32, LANES))
+
+    return Vector(LANES)(pointer, types.int64), emit
 
 
 def _narrow(builder: Any, value: Any, stored: types.Type) -> Any:
@@ -200,8 +207,6 @@ def _loader(lanes: int) -> Callable[..., Floats]:
         """The first `count` values at `pointer + offset`, at most a vector's worth. Other lanes are 0."""
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            if pointer.dtype == type_of_int4:
-                return _read_int4(builder, args[0], args[1], lanes)
             return _read(builder, builder.gep(args[0], [args[1]]), args[2], pointer.dtype, lanes)
 
         return Vector(lanes)(pointer, types.int64, types.int64), emit
@@ -241,12 +246,6 @@ def scalar(pointer: Any, offset: Any) -> Any:
         return builder.extract_element(widen(builder, raw, pointer.dtype), _I32(0))
 
     return types.float32(pointer, types.int64), emit
-
-
-@intrinsic
-def format_of(pointer: Any) -> Any:
-    """PLAIN, FP8, INT8 or INT4, as a constant."""
-    return types.int64(pointer), lambda context, builder, signature, args: _I64(_CODES.get(pointer.dtype, PLAIN))
 
 
 @intrinsic

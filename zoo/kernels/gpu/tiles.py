@@ -52,18 +52,18 @@ def wide_program(x: torch.Tensor) -> dict[str, int]:
     return {"num_warps": 256 // card(x.device).warp_size, **all_registers(x)}
 
 
-def streaming_tile(values: torch.Tensor, outputs: int, depth: int) -> tuple[int, int, int]:
+def streaming_tile(device: torch.device, outputs: int, depth: int, weights_per_value: int) -> tuple[int, int, int]:
     """For one row of inputs: a program's outputs, its step along `depth`, and its warps.
 
-    A thread keeps 16 sums, or 32 of int4, so that it loads 16 bytes at a time. Programs narrow until there are two for
-    every multiprocessor.
+    A thread keeps 16 sums, or more of packed weights, so that it loads 16 bytes at a time.
+    Programs narrow until there are two for every multiprocessor.
     """
-    each = 32 if values.dtype == torch.uint8 else 16
-    step = min(32 * each, padded(depth))
-    columns = 128 * each // step
-    while columns > 1 and outputs < 2 * columns * card(values.device).multiprocessors:
+    sums = 16 * weights_per_value
+    step = min(32 * sums, padded(depth))
+    columns = 128 * sums // step
+    while columns > 1 and outputs < 2 * columns * card(device).multiprocessors:
         columns, step = columns // 2, min(2 * step, padded(depth))
-    return columns, step, max(1, columns * step // (32 * each))
+    return columns, step, max(1, columns * step // (32 * sums))
 
 
 def attention_tile(q: torch.Tensor, k: torch.Tensor) -> Tile:

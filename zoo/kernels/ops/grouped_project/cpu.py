@@ -19,14 +19,13 @@ from torch import Tensor
 from zoo.errors import KernelError
 from zoo.kernels.contract import expect_matrix
 from zoo.kernels.cpu.launch import fp32, kernel
+from zoo.kernels.cpu.matrix import block_column_bits, is_quantized, pointers
 from zoo.kernels.cpu.simd import (
-    PLAIN,
     WIDE,
     Floats,
     Pointer,
     at,
     fill_wide,
-    format_of,
     inline,
     load_wide,
     pointer_to,
@@ -40,7 +39,7 @@ from zoo.kernels.cpu.tile import TILE_ROWS, multiply
 from zoo.kernels.layout import Matrices
 from zoo.kernels.ops.project.cpu import FEW_ROWS, column_step, few_rows, one_row, project
 from zoo.kernels.ops.swiglu.cpu import gate_values
-from zoo.kernels.quantized import BLOCK, Matrix, Quantized, parts
+from zoo.kernels.quantized import Matrix, Quantized, format_of, parts
 
 # The block that one program takes at a time from weights of [in, out].
 _ROWS, _COLUMNS, _DEPTH = 8 * TILE_ROWS, 512, 32
@@ -73,9 +72,10 @@ def _row_major(
 def _read_across(weight: Pointer, scales: Pointer, k: int, n: int, left: int, pitch: int, scale_pitch: int) -> Floats:
     for line in range(0, WIDE, 32):
         prefetch(weight, (k + 4) * pitch + n + line)
-    if format_of(weight) == PLAIN:
+    if not is_quantized(weight):
         return load_wide(weight, k * pitch + n, left)
-    return load_wide(weight, k * pitch + n, left) * scalar(scales, k // BLOCK * scale_pitch + n // BLOCK)
+    bits = block_column_bits(weight)
+    return load_wide(weight, k * pitch + n, left) * scalar(scales, (k >> bits) * scale_pitch + (n >> bits))
 
 
 @inline
@@ -118,7 +118,8 @@ def _column_major(
         rows = min(_ROWS, end - start)
         for part in range(1 + gated):
             weight = at(pointer_to(entry[2 * part], like), first)
-            scales, target = at(pointer_to(entry[2 * part + 1], scales_like), first // BLOCK), up_sums if part else sums
+            scales = at(pointer_to(entry[2 * part + 1], scales_like), first >> block_column_bits(like))
+            target = up_sums if part else sums
             _scale_and_add(at(x, start * depth), rows, weight, scales, columns, depth, pitch, scale_pitch, target)
         for row in range(rows):
             for n in range(0, columns, WIDE):
@@ -129,7 +130,8 @@ def _column_major(
 
 
 def _form(matrix: Matrix) -> list[object]:
-    return [None if part is None else (part.shape, part.stride(), part.dtype, part.is_cpu) for part in parts(matrix)]
+    layouts = [(part.shape, part.stride(), part.dtype, part.is_cpu) for part in parts(matrix) if part is not None]
+    return [format_of(matrix), *layouts]
 
 
 def _addresses(matrices: Matrices, used: NDArray[np.int64], like: Matrix) -> Any:
@@ -157,9 +159,9 @@ def column_pitches(matrix: Matrix) -> tuple[int, int]:
     values, scales = parts(matrix)
     if values.is_contiguous() and (scales is None or scales.is_contiguous()):
         return 0, 0
-    if values.stride(0) == 1 and (
-        scales is None or (values.is_floating_point() and 1 in (scales.stride(0), len(scales)))
-    ):
+    format = format_of(matrix)
+    scales_are_adjacent = scales is None or 1 in (scales.stride(0), len(scales))
+    if values.stride(0) == 1 and scales_are_adjacent and (format is None or format.transposable):
         return values.stride(1), 0 if scales is None else scales.stride(1)
     raise KernelError("the cpu kernels need each expert's matrix contiguous, or transposed with adjacent outputs")
 
@@ -171,7 +173,9 @@ def product(x: Tensor, weights: Sequence[Matrices], used: NDArray[np.int64], cou
     """
     like, gated = weights[0][int(used[0])], len(weights) - 1
     expect_matrix("an expert's weight", like, None, x.shape[1])
-    (width, depth), (values, scales), pitches = like.shape, parts(like), column_pitches(like)
+    width, depth = like.shape
+    values, scales = pointers(like)
+    pitches = column_pitches(like)
     table, out = address_table(weights, used, counts), x.new_empty(x.shape[0], width)
     out.numpy()[-TILE_ROWS:] = 0
     if any(pitches):
@@ -180,8 +184,10 @@ def product(x: Tensor, weights: Sequence[Matrices], used: NDArray[np.int64], cou
         return out
     many = counts > FEW_ROWS
     for expert, (start, count) in zip(used[many].tolist(), table[many, START:].tolist(), strict=True):
-        rows, own = slice(start, start + count), [matrices[expert] for matrices in weights]
-        out[rows] = project(x[rows], own, activation="swiglu" if gated else None)[0]
+        rows = slice(start, start + count)
+        out[rows] = project(
+            x[rows], [matrices[expert] for matrices in weights], activation="swiglu" if gated else None
+        )[0]
     table = table[~many]
     step = column_step(width * len(table))
     programs = len(table) * math.ceil(width / step)

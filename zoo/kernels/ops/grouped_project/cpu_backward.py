@@ -11,14 +11,12 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.cpu.launch import fp32, kernel
-from zoo.kernels.cpu.matrix import prefetch_column, read, row_of
+from zoo.kernels.cpu.matrix import block_column_bits, is_quantized, pointers, prefetch_column, read, row_of
 from zoo.kernels.cpu.simd import (
-    FP8,
     LANES,
     WIDE,
     Pointer,
     at,
-    format_of,
     inline,
     load,
     load_wide,
@@ -31,7 +29,6 @@ from zoo.kernels.cpu.simd import (
 from zoo.kernels.cpu.tile import TILE_ROWS, clear, copy, multiply
 from zoo.kernels.layout import Matrices
 from zoo.kernels.ops.grouped_project.cpu import COUNT, ENTRY, START, address_table, column_pitches
-from zoo.kernels.quantized import BLOCK, parts
 
 _ROWS, _COLUMNS, _DEPTH = 56 * TILE_ROWS, 256, 128
 _SUMS, _PANELS, _TILE = _ROWS * _COLUMNS, _DEPTH * _COLUMNS, TILE_ROWS * _DEPTH
@@ -52,8 +49,9 @@ def _widen_transposed(
         for i in range(0, span, LANES):
             square = at(panels, _place(c, _DEPTH) + i * WIDE)
             transpose(at(weight, (first + c) * pitch + n + i), pitch, columns - c, span - i, square, WIDE)
-            if format_of(weight) == FP8:
-                scale = scalar(scales, (first + c) // BLOCK * scale_pitch + n // BLOCK)
+            if is_quantized(weight):
+                bits = block_column_bits(weight)
+                scale = scalar(scales, ((first + c) >> bits) * scale_pitch + (n >> bits))
                 for row in range(LANES):
                     store(square, row * WIDE, load(square, row * WIDE, LANES) * scale, LANES)
 
@@ -102,14 +100,14 @@ def input_gradient(grad: Tensor, weights: Matrices, counts: Tensor) -> Tensor:
             step = math.ceil(entry[COUNT] / math.ceil(entry[COUNT] / _ROWS))
             blocks += [[*entry[:START], row, min(step, end - row)] for row in range(start, end, step)]
         _pull_back[len(blocks) * math.ceil(depth / _COLUMNS)](
-            fp32(grad), *parts(like), torch.tensor(blocks, device="cpu"), out, *like.shape, *column_pitches(like)
+            fp32(grad), *pointers(like), torch.tensor(blocks, device="cpu"), out, *like.shape, *column_pitches(like)
         )
     return out.to(grad.dtype)
 
 
 def weight_gradient(grad: Tensor, x: Tensor, counts: Tensor, dtype: torch.dtype) -> Tensor:
     out, sizes = grad.new_zeros(len(counts), grad.shape[1], x.shape[1], dtype=dtype), counts.tolist()
-    for target, own, inputs in zip(out, grad.split(sizes), x.split(sizes), strict=True):
-        if len(own):
-            target.copy_(fp32(own).T @ fp32(inputs))
+    for target, grads, inputs in zip(out, grad.split(sizes), x.split(sizes), strict=True):
+        if len(grads):
+            target.copy_(fp32(grads).T @ fp32(inputs))
     return out

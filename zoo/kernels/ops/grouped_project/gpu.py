@@ -10,12 +10,12 @@ from torch import Tensor
 
 from zoo.errors import KernelError
 from zoo.kernels.gpu.launch import launch
-from zoo.kernels.gpu.matrix import layout, load_tile, pointers
+from zoo.kernels.gpu.matrix import layout, load_tile, pointers, weights_per_value
 from zoo.kernels.gpu.tiles import MIN_DOT, padded, scalar_dots, streaming_tile
 from zoo.kernels.layout import Matrices
 from zoo.kernels.ops.project.gpu import accumulate
 from zoo.kernels.ops.swiglu.gpu import gate_values
-from zoo.kernels.quantized import Matrix, Quantized, parts
+from zoo.kernels.quantized import Matrix, parts
 
 
 @triton.jit
@@ -90,11 +90,12 @@ def product(
     """With `up`, the SwiGLU of two. With `chosen`, the rows are its pairs: in this `order`, or each its own tile."""
     (experts, width, depth), (values, scales) = weight.shape, parts(weight)
     pairs = x.shape[0] if chosen is None else chosen.numel()
-    if isinstance(weight, Quantized) and weight.format == "int4" and values.stride(2) != 1:
-        raise KernelError("the rows of int4 weights must be contiguous")
+    if weights_per_value(weight) > 1 and values.stride(2) != 1:
+        raise KernelError("the rows of packed weights, such as int4, must be contiguous")
     warps = 4
     if counts is None and values.stride(2) == 1:
-        rows, tiles, (columns, step, warps) = 1, pairs, streaming_tile(values, pairs * width, depth)
+        rows, tiles = 1, pairs
+        columns, step, warps = streaming_tile(x.device, pairs * width, depth, weights_per_value(weight))
     elif counts is None:  # Transposed, so the runs go along the outputs.
         rows, tiles, columns, step = 1, pairs, 16, min(128, padded(depth))
     else:  # Rows to suit an expert's average share. Three stages of these tiles take at most 60 kB.
@@ -107,11 +108,11 @@ def product(
     out = x.new_empty(pairs, width)
     launch(
         _multiply, (tiles * triton.cdiv(width, columns),),
-        x, *pointers(values, scales), *((None, None) if up is None else pointers(*parts(up))),
+        x, *pointers(weight), *((None, None) if up is None else pointers(up)),
         out, chosen, order, counts,
         EXPERTS=experts, WIDTH=width, DEPTH=depth, PAIRS_PER_ROW=pairs // x.shape[0],
         EXPERT_STRIDE=values.stride(0), SCALE_STRIDE=0 if scales is None else scales.stride(0),
-        **layout(values, scales),
+        **layout(weight),
         ROWS=rows, COLUMNS=columns, STEP=step, EXPERT_BLOCK=triton.next_power_of_2(experts),
         num_warps=warps, num_stages=3,
     )  # fmt: skip

@@ -62,13 +62,15 @@ def _tile(grad: Tensor) -> tuple[int, int]:
 
 
 def input_gradient(grad: Tensor, weights: Matrices, counts: Tensor) -> Tensor:
-    (groups, width, depth), (values, scales) = stack(weights).shape, parts(stack(weights))
+    weight = stack(weights)
+    groups, width, depth = weight.shape
+    values, scales = parts(weight)
     rows, (side, step) = grad.shape[0], _tile(grad)
     out = grad.new_empty(rows, depth)
     launch(
         _pull_back, (rows // side + min(groups, rows), triton.cdiv(depth, side)),
-        grad, *pointers(values, scales), out, counts.contiguous(), GROUPS=groups, WIDTH=width, DEPTH=depth,
-        GROUP_STRIDE=values.stride(0), SCALE_STRIDE=0 if scales is None else scales.stride(0), **layout(values, scales),
+        grad, *pointers(weight), out, counts.contiguous(), GROUPS=groups, WIDTH=width, DEPTH=depth,
+        GROUP_STRIDE=values.stride(0), SCALE_STRIDE=0 if scales is None else scales.stride(0), **layout(weight),
         SIDE=side, STEP=step, GROUP_BLOCK=triton.next_power_of_2(groups), num_warps=4, num_stages=3,
     )  # fmt: skip
     return out

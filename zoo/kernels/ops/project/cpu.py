@@ -15,18 +15,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from zoo.kernels.cpu import int4
 from zoo.kernels.cpu.launch import fp32, kernel
-from zoo.kernels.cpu.matrix import dot, prefetch_column, read, row_of
+from zoo.kernels.cpu.matrix import multiply_rows, pointers, prefetch_column, read, row_of
 from zoo.kernels.cpu.simd import (
-    INT4,
     LANES,
     WIDE,
     Floats,
     Pointer,
     at,
     fill,
-    format_of,
     given,
     inline,
     load,
@@ -37,7 +34,7 @@ from zoo.kernels.cpu.simd import (
 )
 from zoo.kernels.cpu.tile import TILE_ROWS, clear, multiply
 from zoo.kernels.ops.swiglu.cpu import gate_values
-from zoo.kernels.quantized import Matrix, dense_parts
+from zoo.kernels.quantized import Matrix, contiguous
 
 FEW_ROWS = WIDE // 2  # Past half a panel, the register tile wins in spite of its empty lanes.
 _FEW_COLUMNS = 256
@@ -123,11 +120,7 @@ def one_row(
     sums, up_sums = scratch(_FEW_COLUMNS), scratch(_FEW_COLUMNS)
     for part in range(1 + gated):
         source, factors, target = (up, up_scales, up_sums) if part else (weight, scales, sums)
-        if format_of(source) == INT4:
-            int4.dots(x, row_of(source, factors, first, depth), columns, depth, target)
-        else:
-            for n in range(columns):
-                target[n] = dot(x, row_of(source, factors, first + n, depth), depth)
+        multiply_rows(x, source, factors, first, columns, depth, target)
     _finish_few(sums, up_sums, gated, bias, residual, out, 0, first, columns, width)
 
 
@@ -240,11 +233,11 @@ def project(
 
     outs = []
     for i in range(len(weights) - gated):
-        weight, up = dense_parts(weights[i]), dense_parts(weights[i + gated])
+        weight, up = contiguous(weights[i]), contiguous(weights[i + gated])
         bias = fp32(torch.cat(tuple(biases[i : i + 1 + gated]))) if biases else None
-        width = weight[0].shape[0]
+        width = weight.shape[0]
         out = x.new_empty(rows, width)
-        shared = (*weight, *up, bias, residual, out, rows, width, depth, gated)
+        shared = (*pointers(weight), *pointers(up), bias, residual, out, rows, width, depth, gated)
         if rows > FEW_ROWS:
             programs = math.ceil(rows / row_step) * math.ceil(width / (_MANY_COLUMNS >> gated))
             _many_rows[programs](panels, *shared, panels.shape[1], row_step)

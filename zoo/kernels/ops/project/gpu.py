@@ -15,11 +15,11 @@ import triton.language as tl
 from torch import Tensor
 
 from zoo.kernels.gpu.launch import launch
-from zoo.kernels.gpu.matrix import layout, load_tile, pointers
+from zoo.kernels.gpu.matrix import layout, load_tile, pointers, weights_per_value
 from zoo.kernels.gpu.tiles import MIN_DOT, all_registers, padded, scalar_dots, streaming_tile
 from zoo.kernels.ops.project import reference
 from zoo.kernels.ops.swiglu.gpu import gate_values, swiglu
-from zoo.kernels.quantized import Matrix, dense_parts, storage
+from zoo.kernels.quantized import Matrix, contiguous, storage
 
 _FEW_ROWS = MIN_DOT
 _MAX_WEIGHTS = 4
@@ -36,7 +36,8 @@ def accumulate(x: tl.tensor, w: tl.tensor, sums: tl.tensor, ROWS: tl.constexpr) 
 
 @triton.jit(do_not_specialize=["count"])
 def _project(
-    x: tl.tensor, out: tl.tensor, residual: tl.tensor, count: tl.tensor,
+    x: tl.tensor, residual: tl.tensor, count: tl.tensor,
+    out0: tl.tensor, out1: tl.tensor, out2: tl.tensor, out3: tl.tensor,
     w0: tl.tensor, w1: tl.tensor, w2: tl.tensor, w3: tl.tensor,
     s0: tl.tensor, s1: tl.tensor, s2: tl.tensor, s3: tl.tensor,
     b0: tl.tensor, b1: tl.tensor, b2: tl.tensor, b3: tl.tensor,
@@ -44,7 +45,7 @@ def _project(
     FORMAT: tl.constexpr, STRIDES: tl.constexpr,
     GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    # Find this program's weight. The outputs lie one after another in `out`, each of them dense.
+    # Find this program's weight and output.
     block = tl.program_id(0)
     end0 = (N0 + COLUMNS - 1) // COLUMNS
     end1 = end0 + (N1 + COLUMNS - 1) // COLUMNS
@@ -52,7 +53,7 @@ def _project(
     in0, in1, in2 = block < end0, block < end1, block < end2
     weight = tl.where(in0, w0, tl.where(in1, w1, tl.where(in2, w2, w3)))
     width = tl.where(in0, N0, tl.where(in1, N1, tl.where(in2, N2, N3)))
-    offset = tl.where(in0, 0, tl.where(in1, N0, tl.where(in2, N0 + N1, N0 + N1 + N2)))
+    out = tl.where(in0, out0, tl.where(in1, out1, tl.where(in2, out2, out3)))
     block -= tl.where(in0, 0, tl.where(in1, end0, tl.where(in2, end1, end2)))
     scales = None if s0 is None else tl.where(in0, s0, tl.where(in1, s1, tl.where(in2, s2, s3)))
 
@@ -80,10 +81,8 @@ def _project(
             up_result += tl.load(b1 + columns, columns < width, 0.0).to(tl.float32)[None, :]
     if GATED:
         result = gate_values(result, up_result)
-    places, stored = (
-        offset.to(tl.int64) * count + (first + rows) * width + columns[None, :],
-        (rows < left) & live[None, :],
-    )
+    places = (first + rows) * width + columns[None, :]
+    stored = (rows < left) & live[None, :]
     if residual is not None:
         result += tl.load(residual + places, stored, 0.0).to(tl.float32)
     tl.store(out + places, result, stored)
@@ -94,27 +93,29 @@ def _launch(
 ) -> list[Tensor]:
     count, depth = x.shape
     widths = [weight.shape[0] for weight in weights[: 1 if gated else None]]
-    out, warps = x.new_empty(count * sum(widths)), 4
-    stored = [dense_parts(weight) for weight in weights]
+    outs = [x.new_empty(count, width) for width in widths]
+    weights = [contiguous(weight) for weight in weights]
+    warps = 4
     if count == 1:
-        rows, (columns, step, warps) = 1, streaming_tile(stored[0][0], sum(widths), depth)
+        rows = 1
+        columns, step, warps = streaming_tile(x.device, sum(widths), depth, weights_per_value(weights[0]))
     elif count <= _FEW_ROWS:
         rows, columns, step = _FEW_ROWS, MIN_DOT, 32 if scalar_dots(x) else 64
     else:  # Tall tiles, so that many rows share the work of widening each weight.
         rows, columns, step, warps = (32, 32, 16, 4) if scalar_dots(x) else (128, 64, 32, 8)
 
     places = [min(i, len(weights) - 1) for i in range(_MAX_WEIGHTS)]
-    values, scales = zip(*(pointers(*stored[i]) for i in places), strict=True)
+    values, scales = zip(*(pointers(weights[i]) for i in places), strict=True)
     n0, n1, n2, n3 = widths + [0] * (_MAX_WEIGHTS - len(widths))
     launch(
         _project, (sum(triton.cdiv(width, columns) for width in widths), triton.cdiv(count, rows)),
-        x.contiguous(), out, None if residual is None else residual.contiguous(), count,
-        *values, *scales, *(biases[i].contiguous() if biases else None for i in places), **layout(*stored[0]),
+        x.contiguous(), None if residual is None else residual.contiguous(), count,
+        *outs, *[outs[-1]] * (_MAX_WEIGHTS - len(outs)),
+        *values, *scales, *(biases[i].contiguous() if biases else None for i in places), **layout(weights[0]),
         N0=n0, N1=n1, N2=n2, N3=n3, DEPTH=depth, GATED=gated, ROWS=rows, COLUMNS=columns, STEP=min(step, padded(depth)),
         num_warps=warps, num_stages=3, **all_registers(x) if count > _FEW_ROWS else {},
     )  # fmt: skip
-    parts = out.split([count * width for width in widths])
-    return [part.view(count, width) for part, width in zip(parts, widths, strict=True)]
+    return outs
 
 
 def project(
@@ -131,14 +132,12 @@ def project(
     outs: list[Tensor] = []
     for _, group in itertools.groupby(range(len(weights)), launch_key):  # Neighbours of one format share a launch.
         indices = list(group)
-        own, own_biases = (
-            [weights[i] for i in indices],
-            [biases[i].to(biases[indices[0]].dtype) for i in indices] if biases else None,
-        )
-        if x.shape[0] <= _FEW_ROWS or not isinstance(own[0], Tensor):
-            outs += _launch(x, own, own_biases, activation is not None, residual)
+        alike = [weights[i] for i in indices]
+        their_biases = [biases[i].to(biases[indices[0]].dtype) for i in indices] if biases else None
+        if x.shape[0] <= _FEW_ROWS or not isinstance(alike[0], Tensor):
+            outs += _launch(x, alike, their_biases, activation is not None, residual)
             continue
-        products = reference.project(x, own, own_biases)
+        products = reference.project(x, alike, their_biases)
         if activation:
             products = (swiglu(*products),)
         outs += products if residual is None else [products[0].add_(residual)]

@@ -1,0 +1,67 @@
+"""What a format of quantised weights has to say about itself. Each one is a file in `formats/`."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class CpuDecoder:
+    """Functions that are compiled into the numba kernels."""
+
+    # (a row's values, its scales, column, columns left in the row) -> the vector of weights that starts at this column
+    read: Callable[..., Any]
+    # Optional: a faster product with one row of inputs, with the parameters of `cpu.matrix.multiply_scaled_rows`.
+    multiply_rows: Callable[..., None] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    """A matrix [N, K] is stored as two tensors, `values` and `scales`, in blocks. It can be cut between any two blocks.
+
+    The decoders are made on demand, since importing numba or Triton takes time, and one of them may be missing.
+    """
+
+    name: str
+    block: tuple[int, int]  # rows and columns, powers of two, with 16 columns or more; each has one element of `scales`
+    value_dtype: torch.dtype
+    scale_dtype: torch.dtype  # the usual one; the kernels take any float
+    decode: Callable[[Tensor, Tensor], Tensor]  # the reference: values and scales to fp32 weights, padding included
+    cpu_decoder: Callable[[], CpuDecoder]
+    gpu_decoder: Callable[[], Any]  # gives a Triton function with the parameters of `gpu.matrix.load_tile`
+    weights_per_value: int = 1
+    # Whether blocks are squares of 64 or more, and a weight is its value times its scale. Rows are then not padded.
+    transposable: bool = False
+    encode: Callable[[Tensor, Tensor, Tensor], None] | None = None  # fills values and scales from a matrix on the CPU
+    scales_suffix: str | None = None  # if checkpoints come in this format: what follows a weight's name for its scales
+
+    def shapes(self, shape: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The shapes of the values and of the scales, for a matrix or a stack of this shape."""
+        *stack, rows, depth = shape
+        block_rows, block_columns = self.block
+        blocks = math.ceil(depth / block_columns)
+        row_length = depth if self.transposable else blocks * block_columns // self.weights_per_value
+        return (*stack, rows, row_length), (*stack, math.ceil(rows / block_rows), blocks)
+
+    def nbytes(self, shape: Sequence[int]) -> int:
+        values, scales = map(math.prod, self.shapes(shape))
+        return values * self.value_dtype.itemsize + scales * self.scale_dtype.itemsize
+
+
+FORMATS: dict[str, Format] = {}
+
+
+def register_format(format: Format) -> Format:
+    FORMATS[format.name] = format
+    return format
+
+
+def apply_scales(codes: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:
+    """For reference decoders: codes [..., N, K] times the scales of their blocks, in fp32."""
+    block_rows, block_columns = block
+    by_weight = scales.float()[..., None, :, None].expand(*scales.shape[:-1], block_rows, -1, block_columns)
+    return codes.float() * by_weight.flatten(-2).flatten(-3, -2)[..., : codes.shape[-2], : codes.shape[-1]]

@@ -1,0 +1,55 @@
+"""fp8, as Qwen publishes it: a float8 (e4m3) for each weight, and a scale for each block of 128 x 128."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo.kernels.format import CpuDecoder, Format, apply_scales, register_format
+
+BLOCK = (128, 128)
+
+
+def decode(values: Tensor, scales: Tensor) -> Tensor:
+    return apply_scales(values, scales, BLOCK)
+
+
+def cpu_decoder() -> CpuDecoder:
+    from zoo.kernels.cpu.matrix import multiply_scaled_rows, read_scaled
+
+    return CpuDecoder(read_scaled, multiply_scaled_rows)
+
+
+def gpu_decoder() -> Any:
+    global tl, load_values, scale_tile  # Triton's interpreter finds only global names.
+    import triton
+    import triton.language as tl
+
+    from zoo.kernels.gpu.matrix import load_values, scale_tile
+
+    @triton.jit
+    def read_fp8(
+        values: tl.tensor, scales: tl.tensor, rows: tl.tensor, start: tl.tensor, live: tl.tensor,
+        DEPTH: tl.constexpr, STRIDES: tl.constexpr, STEP: tl.constexpr,
+    ) -> tl.tensor:  # fmt: skip
+        # Older cards have no float8, so the values come as bytes. Moved up, their bits are the value / 256 in fp16.
+        bits = load_values(values, rows, start, live, DEPTH, STRIDES, STEP).to(tl.int32)
+        halves = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True)
+        return scale_tile(halves.to(tl.float32) * 256, scales, rows, start, live, DEPTH, STRIDES, 128, 128)
+
+    return read_fp8
+
+
+register_format(
+    Format(
+        "fp8",
+        BLOCK,
+        torch.float8_e4m3fn,
+        torch.float32,
+        decode,
+        cpu_decoder,
+        gpu_decoder,
+        transposable=True,
+        scales_suffix="_scale_inv",
+    )
+)

@@ -1,0 +1,47 @@
+"""int8: a signed byte for each weight, and a scale for each 32 weights of a row."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo.kernels.format import CpuDecoder, Format, apply_scales, register_format
+
+BLOCK = (1, 32)
+
+
+def decode(values: Tensor, scales: Tensor) -> Tensor:
+    return apply_scales(values, scales, BLOCK)
+
+
+def encode(values: Tensor, scales: Tensor, weight: Tensor) -> None:
+    from zoo.kernels.cpu.quantize import round_to_integers
+
+    round_to_integers(values, scales, weight, bits=8)
+
+
+def cpu_decoder() -> CpuDecoder:
+    from zoo.kernels.cpu.matrix import multiply_scaled_rows, read_scaled
+
+    return CpuDecoder(read_scaled, multiply_scaled_rows)
+
+
+def gpu_decoder() -> Any:
+    global tl, load_values, scale_tile  # Triton's interpreter finds only global names.
+    import triton
+    import triton.language as tl
+
+    from zoo.kernels.gpu.matrix import load_values, scale_tile
+
+    @triton.jit
+    def read_int8(
+        values: tl.tensor, scales: tl.tensor, rows: tl.tensor, start: tl.tensor, live: tl.tensor,
+        DEPTH: tl.constexpr, STRIDES: tl.constexpr, STEP: tl.constexpr,
+    ) -> tl.tensor:  # fmt: skip
+        codes = load_values(values, rows, start, live, DEPTH, STRIDES, STEP)
+        return scale_tile(codes, scales, rows, start, live, DEPTH, STRIDES, 1, 32)
+
+    return read_int8
+
+
+register_format(Format("int8", BLOCK, torch.int8, torch.float16, decode, cpu_decoder, gpu_decoder, encode=encode))
