@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import JITFunction
 
 import zoo
@@ -16,6 +17,7 @@ from zoo.engine.model_runner import ModelRunner, Row
 from zoo.engine.mtp import MtpDrafter
 from zoo.engine.request import DraftState
 from zoo.kernels.gpu import launch
+from zoo.kernels.library import IMPLEMENTATIONS
 from zoo.kernels.quantized import allocate
 from zoo.loading.quantization import block_matrices
 from zoo.lora.targets import add_lora
@@ -77,11 +79,27 @@ class Recorder(launch.Launcher):
         self.launches.append(Launch(kernel, grid, arguments, constants))
 
 
+class InsideOps(TorchDispatchMode):
+    """Runs the launches within zoo's ops, for which meta and fake tensors would only get shapes, and sees the rest."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation in IMPLEMENTATIONS:
+            with self:
+                return IMPLEMENTATIONS[operation](*args)
+        result = operation(*args, **kwargs or {})
+        self.see(operation, (args, kwargs, result))
+        return result
+
+    def see(self, operation, values):
+        pass
+
+
 @contextlib.contextmanager
 def recording(card=H100):
     real, launch.launcher = launch.launcher, Recorder(card)
     try:
-        yield launch.launcher.launches
+        with InsideOps():
+            yield launch.launcher.launches
     finally:
         launch.launcher = real
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 pytest.importorskip("triton")
 
@@ -14,6 +13,7 @@ from tests.gpu.recording import (
     DENSE,
     H100,
     MODELS,
+    InsideOps,
     build,
     draft,
     look,
@@ -27,15 +27,14 @@ from zoo.hub.names import hub_id_of
 from zoo.kernels.compare import relative_error
 
 
-class PyTorchLaunches(TorchDispatchMode):
+class PyTorchLaunches(InsideOps):
     def __init__(self):
         super().__init__()
         self.names = []
 
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+    def see(self, operation, values):
         if not operation.is_view and "empty" not in str(operation) and "view" not in str(operation):
             self.names.append(str(operation))
-        return operation(*args, **kwargs or {})
 
 
 def launches_of(work):

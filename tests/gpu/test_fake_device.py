@@ -6,12 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 pytest.importorskip("triton")
 
-from tests.gpu.recording import MODELS, build, draft, recording, step
+from tests.gpu.recording import MODELS, InsideOps, build, draft, recording, step
 from zoo.kernels.gpu.launch import Launcher
 from zoo.sampling.settings import Sampling
 
@@ -20,15 +19,13 @@ EVERY_FILTER = Sampling(
 )
 
 
-class DeviceOnly(TorchDispatchMode):
+class DeviceOnly(InsideOps):
     """Copies to and from the host pass silently under fake tensors."""
 
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result = operation(*args, **kwargs or {})
-        devices = {x.device.type for x in tree_leaves((args, kwargs, result)) if isinstance(x, torch.Tensor)}
+    def see(self, operation, values):
+        devices = {x.device.type for x in tree_leaves(values) if isinstance(x, torch.Tensor)}
         assert devices <= {"cuda"}, f"{operation} touches the host"
         assert "lift_fresh" not in str(operation), "a tensor is made from host data"
-        return result
 
 
 @contextlib.contextmanager

@@ -6,9 +6,9 @@ import torch
 from zoo.cli.console import note
 from zoo.cli.table import column_widths, print_row
 from zoo.devices import default_activations, parse_device, parse_dtype
+from zoo.kernels.backends import resolve_backend
 from zoo.kernels.cases import cases
 from zoo.kernels.compare import TOLERANCE
-from zoo.kernels.op import resolve_backend
 
 
 def run(device: str | None, dtype: str | None, kernels: str) -> None:

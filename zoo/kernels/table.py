@@ -8,35 +8,27 @@ from torch import Tensor
 
 from zoo.errors import InputError, suggestion
 from zoo.kernels.op import Op
-from zoo.kernels.ops.attention import reference as _attention
-from zoo.kernels.ops.causal_conv import reference as _causal_conv
-from zoo.kernels.ops.delta_rule import reference as _delta_rule
-from zoo.kernels.ops.experts import reference as _experts
-from zoo.kernels.ops.grouped_project import reference as _grouped_project
-from zoo.kernels.ops.output_gate import reference as _output_gate
-from zoo.kernels.ops.paged_attention import reference as _paged_attention
-from zoo.kernels.ops.patch_embed import reference as _patch_embed
-from zoo.kernels.ops.project import reference as _project
-from zoo.kernels.ops.rms_norm import reference as _rms_norm
-from zoo.kernels.ops.rotary import reference as _rotary
-from zoo.kernels.ops.route import reference as _route
-from zoo.kernels.ops.swiglu import reference as _swiglu
+from zoo.kernels.ops.attention.op import attention
+from zoo.kernels.ops.causal_conv.op import causal_conv
+from zoo.kernels.ops.delta_rule.op import delta_rule
+from zoo.kernels.ops.experts.op import experts
+from zoo.kernels.ops.grouped_project.op import grouped_project
+from zoo.kernels.ops.output_gate.op import output_gate
+from zoo.kernels.ops.paged_attention.op import paged_attention
+from zoo.kernels.ops.patch_embed.op import patch_embed
+from zoo.kernels.ops.project.op import project
+from zoo.kernels.ops.rms_norm.op import rms_norm
+from zoo.kernels.ops.rotary.op import rotary
+from zoo.kernels.ops.route.op import route
+from zoo.kernels.ops.swiglu.op import swiglu
 
-attention = Op(_attention.attention, _attention.check)
-causal_conv = Op(_causal_conv.causal_conv, _causal_conv.check)
-delta_rule = Op(_delta_rule.delta_rule, _delta_rule.check)
-experts = Op(_experts.experts, _experts.check)
-grouped_project = Op(_grouped_project.grouped_project, _grouped_project.check)
-output_gate = Op(_output_gate.output_gate, _output_gate.check)
-paged_attention = Op(_paged_attention.paged_attention, _paged_attention.check)
-patch_embed = Op(_patch_embed.patch_embed, _patch_embed.check)
-project = Op(_project.project, _project.check)
-rms_norm = Op(_rms_norm.rms_norm, _rms_norm.check)
-rotary = Op(_rotary.rotary, _rotary.check)
-route = Op(_route.route, _route.check)
-swiglu = Op(_swiglu.swiglu, _swiglu.check)
-
-OPS: dict[str, Op[..., Any]] = {name: op for name, op in list(globals().items()) if isinstance(op, Op)}
+OPS: dict[str, Op[..., Any]] = {
+    op.name: op
+    for op in (
+        attention, causal_conv, delta_rule, experts, grouped_project, output_gate, paged_attention,
+        patch_embed, project, rms_norm, rotary, route, swiglu,
+    )
+}  # fmt: skip
 
 KernelChoice = str | Mapping[str, str | Callable[..., Any]]
 

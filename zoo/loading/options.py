@@ -16,7 +16,7 @@ from zoo.errors import InputError
 from zoo.fields import Fields, Folder
 from zoo.hub.locate import Source, locate_config
 from zoo.inputs.prompts import PromptReader
-from zoo.kernels.op import resolve_backend
+from zoo.kernels.backends import resolve_backend
 from zoo.kernels.table import KernelChoice, Kernels
 from zoo.memory.room import UNLIMITED, Room
 from zoo.models.config import Config

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zoo.kernels import ExpertWeights
-from zoo.kernels.ops.experts.gradient import mix
+from zoo.kernels.ops.experts.op import mix
 from zoo.kernels.table import Kernels
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from zoo.errors import InputError
 from zoo.kernels import ExpertWeights
-from zoo.kernels.op import resolve_backend
+from zoo.kernels.backends import resolve_backend
 from zoo.kernels.quantized import Matrix, Quantized, parts
 from zoo.memory.budget import Budget
 from zoo.memory.mapped import MappedFiles

@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from zoo.kernels.library import IMPLEMENTATIONS
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -67,6 +69,9 @@ class _Listener(TorchDispatchMode):
         return False  # Or the first operation would import PyTorch's compiler: a second, and 120 MB.
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operation in IMPLEMENTATIONS:  # A tape holds the launches within zoo's ops, so a replay needs no dispatcher.
+            with self:
+                return IMPLEMENTATIONS[operation](*args)
         compute = functools.partial(operation, *args, **kwargs or {})
         result, tape = compute(), recording.tape
         if tape is None or "empty" in operation.__name__:

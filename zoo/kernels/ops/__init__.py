@@ -1,4 +1,9 @@
-"""One folder per op: `reference.py` defines it and checks its arguments, `gpu.py` is Triton and `cpu.py` is numba.
+"""One folder for each op.
 
-`gradient.py` makes it differentiable, with the kernels of `gpu_backward.py` and `cpu_backward.py`.
+| File | What it holds |
+| --- | --- |
+| `reference.py` | The definition in plain PyTorch, and the check of the arguments |
+| `cpu.py`, `gpu.py` | The numba and Triton kernels |
+| `cpu_backward.py`, `gpu_backward.py` | Their gradients' kernels |
+| `op.py` | Their registration with `torch.library`, with fake implementations and autograd, and the public function |
 """

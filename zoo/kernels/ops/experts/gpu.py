@@ -11,10 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from zoo.errors import KernelError
+from zoo.kernels.gpu.groups import stack
 from zoo.kernels.gpu.launch import launch
 from zoo.kernels.gpu.tiles import all_registers
 from zoo.kernels.layout import ExpertWeights
-from zoo.kernels.ops.grouped_project.gpu import product, stack
+from zoo.kernels.ops.grouped_project.gpu import product
 from zoo.kernels.ops.swiglu.gpu import sigmoid
 from zoo.kernels.quantized import parts
 

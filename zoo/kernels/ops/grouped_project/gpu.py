@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from zoo.errors import KernelError
+from zoo.kernels.gpu.groups import find_rows, stack
 from zoo.kernels.gpu.launch import launch
 from zoo.kernels.gpu.matrix import layout, load_tile, pointers, weights_per_value
 from zoo.kernels.gpu.tiles import MIN_DOT, padded, scalar_dots, streaming_tile
@@ -16,20 +17,6 @@ from zoo.kernels.layout import Matrices
 from zoo.kernels.ops.project.gpu import accumulate
 from zoo.kernels.ops.swiglu.gpu import gate_values
 from zoo.kernels.quantized import Matrix, parts
-
-
-@triton.jit
-def find_rows(
-    counts: tl.tensor, tile: tl.tensor, GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, ROWS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The group that a tile belongs to (GROUPS or more if none), its rows, and which of them exist."""
-    groups = tl.arange(0, GROUP_BLOCK)
-    sizes = tl.load(counts + groups, groups < GROUPS, 0)
-    tiles = (sizes + ROWS - 1) // ROWS
-    before = tl.cumsum(tiles, 0) <= tile
-    group = tl.sum(before.to(tl.int32))
-    row = (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS + tl.arange(0, ROWS)
-    return group, tl.sum(tl.where(before, sizes, 0)) + row, row < tl.load(counts + group, group < GROUPS, 0)
 
 
 @triton.jit
@@ -76,12 +63,6 @@ def _multiply(
     if up_weight is not None:
         result = gate_values(result, up_result)
     tl.store(out + pair[:, None] * WIDTH + columns[None, :], result, live[:, None] & (columns[None, :] < WIDTH))
-
-
-def stack(weights: Matrices) -> Matrix:
-    if not isinstance(weights, Matrix):
-        raise KernelError("the triton kernels take stacked experts; load the model with device= set")
-    return weights
 
 
 def product(

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from zoo.kernels.cpu import product_backward as grouped
 from zoo.kernels.cpu.launch import fp32
-from zoo.kernels.ops.grouped_project import cpu_backward as grouped
 from zoo.kernels.quantized import Matrix, as_stack
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from zoo.kernels.ops.grouped_project import gpu_backward as grouped
+from zoo.kernels.gpu import product_backward as grouped
 from zoo.kernels.quantized import Matrix, as_stack
 
 

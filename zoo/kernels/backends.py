@@ -1,0 +1,46 @@
+"""Which kernels a backend's name means on a device, and where they are found."""
+
+import functools
+import importlib
+import importlib.util
+from typing import Any
+
+import torch
+
+from zoo.errors import KernelError
+
+_FILES = {"triton": "gpu", "cpu": "cpu"}
+
+
+def resolve_backend(backend: str, device: torch.device) -> str:
+    """The backend that `backend` means on `device`. Raises if it cannot run there."""
+    if backend == "auto":
+        backend = "cpu" if device.type == "cpu" else "triton"
+    if backend == "cpu" and device.type != "cpu":
+        raise KernelError(f'the cpu kernels cannot run on {device}; use kernels="auto"')
+    if backend == "triton" and not _triton_launch().launcher.serves(device):
+        raise KernelError(
+            f"the triton kernels need a GPU (or TRITON_INTERPRET=1 on a CPU), and the tensors are on {device}; "
+            f'use kernels="{"cpu" if device.type == "cpu" else "reference"}"'
+        )
+    return backend
+
+
+@functools.cache
+def _triton_launch() -> Any:
+    if importlib.util.find_spec("triton") is None:
+        raise KernelError('Triton is not installed; install it, or use kernels="reference"')
+    from zoo.kernels.gpu import launch
+
+    return launch
+
+
+@functools.cache
+def forward_kernel(op: str, backend: str) -> Any:
+    """The op's function in its `cpu.py` or `gpu.py`. It is imported only now: numba and Triton cost time and memory."""
+    return getattr(importlib.import_module(f"zoo.kernels.ops.{op}.{_FILES[backend]}"), op)
+
+
+def backward_kernels(op: str, backend: str) -> Any:
+    """The op's module `cpu_backward.py` or `gpu_backward.py`."""
+    return importlib.import_module(f"zoo.kernels.ops.{op}.{_FILES[backend]}_backward")

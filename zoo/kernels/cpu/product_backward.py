@@ -1,0 +1,105 @@
+"""dx = dy @ weight for each group, with dy [P, N] and weights [N, K] in any format.
+
+One program owns `_ROWS` rows of one group and `_COLUMNS` of dx. It widens `_DEPTH` rows of the weight at a time into
+panels for the register tile, so no wide copy of a weight ever exists.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zoo.kernels.cpu.groups import COUNT, ENTRY, START, address_table, column_pitches
+from zoo.kernels.cpu.launch import fp32, kernel
+from zoo.kernels.cpu.matrix import block_column_bits, is_quantized, pointers, prefetch_column, read, row_of
+from zoo.kernels.cpu.simd import (
+    LANES,
+    WIDE,
+    Pointer,
+    at,
+    inline,
+    load,
+    load_wide,
+    pointer_to,
+    scalar,
+    scratch,
+    store,
+    transpose,
+)
+from zoo.kernels.cpu.tile import TILE_ROWS, clear, copy, multiply
+from zoo.kernels.layout import Matrices
+
+_ROWS, _COLUMNS, _DEPTH = 56 * TILE_ROWS, 256, 128
+_SUMS, _PANELS, _TILE = _ROWS * _COLUMNS, _DEPTH * _COLUMNS, TILE_ROWS * _DEPTH
+
+
+@inline
+def _place(column: int, rows: int) -> int:
+    """Of a column's first value, in panels of [rows, WIDE]."""
+    return column // WIDE * WIDE * rows + column % WIDE
+
+
+@inline
+def _widen_transposed(
+    weight: Pointer, scales: Pointer, panels: Pointer, n: int, span: int, first: int, columns: int,
+    pitch: int, scale_pitch: int,
+) -> None:  # fmt: skip
+    for c in range(0, columns, LANES):
+        for i in range(0, span, LANES):
+            square = at(panels, _place(c, _DEPTH) + i * WIDE)
+            transpose(at(weight, (first + c) * pitch + n + i), pitch, columns - c, span - i, square, WIDE)
+            if is_quantized(weight):
+                bits = block_column_bits(weight)
+                scale = scalar(scales, ((first + c) >> bits) * scale_pitch + (n >> bits))
+                for row in range(LANES):
+                    store(square, row * WIDE, load(square, row * WIDE, LANES) * scale, LANES)
+
+
+@kernel
+def _pull_back(
+    program: int, grad: Pointer, like: Pointer, scales_like: Pointer, table: Pointer, out: Pointer,
+    width: int, depth: int, pitch: int, scale_pitch: int,
+) -> None:  # fmt: skip
+    index, block = divmod(program, (depth + _COLUMNS - 1) // _COLUMNS)
+    entry, first = at(table, index * ENTRY), block * _COLUMNS
+    weight, scales = pointer_to(entry[0], like), pointer_to(entry[1], scales_like)
+    start, rows, columns = entry[START], entry[COUNT], min(_COLUMNS, depth - first)
+    panels, sums, tile = scratch(_PANELS), scratch(_SUMS), scratch(_TILE)
+    clear(tile, _TILE)
+    if columns % WIDE:
+        clear(panels, _PANELS)
+    for n in range(0, width, _DEPTH):
+        span = min(_DEPTH, width - n)
+        if pitch:
+            _widen_transposed(weight, scales, panels, n, span, first, columns, pitch, scale_pitch)
+        else:
+            for i in range(span):
+                source, later = row_of(weight, scales, n + i, depth), row_of(weight, scales, n + i + 8, depth)
+                for c in range(0, columns, LANES):
+                    prefetch_column(later, first + c)
+                    store(panels, _place(c, _DEPTH) + i * WIDE, read(source, first + c, columns - c), LANES)
+        for row in range(0, rows, TILE_ROWS):
+            for i in range(min(TILE_ROWS, rows - row)):
+                copy(at(grad, (start + row + i) * width + n), at(tile, i * _DEPTH), span)
+            for c in range(0, columns, WIDE):
+                multiply(tile, _DEPTH, 1, at(panels, c * _DEPTH), span, at(sums, c * _ROWS + row * WIDE), n > 0)
+    for row in range(rows):
+        for c in range(0, columns, WIDE):
+            store(out, (start + row) * depth + first + c, load_wide(sums, c * _ROWS + row * WIDE, WIDE), columns - c)
+
+
+def input_gradient(grad: Tensor, weights: Matrices, counts: Tensor) -> Tensor:
+    sizes = counts.numpy().astype(np.int64)
+    used, depth = sizes.nonzero()[0], weights[0].shape[1]
+    out = grad.new_empty(len(grad), depth, dtype=torch.float32)
+    if len(used):
+        like, blocks = weights[int(used[0])], []
+        for entry in address_table([weights], used, sizes[used]).tolist():
+            start, end = entry[START], entry[START] + entry[COUNT]
+            step = math.ceil(entry[COUNT] / math.ceil(entry[COUNT] / _ROWS))
+            blocks += [[*entry[:START], row, min(step, end - row)] for row in range(start, end, step)]
+        _pull_back[len(blocks) * math.ceil(depth / _COLUMNS)](
+            fp32(grad), *pointers(like), torch.tensor(blocks, device="cpu"), out, *like.shape, *column_pitches(like)
+        )
+    return out.to(grad.dtype)

@@ -1,0 +1,55 @@
+"""Segments, states and weights as the tensors and numbers that a registered op can take, and back."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from zoo.kernels.layout import Matrices, Segments, States
+from zoo.kernels.quantized import Matrix, Quantized, parts
+
+_PLAIN = "plain"
+
+
+def flat_segments(segments: Segments) -> tuple[Tensor, Tensor, int, bool]:
+    return segments.starts, segments.parents, segments.longest, segments.has_parents
+
+
+def segments_from(packed: Tensor, starts: Tensor, parents: Tensor, longest: int, has_parents: bool) -> Segments:
+    """No kernel reads the lengths on the host. Leaving them out lets one compiled graph serve many batches."""
+    return Segments(starts, parents, (), (), packed.shape[0], longest, has_parents)
+
+
+def states_from(
+    initial: Tensor | None, final: Tensor | None, read: Tensor | None, write: Tensor | None
+) -> States | None:
+    if initial is None or final is None or read is None or write is None:
+        return None
+    return States(initial, final, read, write)
+
+
+def flat_weights(weights: Sequence[Matrix]) -> tuple[list[Tensor], list[Tensor], str, list[int]]:
+    """The values of all weights, the scales of the quantised ones, their formats' names, and their depths."""
+    return (
+        [parts(weight)[0] for weight in weights],
+        [weight.scales for weight in weights if isinstance(weight, Quantized)],
+        ",".join([weight.format if isinstance(weight, Quantized) else _PLAIN for weight in weights]),
+        [weight.shape[-1] for weight in weights],
+    )
+
+
+def weights_from(values: list[Tensor], scales: list[Tensor], formats: str, depths: list[int]) -> list[Matrix]:
+    remaining_scales = iter(scales)
+    return [
+        tensor if format == _PLAIN else Quantized(tensor, next(remaining_scales), depth, format)
+        for tensor, format, depth in zip(values, formats.split(","), depths, strict=True)
+    ]
+
+
+def as_list(matrices: Matrices) -> list[Matrix]:
+    """The matrices of a list, or a list that holds the one stack."""
+    return [matrices] if isinstance(matrices, (Tensor, Quantized)) else list(matrices)
+
+
+def matrices_from(weights: list[Matrix]) -> Matrices:
+    """The reverse of `as_list`."""
+    return weights[0] if len(weights[0].shape) == 3 else weights
