@@ -11,7 +11,7 @@ from zoo.fields import Fields
 
 @dataclass(frozen=True)
 class Bans:
-    """The fields have transformers' names and meanings."""
+    """The tokens that may not be sampled. The fields have transformers' names and meanings."""
 
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
@@ -23,7 +23,7 @@ class Bans:
 
     @classmethod
     def read(cls, fields: Fields) -> Self | None:
-        """None if nothing is forbidden."""
+        """Returns the bans in a generation config, or None if it forbids nothing."""
         words = fields.values.get("bad_words_ids") or []
         if not isinstance(words, list) or not all(isinstance(word, list) and word for word in words):
             fields.refuse("bad_words_ids", "a list of lists of token ids")
@@ -38,12 +38,12 @@ class Bans:
         return None if bans == cls() else bans
 
     def with_end_tokens(self, eos_ids: Collection[int]) -> Self:
-        """An end token alone is no bad word, or a reply could never end."""
+        """Returns a copy that knows the EOS ids. One of them alone is no bad word, so that a reply can still end."""
         words = tuple(word for word in self.bad_words_ids if len(word) > 1 or word[0] not in eos_ids)
         return replace(self, bad_words_ids=words, eos_ids=tuple(eos_ids))
 
     def after(self, tokens: Sequence[int], generated: int) -> list[int]:
-        """The ids that may not follow `tokens`, of which the last `generated` are the reply so far."""
+        """Returns the ids that may not follow `tokens`, of which the last `generated` are the reply so far."""
         banned = list(self.suppress_tokens)
         if not generated:
             banned += self.begin_suppress_tokens

@@ -14,28 +14,29 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from zoo.sampling.settings import MOST_LOGPROBS, Sampling
+from zoo.sampling.settings import MAX_LOGPROBS, Sampling
 
 NOT_FINITE = -1
 SEEN, GENERATED, FORBIDDEN = 1, 2, 4  # The bits of a mark.
-_FEW_RANKED = 64  # A top_k of up to this needs no sort.
+_MAX_TOPK_WITHOUT_SORT = 64
 
 
 @dataclass(frozen=True)
 class Choice:
-    """What the host says of one row."""
+    """The inputs for sampling one row: its settings, its random number and its penalty marks."""
 
     settings: Sampling
     roll: float = 1.0  # in (0, 1]
     marks: NDArray[np.uint8] | None = None  # for each id
 
     def numbers(self, size: int) -> list[float]:
-        own = self.settings
-        top_k = own.top_k if 0 < own.top_k < size else size
+        """Returns this row of the `numbers` that `choose` takes."""
+        settings = self.settings
+        top_k = settings.top_k if 0 < settings.top_k < size else size
         # Products and quotients of these must stay within fp32.
-        top_p, repetition = max(own.top_p, 1e-30), min(max(own.repetition_penalty, 1e-30), 1e30)
-        presence = min(max(own.presence_penalty, -1e30), 1e30)
-        return [min(own.temperature, 1e30), top_k, top_p, own.min_p, presence, repetition, self.roll]
+        top_p, repetition = max(settings.top_p, 1e-30), min(max(settings.repetition_penalty, 1e-30), 1e30)
+        presence = min(max(settings.presence_penalty, -1e30), 1e30)
+        return [min(settings.temperature, 1e30), top_k, top_p, settings.min_p, presence, repetition, self.roll]
 
 
 class Chosen(NamedTuple):
@@ -46,7 +47,7 @@ class Chosen(NamedTuple):
 
 @dataclass(frozen=True)
 class Mode:
-    """The work that some row needs. Only the first `size` ids can be chosen."""
+    """The sampling work that a batch needs. Only the first `size` ids can be chosen."""
 
     size: int
     marked: bool
@@ -57,50 +58,51 @@ class Mode:
     @classmethod
     def of(cls, choices: Sequence[Choice], size: int) -> Self:
         drawing = [choice.settings for choice in choices if choice.settings.temperature]
-        most = max((own.top_k if 0 < own.top_k < size else size * (own.top_p < 1) for own in drawing), default=0)
-        return cls(
-            size,
-            any(choice.marks is not None for choice in choices),
-            bool(drawing),
-            size if most > _FEW_RANKED else min(size, _FEW_RANKED * bool(most)),
-            any(choice.settings.logprobs is not None for choice in choices),
-        )
+        top_ks = [settings.top_k for settings in drawing if 0 < settings.top_k < size]
+        needs_sort = any(settings.top_p < 1 and not 0 < settings.top_k < size for settings in drawing)
+        if needs_sort or max(top_ks, default=0) > _MAX_TOPK_WITHOUT_SORT:
+            ranked = size
+        else:
+            ranked = min(size, _MAX_TOPK_WITHOUT_SORT) if top_ks else 0
+        marked = any(choice.marks is not None for choice in choices)
+        logprobs = any(choice.settings.logprobs is not None for choice in choices)
+        return cls(size, marked, bool(drawing), ranked, logprobs)
 
 
 def choose(logits: Tensor, numbers: Tensor | None, marks: Tensor | None, mode: Mode) -> list[Tensor]:
-    """Tokens [R], which are NOT_FINITE where the logits are; then, if asked for, what `read` needs for logprobs."""
+    """Samples tokens [R], with NOT_FINITE where the logits are not finite. Tensors for logprobs follow if asked for."""
     raw = scores = logits[:, : mode.size].float()
     if numbers is not None:  # Marks and draws need them.
         temperature, top_k, top_p, min_p, presence, repetition, _ = numbers.float().split(1, dim=1)
     if marks is not None:
-        lowered = torch.where(scores > 0, scores / repetition, scores * repetition)
-        scores = torch.where((marks & SEEN).bool(), lowered, scores) - presence * (marks & GENERATED).bool()
+        penalised = torch.where(scores > 0, scores / repetition, scores * repetition)
+        scores = torch.where((marks & SEEN).bool(), penalised, scores) - presence * (marks & GENERATED).bool()
         scores = scores.masked_fill((marks & FORBIDDEN).bool(), -math.inf)
     peak, tokens = scores.max(1, keepdim=True)  # The maximum is NaN if any logit is. Some may be -inf.
     if mode.draws and numbers is not None:
-        coldest = temperature.clamp(min=1e-30)
-        weights = ((scores - peak) / coldest).exp()  # The likeliest token has 1.
+        safe_temperature = temperature.clamp(min=1e-30)
+        weights = ((scores - peak) / safe_temperature).exp()  # The likeliest token has 1.
         kept = weights >= min_p
         if mode.ranked:
             top = scores.topk(mode.ranked).values if mode.ranked < mode.size else scores.sort(descending=True).values
             within = torch.arange(mode.ranked, device=top.device) < top_k
-            shares = ((top - peak) / coldest).exp() * within
-            running = shares.cumsum(1, dtype=torch.float64)
-            within &= (running - shares < top_p * running[:, -1:]) | (top_p == 1)
-            least = top.masked_fill(~within, math.inf).amin(1, keepdim=True)
-            kept &= (scores >= least) | ((top_k == mode.size) & (top_p == 1))
-        running = (weights * kept).cumsum(1, dtype=torch.float64)
-        drawn = torch.searchsorted(running, running[:, -1:] * numbers[:, -1:]).clamp(max=mode.size - 1)
+            shares = ((top - peak) / safe_temperature).exp() * within
+            cumulative = shares.cumsum(1, dtype=torch.float64)
+            within &= (cumulative - shares < top_p * cumulative[:, -1:]) | (top_p == 1)
+            threshold = top.masked_fill(~within, math.inf).amin(1, keepdim=True)
+            kept &= (scores >= threshold) | ((top_k == mode.size) & (top_p == 1))
+        cumulative = (weights * kept).cumsum(1, dtype=torch.float64)
+        drawn = torch.searchsorted(cumulative, cumulative[:, -1:] * numbers[:, -1:]).clamp(max=mode.size - 1)
         tokens = torch.where(temperature > 0, drawn, tokens)
     results = [torch.where(peak.abs() < math.inf, tokens, NOT_FINITE)[:, 0]]
     if mode.logprobs:
         logprobs = raw.log_softmax(1)
-        results += logprobs.gather(1, tokens)[:, 0], *logprobs.topk(min(MOST_LOGPROBS, mode.size))
+        results += logprobs.gather(1, tokens)[:, 0], *logprobs.topk(min(MAX_LOGPROBS, mode.size))
     return results
 
 
 def read(results: Sequence[Tensor]) -> list[Chosen]:
-    """Waits for the device."""
+    """Copies the results of `choose` to the host, which waits for the device."""
     tokens, *rest = (tensor.tolist() for tensor in results)
     if not rest:
         return list(map(Chosen, tokens))

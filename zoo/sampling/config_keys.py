@@ -37,7 +37,7 @@ _OTHER = {
 
 
 def unapplied(fields: Fields) -> list[str]:
-    """The keys that zoo leaves out though their values would change a reply, and those that it does not know."""
+    """Returns the keys that zoo ignores though their values would change a reply, and those that it does not know."""
     neutral = _IN_ANY_DECODING | (_IN_SAMPLING if fields.flag("do_sample", False) else _IN_GREEDY_DECODING)
     if fields.values.get("num_beams") not in (None, 1):
         neutral |= _IN_BEAM_SEARCH

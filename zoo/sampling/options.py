@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from zoo.errors import InputError, suggestion
-from zoo.inputs.frames import SELECTORS
 from zoo.inputs.rendering import ReasoningEffort, Rendering, Tool
+from zoo.inputs.selection import SELECTORS
 from zoo.sampling.settings import FILTERS, Sampling
 
 
@@ -35,7 +35,7 @@ class Options(TypedDict, total=False):
     reasoning_effort: ReasoningEffort | None
 
 
-_ELSEWHERE = {
+_HINTS = {
     **dict.fromkeys(
         ["input_ids", "attention_mask", "pixel_values"],
         "generation does its own processing, so give it the text or messages, or a list of ids",
@@ -53,23 +53,22 @@ _ELSEWHERE = {
 
 def parse_options(options: Mapping[str, Any], defaults: Sampling) -> tuple[Sampling, Rendering]:
     known = Options.__annotations__
-    for name in (name for name in options if name not in known):
-        hint = f"; {_ELSEWHERE[name]}" if name in _ELSEWHERE else suggestion(name, known)
-        raise InputError(f"there is no option called {name}{hint}")
-    given = {name: value for name, value in options.items() if value is not None}
-    if isinstance(given.get("logprobs"), bool):
-        given["logprobs"] = 0 if given["logprobs"] else None
-    if "json_schema" in given:
-        if given.get("tools"):
+    if unknown := [name for name in options if name not in known]:
+        hint = f"; {_HINTS[unknown[0]]}" if unknown[0] in _HINTS else suggestion(unknown[0], known)
+        raise InputError(f"there is no option called {unknown[0]}{hint}")
+    overrides = {name: value for name, value in options.items() if value is not None}
+    if isinstance(overrides.get("logprobs"), bool):
+        overrides["logprobs"] = 0 if overrides["logprobs"] else None
+    if "json_schema" in overrides:
+        if overrides.get("tools"):
             raise InputError("json_schema cannot be combined with tools: a call would not fit the schema")
-        given["default_thinking"] = False
-    if given.get("continue_final_message"):
-        given.setdefault("add_generation_prompt", False)
-    rendering = Rendering(
-        **{field.name: given.pop(field.name) for field in dataclasses.fields(Rendering) if field.name in given}
-    )
-    if "stop" in given:
-        given["stop"] = tuple(given["stop"]) if isinstance(given["stop"], (list, tuple, set)) else (given["stop"],)
-    if not defaults.temperature and given.keys() & FILTERS:  # A filter on a greedy checkpoint would do nothing.
-        given.setdefault("temperature", 1.0)
-    return dataclasses.replace(defaults, **given), rendering
+        overrides["default_thinking"] = False
+    if overrides.get("continue_final_message"):
+        overrides.setdefault("add_generation_prompt", False)
+    rendering_names = [field.name for field in dataclasses.fields(Rendering) if field.name in overrides]
+    rendering = Rendering(**{name: overrides.pop(name) for name in rendering_names})
+    if (stop := overrides.get("stop")) is not None:
+        overrides["stop"] = tuple(stop) if isinstance(stop, (list, tuple, set)) else (stop,)
+    if not defaults.temperature and overrides.keys() & FILTERS:  # A filter on a greedy checkpoint would do nothing.
+        overrides.setdefault("temperature", 1.0)
+    return dataclasses.replace(defaults, **overrides), rendering

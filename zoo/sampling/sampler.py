@@ -16,12 +16,12 @@ from zoo.sampling.settings import Sampling
 
 
 def draw_seed() -> int:
-    """For a request that samples and was given none."""
+    """Returns a seed from PyTorch's generator, for a request that samples and has none."""
     return int(torch.randint(2**62, (), device="cpu"))
 
 
 class Sampler:
-    """The n-th token always gets the n-th number, so a seed means the same in any batch and with any drafts."""
+    """One request's sampling state. Token n always gets random number n, whatever the batch and the drafts."""
 
     def __init__(
         self,
@@ -31,21 +31,24 @@ class Sampler:
         constraint: Constraint | None,
         bans: Bans | None = None,
     ) -> None:
-        self._settings, self._constraint, seed = settings, constraint, settings.seed
+        self._settings, self._constraint = settings, constraint
+        seed = settings.seed
         if seed is None and settings.temperature:
             seed = draw_seed()
-        self._bans, self._prompt_length = bans, len(prompt)
+        self._bans = bans
+        self._prompt_length = len(prompt)
         self._tokens = list(prompt) if bans else []  # Only bans look back at them.
         # Drawn and kept without running Python, so that Ctrl-C in another call's step cannot lose one.
-        self._numbers = map(max, iter(random.Random(str(seed)).random, None), itertools.repeat(math.ulp(1.0)))
-        self._rolls, self._marks = list[float](), None
+        self._random_numbers = map(max, iter(random.Random(str(seed)).random, None), itertools.repeat(math.ulp(1.0)))
+        self._rolls: list[float] = []
+        self._marks = None
         if settings.repetition_penalty != 1 or settings.presence_penalty or constraint or bans:
             self._marks = np.zeros(size, np.uint8)
             self._marks[[token for token in prompt if token < size]] = SEEN
 
     def choices(self, drafts: Sequence[int]) -> list[Choice]:
-        """For the next token, and for the one after each draft. A request with a grammar has no drafts."""
-        self._rolls += itertools.islice(self._numbers, max(0, 1 + len(drafts) - len(self._rolls)))
+        """Returns the inputs for the next token and for the one after each draft. A grammar allows no drafts."""
+        self._rolls += itertools.islice(self._random_numbers, max(0, 1 + len(drafts) - len(self._rolls)))
         marks = self._marks
         if marks is not None and self._constraint:
             marks = marks | np.where(self._constraint.allowed()[: len(marks)], 0, FORBIDDEN).astype(np.uint8)
@@ -67,7 +70,7 @@ class Sampler:
             self._tokens.append(token)
 
     def _with_bans(self, marks: NDArray[np.uint8] | None, drafts: Sequence[int]) -> NDArray[np.uint8] | None:
-        """Bans give way where they would leave no token, as when a grammar allows only one."""
+        """Adds the bans to `marks`, unless they would leave no token, as when a grammar allows only one."""
         if marks is None or self._bans is None:
             return marks
         tokens = [*self._tokens, *drafts] if drafts else self._tokens

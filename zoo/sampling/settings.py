@@ -14,7 +14,7 @@ from zoo.fields import Fields, Folder, has_tokenizer
 from zoo.sampling import config_keys
 from zoo.sampling.bans import Bans
 
-MOST_LOGPROBS = 20
+MAX_LOGPROBS = 20
 _UNSET_MAX_LENGTH = 20  # Older versions of transformers saved this default of theirs with every model.
 
 _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
@@ -26,7 +26,7 @@ _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "presence_penalty": (numbers.Real, lambda x: -2 <= x <= 2, "from -2 to 2"),
     "repetition_penalty": (numbers.Real, lambda x: 0.01 <= x <= 100, "from 0.01 to 100, where 1 is none"),
     "seed": (numbers.Integral, lambda x: True, "an integer"),
-    "logprobs": (numbers.Integral, lambda x: 0 <= x <= MOST_LOGPROBS, f"True, or a count of up to {MOST_LOGPROBS}"),
+    "logprobs": (numbers.Integral, lambda x: 0 <= x <= MAX_LOGPROBS, f"True, or a count of up to {MAX_LOGPROBS}"),
 }
 FILTERS = ("top_k", "top_p", "min_p")
 
@@ -48,12 +48,12 @@ class Sampling:
     speculate: str | None = None
 
     def __post_init__(self) -> None:
-        for name, (kind, allowed, wanted) in _RANGES.items():
+        for name, (kind, is_valid, expected) in _RANGES.items():
             value = getattr(self, name)
             if kind is numbers.Integral and isinstance(value, float) and value.is_integer():
                 object.__setattr__(self, name, value := int(value))  # Many tools write 20 as 20.0.
-            if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not allowed(value)):
-                raise InputError(f"{name} must be {wanted}, not {value!r}")
+            if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not is_valid(value)):
+                raise InputError(f"{name} must be {expected}, not {value!r}")
         if not all(isinstance(text, str) and text for text in self.stop):
             raise InputError(f"stop must be a string or a list of strings, none empty, not {list(self.stop)!r}")
         if self.ignore_eos not in (True, False):
@@ -78,7 +78,7 @@ class Defaults:
 
     @classmethod
     def read(cls, folder: Folder) -> Self:
-        """Warns of each key that would change a reply and is not applied."""
+        """Reads the checkpoint's defaults, and warns of each key that would change a reply and is not applied."""
         fields = _read_fields(folder)
         values = {name: fields.values[name] for name in config_keys.SAMPLING if name in fields}
         values["temperature"] = values.get("temperature", 1.0) if fields.flag("do_sample", False) else 0.0
@@ -113,7 +113,7 @@ class Defaults:
         return self.max_new_tokens or MAX_TOKENS
 
     def max_tokens(self, prompt_tokens: int) -> int:
-        """The longest reply to a call that gives no `max_tokens`."""
+        """Returns the limit on the reply's length for a call that gives no `max_tokens`."""
         if self.max_new_tokens or not self.max_length:
             return self.longest_reply
         if prompt_tokens < self.max_length:
@@ -125,11 +125,11 @@ class Defaults:
 
 def _is_unusable(fields: Fields, key: str) -> bool:
     """Whether a length or a ban has a value that cannot be applied. The model is of use without it."""
-    alone = Fields({key: fields.values[key]}, fields.where)
+    single_key = Fields({key: fields.values[key]}, fields.where)
     try:
-        Bans.read(alone)
-        alone.integer("max_new_tokens", 1)
-        alone.integer("max_length", 1)
+        Bans.read(single_key)
+        single_key.integer("max_new_tokens", 1)
+        single_key.integer("max_length", 1)
     except CheckpointError:
         return True
     return False
