@@ -53,7 +53,7 @@ def test_the_index_costs_no_more_than_the_shards(tmp_path, monkeypatch):
 
 
 def test_a_file_that_many_rows_name_is_hashed_once_until_it_changes(tmp_path, monkeypatch):
-    hashed, entry = calls_to(monkeypatch, digests, "_of_file"), Entry(1, "a", video="long.mp4")
+    hashed, entry = calls_to(monkeypatch, digests, "_file_digest"), Entry(1, "a", video="long.mp4")
     origins = []
     for contents in (b"one", b"other"):
         (tmp_path / "long.mp4").write_bytes(contents)

@@ -27,8 +27,8 @@ from zoo.extraction.stored import StoredFeatures
 from zoo.extraction.team import Team
 from zoo.extraction.writer import Writer, claim
 from zoo.hub.locate import locate_config
-from zoo.inputs.frames import SELECTORS, Selection
 from zoo.inputs.prompts import Rendering
+from zoo.inputs.selection import SELECTORS, Selection
 from zoo.loading.adapters import find_base
 from zoo.loading.load import load
 from zoo.sizes import parse_size
@@ -56,22 +56,21 @@ def run(name: str, manifest: Path, out: Path, **flags: Any) -> None:
             with _running(job, team, (), workers) as outcomes:
                 collections.deque(outcomes, maxlen=0)
             return
-        with claim(out) as found:
-            index = found if found and found.shards else Index({"model": name, **job.recipe.as_settings()})
-            left, index = remaining(entries, manifest.parent, job.recipe, index, out)
-            if left and index.is_of_first_release:
+        with claim(out) as stored:
+            index = stored if stored and stored.shards else Index({"model": name, **job.recipe.as_settings()})
+            pending, index = remaining(entries, manifest.parent, job.recipe, index, out)
+            if pending and index.is_of_first_release:
                 with torch.no_grad():
                     job.check_against(StoredFeatures(out), entries)
             writer = Writer(out, index, [entry.id for entry in entries if entry.id], shard_bytes)
-            before = len(entries) - len(left)
-            with _progress(manifest, len(entries), before) as report, _running(job, team, left, workers) as outcomes:
+            done = len(entries) - len(pending)
+            with _progress(manifest, len(entries), done) as report, _running(job, team, pending, workers) as outcomes:
                 store(outcomes, writer, report)
 
-    failed, resumed = len(writer.failed), f", {before:,} of them from before" if before else ""
-    note(
-        f"{len(entries) - failed:,} rows are in {out}{resumed}."
-        + (f" {failed:,} failed; run again to retry them." if failed else "")
-    )
+    failed = len(writer.failed)
+    resumed = f", {done:,} of them from before" if done else ""
+    retry = f" {failed:,} failed; run again to retry them." if failed else ""
+    note(f"{len(entries) - failed:,} rows are in {out}{resumed}.{retry}")
     if failed:
         sys.exit(SOME_ROWS_FAILED)
 
@@ -79,7 +78,8 @@ def run(name: str, manifest: Path, out: Path, **flags: Any) -> None:
 def _job(name: str, source: Path, layers: list[Any], options: dict[str, Any], flags: dict[str, Any]) -> Job:
     loading = load_options(flags)
     path = check_config(name, loading, lambda config: resolve_layers(layers, config.num_hidden_layers))
-    model, peft = load(name, **loading), find_base(name, None, flags["adapter"])[2]
+    model = load(name, **loading)
+    peft = find_base(name, None, flags["adapter"])[2]
     pool, reader = None if flags["pool"] == "none" else flags["pool"], model._engine.reader
     extractor = Extractor.of(model, model.network, model._engine.room, layers, pool, flags["batch_tokens"])
     reader.prepare("Hello", Rendering(flags["thinking"], raw=flags["raw"]))  # What fails here would fail every row.
@@ -107,8 +107,8 @@ def _progress(manifest: Path, total: int, done: int) -> Iterator[Callable[[Entry
 
 
 @contextlib.contextmanager
-def _running(job: Job, team: Team, left: Sequence[Entry], workers: int) -> Iterator[Iterator[Outcome]]:
-    """A scheduler's SIGTERM acts like Ctrl-C, so the rows that are done are saved."""
+def _running(job: Job, team: Team, pending: Sequence[Entry], workers: int) -> Iterator[Iterator[Outcome]]:
+    """Runs the job and yields its outcomes. A scheduler's SIGTERM acts like Ctrl-C, so finished rows are saved."""
     stopped = False
 
     def stop(*_: object) -> None:
@@ -122,9 +122,12 @@ def _running(job: Job, team: Team, left: Sequence[Entry], workers: int) -> Itera
             if stopped:  # Python drops an exception that is raised in a finaliser, and the signal comes only once.
                 raise KeyboardInterrupt
 
-    before = signal.signal(signal.SIGTERM, stop)
+    old_handler = signal.signal(signal.SIGTERM, stop)
     try:
-        with torch.no_grad(), contextlib.closing(job.run(team.divide(job.recipe, left), workers)) as own:
-            yield until_stopped(team.pool(own))
+        with (
+            torch.no_grad(),
+            contextlib.closing(job.run(team.share_of(job.recipe, pending), workers)) as local_outcomes,
+        ):
+            yield until_stopped(team.gather(local_outcomes))
     finally:
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.SIGTERM, old_handler)

@@ -1,4 +1,4 @@
-"""The names in a manifest. Each is read, refused because it asks for what a row cannot have, or listed as unused."""
+"""A manifest's columns. Each is read, refused because it asks for what a row cannot have, or listed as unused."""
 
 import difflib
 import functools
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from zoo.extraction.records import Record
-from zoo.inputs.frames import SELECTORS
+from zoo.inputs.selection import SELECTORS
 from zoo.inputs.sizing import DETAILS
 
 CLIP_LIMITS = ("min_frames", "max_frames", "video_start", "video_end")
@@ -26,14 +26,14 @@ _TEXT_COLUMNS = ("id", "text", "system")
 # How pandas, R and databases write a missing value. In a text, these are words.
 _MISSING = frozenset({"nan", "NaN", "NA", "N/A", "n/a", "<NA>", "None", "null", "NULL", r"\N"})
 
-# How like a column an unknown name must be to count as its misspelling. Data sets have many names that resemble the
-# rarer columns, such as video_id, so those take a closer match, and the shortest take none.
-_LIKENESS = dict.fromkeys((*CLIP_LIMITS, "min_pixels", "resized_height", "resized_width", "sample_fps"), 0.9)
-_LIKENESS |= dict.fromkeys(
+# How similar an unknown name must be to a column to count as its misspelling. Data sets have many names, such as
+# video_id, that resemble the rarer columns, so those need a closer match, and the shortest are never matched.
+_SIMILARITY = dict.fromkeys((*CLIP_LIMITS, "min_pixels", "resized_height", "resized_width", "sample_fps"), 0.9)
+_SIMILARITY |= dict.fromkeys(
     ("id", *_CONTENT, "prompt", "image", "videos", *SELECTORS, "max_pixels", "total_pixels"), 0.8
 )
 
-# What zoo or transformers would act on elsewhere: its name, the look of its value, and the way to ask for it.
+# Options that a manifest cannot apply: a pattern for the name, a pattern for the value, and what to do instead.
 # With any other value, a column of that name is the data set's own note.
 _NESTED, _BOOLEAN = r"[\[{].*", "true|false|yes|no|[01]"
 _REFUSED = (
@@ -49,19 +49,20 @@ _REFUSED = (
 
 
 def is_header(cells: Sequence[str]) -> bool:
-    columns = {_COLUMNS.get(_spelling(cell)) for cell in cells}
+    columns = {_COLUMNS.get(_normalised(cell)) for cell in cells}
     return "id" in columns and not columns.isdisjoint(_CONTENT)
 
 
 def read_columns(record: Record, unused: set[str], first_release: bool) -> tuple[dict[str, Any], str | None]:
-    """The values that are given, by column, and the first mistake in their names. Adds the other names to `unused`.
+    """Returns the row's values by column, and the first mistake in their names. Adds the other names to `unused`.
 
     With `first_release`, only the columns which that release read are read, and no other name is a mistake.
     """
     fields: dict[str, Any] = {}
-    mistakes, names = [], tuple(name for name, _ in record.fields)
+    mistakes = []
+    names = tuple(name for name, _ in record.fields)
     for name, value in record.fields:
-        column = _COLUMNS.get(_spelling(name))
+        column = _COLUMNS.get(_normalised(name))
         if _is_missing(value, column):
             continue
         is_note = column == "detail" and str(value).strip().lower() not in DETAILS
@@ -87,14 +88,14 @@ def _is_missing(value: Any, column: str | None) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _spelling(name: str) -> str:
+def _normalised(name: str) -> str:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", name.strip().lstrip("\ufeff")).lower()
     return re.sub(r"(?<=image|video)_?(path|file|url)s?$", "", words)
 
 
 @functools.lru_cache(maxsize=1024)
 def _refusals_of(name: str) -> list[tuple[str, str]]:
-    return [(values, advice) for names, values, advice in _REFUSED if re.fullmatch(names, _spelling(name))]
+    return [(values, advice) for names, values, advice in _REFUSED if re.fullmatch(names, _normalised(name))]
 
 
 def _inapplicable(name: str, value: Any) -> str | None:
@@ -105,11 +106,12 @@ def _inapplicable(name: str, value: Any) -> str | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _misspelling(name: str, beside: tuple[str, ...]) -> str | None:
-    """The advice for a name that looks like a column which a row with these names lacks."""
-    spelling, present = _spelling(name), {_COLUMNS.get(_spelling(other)) for other in beside}
-    absent = [known for known in _LIKENESS if _COLUMNS[known] not in present]
-    for near in difflib.get_close_matches(spelling, absent, n=len(_LIKENESS), cutoff=min(_LIKENESS.values())):
-        if difflib.SequenceMatcher(None, near, spelling).ratio() >= _LIKENESS[near]:
+def _misspelling(name: str, row_names: tuple[str, ...]) -> str | None:
+    """Returns an error message if `name` looks like a column that the row lacks."""
+    normalised = _normalised(name)
+    present = {_COLUMNS.get(_normalised(row_name)) for row_name in row_names}
+    absent = [known for known in _SIMILARITY if _COLUMNS[known] not in present]
+    for near in difflib.get_close_matches(normalised, absent, n=len(_SIMILARITY), cutoff=min(_SIMILARITY.values())):
+        if difflib.SequenceMatcher(None, near, normalised).ratio() >= _SIMILARITY[near]:
             return f"there is no column {name!r}; write {near}, or something unlike it"
     return None

@@ -1,4 +1,4 @@
-"""What says whether stored features came from this model and these rows."""
+"""Digests that tell whether stored features came from this model and these rows."""
 
 import functools
 import hashlib
@@ -29,13 +29,13 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _of_file(path: Path) -> str:
+def _file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def of_checkpoint(source: Path, config: Path | None = None, adapter: Path | None = None) -> str:
-    """Of every byte of the weights and settings: a fine-tune may differ from its base in a few rows of one tensor."""
+    """Hashes every byte of the weights and settings, since a fine-tune may change only a few rows of one tensor."""
     logging.getLogger("zoo").info("reading the checkpoint")
     files = {path.name: path for path in (*map(folder_of(source).joinpath, _SETTINGS_FILES), *weight_files(source))}
     if config:
@@ -43,12 +43,12 @@ def of_checkpoint(source: Path, config: Path | None = None, adapter: Path | None
     if adapter:
         files |= {name: adapter / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
     files = {name: path for name, path in files.items() if path.exists()}
-    digests = prefetch(_of_file, list(files.values()), lambda _: 0, room=1, workers=os.cpu_count() or 1)
+    digests = prefetch(_file_digest, list(files.values()), lambda _: 0, budget=1, workers=os.cpu_count() or 1)
     return _digest(dict(zip(files, digests, strict=True)))
 
 
 def of_input_files(source: Path, config: Path | None = None, adapter: Path | None = None) -> str:
-    """Of all tokenizer, template and processor files, with those that `of_checkpoint` leaves out."""
+    """Hashes all tokenizer, template and processor files, including those that `of_checkpoint` leaves out."""
     folders = {"model": folder_of(source), "config": config and config.parent, "adapter": adapter}
     files = {
         f"{role}/{name}": folder / name
@@ -57,7 +57,7 @@ def of_input_files(source: Path, config: Path | None = None, adapter: Path | Non
         for name in needed_among(input_files_in(folder))
         if name != "generation_config.json"
     }
-    return _digest({name: _of_file(path) for name, path in files.items() if path.exists()})
+    return _digest({name: _file_digest(path) for name, path in files.items() if path.exists()})
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,46 +65,47 @@ class Origin:
     """A row as it was when its features were computed."""
 
     row: str
-    files: Sequence[tuple[str, str]]  # the size and time of each, which spare reading it again, and its contents
+    files: Sequence[tuple[str, str]]  # for each file: its size and mtime, which spare hashing it again, and its digest
 
     @classmethod
     def of(cls, entry: Entry, folder: Path) -> Self:
-        files = [(_stamp(path), _contents(path)) if path else ("", "") for path in _files(entry, folder)]
-        return cls(_of_row(entry), files)
+        paths = _local_files(entry, folder)
+        files = [(_size_and_mtime(path), _contents_digest(path)) if path else ("", "") for path in paths]
+        return cls(_row_digest(entry), files)
 
     def change(self, entry: Entry, folder: Path) -> str | None:
-        """What differs now. Files that have since been removed are taken on trust."""
-        if entry.fault or _of_row(entry) != self.row:
+        """Describes what has changed in the row, or returns None. Files that have been removed count as unchanged."""
+        if entry.fault or _row_digest(entry) != self.row:
             return "its text, paths or options" + (f" ({entry.fault})" if entry.fault else "")
-        for path, (stamp, contents) in zip(_files(entry, folder), self.files, strict=True):
-            if path and _stamp(path) != stamp and _contents(path) != contents:
+        for path, (stamp, contents) in zip(_local_files(entry, folder), self.files, strict=True):
+            if path and _size_and_mtime(path) != stamp and _contents_digest(path) != contents:
                 return f"the contents of {path.name}"
         return None
 
 
-def _of_row(entry: Entry) -> str:
+def _row_digest(entry: Entry) -> str:
     return _digest([entry.text, entry.images, entry.video, entry.options, *([entry.system] if entry.system else [])])
 
 
-def _files(entry: Entry, folder: Path) -> list[Path | None]:
-    """None for a URL, and for what is not there."""
-    found = (find(source, folder) for source in entry.sources)
-    return [path if isinstance(path, Path) and os.path.isfile(path) else None for path in found]  # noqa: PTH113
+def _local_files(entry: Entry, folder: Path) -> list[Path | None]:
+    """Returns the path of each of the row's sources, or None for a URL or a missing file."""
+    paths = (find(source, folder) for source in entry.sources)
+    return [path if isinstance(path, Path) and os.path.isfile(path) else None for path in paths]  # noqa: PTH113
 
 
-def _stamp(path: Path) -> str:
+def _size_and_mtime(path: Path) -> str:
     with explained(str(path)):
         status = path.stat()
     return f"{status.st_size}:{status.st_mtime_ns}"
 
 
-def _contents(path: Path) -> str:
+def _contents_digest(path: Path) -> str:
     with explained(str(path)):
         status = path.stat()
-        return _contents_at(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return _cached_contents_digest(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
 @functools.lru_cache(maxsize=4096)
-def _contents_at(path: Path, version: tuple[int, ...]) -> str:
-    """Many rows may take their frames from one long video, which is then read once."""
-    return _of_file(path)[:16]
+def _cached_contents_digest(path: Path, version: tuple[int, ...]) -> str:
+    """Hashes each `version` of a file once, since many rows may take their frames from one long video."""
+    return _file_digest(path)[:16]

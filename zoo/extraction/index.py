@@ -1,4 +1,4 @@
-"""The index of a folder of features: the job's settings, and the shards that count."""
+"""The index of a folder of features: the job's settings, and its finished shards."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ INDEX, ROWS = "index.json", "rows.json"
 
 @dataclass(frozen=True)
 class Index:
-    """A shard counts once it is listed here."""
+    """The contents of index.json. A shard is part of the results only once it is listed here."""
 
     settings: Mapping[str, Any]
     shards: tuple[str, ...] = ()
@@ -26,7 +26,7 @@ class Index:
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        """None if the folder has none. One that is lost or damaged is made again from the shards."""
+        """Returns the folder's index, or None. A lost or damaged one is rebuilt from the shards."""
         path = folder / INDEX
         try:
             return cls._decode(path)
@@ -62,7 +62,7 @@ class Index:
 
     @property
     def is_of_first_release(self) -> bool:
-        """That release kept no digest of the tokenizer's and the processor's files."""
+        """Whether the first release wrote this index. It kept no digest of the tokenizer and processor files."""
         return bool(self.shards) and "input_files" not in self.settings
 
     def open_shard(self, path: Path) -> tuple[Shard, list[dict[str, Any]]]:
@@ -76,7 +76,7 @@ class Index:
 
 
 def begun_by_first_release(folder: Path) -> bool:
-    """Raises nothing: the job reports a faulty index once it has claimed the folder."""
+    """Whether the first release began this folder. A faulty index is reported later, once the folder is claimed."""
     try:
         return Index._decode(folder / INDEX).is_of_first_release
     except (OSError, ValueError, LookupError, TypeError, StorageError):

@@ -27,7 +27,7 @@ from zoo.tasks.layers import Layer
 _Decoded = tuple[Origin, Prepared] | str
 _Result = tuple[Origin, Mapping[Layer, Tensor]] | str
 Outcome = tuple[Entry, _Result]
-_ROUNDING = 0.1  # A relative difference above that of bf16 on another device.
+_RELATIVE_TOLERANCE = 0.1  # Above the difference that bf16 makes on another device.
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,13 @@ class Job:
     extractor: Extractor
 
     def run(self, entries: Sequence[Entry], workers: int) -> Generator[Outcome, None, None]:
-        """One outcome for each entry."""
+        """Yields one outcome for each entry."""
         yield from ((entry, entry.fault) for entry in entries if entry.fault)
-        sound, start = [entry for entry in entries if not entry.fault], 0
-        while start < len(sound):
-            start, suspects = yield from self._run_together(sound, start, workers)
-            yield from ((entry, self._run_alone(entry)) for entry in suspects)
+        valid = [entry for entry in entries if not entry.fault]
+        start = 0
+        while start < len(valid):
+            start, unfinished = yield from self._run_batched(valid, start, workers)
+            yield from ((entry, self._run_alone(entry)) for entry in unfinished)
 
     def check_against(self, stored: Mapping[str, Mapping[Layer, Tensor]], entries: Sequence[Entry]) -> None:
         """Compute a stored text, image and video row again, and raise if one comes out differently.
@@ -55,15 +56,15 @@ class Job:
             if isinstance(result := self._run_alone(entry), str):
                 continue  # Its files may have been removed since.
             for layer, vectors in stored[str(entry.id)].items():
-                before, now = vectors.float().flatten(), result[1][layer].float().flatten()
-                if before.shape != now.shape or torch.dist(before, now) > _ROUNDING * before.norm():
+                old, new = vectors.float().flatten(), result[1][layer].float().flatten()
+                if old.shape != new.shape or torch.dist(old, new) > _RELATIVE_TOLERANCE * old.norm():
                     raise StorageError(
                         f"line {entry.line} (id {entry.id!r}) was stored by an earlier zoo, which read this model's "
                         "tokenizer or processor files differently; the folder can be read, but to add rows, "
                         "give --out a new folder"
                     )
 
-    def _run_together(
+    def _run_batched(
         self, entries: Sequence[Entry], start: int, workers: int
     ) -> Generator[Outcome, None, tuple[int, Iterable[Entry]]]:
         """Decode ahead and run in batches, up to the first fault that may not be its row's alone.
@@ -71,18 +72,23 @@ class Job:
         Memory, for one, can run out because of a neighbour in the batch or in another thread. Returns where to go on,
         and the entries that were begun and have no outcome.
         """
-        places, end = range(start, len(entries)), start
-        begun, unreadable = deque[Entry](), deque[Outcome]()
-        decoded = prefetch(lambda i: self._decode(entries[i]), places, _tokens, self.extractor.batch_tokens, workers)
+        indices = range(start, len(entries))
+        end = start
+        in_flight, unreadable = deque[Entry](), deque[Outcome]()
+        decoded = prefetch(
+            lambda row: self._decode(entries[row]), indices, _token_count, self.extractor.batch_tokens, workers
+        )
 
         def rows() -> Iterator[tuple[Origin, Row]]:
             nonlocal end
-            with contextlib.suppress(Exception):  # The row stays in `begun`, and its fault is reported if it recurs.
-                for place in places:
-                    begun.append(entries[place])
-                    end = place + 1
+            with contextlib.suppress(
+                Exception
+            ):  # The row stays in `in_flight`, and its fault is reported if it recurs.
+                for index in indices:
+                    in_flight.append(entries[index])
+                    end = index + 1
                     if isinstance(result := next(decoded), str):
-                        unreadable.append((begun.pop(), result))
+                        unreadable.append((in_flight.pop(), result))
                     else:
                         yield result[0], self.reader.row(result[1])
 
@@ -91,15 +97,15 @@ class Job:
                 for origin, features in self.extractor.run(rows()):
                     while unreadable:
                         yield unreadable.popleft()
-                    result = self._checked(origin, features)
-                    yield begun.popleft(), result
+                    result = self._finite_on_host(origin, features)
+                    yield in_flight.popleft(), result
             except Exception as error:
                 logging.getLogger("zoo").warning(f"a pass failed, so its rows run one at a time: {_reason(error)}")
         yield from unreadable
-        return end, begun
+        return end, in_flight
 
     def _run_alone(self, entry: Entry) -> _Result:
-        """Raises only if the model cannot run even one token, which is no fault of the row's."""
+        """Runs one row. Raises only if the model cannot run even one token, which is no fault of the row's."""
         try:
             if isinstance(decoded := self._decode(entry), str):
                 return decoded
@@ -107,10 +113,10 @@ class Job:
         except Exception as error:
             return _reason(error)
         try:
-            return self._checked(*next(self.extractor.run([(decoded[0], row)])))
+            return self._finite_on_host(*next(self.extractor.run([(decoded[0], row)])))
         except Exception as error:
             reason = _reason(error)
-        del decoded, row  # Their pixels must not count against the trial.
+        del decoded, row  # Free their pixels, so that only the model itself can fail the one-token trial.
         next(self.extractor.run([(None, Row(torch.tensor([0], device="cpu")))]))
         return reason
 
@@ -130,7 +136,7 @@ class Job:
         except InputError as error:
             return str(error)
 
-    def _checked(self, origin: Origin, features: Mapping[Layer, Tensor]) -> _Result:
+    def _finite_on_host(self, origin: Origin, features: Mapping[Layer, Tensor]) -> _Result:
         features = {layer: tensor.to("cpu", copy=True) for layer, tensor in features.items()}
         try:
             self.extractor.require_finite(features, "its features")
@@ -140,7 +146,7 @@ class Job:
 
 
 def store(outcomes: Iterable[Outcome], writer: Writer, report: Callable[[Entry, str | None], None]) -> None:
-    """`report` is called for each row, with the reason if it failed. Rows that are done are saved in any case."""
+    """Writes the outcomes, and calls `report` for each with the reason if it failed. Finished rows are always saved."""
     try:
         for entry, outcome in outcomes:
             if isinstance(outcome, str):
@@ -163,5 +169,5 @@ def _reason(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _tokens(decoded: _Decoded) -> int:
+def _token_count(decoded: _Decoded) -> int:
     return 0 if isinstance(decoded, str) else len(decoded[1].ids)

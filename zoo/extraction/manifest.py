@@ -15,7 +15,7 @@ from typing import Any
 from zoo.errors import InputError
 from zoo.extraction.columns import CLIP_LIMITS, IMAGE_OPTIONS, OPTIONS, is_header, read_columns
 from zoo.extraction.records import Record, read_records
-from zoo.inputs.frames import SELECTORS, Selection
+from zoo.inputs.selection import SELECTORS, Selection
 from zoo.inputs.sources import is_url
 
 _FRACTIONS = ("fps", "times", "sample_fps", "raw_fps", "video_start", "video_end")
@@ -41,7 +41,7 @@ class Entry:
         return [*self.images, *([self.video] if isinstance(self.video, str) else self.video or ())]
 
     def content(self, folder: Path, flags: Mapping[str, Any]) -> list[Any]:
-        """The parts of its turn. A row's own option sets aside the flags that it could not be combined with."""
+        """Returns the parts of the row's turn. A row's option replaces any flags that conflict with it."""
         videos: Sequence[str | Sequence[str]] = [self.video] if self.video else []
         if self.video and not isinstance(self.video, str) and all(map(_VIDEO_FILE.search, self.video)):
             videos = self.video
@@ -57,8 +57,8 @@ class Entry:
 
 def _replaced_flags(options: Mapping[str, Any], flags: Mapping[str, Any], *, files: bool) -> set[str]:
     timing, counts = ("fps", "times", "sample_fps", "raw_fps"), ("num_frames", "nframes", "indices")
-    rivals = [(*SELECTORS, "nframes")] if files else [timing, counts]
-    replaced = {name for names in rivals if options.keys() & names for name in names}
+    exclusive_groups = [(*SELECTORS, "nframes")] if files else [timing, counts]
+    replaced = {name for names in exclusive_groups if options.keys() & names for name in names}
     if options.keys() & CLIP_LIMITS:
         replaced |= {"indices", "times"} if files else {"indices"}
     if "min_pixels" in options and options["min_pixels"] > (flags.get("max_pixels") or math.inf):
@@ -67,7 +67,7 @@ def _replaced_flags(options: Mapping[str, Any], flags: Mapping[str, Any], *, fil
 
 
 def find(source: str, folder: Path) -> str | Path:
-    """Windows writes backslashes, and macOS spells accents another way in file names."""
+    """Resolves a manifest's path, also if it has Windows' backslashes or macOS's decomposed accents."""
     if is_url(source):
         return source
     forms = (unicodedata.normalize(form, source.replace("\\", "/")) for form in ("NFC", "NFD"))
@@ -76,41 +76,44 @@ def find(source: str, folder: Path) -> str | Path:
 
 
 def read_manifest(path: Path, first_release: bool = False) -> list[Entry]:
-    """`first_release` leaves later columns unused, so that a folder which that release began can be resumed."""
-    entries, lines, unused, misnamed = [], dict[str, int](), set[str](), list[str]()
+    """Returns the entries. `first_release` ignores newer columns, so that a folder from that release can resume."""
+    entries = []
+    line_of_id: dict[str, int] = {}
+    unused: set[str] = set()
+    column_errors = []
     for record in read_records(path, is_header):
         fields, mistake = read_columns(record, unused, first_release)
-        name = _id(fields.get("id"))
+        row_id = _id(fields.get("id"))
         if mistake:
-            misnamed.append(f"{path}, line {record.line}: {mistake}")
+            column_errors.append(f"{path}, line {record.line}: {mistake}")
         try:
             if fault := record.fault or mistake:
                 raise InputError(fault)
-            if not name:
+            if not row_id:
                 raise InputError('"id" must be text or an integer, and not empty')
-            if name in lines:
-                raise InputError(f"line {lines[name]} has the same id")
-            lines[name] = record.line
-            entries.append(_entry(record, name, fields))
+            if row_id in line_of_id:
+                raise InputError(f"line {line_of_id[row_id]} has the same id")
+            line_of_id[row_id] = record.line
+            entries.append(_entry(record, row_id, fields))
         except InputError as error:
-            entries.append(Entry(record.line, name, fault=str(error)))
+            entries.append(Entry(record.line, row_id, fault=str(error)))
     if not entries:
         raise InputError(f"{path} has no rows")
-    if len(misnamed) == len(entries):  # Said once, and before a model is loaded.
-        raise InputError(misnamed[0])
+    if len(column_errors) == len(entries):  # Report a mistake in every row once, before a model is loaded.
+        raise InputError(column_errors[0])
     if unused:
         _logger.warning(f"{path.name}: not using {', '.join(map(repr, sorted(unused)))}")
     return entries
 
 
 def _id(value: Any) -> str | None:
-    """pandas turns a column of integers into floats once it has a gap. From 2^53 on, those have lost digits."""
+    """Returns an id as text. pandas turns integers into floats in a column with gaps; from 2^53 they lose digits."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         value = int(value)
     return str(value).strip() if type(value) in (str, int) else None
 
 
-def _entry(record: Record, name: str, fields: Mapping[str, Any]) -> Entry:
+def _entry(record: Record, row_id: str, fields: Mapping[str, Any]) -> Entry:
     for column in ("text", "system"):
         if not isinstance(fields.get(column, ""), str):
             raise InputError(f'"{column}" must be a string, not {fields[column]!r:.60}')
@@ -118,17 +121,17 @@ def _entry(record: Record, name: str, fields: Mapping[str, Any]) -> Entry:
     images, frames = (_paths(column, fields.get(column, [])) for column in ("images", "video"))
     listed = len(frames) > 1 or isinstance(fields.get("video"), list)
     options = {key: parse_option(key, fields[key], record.delimiter) for key in OPTIONS if key in fields}
-    Selection(*map(options.get, SELECTORS))
+    Selection(*map(options.get, SELECTORS))  # Raises for invalid frame options.
     if not (text or images or frames):
         raise InputError("there is no text, image or video")
     video = (frames if listed else frames[0]) if frames else None
-    return Entry(record.line, name, text, images, video, options, system=fields.get("system"))
+    return Entry(record.line, row_id, text, images, video, options, system=fields.get("system"))
 
 
 def _paths(column: str, value: Any) -> list[str]:
-    """A cell holds a list as JSON, pandas or NumPy writes it, or paths parted by | or line breaks."""
+    """Returns the paths in a cell: a list as JSON, pandas or NumPy writes it, or paths parted by | or line breaks."""
     if isinstance(value, str) and re.match(r"""\s*(\[\s*\]|[\[({]\s*\{?\s*["'])""", value):
-        value = _literal(column, value.strip())
+        value = _parse_list(column, value.strip())
     if isinstance(value, str):
         value = [part for part in re.split(r"[|\n]", value) if part.strip()]
     paths = [_path_in(column, item) for item in (value if isinstance(value, (list, tuple)) else [value])]
@@ -137,7 +140,7 @@ def _paths(column: str, value: Any) -> list[str]:
     return [path.strip() for path in paths]
 
 
-def _literal(column: str, cell: str) -> Any:
+def _parse_list(column: str, cell: str) -> Any:
     try:
         with_commas = _PRINTED_ITEM.sub(lambda item: item[1] + ("," if item[2] else ""), cell)
         is_json = re.match(r'[\[{\s]*"', cell) and not re.search(r"""["'],\s*'""", with_commas)
@@ -147,20 +150,20 @@ def _literal(column: str, cell: str) -> Any:
 
 
 def _path_in(column: str, item: Any) -> Any:
-    """The datasets library writes an image or a video as its "bytes" and its "path"."""
+    """Returns the path in a list's item. The datasets library writes media as an object with "bytes" and "path"."""
     if not isinstance(item, dict):
         return item
-    given = [key for key, value in item.items() if value is not None]
-    if given not in (["path"], ["url"]):
+    keys = [key for key, value in item.items() if value is not None]
+    if keys not in (["path"], ["url"]):
         raise InputError(
-            f'an object in "{column}" must have just a "path" or a "url", and this one has {given}; '
+            f'an object in "{column}" must have just a "path" or a "url", and this one has {keys}; '
             "give options as columns, and bytes as a file"
         )
-    return item[given[0]]
+    return item[keys[0]]
 
 
 def parse_option(name: str, value: Any, delimiter: str | None = None) -> Any:
-    """A frame or pixel option, from JSON, a cell or a flag, in one form however it was written."""
+    """Parses a frame or pixel option from JSON, a cell or a flag, into one form however it was written."""
     decimal_comma = delimiter not in (None, ",")
     if name == "detail":
         return str(value).strip().lower()
@@ -178,14 +181,14 @@ def parse_option(name: str, value: Any, delimiter: str | None = None) -> Any:
 
 
 def _number(name: str, value: Any, decimal_comma: bool) -> int | float:
-    whole = name not in _FRACTIONS
+    is_integer = name not in _FRACTIONS
     try:
-        if isinstance(value, str) and (whole and re.search(r"[.,]\d{3}\b", value)):
+        if isinstance(value, str) and (is_integer and re.search(r"[.,]\d{3}\b", value)):
             raise ValueError  # 50.176 is fifty thousand in half the world.
         number = float(value.replace(",", ".") if isinstance(value, str) and decimal_comma else value)
-        if isinstance(value, bool) or (whole and not number.is_integer()):
+        if isinstance(value, bool) or (is_integer and not number.is_integer()):
             raise ValueError
     except (TypeError, ValueError, OverflowError) as error:
-        wanted = "whole numbers with no separators" if whole else "numbers such as 0.5"
-        raise InputError(f"{name} takes {wanted}, not {value!r:.60}") from error
-    return int(number) if whole else number
+        expected = "whole numbers with no separators" if is_integer else "numbers such as 0.5"
+        raise InputError(f"{name} takes {expected}, not {value!r:.60}") from error
+    return int(number) if is_integer else number

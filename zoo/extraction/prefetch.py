@@ -13,55 +13,58 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_MOST_AHEAD = 1024
+_MAX_AHEAD = 1024
 
 
 def prefetch(
-    prepare: Callable[[Item], Result], items: Sequence[Item], size: Callable[[Result], int], room: int, workers: int
+    prepare: Callable[[Item], Result], items: Sequence[Item], size: Callable[[Result], int], budget: int, workers: int
 ) -> Generator[Result, None, None]:
-    """`map(prepare, items)`. No item is begun while the results that wait add up to `room`, which is at least 1."""
+    """Yields `map(prepare, items)`. No item starts while the waiting results' sizes reach `budget` (at least 1)."""
     done = SimpleQueue[tuple[int, Result | BaseException]]()  # by index, in any order
-    changes = SimpleQueue[tuple[int, int]]()  # to `taken` and `waiting`, which only the worker that is choosing touches
-    choosing, threads = threading.Lock(), list[threading.Thread]()
-    begun, taken, waiting, closed = 0, 0, 0, False
+    changes = SimpleQueue[tuple[int, int]]()  # amounts to add to `consumed` and `waiting_size`, under the lock
+    claim_lock = threading.Lock()
+    threads = []
+    started = consumed = waiting_size = 0
+    closed = False
 
-    def choose() -> int | None:
-        nonlocal begun, taken, waiting
-        with choosing:
-            while not closed and begun < len(items):
-                if changes.empty() and waiting < room and begun - taken < _MOST_AHEAD:
-                    begun += 1
-                    return begun - 1
+    def claim_next() -> int | None:
+        nonlocal started, consumed, waiting_size
+        with claim_lock:
+            while not closed and started < len(items):
+                if changes.empty() and waiting_size < budget and started - consumed < _MAX_AHEAD:
+                    started += 1
+                    return started - 1
                 count, amount = changes.get()
-                taken, waiting = taken + count, waiting + amount
+                consumed, waiting_size = consumed + count, waiting_size + amount
         return None
 
-    def work(index: int) -> Result | BaseException:
+    def prepare_one(index: int) -> Result | BaseException:
         try:
             changes.put((0, size(result := prepare(items[index]))))
         except BaseException as error:
             return error
         return result
 
-    def serve() -> None:
-        for index in iter(choose, None):
-            done.put((index, work(index)))
+    def worker_loop() -> None:
+        for index in iter(claim_next, None):
+            done.put((index, prepare_one(index)))
 
     try:
         for _ in range(min(workers, len(items))):
-            thread = threading.Thread(target=serve, name="zoo-prefetch", daemon=True)
+            thread = threading.Thread(target=worker_loop, name="zoo-prefetch", daemon=True)
             thread.start()
             threads.append(thread)
-        early: dict[int, Result | BaseException] = {}
+        arrived: dict[int, Result | BaseException] = {}
         for index in range(len(items)):
-            while index not in early:
-                early.update([done.get()])
-            if isinstance(result := early.pop(index), BaseException):
+            while index not in arrived:
+                arrived.update([done.get()])
+            if isinstance(result := arrived.pop(index), BaseException):
                 raise result
             changes.put((1, -size(result)))
             yield result
     finally:
         closed = True
         changes.put((0, 0))
-        for thread in () if sys.is_finalizing() else threads:
-            thread.join()
+        if not sys.is_finalizing():
+            for thread in threads:
+                thread.join()

@@ -47,36 +47,37 @@ class Recipe:
 def remaining(
     entries: Sequence[Entry], source: Path, recipe: Recipe, index: Index, out: Path
 ) -> tuple[list[Entry], Index]:
-    """The entries that have no features yet, and the index without its damaged shards.
+    """Returns the entries that have no features yet, and the index without its damaged shards.
 
-    Raises if the entries that have features would now get others.
+    Raises if the settings or a stored row have changed, so that its features would now be different.
     """
     settings = {"input_files": recipe.input_files, **index.settings}  # The first release did not record this one.
     for name, value in recipe.as_settings().items():
         if (stored := settings.get(name)) != value:
-            other = _DIGESTS.get(name) or f"{name}={stored!r}, and this run has {value!r}"
-            raise StorageError(f"{out} was made with {other}; use the same settings, {_NEW_FOLDER}")
-    origins, sound = _stored_origins(index, out)
-    left = []
+            difference = _DIGESTS.get(name) or f"{name}={stored!r}, and this run has {value!r}"
+            raise StorageError(f"{out} was made with {difference}; use the same settings, {_NEW_FOLDER}")
+    origins, intact_shards = _stored_origins(index, out)
+    pending = []
     for entry in entries:
         if (origin := origins.pop(entry.id, None)) is None:
-            left.append(entry)
+            pending.append(entry)
         elif change := origin.change(entry, source):
             raise StorageError(
                 f"line {entry.line} (id {entry.id!r}) has changed in {change} since it went to {out}; "
                 f"undo that, {_NEW_FOLDER}"
             )
-    for missing in origins:
+    if origins:
+        missing = next(iter(origins))
         raise StorageError(
             f"{out} holds the id {missing!r}, which the manifest no longer has; put it back, {_NEW_FOLDER}"
         )
-    return left, dataclasses.replace(index, shards=tuple(sound))
+    return pending, dataclasses.replace(index, shards=tuple(intact_shards))
 
 
 def _stored_origins(index: Index, out: Path) -> tuple[dict[str | None, Origin], list[str]]:
-    """The origin of each row in a sound shard, and the names of those shards."""
+    """Returns the origin of each row in an undamaged shard, and the names of those shards."""
     origins: dict[str | None, Origin] = {}
-    sound = []
+    intact_shards = []
     if index.shards:
         _logger.info("checking the stored rows")
     for name in index.shards:
@@ -87,5 +88,5 @@ def _stored_origins(index: Index, out: Path) -> tuple[dict[str | None, Origin], 
             _logger.warning(f"{out / name} is missing or damaged; its rows are computed again")
         else:
             origins |= {row["id"]: Origin(*row["origin"]) for row in rows}
-            sound.append(name)
-    return origins, sound
+            intact_shards.append(name)
+    return origins, intact_shards

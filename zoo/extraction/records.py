@@ -26,11 +26,11 @@ class Record:
 
 
 def read_records(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Record]:
-    """A table's header is its first row that `is_header` accepts; a title may stand above it."""
+    """Yields the file's records. A table's header is the first row that `is_header` accepts; a title may precede it."""
     text = _read(path)
     if re.match(r"\s*(\{|\[\s*[{\]])", text) or path.suffix.lower() in (".jsonl", ".ndjson"):
         return (_from_json(line, value) for line, value in json_rows(path, text))
-    return _table(path, text, is_header)
+    return _read_table(path, text, is_header)
 
 
 def _read(path: Path) -> str:
@@ -52,7 +52,7 @@ def _from_json(line: int, value: Any) -> Record:
     return Record(line, (), value.reason if isinstance(value, Unreadable) else "this is not a JSON object")
 
 
-def _table(path: Path, text: str, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Record]:
+def _read_table(path: Path, text: str, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Record]:
     lines = io.StringIO(text)
     headers = (
         (line, delimiter, cells)
@@ -61,42 +61,44 @@ def _table(path: Path, text: str, is_header: Callable[[Sequence[str]], bool]) ->
         if len(content) < 10_000
         and is_header(cells := next(csv.reader([content], delimiter=delimiter, skipinitialspace=True), []))
     )
-    first, delimiter, header = next(headers, (0, "", []))
+    header_line, delimiter, header = next(headers, (0, "", []))
     if not header:
-        found = text.strip().partition("\n")[0]
+        first_line = text.strip().partition("\n")[0]
         raise InputError(
-            f'{path}, line 1: there is no header with "id" and "text", "images" or "video"; found {found!r:.80}'
+            f'{path}, line 1: there is no header with "id" and "text", "images" or "video"; found {first_line!r:.80}'
         )
-    limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    spaced = f"{delimiter} " in text.split("\n", first)[first - 1]  # Typed as `id, text`, and the rows likewise.
+    old_limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    spaced = (
+        f"{delimiter} " in text.split("\n", header_line)[header_line - 1]
+    )  # Typed as `id, text`, and the rows likewise.
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     try:
         while True:
-            line = first + rows.line_num + 1
+            line = header_line + rows.line_num + 1
             try:
                 cells = next(rows)
             except StopIteration:
                 return
             except csv.Error as error:
                 fault = f'a quote is not closed ({error}); within quotes, write " as ""'
-                if first + rows.line_num > line:  # It has swallowed other rows, and nothing says how many.
+                if header_line + rows.line_num > line:  # It has swallowed other rows, and nothing says how many.
                     raise InputError(f"{path}, line {line}: {fault}") from error
                 yield Record(line, (), fault, delimiter)
                 continue
             if any(map(str.strip, cells)) and [cell.lstrip("\ufeff") for cell in cells] != header:
-                fault_in_cells = _misfit(cells, header, delimiter)
+                cell_error = _cell_mismatch(cells, header, delimiter)
                 inner_lines = (part for cell in cells for part in cell.split("\n")[1:-1])
-                if not fault_in_cells and any(part.count(delimiter) == len(header) - 1 > 1 for part in inner_lines):
+                if not cell_error and any(part.count(delimiter) == len(header) - 1 > 1 for part in inner_lines):
                     _logger.warning(
                         f"{path.name}, line {line}: a cell holds lines that look like rows; is a quote astray?"
                     )
-                yield Record(line, list(zip(header, cells, strict=False)), fault_in_cells, delimiter)
+                yield Record(line, list(zip(header, cells, strict=False)), cell_error, delimiter)
     finally:
-        csv.field_size_limit(limit)
+        csv.field_size_limit(old_limit)
 
 
-def _misfit(cells: Sequence[str], header: Sequence[str], delimiter: str) -> str | None:
-    """Why these cells cannot be matched with the header's."""
+def _cell_mismatch(cells: Sequence[str], header: Sequence[str], delimiter: str) -> str | None:
+    """Returns why these cells cannot be matched with the header's, or None if they can."""
     if any(map(str.strip, cells[len(header) :])):
         return f"there are {len(cells)} cells under {len(header)} columns; quote text that holds {delimiter!r}"
     if any(map(str.strip, header[len(cells) :])):

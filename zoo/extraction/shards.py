@@ -35,7 +35,7 @@ def shard_name(number: int) -> str:
 
 
 def encode(rows: Sequence[Mapping[str, Any]], vectors: Sequence[Mapping[Layer, Tensor]], settings: object) -> bytes:
-    """The file for these rows. It has the job's settings too, so that a lost index can be made again."""
+    """Returns the shard file for these rows. It has the job's settings too, so that a lost index can be rebuilt."""
     tensors = {str(layer): torch.cat([row[layer] for row in vectors]) for layer in vectors[0]}
     counts = [row["vectors"] for row in rows]
     metadata = {
@@ -52,10 +52,11 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 
 
 def _checksums(vectors: Tensor, counts: Sequence[int]) -> list[int]:
-    """The CRC-32 of each row's vectors."""
-    data, size = _bytes_of(vectors), vectors.shape[1] * vectors.itemsize
+    """Returns the CRC-32 of each row's vectors."""
+    data = _bytes_of(vectors)
+    vector_bytes = vectors.shape[1] * vectors.itemsize
     spans = itertools.pairwise([0, *itertools.accumulate(counts)])
-    return [zlib.crc32(data[start * size : end * size]) for start, end in spans]
+    return [zlib.crc32(data[start * vector_bytes : end * vector_bytes]) for start, end in spans]
 
 
 def _metadata_checksum(metadata: Mapping[str, str]) -> str:
@@ -64,18 +65,18 @@ def _metadata_checksum(metadata: Mapping[str, str]) -> str:
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    """A file that is there and cannot be read, as without permission, may be sound, and does not count as damaged."""
-    cure = "run `zoo features` again to redo its rows"
+    """Turns errors into StorageErrors. A file that exists but cannot be read may be sound, so it is not "damaged"."""
+    advice = "run `zoo features` again to redo its rows"
     try:
         yield
     except FileNotFoundError as error:
-        raise DamagedShardError(f"{path} is missing; {cure}") from error
+        raise DamagedShardError(f"{path} is missing; {advice}") from error
     except OSError as error:
         raise StorageError(
-            f"cannot read {path} ({error.strerror or error}); mend that, or delete it and {cure}"
+            f"cannot read {path} ({error.strerror or error}); mend that, or delete it and {advice}"
         ) from error
     except (SafetensorError, ValueError, LookupError, TypeError) as error:
-        raise DamagedShardError(f"{path} is damaged ({error}); {cure}") from error
+        raise DamagedShardError(f"{path} is damaged ({error}); {advice}") from error
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +96,7 @@ class Shard:
 
     @classmethod
     def open(cls, path: Path, layers: Sequence[Layer] = ()) -> tuple[Self, list[dict[str, Any]]]:
-        """The shard, which must have these layers, and the description of each of its rows. No vector is read."""
+        """Returns the shard, which must have these layers, and the description of each row. No vector is read."""
         with _reading(path), path.open("rb") as file:
             with safe_open(path, "pt") as checked:
                 metadata = checked.metadata()
@@ -107,7 +108,8 @@ class Shard:
             starts = [0, *itertools.accumulate(row["vectors"] for row in rows)]
             stored = {}
             for layer in map(str, layers):
-                (count, width), offset = header[layer]["shape"], header[layer]["data_offsets"][0]
+                count, width = header[layer]["shape"]
+                offset = header[layer]["data_offsets"][0]
                 if count != starts[-1]:
                     raise ValueError(f"it has {count} vectors of layer {layer}, and its rows need {starts[-1]}")
                 dtype = _DTYPES[header[layer]["dtype"]]
@@ -120,7 +122,7 @@ class Shard:
         return [end - start for start, end in itertools.pairwise(self.starts)]
 
     def read(self, layer: Layer, row: int | None = None) -> Tensor:
-        """[vectors, H] of one row, or of all."""
+        """Returns the [vectors, H] of one row, or of all rows."""
         stored = self.layers[str(layer)]
         first, counts = (0, self.counts) if row is None else (row, [self.starts[row + 1] - self.starts[row]])
         vectors = torch.empty(sum(counts), stored.width, dtype=stored.dtype, device="cpu")

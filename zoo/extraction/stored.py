@@ -29,27 +29,27 @@ class StoredFeatures(Mapping[str, dict[Layer, Tensor]]):
     def __init__(self, folder: Path) -> None:
         if (index := Index.read(folder)) is None:
             raise StorageError(f"{folder} has no {INDEX}; name the folder that `zoo features` was given as --out")
-        places, damaged = _find_rows(folder, index)
+        locations, damaged = _find_rows(folder, index)
         order = _read_order(folder) if index.shards else []
-        self._places = {name: places[name] for name in [*(order or ()), *places] if name in places}
+        self._locations = {name: locations[name] for name in [*(order or ()), *locations] if name in locations}
         failed = {row["id"] for row in index.failed}
-        lost = [name for name in order or () if name not in places and name not in failed] if index.complete else []
+        lost = [name for name in order or () if name not in locations and name not in failed] if index.complete else []
         reason = f"its shard is missing or damaged{f' ({damaged[0]})' if len(damaged) == 1 else ''}"
         self.settings = dict(index.settings)
         self.failed = [*index.failed, *({"id": name, "line": None, "reason": reason} for name in lost)]
         self.complete = index.complete and order is not None and not (damaged or lost)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._locations)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
+        return iter(self._locations)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._places
+        return name in self._locations
 
     def __getitem__(self, name: str) -> dict[Layer, Tensor]:
-        shard, row = self._places[name]
+        shard, row = self._locations[name]
         vectors = {layer: shard.read(layer, row) for layer in self.settings["layers"]}
         return vectors if self.settings["pool"] in RAGGED else {layer: vectors[layer][0] for layer in vectors}
 
@@ -59,28 +59,30 @@ class StoredFeatures(Mapping[str, dict[Layer, Tensor]]):
             raise StorageError(
                 f"layer {layer!r} was not stored{suggestion(layer, map(repr, layers))}; there are {layers}"
             )
-        by_shard: dict[Shard, dict[int, int]] = {}  # For each row of a shard, its place in the result.
-        for place, (shard, row) in enumerate(self._places.values()):
-            by_shard.setdefault(shard, {})[row] = place
+        by_shard: dict[Shard, dict[int, int]] = {}  # For each row of a shard, its position in the result.
+        for position, (shard, row) in enumerate(self._locations.values()):
+            by_shard.setdefault(shard, {})[row] = position
         if self.settings["pool"] in RAGGED:
             rows: dict[int, Tensor] = {}
-            for shard, places in by_shard.items():
+            for shard, positions in by_shard.items():
                 parts = shard.read(layer).split(shard.counts)
-                rows |= {place: parts[row].clone() for row, place in places.items()}  # A view would hold the shard.
-            return [rows[place] for place in range(len(self))]
+                rows |= {
+                    position: parts[row].clone() for row, position in positions.items()
+                }  # A view would hold the shard.
+            return [rows[position] for position in range(len(self))]
         result = torch.empty(0, 0)
-        for shard, places in by_shard.items():
+        for shard, positions in by_shard.items():
             vectors = shard.read(layer)
             if not len(result):
                 result = vectors.new_empty(len(self), vectors.shape[1])
-            wanted = vectors if list(places) == list(range(len(vectors))) else vectors[list(places)]
-            result.index_copy_(0, torch.tensor(list(places.values()), device="cpu"), wanted)
+            selected = vectors if list(positions) == list(range(len(vectors))) else vectors[list(positions)]
+            result.index_copy_(0, torch.tensor(list(positions.values()), device="cpu"), selected)
         return result
 
 
 def _find_rows(folder: Path, index: Index) -> tuple[dict[str, tuple[Shard, int]], list[str]]:
-    """The shard of each id with its row there, and the names of the shards that are damaged."""
-    places: dict[str, tuple[Shard, int]] = {}
+    """Returns each id's shard and row number there, and the names of the damaged shards."""
+    locations: dict[str, tuple[Shard, int]] = {}
     damaged = []
     for name in index.shards:
         try:
@@ -89,8 +91,8 @@ def _find_rows(folder: Path, index: Index) -> tuple[dict[str, tuple[Shard, int]]
             _logger.warning(error)
             damaged.append(name)
         else:
-            places |= {row["id"]: (shard, number) for number, row in enumerate(rows)}
-    return places, damaged
+            locations |= {row["id"]: (shard, number) for number, row in enumerate(rows)}
+    return locations, damaged
 
 
 def _read_order(folder: Path) -> list[str] | None:
@@ -111,7 +113,7 @@ def read_features(folder: str | os.PathLike[str]) -> StoredFeatures:
     """
     stored = StoredFeatures(Path(folder).expanduser().absolute())
     if not stored.complete or stored.failed:
-        lacks = [f"{len(stored.failed):,} rows failed: see .failed"] if stored.failed else []
-        lacks += [] if stored.complete else ["it is not complete: run its job again"]
-        _logger.warning(f"{folder} holds {len(stored):,} rows, and {', and '.join(lacks)}")
+        problems = [f"{len(stored.failed):,} rows failed: see .failed"] if stored.failed else []
+        problems += [] if stored.complete else ["it is not complete: run its job again"]
+        _logger.warning(f"{folder} holds {len(stored):,} rows, and {', and '.join(problems)}")
     return stored

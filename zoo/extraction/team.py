@@ -19,13 +19,13 @@ from zoo.extraction.job import Outcome
 from zoo.extraction.manifest import Entry
 from zoo.extraction.recipe import Recipe
 
-# A process hands in what it has after this long, or at this size.
+# A process sends its outcomes to rank 0 after this long, or at this size.
 _ROUND_SECONDS, _ROUND_BYTES = 5, 1 << 27
-_PATIENCE = datetime.timedelta(days=1)  # A process that dies is noticed at once; this is for one that is slow.
+_TIMEOUT = datetime.timedelta(days=1)  # A process that dies is noticed at once; this is for one that is slow.
 
 
 @contextlib.contextmanager
-def _talking() -> Iterator[None]:
+def _collective() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -40,28 +40,28 @@ class Team:
     @classmethod
     @contextlib.contextmanager
     def joined(cls) -> Iterator[Self]:
-        """Without torchrun, a team of one."""
+        """Joins the process group that torchrun set up. Without torchrun, yields a team of one."""
         if not (dist.is_available() and dist.is_torchelastic_launched()):
             yield cls()
             return
-        dist.init_process_group("gloo", timeout=_PATIENCE)
+        dist.init_process_group("gloo", timeout=_TIMEOUT)
         try:
             yield cls(dist.get_rank(), dist.get_world_size())
         finally:
             dist.destroy_process_group()
 
-    def device(self, given: str | None) -> str | None:
-        """A GPU for each process."""
-        if self.size == 1 or given not in (None, "auto", "cuda") or not torch.cuda.is_available():
-            return given
+    def device(self, requested: str | None) -> str | None:
+        """Returns this process's own GPU, unless another device was requested."""
+        if self.size == 1 or requested not in (None, "auto", "cuda") or not torch.cuda.is_available():
+            return requested
         return f"cuda:{os.environ['LOCAL_RANK']}"
 
-    def divide(self, recipe: Recipe, left: Sequence[Entry] = ()) -> Sequence[Entry]:
-        """This process's share of the rows that the first has `left`."""
+    def share_of(self, recipe: Recipe, pending: Sequence[Entry] = ()) -> Sequence[Entry]:
+        """Returns this process's share of the rows that are `pending` on rank 0."""
         if self.size == 1:
-            return left
-        message: list[Any] = [recipe, left]
-        with _talking():
+            return pending
+        message: list[Any] = [recipe, pending]
+        with _collective():
             dist.broadcast_object_list(message, 0)
         if message[0] != recipe:
             raise InputError(
@@ -69,27 +69,30 @@ class Team:
             )
         return message[1][self.rank :: self.size]
 
-    def pool(self, outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
-        """Everyone's for the first process, and none for the others. They must all run it to the end."""
+    def gather(self, outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
+        """Yields every process's outcomes on rank 0, and none elsewhere. All processes must run it to the end."""
         if self.size == 1:
             yield from outcomes
             return
         while True:
-            own, every = _next_round(outcomes), list[Any]([None] * self.size)
-            going = torch.tensor(len(own))
-            with _talking():
-                dist.gather_object(own, None if self.rank else every)
-                dist.all_reduce(going)
-            if not going:
+            local = _next_round(outcomes)
+            by_rank: list[Any] = [None] * self.size
+            total = torch.tensor(len(local))
+            with _collective():
+                dist.gather_object(local, None if self.rank else by_rank)
+                dist.all_reduce(total)
+            if not total:
                 return
-            yield from (outcome for handed_in in every for outcome in handed_in or ())
+            yield from (outcome for rank_outcomes in by_rank for outcome in rank_outcomes or ())
 
 
 def _next_round(outcomes: Iterator[Outcome]) -> list[Outcome]:
-    taken, size, end = [], 0, time.monotonic() + _ROUND_SECONDS
+    batch = []
+    nbytes = 0
+    deadline = time.monotonic() + _ROUND_SECONDS
     for entry, outcome in outcomes:
-        taken.append((entry, outcome))
-        size += 0 if isinstance(outcome, str) else sum(tensor.nbytes for tensor in outcome[1].values())
-        if size >= _ROUND_BYTES or time.monotonic() >= end:
+        batch.append((entry, outcome))
+        nbytes += 0 if isinstance(outcome, str) else sum(tensor.nbytes for tensor in outcome[1].values())
+        if nbytes >= _ROUND_BYTES or time.monotonic() >= deadline:
             break
-    return taken
+    return batch

@@ -27,7 +27,7 @@ from zoo.memory.mapped import trim_heap
 from zoo.tasks.layers import Layer
 
 _LOCK, _PARTIAL = ".lock", ".partial"
-_LONGEST_UNSAVED = 60  # Seconds of work that a crash can cost.
+_MAX_UNSAVED_SECONDS = 60  # Seconds of work that a crash can cost.
 _DISK_BLOCK = 4096  # No write costs less than this many bytes.
 
 
@@ -41,24 +41,25 @@ def _writing(folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def claim(folder: Path) -> Iterator[Index | None]:
-    """Keep other jobs out of the folder, and give its index if it has one."""
+    """Locks the folder against other jobs, and yields its index if it has one."""
     with _writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        others = (path for path in folder.iterdir() if not path.name.startswith((".", "lost+found")))
-        if not (folder / INDEX).exists() and any(others) and Index.read(folder) is None:
+        contents = (path for path in folder.iterdir() if not path.name.startswith((".", "lost+found")))
+        if not (folder / INDEX).exists() and any(contents) and Index.read(folder) is None:
             raise StorageError(f"{folder} holds other files; give --out a new or empty folder")
         try:
-            held = filelock.FileLock(folder / _LOCK).acquire(timeout=0)
+            lock = filelock.FileLock(folder / _LOCK).acquire(timeout=0)
         except filelock.Timeout as error:
             raise StorageError(f"another job is writing to {folder}; wait for it, or use another folder") from error
-    with held:
+    with lock:
         yield Index.read(folder)
 
 
 class Writer:
     def __init__(self, folder: Path, index: Index, ids: Sequence[str], shard_bytes: int) -> None:
         """Shards that `index` does not list are removed."""
-        self._folder, self._shard_bytes, self._settings = folder, shard_bytes, index.settings
+        self._folder, self._shard_bytes = folder, shard_bytes
+        self._settings = index.settings
         self._shards = dict.fromkeys(index.shards)
         self._free_number = 0  # No shard's number below this is free.
         self._pending: list[tuple[dict[str, Any], Mapping[Layer, Tensor]]] = []
@@ -77,23 +78,24 @@ class Writer:
         row = {"id": entry.id, "vectors": len(next(iter(vectors.values()))), "origin": dataclasses.astuple(origin)}
         self._pending.append((row, vectors))
         self._pending_bytes += sum(tensor.nbytes for tensor in vectors.values())
-        overdue = time.monotonic() - self._saved_at >= _LONGEST_UNSAVED
+        overdue = time.monotonic() - self._saved_at >= _MAX_UNSAVED_SECONDS
         if overdue or self._pending_bytes >= self._shard_bytes:
             self._write_shard()
             # The index grows with the job. Once it outweighs a shard, writing it after each would take quadratic time.
             if overdue or self._index_bytes <= max(self._unlisted_bytes, _DISK_BLOCK):
                 self.save()
-            trim_heap()  # Or the holes that shards and pixels leave in the heap would add up.
+            trim_heap()  # Give back the holes that shards and pixels leave in the heap, which would add up.
 
     def fail(self, entry: Entry, reason: str) -> None:
         self.failed.append({"id": entry.id, "line": entry.line, "reason": reason})
 
     def save(self, *, complete: bool = False) -> None:
-        """Safe to call again after it was interrupted."""
+        """Writes the pending rows and the index. It is safe to call again after it was interrupted."""
         self._write_shard()
         failed = tuple(sorted(self.failed, key=lambda row: row["line"]))
         self._write(INDEX, index := Index(self._settings, tuple(self._shards), failed, complete).encode())
-        self._index_bytes, self._unlisted_bytes, self._saved_at = len(index), 0, time.monotonic()
+        self._index_bytes, self._unlisted_bytes = len(index), 0
+        self._saved_at = time.monotonic()
 
     def _write_shard(self) -> None:
         if not self._pending:
