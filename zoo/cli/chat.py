@@ -15,7 +15,7 @@ from zoo.errors import InputError, ZooError, suggestion
 from zoo.inputs.image_files import read_image
 
 _COMMANDS = ("/image", "/video", "/system", "/clear", "/help", "/exit", "/quit")
-_WORD = r"/[A-Za-z?][A-Za-z_-]*"
+_COMMAND = r"/[A-Za-z?][A-Za-z_-]*"
 
 
 def run(name: str | None, **flags: Any) -> None:
@@ -26,11 +26,15 @@ def run(name: str | None, **flags: Any) -> None:
     failed = False
     note(CHAT_HELP)
     for line in _lines():
-        command, argument = _split(line)
+        command, argument = _parse_line(line)
         try:
             if command is None:
-                turn, pictures = {"role": "user", "content": [*pictures, argument]}, []
-                turns += [turn, show(model.stream([*settings.opening(), *turns, turn], **settings.options)).message]
+                turn = {"role": "user", "content": [*pictures, argument]}
+                pictures = []
+                turns += [
+                    turn,
+                    show(model.stream([*settings.system_messages(), *turns, turn], **settings.options)).message,
+                ]
             elif argument and command in ("/exit", "/quit", "/clear"):
                 raise InputError(f"{command} stands alone on its line; to send this as a message, begin it with //")
             elif command in ("/exit", "/quit"):
@@ -62,24 +66,24 @@ def run(name: str | None, **flags: Any) -> None:
         sys.exit(1)
 
 
-def _split(line: str) -> tuple[str | None, str]:
-    """A command and its argument, or None and a message. A path and Qwen3's own /think and /no_think are messages."""
-    if re.match(rf"/{_WORD}:?(\s|$)", line):
+def _parse_line(line: str) -> tuple[str | None, str]:
+    """Returns a command and its argument, or None and a message. Paths, /think and /no_think are messages."""
+    if re.match(rf"/{_COMMAND}:?(\s|$)", line):
         return None, line[1:]
-    found = re.fullmatch(rf"({_WORD}):?(?:\s+(.*))?", line)
-    if found is None or found[1] in ("/think", "/no_think"):
+    match = re.fullmatch(rf"({_COMMAND}):?(?:\s+(.*))?", line)
+    if match is None or match[1] in ("/think", "/no_think"):
         return None, line
-    return found[1].lower(), found[2] or ""
+    return match[1].lower(), match[2] or ""
 
 
 def _lines() -> Iterator[str]:
-    typing = sys.stdin.isatty() and sys.stdout.isatty()
-    if typing:
+    interactive = sys.stdin.isatty() and sys.stdout.isatty()
+    if interactive:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # Gives `input` line editing and history.
     while True:
         try:
-            if line := input("> " if typing else "").strip():
+            if line := input("> " if interactive else "").strip():
                 yield line
         except EOFError:
             return

@@ -7,18 +7,7 @@ import click
 
 from zoo import __version__
 from zoo.choices import BATCH_TOKENS, DEFAULT_MODEL, MAX_TOKENS, PARITY_TOLERANCE, QUANTIZATIONS
-from zoo.cli.flags import (
-    cache_flags,
-    device_flag,
-    dtype_flag,
-    generation_flags,
-    kernels_flag,
-    load_flags,
-    revision_flag,
-    system_flag,
-    thinking_flag,
-    video_flags,
-)
+from zoo.cli import flags
 from zoo.cli.running import run_command
 
 CHAT_HELP = (
@@ -40,7 +29,7 @@ def main() -> None:
 @click.option("--image", "images", multiple=True, help="A picture's path or URL. Repeatable.")
 @click.option("--video", "videos", multiple=True, help="A video's path or URL. Repeatable.")
 @click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
-@generation_flags
+@flags.generation_flags
 def generate(**arguments: Any) -> None:
     """Answer one prompt. A PROMPT of - is read from standard input."""
     run_command("generate", **arguments)
@@ -48,7 +37,7 @@ def generate(**arguments: Any) -> None:
 
 @main.command(epilog=CHAT_HELP)
 @click.argument("name", required=False, metavar="[MODEL]")
-@generation_flags
+@flags.generation_flags
 def chat(**arguments: Any) -> None:
     """Hold a conversation. Ctrl-C drops the turn being answered."""
     run_command("chat", **arguments)
@@ -76,9 +65,9 @@ def chat(**arguments: Any) -> None:
     type=click.IntRange(1),
     help=f"For requests that do not say.  [default: the model's, or {MAX_TOKENS}]",
 )
-@thinking_flag
-@load_flags
-@cache_flags
+@flags.thinking_flag
+@flags.load_flags
+@flags.cache_flags
 def serve(**arguments: Any) -> None:
     """Serve a model with OpenAI's API."""
     run_command("serve", **arguments)
@@ -97,9 +86,9 @@ def serve(**arguments: Any) -> None:
     default="last",
     show_default=True,
 )
-@video_flags
-@system_flag
-@thinking_flag
+@flags.video_flags
+@flags.system_flag
+@flags.thinking_flag
 @click.option("--raw", is_flag=True, help="Take each text as it is, with no chat template.")
 @click.option(
     "--add-generation-prompt/--no-add-generation-prompt",
@@ -115,7 +104,7 @@ def serve(**arguments: Any) -> None:
 @click.option(
     "--shard-size", default="32MB", show_default=True, help="A shard is written at this size, or after a minute."
 )
-@load_flags
+@flags.load_flags
 def features(**arguments: Any) -> None:
     """Store the hidden states of every row of a JSON, JSON Lines or CSV MANIFEST. Run it again to resume."""
     run_command("features", **arguments)
@@ -127,11 +116,11 @@ def features(**arguments: Any) -> None:
     epilog="Other flags go to `lm-eval run`, such as --tasks, --num_fewshot, --apply_chat_template and --output_path.",
 )
 @click.argument("source", metavar="MODEL")
-@click.argument("others", nargs=-1, type=click.UNPROCESSED, metavar="--tasks NAMES")
+@click.argument("lm_args", nargs=-1, type=click.UNPROCESSED, metavar="--tasks NAMES")
 @click.option("--max-length", type=int, help="Cut prompts on the left to this many tokens.  [default: the context]")
 @click.option("--batch-tokens", type=int, help="The most tokens in one scoring pass.")
-@thinking_flag
-@load_flags
+@flags.thinking_flag
+@flags.load_flags
 def evaluate(**arguments: Any) -> None:
     """Run tasks of lm-evaluation-harness."""
     run_command("evaluate", **arguments)
@@ -145,16 +134,16 @@ def list_models() -> None:
 
 @main.command()
 @click.argument("name", metavar="MODEL")
-@revision_flag
+@flags.revision_flag
 def info(**arguments: Any) -> None:
     """Show what a model or an adapter's base is and the memory that it takes, from its config alone."""
     run_command("info", **arguments)
 
 
 @main.command()
-@device_flag
-@dtype_flag
-@kernels_flag
+@flags.device_flag
+@flags.dtype_flag
+@flags.kernels_flag
 def check(**arguments: Any) -> None:
     """Compare every kernel with its reference on this device. The exit status is 1 if any differs."""
     run_command("check", **arguments)
@@ -167,13 +156,13 @@ def check(**arguments: Any) -> None:
 @click.option("--tolerance", type=float, help=f"The most mean error in any layer.  [default: {_TOLERANCES}]")
 @click.option("--num-layers", type=int, help="Load only the first blocks, on both sides.")
 @click.option("--max-pixels", type=int, help="Scale images down to this many pixels, on both sides.")
-@device_flag
-@dtype_flag
-@kernels_flag
+@flags.device_flag
+@flags.dtype_flag
+@flags.kernels_flag
 @click.option("--quantize", type=click.Choice(QUANTIZATIONS), help="Narrow zoo's weights, to see what that costs.")
 @click.option("--peer-device", default="cpu", show_default=True, help="Where transformers runs.")
 @click.option("--peer-dtype", default="float32", show_default=True, help="What transformers computes in.")
-@revision_flag
+@flags.revision_flag
 def parity(**arguments: Any) -> None:
     """Compare a checkpoint in zoo and in transformers. The exit status is 1 if they differ."""
     run_command("parity", **arguments)

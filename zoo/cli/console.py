@@ -45,7 +45,8 @@ class _StatusLine(logging.Handler):
 
 @contextlib.contextmanager
 def status_line() -> Iterator[None]:
-    logger, handler = logging.getLogger("zoo"), _StatusLine()
+    logger = logging.getLogger("zoo")
+    handler = _StatusLine()
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.DEBUG)
@@ -75,13 +76,14 @@ def _write(text: str, *, thinking: bool) -> None:
 
 
 def _model_clock() -> float:
-    """In seconds. It stands still while a kernel is compiled."""
+    """Returns seconds on a clock that stands still while a kernel is compiled."""
     return time.perf_counter() - _StatusLine.compile_seconds
 
 
 def show(pieces: Iterator["Piece"]) -> "Reply":
     """Stream a reply, then report its speed."""
-    start, compiled_before = _model_clock(), _StatusLine.compile_seconds
+    start = _model_clock()
+    compiled_before = _StatusLine.compile_seconds
     arrivals: list[float] = []
     thinking = False
     try:
@@ -111,6 +113,6 @@ def show(pieces: Iterator["Piece"]) -> "Reply":
     cut = "; cut off by --max-tokens, the context or a limit on memory" if reply.finish_reason == "length" else ""
     cached = f", {reply.cached_tokens} of them cached" if reply.cached_tokens else ""
     drafts = f"; {reply.accepted_tokens} of {reply.drafted_tokens} drafts accepted" if reply.drafted_tokens else ""
-    reading = f"{reply.prompt_tokens} prompt tokens in {arrivals[0] - start:.1f} s{cached}"
-    note(f"[{reading}; {count} generated{rate}{drafts}{cut}{compiling}]")
+    prefill = f"{reply.prompt_tokens} prompt tokens in {arrivals[0] - start:.1f} s{cached}"
+    note(f"[{prefill}; {count} generated{rate}{drafts}{cut}{compiling}]")
     return reply

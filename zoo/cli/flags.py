@@ -48,7 +48,7 @@ _CACHE_FLAGS = [
         "--speculate", type=click.Choice(SPECULATIONS), help="Draft tokens from the text, or with Qwen3.5's head."
     ),
 ]
-_FLAGS = [
+_GENERATION_FLAGS = [
     system_flag,
     thinking_flag,
     click.option(
@@ -69,9 +69,11 @@ _FLAGS = [
 ]
 
 
-def _together(flags: list[Any]) -> Callable[[Command], Command]:
+def _combine(flags: list[Any]) -> Callable[[Command], Command]:
     return lambda command: functools.reduce(lambda decorated, flag: flag(decorated), reversed(flags), command)
 
 
-generation_flags, video_flags, load_flags = _together(_FLAGS), _together(_VIDEO_FLAGS), _together(_LOAD_FLAGS)
-cache_flags = _together(_CACHE_FLAGS)
+generation_flags = _combine(_GENERATION_FLAGS)
+video_flags = _combine(_VIDEO_FLAGS)
+load_flags = _combine(_LOAD_FLAGS)
+cache_flags = _combine(_CACHE_FLAGS)

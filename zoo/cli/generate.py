@@ -38,7 +38,8 @@ def run(words: tuple[str, ...], images: tuple[str, ...], videos: tuple[str, ...]
         )
     if len(words) == 2 and _names_a_model(words[1]) and not _names_a_model(words[0]) and " " in words[0]:
         raise click.UsageError(f"The model comes before the prompt: zoo generate {words[1]} PROMPT")
-    settings, prompt = Settings.of(flags), _read_input() if words[-1] == "-" else words[-1]
+    settings = Settings.of(flags)
+    prompt = _read_input() if words[-1] == "-" else words[-1]
     if not (prompt if flags["raw"] else prompt.strip()) and not (images or videos):
         raise InputError("the prompt is empty; give some text or an image")
     if flags["raw"] and (images or videos or settings.system or flags["thinking"] is not None):
@@ -47,13 +48,10 @@ def run(words: tuple[str, ...], images: tuple[str, ...], videos: tuple[str, ...]
         )
     if not videos and any(value is not None for value in settings.video.values()):
         raise click.UsageError("The flags that choose frames need --video.")
-    content = [
-        *({"type": "image", "image": read_image(image)} for image in images),
-        *map(settings.video_part, videos),
-        prompt,
-    ]
+    content: list[Any] = [{"type": "image", "image": read_image(image)} for image in images]
+    content += [*map(settings.video_part, videos), prompt]
     model = settings.load(words[0] if len(words) == 2 else None, needs_vision=bool(images or videos))
-    messages = [*settings.opening(), {"role": "user", "content": content}]
+    messages = [*settings.system_messages(), {"role": "user", "content": content}]
     show(model.stream(prompt if flags["raw"] else messages, **settings.options))
 
 

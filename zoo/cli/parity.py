@@ -33,7 +33,8 @@ def run(
         raise InputError(f"--tolerance must be a number above 0, not {tolerance}")
     if not all(text.strip() for text in texts):
         raise InputError("a --prompt is empty; give some text")
-    device, dtype = parse_device(peer_device), parse_dtype(peer_dtype, "--peer-dtype")
+    device = parse_device(peer_device)
+    dtype = parse_dtype(peer_dtype, "--peer-dtype")
     if dtype is None:
         raise InputError("--peer-dtype must name a dtype, such as float32")
     pictures = [read_image(image) for image in images]
@@ -50,15 +51,16 @@ def run(
     click.echo(f"zoo in {outcome.dtype} on {outcome.device}, against transformers in {dtype} on {device}")
     _print(outcome, limit)
     failures = list(outcome.input_differences)
-    if past := [name for name, error in outcome.report.errors.items() if error.mean > limit]:
+    if failed_layers := [name for name, error in outcome.report.errors.items() if error.mean > limit]:
         hint = " (quantisation needs a wider --tolerance)" if loading["quantize"] and tolerance is None else ""
-        failures.append(f"the error is past the tolerance of {limit:g}, first at {past[0]}{hint}")
+        failures.append(f"the error is past the tolerance of {limit:g}, first at {failed_layers[0]}{hint}")
     if failures:
         raise click.ClickException(f"zoo and transformers differ: {'; '.join(failures)}")
 
 
 def _print(outcome: Outcome, limit: float) -> None:
-    report, pictures = outcome.report, sum(len(sample.images) for sample in outcome.samples)
+    report = outcome.report
+    pictures = sum(len(sample.images) for sample in outcome.samples)
     rows = [("LAYER", "MEAN ERROR", "WORST TOKEN", "RESULT")]
     for name, error in report.errors.items():
         rows.append((name, f"{error.mean:.1e}", f"{error.worst:.1e}", "ok" if error.mean <= limit else "FAILED"))

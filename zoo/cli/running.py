@@ -31,7 +31,7 @@ def run_command(name: str, /, **arguments: Any) -> None:
 
 
 def _import_quickly(name: str) -> ModuleType:
-    """What PyTorch's import makes lasts anyway, and the garbage collector would look through it again and again."""
+    """Imports with garbage collection off. PyTorch's import makes many lasting objects, which it would rescan."""
     if "torch" in sys.modules:
         return importlib.import_module(name)
     gc.disable()

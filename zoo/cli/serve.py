@@ -28,13 +28,12 @@ def run(source: str, host: str, port: int, **flags: Any) -> None:
         flags["max_request_pixels"], flags["max_queue"], flags["allow_urls"], flags["allow_files"],
     )  # fmt: skip
     defaults = {key: flags[key] for key in ("max_tokens", "thinking", "speculate") if flags[key] is not None}
-    with _bound(host, port) as listener:
+    with _bind(host, port) as listener:
         model = load(source, **load_options(flags))
         name = flags["name"] or (Path(source).resolve().name if Path(source).exists() else source)
         app = build(model._engine, name, policy, defaults)
-        model.generate(
-            [0], max_tokens=2, speculate=flags["speculate"]
-        )  # A first client need not wait for the compiler.
+        # Warm up, so that the first client need not wait for the compiler.
+        model.generate([0], max_tokens=2, speculate=flags["speculate"])
         if flags["thinking"]:
             model.processor("Hello", thinking=True)
         if not policy.local_only and policy.api_key is None:
@@ -45,8 +44,8 @@ def run(source: str, host: str, port: int, **flags: Any) -> None:
         uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)).run([listener])
 
 
-def _bound(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is found at once."""
+def _bind(host: str, port: int) -> socket.socket:
+    """Binds the port. That comes before the model loads, so that a port in use is reported at once."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -11,7 +11,8 @@ from zoo.cli.console import note
 from zoo.errors import HubRefusedError, InputError
 from zoo.extraction.manifest import parse_option
 from zoo.hub.locate import locate
-from zoo.inputs.frames import SELECTORS, FrameRate, Selection, choose
+from zoo.inputs.frames import choose
+from zoo.inputs.selection import SELECTORS, FrameRate, Selection
 from zoo.inputs.sources import describe, explained, resolve
 from zoo.loading.adapters import find_base
 from zoo.loading.load import load
@@ -23,12 +24,12 @@ from zoo.sampling.settings import Sampling
 
 
 def load_options(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the flags that are keywords of `load`."""
+    """Returns the flags that are keywords of `load`."""
     return {name: flags[name] for name in inspect.signature(load).parameters if name in flags}
 
 
 def check_config(name: str, loading: Mapping[str, Any], approve: Callable[[Config], object]) -> Path:
-    """Show `approve` the config before any weights are downloaded. Returns where they are."""
+    """Passes the config to `approve` before any weights are downloaded, and returns the checkpoint's path."""
     base, revision, _ = find_base(name, loading["revision"], loading["adapter"])
     if loading["config"] is None:
         return locate(base, revision, approve)
@@ -37,7 +38,7 @@ def check_config(name: str, loading: Mapping[str, Any], approve: Callable[[Confi
 
 
 def video_options(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """What `video_flags` collected, as the keys of a video part."""
+    """Returns the checked values of `video_flags`, as the keys of a video part."""
     names = (*SELECTORS, "total_pixels")
     options = {name: None if flags[name] is None else parse_option(name, flags[name]) for name in names}
     Selection(*map(options.get, SELECTORS))
@@ -55,24 +56,25 @@ class Settings:
 
     @classmethod
     def of(cls, flags: dict[str, Any]) -> Self:
-        loading, video = load_options(flags), video_options(flags)
+        loading = load_options(flags)
+        video = video_options(flags)
         options = {name: value for name, value in flags.items() if name not in {"system", *loading, *video}}
         options["stop"] = options["stop"] or None  # An empty list would turn the checkpoint's own stop strings off.
         parse_options(options, Sampling())  # A bad flag should not have to wait for a download.
         return cls(flags["system"], loading, video, cast(Options, options))
 
-    def opening(self) -> list[dict[str, Any]]:
+    def system_messages(self) -> list[dict[str, Any]]:
         return [{"role": "system", "content": self.system}] if self.system else []
 
     def video_part(self, source: str) -> dict[str, Any]:
-        """The video is opened now, so that a bad one does not wait for a model."""
+        """Returns a content part for the video, which is opened now so that a bad one fails before a model loads."""
         with explained(describe(source, "video")):
             file = resolve(source)
         choose(file, Selection(*map(self.video.get, SELECTORS)), FrameRate())
         return {"type": "video", "video": file, **self.video}
 
     def load(self, name: str | None, *, needs_vision: bool = False) -> Model:
-        """The named model. Only when none is named can another stand in."""
+        """Loads the named model. With no name, loads the default, or the fallback if the hub refuses that."""
         if needs_vision:
             if not self.loading["vision"]:
                 raise InputError("--image and --video need the tower, which --no-vision leaves out")
