@@ -14,7 +14,7 @@ from zoo.inputs.sources import resolve
 from zoo.server.problems import Problem
 from zoo.sizes import format_size
 
-MOST_MEDIA = 32  # images and videos in a request
+MAX_MEDIA = 32  # images and videos in a request
 
 
 def is_loopback(host: str) -> bool:
@@ -44,9 +44,8 @@ class Policy:
     def admit(self, request: Request) -> None:
         if self.api_key is not None:
             scheme, _, key = request.headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(
-                key.strip().encode("latin-1"), self.api_key.encode()
-            ):
+            token = key.strip().encode("latin-1")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(token, self.api_key.encode()):
                 raise Problem(401, "the API key is missing or wrong", "invalid_api_key")
         elif self.local_only and (origin := request.headers.get("origin")) and not _is_local_page(origin):
             raise Problem(403, "pages of other sites cannot use a server that has no API key")
@@ -63,8 +62,8 @@ class Policy:
         return bytes(body)
 
     def check_media(self, parts: Sequence[MediaPart]) -> None:
-        if len(parts) > MOST_MEDIA:
-            raise Problem(400, f"a request may have {MOST_MEDIA} images and videos, and this has {len(parts)}")
+        if len(parts) > MAX_MEDIA:
+            raise Problem(400, f"a request may have {MAX_MEDIA} images and videos, and this has {len(parts)}")
         for part in parts:
             if not isinstance(part.source, (str, list)):
                 raise Problem(400, f"the {part.noun} must be given as a URL")
@@ -83,8 +82,8 @@ class Policy:
             return scheme == "data" or self.allow_urls
         try:
             path = resolve(source)
-            return (
-                isinstance(path, Path) and any(map(path.resolve().is_relative_to, self.allow_files)) and path.is_file()
-            )
+            if not isinstance(path, Path):
+                return False
+            return any(map(path.resolve().is_relative_to, self.allow_files)) and path.is_file()
         except (OSError, ValueError, RuntimeError):
             return False

@@ -14,16 +14,16 @@ from zoo.engine.request import Job
 from zoo.inputs.messages import normalise
 from zoo.inputs.prompts import Prepared, as_prompts
 from zoo.inputs.rendering import ReasoningEffort, Rendering
-from zoo.replies.tools import OPEN
+from zoo.replies.call_syntax import OPEN
 from zoo.sampling.options import parse_options
 from zoo.sampling.settings import Sampling
 from zoo.server.policy import Policy
 from zoo.server.problems import Problem
 
-MOST_CHOICES = 32
+MAX_CHOICES = 32
 _LONGEST_TOKEN = 64  # Characters that a prompt may have for each token of the context, before it is even tokenised.
-_SLICE = 1 << 17  # characters
-# What these ask for changes no reply.
+_CHUNK_CHARACTERS = 1 << 17
+# These fields are accepted and ignored, since they change no reply.
 _IGNORED = {"user", "store", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "request_id"}
 # These options of OpenAI, vLLM and SGLang are taken with the one value that describes what zoo does.
 _NEUTRAL = {
@@ -55,7 +55,7 @@ class _Body(BaseModel):
     model: str | None = None
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
-    n: _Integer | None = Field(None, ge=1, le=MOST_CHOICES)
+    n: _Integer | None = Field(None, ge=1, le=MAX_CHOICES)
     max_tokens: _Integer | None = None
     temperature: float | None = None
     top_k: _Integer | None = None
@@ -75,9 +75,9 @@ class _Body(BaseModel):
             first = error.errors()[0]
             param = str(first["loc"][0]) if first["loc"] else None
             raise Problem(400, f"{param or 'the body'}: {first['msg']}", param=param) from error
-        _refuse_others(parsed.model_extra, _IGNORED, {**_NEUTRAL, "add_special_tokens": cls.adds_special_tokens})
+        _refuse_unsupported(parsed.model_extra, _IGNORED, {**_NEUTRAL, "add_special_tokens": cls.adds_special_tokens})
         stream_keys = {"include_usage", "include_obfuscation", "continuous_usage_stats"}
-        _refuse_others(parsed.stream_options, stream_keys, {}, "stream_options.")
+        _refuse_unsupported(parsed.stream_options, stream_keys, {}, "stream_options.")
         stops = [parsed.stop] if isinstance(parsed.stop, str) else parsed.stop or []
         if len(stops) > 16 or any(len(stop) > 200 for stop in stops):
             raise Problem(400, "stop takes up to 16 strings of up to 200 characters", param="stop")
@@ -88,12 +88,9 @@ class _Body(BaseModel):
         return {**defaults, **self.model_dump(include=names, exclude_none=True)}
 
     def _job(self, engine: Engine, prompts: list[Prepared], settings: Sampling) -> Job:
-        count, seed = self.n or 1, settings.seed
-        each = [settings if seed is None else dataclasses.replace(settings, seed=seed + i) for i in range(count)]
+        seeds = [None if settings.seed is None else settings.seed + index for index in range(self.n or 1)]
+        each = [settings if seed is None else dataclasses.replace(settings, seed=seed) for seed in seeds]
         return engine.job([prompt for prompt in prompts for _ in each], each * len(prompts))
-
-    def job(self, engine: Engine, policy: Policy, defaults: Mapping[str, Any]) -> Job:
-        raise NotImplementedError
 
 
 class ChatBody(_Body):
@@ -122,12 +119,12 @@ class ChatBody(_Body):
     def job(self, engine: Engine, policy: Policy, defaults: Mapping[str, Any]) -> Job:
         reader = copy.copy(engine.reader)
         settings, rendering = self._parse_options(defaults, engine.defaults.sampling)
-        if opening := self._opening("<function=" in reader.template_for(rendering).source):
+        if opening := self._forced_call_opening("<function=" in reader.template_for(rendering).source):
             rendering = _before_forced_call(rendering)
 
-        plain, media = normalise(self.messages)
+        normalised, media = normalise(self.messages)
         policy.check_media(media)
-        _check_length(_text_in([plain, self.tools, rendering.variables]), engine)
+        _check_length(_text_in([normalised, self.tools, rendering.variables]), engine)
         reader.most_pixels = policy.max_request_pixels
         prompt = reader.prepare(self.messages, rendering)
         ids = prompt.ids + reader.require_vocabulary().encode(opening)
@@ -155,27 +152,24 @@ class ChatBody(_Body):
     def _template_kwargs(self) -> dict[str, Any]:
         nested = self.chat_template_kwargs or {}
         at_top = self.model_dump(include={"documents", "enable_thinking", "preserve_thinking"}, exclude_none=True)
-        for name in (name for name, value in at_top.items() if nested.get(name, value) != value):
+        if conflicts := [name for name, value in at_top.items() if nested.get(name, value) != value]:
+            name = conflicts[0]
             raise Problem(400, f"{name} and chat_template_kwargs.{name} disagree; give one of them", param=name)
         return at_top | nested
 
     def _schema(self) -> Any:
         structured = self.structured_outputs or {}
-        _refuse_others(structured, {"json", "json_object"}, {}, "structured_outputs.")
+        _refuse_unsupported(structured, {"json", "json_object"}, {}, "structured_outputs.")
         any_object = {"type": "object"} if structured.get("json_object") else None
-        given = (
-            _schema_in(self.response_format or {"type": "text"}),
-            self.guided_json,
-            structured.get("json"),
-            any_object,
-        )
-        schemas = [schema for schema in given if schema is not None]
+        from_format = _schema_in(self.response_format or {"type": "text"})
+        candidates = (from_format, self.guided_json, structured.get("json"), any_object)
+        schemas = [schema for schema in candidates if schema is not None]
         if len(schemas) > 1:
             raise Problem(400, "give only one of response_format, structured_outputs and guided_json")
         return schemas[0] if schemas else None
 
-    def _opening(self, xml: bool) -> str:
-        """A call is forced by beginning it."""
+    def _forced_call_opening(self, xml: bool) -> str:
+        """Returns the start of a tool call, which forces that call when it ends the prompt. Empty if none is forced."""
         if self.tool_choice in (None, "auto", "none"):
             return ""
         names = [_function_name(tool) for tool in self.tools or ()]
@@ -194,51 +188,50 @@ class TextBody(_Body):
     logprobs: _Integer | None = None
 
     def job(self, engine: Engine, policy: Policy, defaults: Mapping[str, Any]) -> Job:
-        options = self._options({"max_tokens": 16, **defaults}) | {
-            "raw": True,
-            "thinking": None,
-            "logprobs": self.logprobs,
-        }
+        options = self._options({"max_tokens": 16, **defaults})
+        options |= {"raw": True, "thinking": None, "logprobs": self.logprobs}
         (settings, rendering), given = parse_options(options, engine.defaults.sampling), as_prompts(self.prompt)
-        if not 0 < len(given) * (self.n or 1) <= MOST_CHOICES:
-            raise Problem(400, f"prompts times n must be from 1 to {MOST_CHOICES}", param="prompt")
+        if not 0 < len(given) * (self.n or 1) <= MAX_CHOICES:
+            raise Problem(400, f"prompts times n must be from 1 to {MAX_CHOICES}", param="prompt")
         for prompt in given:
             _check_length(prompt, engine)
         prompts = [dataclasses.replace(own, verbatim=True) for own in engine.reader.prepare_each(given, rendering)]
         return self._job(engine, prompts, settings)
 
 
-def _refuse_others(
-    given: Mapping[str, Any] | None, taken: Collection[str], neutral: Mapping[str, Any], prefix: str = ""
+def _refuse_unsupported(
+    fields: Mapping[str, Any] | None, accepted: Collection[str], neutral: Mapping[str, Any], prefix: str = ""
 ) -> None:
-    """Refuses a key that is not `taken`, unless it is null or has its `neutral` value."""
-    for key, value in (given or {}).items():
-        if value is not None and key not in taken and value != neutral.get(key):
+    """Refuses a key that is not `accepted`, unless it is null or has its `neutral` value."""
+    for key, value in (fields or {}).items():
+        if value is not None and key not in accepted and value != neutral.get(key):
             name = f"{prefix}{key:.60}"
             only = f", except as {json.dumps(neutral[key])}" if key in neutral else ""
             raise Problem(400, f"{name} is not supported{only}", "unsupported_parameter", name)
 
 
-def _schema_in(form: Mapping[str, Any]) -> Any:
-    """The schema that a response_format asks for, or None for free text."""
-    kind, wrapper = form.get("type"), form.get("json_schema")
+def _schema_in(response_format: Mapping[str, Any]) -> Any:
+    """Returns the schema that a response_format asks for, or None for free text."""
+    kind, wrapper = response_format.get("type"), response_format.get("json_schema")
     if kind == "text":
-        _refuse_others(form, {"type"}, {}, "response_format.")
+        _refuse_unsupported(response_format, {"type"}, {}, "response_format.")
         return None
     if kind == "json_object":  # llama.cpp's clients put a schema here.
-        _refuse_others(form, {"type", "schema", "strict"}, {}, "response_format.")
-        return form.get("schema") or {"type": "object"}
+        _refuse_unsupported(response_format, {"type", "schema", "strict"}, {}, "response_format.")
+        return response_format.get("schema") or {"type": "object"}
     if kind != "json_schema" or not isinstance(wrapper, dict):
         raise Problem(
             400, "response_format must be text, json_object, or json_schema with one", param="response_format"
         )
-    _refuse_others(form, {"type", "json_schema", "strict"}, {}, "response_format.")
-    _refuse_others(wrapper, {"name", "title", "description", "schema", "strict"}, {}, "response_format.json_schema.")
+    _refuse_unsupported(response_format, {"type", "json_schema", "strict"}, {}, "response_format.")
+    _refuse_unsupported(
+        wrapper, {"name", "title", "description", "schema", "strict"}, {}, "response_format.json_schema."
+    )
     return {} if wrapper.get("schema") is None else wrapper["schema"]
 
 
 def _before_forced_call(rendering: Rendering) -> Rendering:
-    """The call has to begin a new turn of the assistant, so there is no thinking."""
+    """Turns thinking off, because a forced call has to begin a new turn of the assistant."""
     if not rendering.add_generation_prompt:
         raise Problem(
             400,
@@ -261,8 +254,9 @@ def _check_length(prompt: Sequence[Any], engine: Engine) -> None:
     context, count = engine.network.config.context_length, len(prompt)
     if isinstance(prompt, str) and 2 * context < count <= _LONGEST_TOKEN * context:
         encode = engine.reader.require_vocabulary().encode
-        counts = itertools.accumulate(len(encode(prompt[i : i + _SLICE])) for i in range(0, count, _SLICE))
-        count = next((own for own in counts if own > 2 * context), 0)
+        chunks = (prompt[start : start + _CHUNK_CHARACTERS] for start in range(0, count, _CHUNK_CHARACTERS))
+        counts = itertools.accumulate(len(encode(chunk)) for chunk in chunks)
+        count = next((total for total in counts if total > 2 * context), 0)
     if count > 2 * context:
         raise Problem(
             400, f"the prompt is far longer than the model's context of {context:,} tokens", "context_length_exceeded"

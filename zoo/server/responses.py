@@ -10,11 +10,11 @@ from typing import Any
 from zoo.inputs.vocabulary import Vocabulary
 from zoo.replies.reply import Piece, Reply, ToolCall
 
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+_MIN_LOGPROB = -9999.0  # JSON has no infinity.
 
 
 class Answer:
-    """To /v1/completions."""
+    """Builds the response to /v1/completions, whole or in chunks."""
 
     prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
@@ -25,7 +25,7 @@ class Answer:
         self._counts = Counter[int]()  # by choice: its characters, or its calls, so far
 
     def chunk(self, index: int, piece: Piece) -> dict[str, Any] | None:
-        """None if the piece adds nothing."""
+        """Returns the streamed chunk for a piece, or None if the piece adds nothing."""
         if piece.reply:
             self._replies[index] = piece.reply
         elif not (piece.text or piece.reasoning or piece.tool_calls or piece.logprob is not None):
@@ -40,24 +40,26 @@ class Answer:
         return {**self._head, "object": self.chunk_kind, "choices": [], "usage": self._usage()}
 
     def whole(self, replies: Mapping[int, Reply]) -> dict[str, Any]:
-        self._replies, choices = dict(replies), []
+        self._replies = dict(replies)
+        choices = []
         for index, reply in sorted(replies.items()):
             logprobs = reply.logprobs and self._logprobs(index, reply.tokens, reply.logprobs, reply.top_logprobs or [])
-            choices.append(
-                {"index": index, "logprobs": logprobs, "finish_reason": reply.finish_reason} | self._body(reply)
-            )
+            choice = {"index": index, "logprobs": logprobs, "finish_reason": reply.finish_reason}
+            choices.append(choice | self._body(reply))
         return {**self._head, "object": self.whole_kind, "choices": choices, "usage": self._usage()}
 
     def _usage(self) -> dict[str, Any]:
         replies = self._replies.values()
-        firsts = [reply for index, reply in self._replies.items() if not index % self._per_prompt]
-        read, written = sum(reply.prompt_tokens for reply in firsts), sum(len(reply.tokens) for reply in replies)
-        accepted, drafted = sum(own.accepted_tokens for own in replies), sum(own.drafted_tokens for own in replies)
+        first_of_prompts = [reply for index, reply in self._replies.items() if not index % self._per_prompt]
+        prompt_tokens = sum(reply.prompt_tokens for reply in first_of_prompts)
+        completion_tokens = sum(len(reply.tokens) for reply in replies)
+        accepted = sum(reply.accepted_tokens for reply in replies)
+        drafted = sum(reply.drafted_tokens for reply in replies)
         return {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
-            "prompt_tokens_details": {"cached_tokens": sum(reply.cached_tokens for reply in firsts)},
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(reply.cached_tokens for reply in first_of_prompts)},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": accepted,
                 "rejected_prediction_tokens": drafted - accepted,
@@ -76,20 +78,18 @@ class Answer:
     def _logprobs(
         self, index: int, tokens: Sequence[int], logprobs: Sequence[float], tops: Sequence[Mapping[int, float]]
     ) -> dict[str, Any]:
-        texts, offsets = list(map(self._text, tokens)), []
+        texts = list(map(self._text, tokens))
+        offsets = []
         for text in texts:
             offsets.append(self._counts[index])
             self._counts[index] += len(text)
-        return {
-            "tokens": texts,
-            "token_logprobs": [max(_LEAST_LOGPROB, own) for own in logprobs],
-            "top_logprobs": [{self._text(t): max(_LEAST_LOGPROB, own) for t, own in top.items()} for top in tops],
-            "text_offset": offsets,
-        }
+        chosen = [max(_MIN_LOGPROB, logprob) for logprob in logprobs]
+        likeliest = [{self._text(token): max(_MIN_LOGPROB, top[token]) for token in top} for top in tops]
+        return {"tokens": texts, "token_logprobs": chosen, "top_logprobs": likeliest, "text_offset": offsets}
 
 
 class ChatAnswer(Answer):
-    """To /v1/chat/completions. Clients look for the thinking under one of two names."""
+    """Builds the response to /v1/chat/completions. Clients look for the thinking under one of two names."""
 
     prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
@@ -103,9 +103,8 @@ class ChatAnswer(Answer):
         if piece.text:
             delta["content"] = piece.text
         if piece.tool_calls:
-            delta["tool_calls"] = [
-                {"index": self._counts[index] + i, **_call(own)} for i, own in enumerate(piece.tool_calls)
-            ]
+            numbered = enumerate(piece.tool_calls, self._counts[index])
+            delta["tool_calls"] = [{"index": number, **_call(call)} for number, call in numbered]
         self._counts[index] += len(piece.tool_calls)
         return {"delta": delta | _thinking(piece.reasoning)}
 
@@ -113,15 +112,14 @@ class ChatAnswer(Answer):
         self, index: int, tokens: Sequence[int], logprobs: Sequence[float], tops: Sequence[Mapping[int, float]]
     ) -> dict[str, Any]:
         def entry(token: int, logprob: float) -> dict[str, Any]:
-            raw = None if (own := self._vocabulary.bytes_of(token)) is None else list(own)
-            return {"token": self._text(token), "logprob": max(_LEAST_LOGPROB, logprob), "bytes": raw}
+            byte_values = None if (token_bytes := self._vocabulary.bytes_of(token)) is None else list(token_bytes)
+            return {"token": self._text(token), "logprob": max(_MIN_LOGPROB, logprob), "bytes": byte_values}
 
-        each = zip(tokens, logprobs, tops, strict=True)
-        return {
-            "content": [
-                entry(t, own) | {"top_logprobs": [entry(*item) for item in top.items()]} for t, own, top in each
-            ]
-        }
+        content = [
+            entry(token, logprob) | {"top_logprobs": [entry(*item) for item in top.items()]}
+            for token, logprob, top in zip(tokens, logprobs, tops, strict=True)
+        ]
+        return {"content": content}
 
 
 def _thinking(text: str) -> dict[str, str]:
