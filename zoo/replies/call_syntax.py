@@ -45,15 +45,15 @@ _NO_SCHEMA = ToolSchema({})
 
 
 @dataclass(frozen=True)
-class Reading:
-    """The text up to `end` is this call, or stays text if there is none."""
+class ParsedCall:
+    """The text up to `end` is this call, or stays text if `call` is None."""
 
     end: int
     call: ToolCall | None = None
 
 
-def read_call(text: str, start: int, schemas: Mapping[str, ToolSchema], last: bool, cut_off: bool) -> Reading | None:
-    """From an `OPEN` or a `FUNCTION` at `start`. None if that takes more text, which it never does for the `last`.
+def read_call(text: str, start: int, schemas: Mapping[str, ToolSchema], last: bool, cut_off: bool) -> ParsedCall | None:
+    """Reads the call whose `OPEN` or `FUNCTION` is at `start`. Returns None if it needs more text, unless `last`.
 
     A call at the very end may lack its closing tag, unless the reply was `cut_off`.
     """
@@ -63,43 +63,46 @@ def read_call(text: str, start: int, schemas: Mapping[str, ToolSchema], last: bo
         return None
     if head := _HEAD.match(text, start):
         return _XmlReader(text, head, schemas).read(last, cut_off)
-    return Reading(start + 1)
+    return ParsedCall(start + 1)
 
 
-def _read_json(text: str, start: int, schemas: Mapping[str, ToolSchema], last: bool, cut_off: bool) -> Reading | None:
-    """The body ends at the first tag outside its strings."""
+def _read_json(
+    text: str, start: int, schemas: Mapping[str, ToolSchema], last: bool, cut_off: bool
+) -> ParsedCall | None:
+    """Reads a JSON call, whose body ends at the first tag outside its strings."""
     tag = next((match for match in _STRING_OR_TAG.finditer(text, start) if match[1]), None)
     if tag is None and (cut_off or not last):
-        return Reading(len(text)) if last else None
+        return ParsedCall(len(text)) if last else None
     body = text[start : tag.start() if tag else len(text)].rstrip()
     call = _json_call(body, schemas)
     if call is None:  # A stray quote may have hidden the end, so the search for calls goes on from the beginning.
-        return Reading(start)
-    return Reading(tag.end() if tag and tag[1] == CLOSE else start + len(body), call)
+        return ParsedCall(start)
+    return ParsedCall(tag.end() if tag and tag[1] == CLOSE else start + len(body), call)
 
 
 def _json_call(body: str, schemas: Mapping[str, ToolSchema]) -> ToolCall | None:
     try:
         fields = parse_json(body)
-        name, given = fields.pop("name", None), fields.pop("arguments" if "arguments" in fields else "parameters", None)
-        arguments = {} if given in (None, "", []) else parse_json(given) if isinstance(given, str) else given
+        name = fields.pop("name", None)
+        written = fields.pop("arguments" if "arguments" in fields else "parameters", None)
+        arguments = {} if written in (None, "", []) else parse_json(written) if isinstance(written, str) else written
     except (ValueError, RecursionError):
         return None
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         return None
     schema = schemas.get(name, _NO_SCHEMA)
-    if any(_may_be_arguments(key, value, given, schema) for key, value in fields.items()):
+    if any(_may_be_arguments(key, value, written, schema) for key, value in fields.items()):
         return None
     return ToolCall(name, {key: schema.read_json_value(key, value) for key, value in arguments.items()})
 
 
-def _may_be_arguments(key: str, value: Any, given: Any, schema: ToolSchema) -> bool:
-    """Whether a field beside the `given` arguments may be a misplaced one, or hold them all."""
-    if (key, value) == ("type", "function") or (key == "id" and given is not None):
+def _may_be_arguments(key: str, value: Any, arguments: Any, schema: ToolSchema) -> bool:
+    """Whether a field beside the `arguments` arguments may be a misplaced one, or hold them all."""
+    if (key, value) == ("type", "function") or (key == "id" and arguments is not None):
         return False
     if schema.provides_for(key):
         return True
-    return key not in ("id", "index", "type") if given is None else not given and isinstance(value, dict)
+    return key not in ("id", "index", "type") if arguments is None else not arguments and isinstance(value, dict)
 
 
 def is_within_json_call(line: str) -> bool:
@@ -116,14 +119,15 @@ class _XmlReader:
         self._name = (head["name"] or "").strip()
         self._schema = schemas.get(self._name, _NO_SCHEMA)
         self._wrapped = head[0].startswith(OPEN)
-        self._doubtful = not self._name or not (self._wrapped or self._name in schemas)
+        self._ambiguous = not self._name or not (self._wrapped or self._name in schemas)
         self._arguments: list[tuple[str, Any]] = []
         self._joined_names: list[str] = []  # of parameter tags in values, with no space before them
         self._key: str | None = None  # of the value that is being read, which begins at `_value_start`
         self._value_start = head.end()
 
-    def read(self, last: bool, cut_off: bool) -> Reading | None:
-        text, position = self._text, self._head.end()
+    def read(self, last: bool, cut_off: bool) -> ParsedCall | None:
+        text = self._text
+        position = self._head.end()
         if first := _PARAMETER.match(text, position):
             position = self._begin_value(first)
         quoted: list[str] = []  # the closing tags that are awaited by a call which the value quotes
@@ -146,7 +150,7 @@ class _XmlReader:
             elif tag["name"]:
                 if self._begins_parameter(tag):
                     self._end_value(tag.start(), closed=False)
-                    self._doubtful |= (
+                    self._ambiguous |= (
                         _follows_a_word(tag) or ending is not None or not self._schema.expects(tag["name"].strip())
                     )
                     position, ending = self._begin_value(tag), None
@@ -160,7 +164,7 @@ class _XmlReader:
                 if closing["function"] and closing["call"] and (closing["parameter"] or self._key is None):
                     return self._finish(closing)
                 if (closing["function"] or closing["call"]) and (
-                    not ending or closing["parameter"] or _count(closing) >= _count(ending)
+                    not ending or closing["parameter"] or _tag_count(closing) >= _tag_count(ending)
                 ):
                     ending = closing
         if not last:
@@ -168,16 +172,16 @@ class _XmlReader:
         if ending and self._can_end_at(ending, len(text)) and (ending["call"] or not cut_off):
             return self._finish(ending)
         # All that follows belongs to the unfinished value. A head with no parameter may only have been mentioned.
-        return Reading(self._head.end() if self._key is None else len(text))
+        return ParsedCall(self._head.end() if self._key is None else len(text))
 
     def _can_end_at(self, ending: re.Match[str], following: int) -> bool:
-        """One closing tag alone, in a sentence, is as likely to be part of an unfinished value."""
-        if self._key is None or _count(ending) > 1:
+        """Whether these closing tags end the call. A lone one within a sentence may as well be part of a value."""
+        if self._key is None or _tag_count(ending) > 1:
             return True
         return not (self._text[ending.end() : following].strip() or _follows_a_word(ending))
 
     def _begins_parameter(self, tag: re.Match[str]) -> bool:
-        """Where values have lines of their own, a tag in the middle of a line is only mentioned."""
+        """Whether this tag opens a parameter. If values have their own lines, a tag in mid-line is only mentioned."""
         text = self._text
         begins_or_ends_a_line = not _line_before(tag).strip() or (
             text.startswith("\n", tag.end()) and self._schema.expects(tag["name"].strip())
@@ -189,33 +193,35 @@ class _XmlReader:
         return tag.end()
 
     def _end_value(self, end: int, closed: bool, mended: bool = False) -> None:
-        """`closed` says whether the value has its closing tag, and `mended` whether one after that is missing."""
+        """Stores the current value. `closed`: it has its closing tag. `mended`: a closing tag after that is missing."""
         written = self._text[self._value_start : end]
         if self._key is None:  # Whatever stands here has lost its name.
-            self._doubtful |= closed or bool(written.strip())
+            self._ambiguous |= closed or bool(written.strip())
             return
         value = self._schema.read_xml_value(self._key, written.removeprefix("\n").removesuffix("\n"))
         self._arguments.append((self._key, value))
         # An empty line where the closing tag should be may be the value's last line break, or the tag's.
-        self._doubtful |= not closed and isinstance(value, str) and written.endswith("\n\n")
-        self._doubtful |= not closed and _ends_in_a_misspelt_tag(written)
-        self._doubtful |= (mended or not closed) and bool(_TAG_IN_LAST_LINE.search(written))
+        self._ambiguous |= not closed and isinstance(value, str) and written.endswith("\n\n")
+        self._ambiguous |= not closed and _ends_in_a_misspelt_tag(written)
+        self._ambiguous |= (mended or not closed) and bool(_TAG_IN_LAST_LINE.search(written))
         self._joined_names += _JOINED_PARAMETER.findall(_QUOTED_FUNCTION.sub("", written))
-        self._doubtful |= isinstance(value, str) and _holds_a_nameless_value(written)
+        self._ambiguous |= isinstance(value, str) and _holds_a_nameless_value(written)
 
-    def _finish(self, closing: re.Match[str]) -> Reading:
+    def _finish(self, closing: re.Match[str]) -> ParsedCall:
         self._end_value(closing.start(), closed=bool(closing["parameter"]), mended=not closing["function"])
-        given = {key for key, _ in self._arguments}
-        self._doubtful |= any(self._schema.provides_for(name) and name not in given for name in self._joined_names)
-        if self._doubtful or not (self._wrapped or closing["call"]):
-            return Reading(closing.end())
+        argument_names = {key for key, _ in self._arguments}
+        self._ambiguous |= any(
+            self._schema.provides_for(name) and name not in argument_names for name in self._joined_names
+        )
+        if self._ambiguous or not (self._wrapped or closing["call"]):
+            return ParsedCall(closing.end())
         try:
-            return Reading(closing.end(), ToolCall(self._name, mapping_of(self._arguments)))
+            return ParsedCall(closing.end(), ToolCall(self._name, mapping_of(self._arguments)))
         except ValueError:
-            return Reading(closing.end())
+            return ParsedCall(closing.end())
 
 
-def _count(closing: re.Match[str]) -> int:
+def _tag_count(closing: re.Match[str]) -> int:
     return sum(map(bool, closing.groups()))
 
 

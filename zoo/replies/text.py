@@ -28,15 +28,16 @@ class Detokenizer:
 
 def opens_thinking(prompt: Sequence[int], vocabulary: Vocabulary) -> bool:
     """Whether the prompt ends inside a thinking block: one that it has just opened, or that begins its last turn."""
-    start = next((i for i in reversed(range(len(prompt))) if prompt[i] in vocabulary.control_ids), 0)
+    start = next((index for index in reversed(range(len(prompt))) if prompt[index] in vocabulary.control_ids), 0)
     turn = vocabulary.decode(prompt[start:], skip_special_tokens=True)
     return turn.rstrip().endswith(THINK) or (turn.startswith(f"assistant\n{THINK}") and END_THINK not in turn)
 
 
 def certain_length(text: str, markers: Sequence[str]) -> int:
-    """How much of `text` cannot be the beginning of a marker."""
+    """Returns how much of `text` cannot be the beginning of a marker."""
     earliest = max(0, len(text) - max(map(len, markers), default=0))
-    return next((i for i in range(earliest, len(text)) if any(m.startswith(text[i:]) for m in markers)), len(text))
+    starts = (start for start in range(earliest, len(text)) if any(mark.startswith(text[start:]) for mark in markers))
+    return next(starts, len(text))
 
 
 class ThinkingSplitter:
@@ -85,14 +86,15 @@ class StopScanner:
     """Passes text on up to the first stop string to be completed."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held = stops, ""
+        self._stops = stops
+        self._held = ""
         self.stopped = False
 
     def add(self, text: str, last: bool) -> str:
         text = self._held + text
-        if found := [(text.find(stop) + len(stop), text.find(stop)) for stop in self._stops if stop in text]:
+        if matches := [(text.find(stop) + len(stop), text.find(stop)) for stop in self._stops if stop in text]:
             self.stopped = True
-            return text[: min(found)[1]]
+            return text[: min(matches)[1]]
         certain = len(text) if last else certain_length(text, self._stops)
         self._held = text[certain:]
         return text[:certain]

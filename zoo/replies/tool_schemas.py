@@ -10,11 +10,11 @@ from urllib.parse import unquote
 
 from zoo.sampling.grammar import matches_pattern
 
-Kinds = frozenset[type]
+Types = frozenset[type]
 
-_ANY: Kinds = frozenset({str, int, float, bool, list, dict, type(None)})
+_ANY: Types = frozenset({str, int, float, bool, list, dict, type(None)})
 # Schemas that are written by hand often use Python's names.
-_KINDS_BY_NAME: dict[str, set[type]] = {
+_TYPES_BY_NAME: dict[str, set[type]] = {
     "string": {str}, "str": {str}, "integer": {int}, "int": {int}, "number": {int, float}, "float": {int, float},
     "boolean": {bool}, "bool": {bool}, "array": {list}, "list": {list}, "tuple": {list},
     "object": {dict}, "dict": {dict}, "null": {type(None)}, "any": set(_ANY),
@@ -36,7 +36,7 @@ class ToolSchema:
 
     def __init__(self, root: Any) -> None:
         self._root = root
-        self._objects = list(self._descriptions_of_arguments())
+        self._objects = list(self._object_schemas())
 
     def provides_for(self, name: str) -> bool:
         return bool(self._schemas_of(name))
@@ -46,79 +46,79 @@ class ToolSchema:
         return self.provides_for(name) or not any(_section(part, "properties") for part in self._objects)
 
     def read_xml_value(self, name: str, text: str) -> Any:
-        """The value that a parameter's text stands for. It stays text if it can be nothing that the schema allows."""
-        kinds = self._kinds_of(name, text)
-        if kinds is not None and str not in kinds:
-            return _convert(text, kinds)
+        """Returns the value that a parameter's text stands for, or the text if it is nothing that the schema allows."""
+        types = self._types_of(name, text)
+        if types is not None and str not in types:
+            return _convert(text, types)
         # A string would fit too, so only what is spelled as a template spells another type is taken for one.
         spelling = text.strip()
         try:
             value = parse_json(spelling.lower() if spelling in ("True", "False") else spelling)
         except _UNREADABLE:
-            return None if spelling == "None" and type(None) in (kinds or ()) else text
+            return None if spelling == "None" and type(None) in (types or ()) else text
         if isinstance(value, (list, dict)):
-            return value if type(value) in (kinds or _ANY) else text
+            return value if type(value) in (types or _ANY) else text
         if value is None:
-            return None if type(None) in (kinds or ()) else text
-        return value if kinds == _ANY and not isinstance(value, str) and json.dumps(value) == text.lower() else text
+            return None if type(None) in (types or ()) else text
+        return value if types == _ANY and not isinstance(value, str) and json.dumps(value) == text.lower() else text
 
     def read_json_value(self, name: str, value: Any) -> Any:
-        """JSON has types of its own. Only a string where the schema allows none is read as what it spells."""
-        kinds = self._kinds_of(name, value) if isinstance(value, str) else None
-        return value if kinds is None or str in kinds else _convert(value, kinds)
+        """Returns a JSON value as it is, except that a string is parsed where the schema allows no string."""
+        types = self._types_of(name, value) if isinstance(value, str) else None
+        return value if types is None or str in types else _convert(value, types)
 
-    def _descriptions_of_arguments(self) -> Iterator[Mapping[str, Any]]:
-        """The root, and each schema that it refers to or is combined from."""
-        waiting, seen = [self._root], set[int]()
+    def _object_schemas(self) -> Iterator[Mapping[str, Any]]:
+        """Yields the root, and each schema that it refers to or is combined from."""
+        waiting = [self._root]
+        seen = set()
         for schema in waiting:
             if isinstance(schema, Mapping) and id(schema) not in seen:
                 seen.add(id(schema))
-                waiting += [self._target(schema), *_section(schema, "dependentSchemas").values()]
+                waiting += [self._resolve_ref(schema), *_section(schema, "dependentSchemas").values()]
                 waiting += [part for key in ("allOf", "anyOf", "oneOf", "then", "else") for part in _list(schema, key)]
                 yield schema
 
     def _schemas_of(self, name: str) -> list[Any]:
-        """Those that name the parameter; failing that, those whose pattern it matches; failing that, the catch-all."""
-        named = [found[name] for part in self._objects if name in (found := _section(part, "properties"))]
+        """Returns the schemas that name the parameter, else those whose pattern it matches, else the catch-alls."""
+        sections = (_section(part, "properties") for part in self._objects)
+        named = [properties[name] for properties in sections if name in properties]
         patterns = (item for part in self._objects for item in _section(part, "patternProperties").items())
-        catch_alls = (
-            part.get(key) for part in self._objects for key in ("additionalProperties", "unevaluatedProperties")
-        )
+        other_keys = ("additionalProperties", "unevaluatedProperties")
+        catch_alls = (part.get(key) for part in self._objects for key in other_keys)
         return (
             named
             or [schema for pattern, schema in patterns if matches_pattern(str(pattern), name)]
             or [schema for schema in catch_alls if schema is True or isinstance(schema, Mapping)]
         )
 
-    def _kinds_of(self, name: str, text: str) -> Kinds | None:
-        """The types that a parameter with this text may have. None if the schema does not know the parameter."""
-        known: dict[int, Kinds] = {}  # Each schema is visited once, however its references branch or loop.
+    def _types_of(self, name: str, text: str) -> Types | None:
+        """Returns the types that a parameter with this text may have, or None if the schema does not know it."""
+        known: dict[int, Types] = {}  # Each schema is visited once, however its references branch or loop.
 
-        def visit(schema: Any) -> Kinds:
+        def visit(schema: Any) -> Types:
             if not isinstance(schema, Mapping):
                 return _ANY
             if id(schema) not in known:
                 known[id(schema)] = frozenset()
-                kinds = _stated_kinds(schema, text).intersection(
-                    *map(visit, [self._target(schema), *_list(schema, "allOf")])
-                )
+                bases = [self._resolve_ref(schema), *_list(schema, "allOf")]
+                types = _stated_types(schema, text).intersection(*map(visit, bases))
                 for choices in filter(None, (_list(schema, "anyOf"), _list(schema, "oneOf"))):
-                    kinds &= frozenset().union(*map(visit, choices))
-                known[id(schema)] = kinds | {type(None)} if schema.get("nullable") is True else kinds
+                    types &= frozenset().union(*map(visit, choices))
+                known[id(schema)] = types | {type(None)} if schema.get("nullable") is True else types
             return known[id(schema)]
 
         try:
-            each = list(map(visit, self._schemas_of(name)))
+            per_schema = list(map(visit, self._schemas_of(name)))
         except RecursionError:
             return None
-        stated = [kinds for kinds in each if kinds != _ANY]
-        return frozenset().union(*(stated or each)) if each else None
+        stated = [types for types in per_schema if types != _ANY]
+        return frozenset().union(*(stated or per_schema)) if per_schema else None
 
-    def _target(self, schema: Mapping[str, Any]) -> Any:
-        """What the schema's `$ref` points to within the root, or None."""
-        reference, target = schema.get("$ref"), self._root
-        if not isinstance(reference, str):
+    def _resolve_ref(self, schema: Mapping[str, Any]) -> Any:
+        """Returns what the schema's `$ref` points to within the root, or None."""
+        if not isinstance(reference := schema.get("$ref"), str):
             return None
+        target = self._root
         for step in unquote(reference.partition("#")[2]).split("/")[1:]:
             if isinstance(target, (list, tuple)):
                 target = {str(index): item for index, item in enumerate(target)}
@@ -136,35 +136,35 @@ def _list(schema: Mapping[str, Any], key: str) -> list[Any]:
     return list(schema[key]) if isinstance(schema[key], (list, tuple)) else [schema[key]]
 
 
-def _stated_kinds(schema: Mapping[str, Any], text: str) -> Kinds:
-    """By this schema's own keywords. A list of values allows a string only if `text` is among them."""
+def _stated_types(schema: Mapping[str, Any], text: str) -> Types:
+    """Returns the types that this schema's own keywords allow. An enum allows a string only if `text` is in it."""
     names = [name.lower() for name in _list(schema, "type") if isinstance(name, str)]
     names = names or [name for name, keywords in _IMPLYING_KEYWORDS.items() if keywords & schema.keys()]
     if not names and isinstance(schema.get("default"), str) and not schema.keys() & _SOURCES_OF_TYPES:
         names = ["string"]
-    kinds = frozenset().union(*(_KINDS_BY_NAME.get(name, {str}) for name in names)) or _ANY
+    types = frozenset().union(*(_TYPES_BY_NAME.get(name, {str}) for name in names)) or _ANY
     values = [schema["const"]] if "const" in schema else _list(schema, "enum")
     if not values:
-        return kinds
+        return types
     if text in values:
         return frozenset({str})
     listed = {kind for kind in _ANY - {str} for value in values if type(value) is kind}
-    return kinds & (listed | {int, float} if listed & {int, float} and (names or float in listed) else listed)
+    return types & (listed | {int, float} if listed & {int, float} and (names or float in listed) else listed)
 
 
-def _convert(text: str, kinds: Kinds) -> Any:
-    """The text as one of these types, in JSON's spelling or in Python's, or else as it is."""
+def _convert(text: str, types: Types) -> Any:
+    """Parses the text, as JSON or Python, into one of these types. Failing that, returns it as it is."""
     spelling = text.strip()
     readers: list[Callable[[str], Any]] = [parse_json, _parse_python]
     for read in readers:
         try:
             value = _WORDS[spelling.lower()] if spelling.lower() in _WORDS else read(spelling)
-            if isinstance(value, float) and float not in kinds and value.is_integer():
+            if isinstance(value, float) and float not in types and value.is_integer():
                 exact = Decimal(spelling)
                 value = int(exact) if exact == int(exact) else value
         except (*_UNREADABLE, ArithmeticError):
             continue
-        if type(value) in kinds:
+        if type(value) in types:
             return value
     return text
 
@@ -177,7 +177,7 @@ def _parse_python(text: str) -> Any:
 
 
 def parse_json(text: str) -> Any:
-    """Raises ValueError also for what could not be sent on as it was written. Strings may hold raw line breaks."""
+    """Parses JSON, allowing raw line breaks. Raises ValueError also for what could not be sent on as written."""
     value = json.loads(
         text, strict=False, parse_constant=_refuse_number, parse_float=_finite, object_pairs_hook=mapping_of
     )
@@ -186,7 +186,7 @@ def parse_json(text: str) -> Any:
 
 
 def mapping_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Raises ValueError if a key has two values, since one of them would be lost."""
+    """Returns the pairs as a dict. Raises ValueError if a key has two values, since one of them would be lost."""
     mapping = dict(pairs)
     if len(mapping) < len(pairs) and any(mapping[key] != value for key, value in pairs):
         raise ValueError("a key has two values")

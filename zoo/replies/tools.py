@@ -9,8 +9,6 @@ from zoo.replies.reply import ToolCall
 from zoo.replies.text import certain_length
 from zoo.replies.tool_schemas import ToolSchema
 
-__all__ = ["OPEN", "CallScanner", "ThinkingCallScanner", "unfinished_call"]
-
 _START = re.compile(f"{OPEN}|{FUNCTION}")
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # as OpenAI, Anthropic and MCP call it
 
@@ -38,14 +36,14 @@ class _Segmenter:
             if is_within_json_call(self._last_line(held[: start.start()])):
                 position = start.end()
                 continue
-            if (reading := read_call(held, start.start(), self._schemas, last, cut_off)) is None:
+            if (parsed := read_call(held, start.start(), self._schemas, last, cut_off)) is None:
                 break
-            if reading.call:
+            if parsed.call:
                 before = held[released : start.start()].rstrip()
                 yield before, None
-                yield held[released + len(before) : reading.end], reading.call
-                released = reading.end
-            position = reading.end
+                yield held[released + len(before) : parsed.end], parsed.call
+                released = parsed.end
+            position = parsed.end
         rest = held[released : start.start() if start else len(held)]
         if not last:
             rest = (rest if start else rest[: certain_length(rest, [OPEN, FUNCTION])]).rstrip()
@@ -59,7 +57,7 @@ class _Segmenter:
 
 
 def unfinished_call(text: str) -> str:
-    """The end of `text`, from a call that it opens and does not close."""
+    """Returns the end of `text`, from a call that it opens and does not close."""
     _, tag, rest = text.rpartition(CLOSE)[2].partition(OPEN)
     return tag + rest
 
@@ -68,11 +66,13 @@ class CallScanner:
     """Takes the calls out of an answer, with the white space around them."""
 
     def __init__(self, tools: Sequence[Mapping[str, Any]]) -> None:
-        self._segmenter, self._after_call = _Segmenter(tools), False
+        self._segmenter = _Segmenter(tools)
+        self._after_call = False
 
     def add(self, text: str, last: bool, cut_off: bool) -> tuple[str, list[ToolCall]]:
-        """The text that can be shown now, and the calls that are complete."""
-        shown, calls = "", list[ToolCall]()
+        """Returns the text that can be shown now, and the calls that are complete."""
+        shown = ""
+        calls = []
         for segment, call in self._segmenter.add(text, last, cut_off):
             if call:
                 calls.append(call)
@@ -92,7 +92,7 @@ class ThinkingCallScanner:
         self._text_of_calls = ""
 
     def add(self, text: str, last: bool, turn_unfinished: bool) -> tuple[str, list[ToolCall]]:
-        """The reasoning that can be shown now and, with the `last` of it, the calls if the turn ends there."""
+        """Returns the reasoning that can be shown now and, with the `last` of it, the calls if the turn ends there."""
         shown = ""
         for segment, call in self._segmenter.add(text, last, turn_unfinished):
             if call:

@@ -14,7 +14,7 @@ from zoo.sampling.settings import Sampling
 
 
 class ReplyWriter:
-    """Without a vocabulary, a reply has tokens and no text."""
+    """Turns sampled tokens into pieces and a final reply. Without a vocabulary, a reply has tokens and no text."""
 
     def __init__(
         self, prompt: Prepared, settings: Sampling, limit: int, eos_ids: Collection[int], vocabulary: Vocabulary | None
@@ -23,21 +23,28 @@ class ReplyWriter:
             raise InputError("stop strings need a tokenizer, and this model has no tokenizer.json")
         self.tokens: list[int] = []
         self.cached = self.drafted = self.accepted = 0
-        self._prompt_tokens, self._settings, self._limit, self._eos_ids = len(prompt.ids), settings, limit, eos_ids
+        self._prompt_tokens = len(prompt.ids)
+        self._settings = settings
+        self._max_tokens = limit
+        self._eos_ids = eos_ids
         self._detokenizer = Detokenizer(vocabulary) if vocabulary else None
         self._splitter: ThinkingSplitter | None = None
         if not prompt.verbatim:
             thinking = bool(vocabulary and opens_thinking(prompt.ids, vocabulary))
             self._splitter = ThinkingSplitter(thinking, bool(prompt.continued))
-        self._stops, self._scanner = StopScanner(settings.stop), CallScanner(prompt.tools) if prompt.tools else None
+        self._stop_scanner = StopScanner(settings.stop)
+        self._call_scanner = CallScanner(prompt.tools) if prompt.tools else None
         self._thinking_scanner = ThinkingCallScanner(prompt.tools) if prompt.tools else None
         self._opening = prompt.opening or (unfinished_call(prompt.continued) if prompt.tools else "")
-        self._one_call, self._text, self._reasoning = prompt.one_call, "", ""
-        self._calls, self._logprobs, self._tops = list[ToolCall](), list[float](), list[dict[int, float]]()
+        self._one_call = prompt.one_call
+        self._text = self._reasoning = ""
+        self._calls: list[ToolCall] = []
+        self._logprobs: list[float] = []
+        self._top_logprobs: list[dict[int, float]] = []
 
     @property
     def room(self) -> int:
-        return self._limit - len(self.tokens)
+        return self._max_tokens - len(self.tokens)
 
     def add(self, chosen: Chosen) -> Piece:
         self.tokens.append(chosen.token)
@@ -47,28 +54,32 @@ class ReplyWriter:
         decoded = self._detokenizer.add([] if eos else [chosen.token], last) if self._detokenizer else ""
         decoded, self._opening = self._opening + decoded, ""
         reasoning, text = self._splitter.add(decoded, last) if self._splitter else ("", decoded)
-        text, calls = self._stops.add(text, last), list[ToolCall]()
-        stopped = ended or self._stops.stopped
+        text = self._stop_scanner.add(text, last)
+        calls: list[ToolCall] = []
+        stopped = ended or self._stop_scanner.stopped
         if self._thinking_scanner and self._splitter:
             closed = self._splitter.answering
             reasoning, calls = self._thinking_scanner.add(reasoning, last or closed, closed or not ended)
             if closed:
                 self._thinking_scanner = None
-        if self._scanner and not calls:
-            text, calls = self._scanner.add(text, last or stopped, not stopped)
+        if self._call_scanner and not calls:
+            text, calls = self._call_scanner.add(text, last or stopped, not stopped)
         if self._one_call and calls:
-            calls, stopped = calls[:1], True
-        self._text, self._reasoning, self._calls = self._text + text, self._reasoning + reasoning, self._calls + calls
+            calls = calls[:1]
+            stopped = True
+        self._text += text
+        self._reasoning += reasoning
+        self._calls += calls
         piece = Piece(text, reasoning, None, tuple(calls), chosen.token)
         if self._settings.logprobs is not None:
             self._logprobs.append(chosen.logprob)
-            self._tops.append(dict(chosen.top[: self._settings.logprobs]))
-            piece = dataclasses.replace(piece, logprob=chosen.logprob, top_logprobs=self._tops[-1])
+            self._top_logprobs.append(dict(chosen.top[: self._settings.logprobs]))
+            piece = dataclasses.replace(piece, logprob=chosen.logprob, top_logprobs=self._top_logprobs[-1])
         if not (last or stopped):
             return piece
         reason: FinishReason = "length" if not stopped else "tool_calls" if self._calls else "stop"
         reply = Reply(
             self._text, self._reasoning, self.tokens, reason, self._prompt_tokens, self._calls,
-            self._logprobs or None, self._tops or None, self.cached, self.drafted, self.accepted,
+            self._logprobs or None, self._top_logprobs or None, self.cached, self.drafted, self.accepted,
         )  # fmt: skip
         return dataclasses.replace(piece, reply=reply)
