@@ -17,22 +17,22 @@ from zoo.fields import Fields
 
 
 def snapshot_with(hub_id: str, revision: str | None, names: Sequence[str]) -> Path | None:
-    """The cached folder of this revision, if it has any of these files."""
+    """Returns the cached folder of this revision, if it has any of these files."""
     try:
-        found = [huggingface_hub.try_to_load_from_cache(hub_id, name, revision=revision) for name in names]
+        paths = [huggingface_hub.try_to_load_from_cache(hub_id, name, revision=revision) for name in names]
     except huggingface_hub.errors.HFValidationError:  # No repository can have this id, as asking the hub will say.
         return None
-    return next((Path(path).parent for path in found if isinstance(path, str)), None)
+    return next((Path(path).parent for path in paths if isinstance(path, str)), None)
 
 
 def cached(hub_id: str, revision: str | None = None, *, needs_config: bool = True) -> Path | None:
-    """The cached snapshot, if it has the config and all the weights."""
+    """Returns the cached snapshot, if it has the config and all the weights."""
     folder = snapshot_with(hub_id, revision, [CONFIG] if needs_config else [SINGLE, INDEX])
     return folder if folder and all((folder / name).exists() for name in shard_names(folder)) else None
 
 
 def missing_inputs(hub_id: str, snapshot: Path) -> list[str]:
-    """The input files that the snapshot lacks, and that the repository has or is likely to have."""
+    """Returns the input files that the snapshot lacks, and that the repository has or is likely to have."""
     listing = _cached_listing(hub_id, snapshot)
     wanted = _usual_files(snapshot) if listing is None else needed_among(listing)
     return [name for name in wanted if not (snapshot / name).exists() and not _absence_mark(snapshot, name).exists()]
@@ -47,7 +47,7 @@ def record_absences(snapshot: Path, listing: Collection[str]) -> None:
 
 
 def has_no_weights(snapshot: Path) -> bool:
-    """Whether the repository is known to have none, and not only this copy of it."""
+    """Whether the repository itself, and not only this copy of it, is known to have no weights."""
     return all(_absence_mark(snapshot, name).exists() for name in (SINGLE, INDEX))
 
 
@@ -56,7 +56,7 @@ def _absence_mark(snapshot: Path, name: str) -> Path:
 
 
 def _cached_listing(hub_id: str, snapshot: Path) -> set[str] | None:
-    """Newer clients keep the list of a commit's files whenever they download a snapshot."""
+    """Returns the commit's list of files, which newer clients cache whenever they download a snapshot."""
     if read_listing := getattr(huggingface_hub, "get_cached_repo_tree", None):
         with contextlib.suppress(huggingface_hub.errors.CachedRepoTreeNotFoundError):
             return {file.path for file in read_listing(hub_id, revision=snapshot.name)}
@@ -64,7 +64,7 @@ def _cached_listing(hub_id: str, snapshot: Path) -> set[str] | None:
 
 
 def _usual_files(snapshot: Path) -> list[str]:
-    """The files for each kind of setting that no file in the snapshot gives."""
+    """Returns the files that usually hold each kind of setting which no file in the snapshot gives."""
     present = {name for name in INPUT_FILES if (snapshot / name).exists()}
     usual = ["generation_config.json", "tokenizer_config.json"]
     if "tokenizer.json" not in present:

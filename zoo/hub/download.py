@@ -16,7 +16,7 @@ from zoo.checkpoint.other_formats import refuse_other_formats
 from zoo.checkpoint.tensors import shard_names
 from zoo.errors import CheckpointError, HubRefusedError, HubUnreachableError, UnsupportedError, ZooError
 from zoo.hub.cache import cached, has_no_weights, missing_inputs, record_absences, snapshot_with
-from zoo.hub.errors import Result, ask
+from zoo.hub.errors import Result, call_hub
 from zoo.models.config import Config
 
 
@@ -25,15 +25,16 @@ class _Repository:
 
     def __init__(self, hub_id: str, revision: str | None, retry: bool = True) -> None:
         """Without `retry`, a busy hub is not waited for, as suits a caller who has a cached copy."""
-        self.hub_id, self._revision, self._retry = hub_id, revision, retry
+        self.hub_id, self._revision = hub_id, revision
+        self._retry = retry
 
-    def _ask(self, call: Callable[[], Result]) -> Result:
-        return ask(self.hub_id, call, self._retry)
+    def _call_hub(self, call: Callable[[], Result]) -> Result:
+        return call_hub(self.hub_id, call, self._retry)
 
     @cached_property
     def files(self) -> set[str]:
         timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
-        info = self._ask(lambda: huggingface_hub.model_info(self.hub_id, revision=self._revision, timeout=timeout))
+        info = self._call_hub(lambda: huggingface_hub.model_info(self.hub_id, revision=self._revision, timeout=timeout))
         return {file.rfilename for file in info.siblings or ()}
 
     @property
@@ -43,7 +44,7 @@ class _Repository:
     def get(self, name: str) -> Path:
         """Download one file. Returns the snapshot's folder."""
         self._require([name])
-        path = self._ask(lambda: huggingface_hub.hf_hub_download(self.hub_id, name, revision=self._revision))
+        path = self._call_hub(lambda: huggingface_hub.hf_hub_download(self.hub_id, name, revision=self._revision))
         snapshot = Path(path).parents[name.count("/")]
         self._revision = snapshot.name
         return snapshot
@@ -55,7 +56,7 @@ class _Repository:
         if missing:
             patterns = [glob.escape(name) for name in missing]
             download = partial(huggingface_hub.snapshot_download, revision=snapshot.name, allow_patterns=patterns)
-            self._ask(lambda: download(self.hub_id))
+            self._call_hub(lambda: download(self.hub_id))
         # If its request for the list of files fails, snapshot_download returns the folder as it is, and says nothing.
         for name in missing:
             if not (snapshot / name).exists():
@@ -75,7 +76,7 @@ class _Repository:
 
 
 def fetch(hub_id: str, revision: str | None, approve: Callable[[Config], object] | None) -> Path:
-    """The whole checkpoint. `approve` sees its config first; None says that the config is not needed."""
+    """Fetches the whole checkpoint. `approve` sees its config first; None says that the config is not needed."""
 
     def download(repository: _Repository) -> Path:
         if approve:
@@ -100,7 +101,7 @@ def fetch(hub_id: str, revision: str | None, approve: Callable[[Config], object]
 
 
 def fetch_settings(hub_id: str, revision: str | None, *, inputs: bool) -> Path:
-    """The config alone, or with `inputs` everything but the weights."""
+    """Fetches the config alone, or with `inputs` everything but the weights."""
 
     def download(repository: _Repository) -> Path:
         snapshot = repository.get(CONFIG)
@@ -110,7 +111,7 @@ def fetch_settings(hub_id: str, revision: str | None, *, inputs: bool) -> Path:
 
 
 def fetch_adapter(hub_id: str, revision: str | None = None, *, config_only: bool = False) -> Path:
-    """An adapter with the input files beside it."""
+    """Fetches an adapter with the input files beside it."""
 
     def download(repository: _Repository) -> Path:
         snapshot = repository.get(ADAPTER_CONFIG)

@@ -25,23 +25,23 @@ Source = str | os.PathLike[str]
 
 
 def weights_folders() -> list[Path]:
-    """`ZOO_WEIGHTS` if it is set; otherwise `weights/` in the working folder and in a checkout of zoo."""
+    """Returns `ZOO_WEIGHTS` if it is set; otherwise `weights/` in the working folder and in a checkout of zoo."""
     if chosen := os.environ.get("ZOO_WEIGHTS"):
         return [Path(chosen).expanduser()]
     return list(dict.fromkeys([Path.cwd() / "weights", Path(__file__).resolve().parents[2] / "weights"]))
 
 
 def local_models() -> dict[str, Path]:
-    """The checkpoints in the weights folders, by "name" or "owner/name". The first folder wins."""
-    found: dict[str, Path] = {}
+    """Returns the checkpoints in the weights folders, by "name" or "owner/name". The first folder wins."""
+    models: dict[str, Path] = {}
     for root in weights_folders():
         for config in sorted([*root.glob("*/config.json"), *root.glob("*/*/config.json")]):
-            found.setdefault(config.parent.relative_to(root).as_posix(), config.parent)
-    return found
+            models.setdefault(config.parent.relative_to(root).as_posix(), config.parent)
+    return models
 
 
 def find_local(name: str) -> Path | None:
-    """A folder of exactly this name, or else one under any other name of the same listed model."""
+    """Returns the local folder of exactly this name, or else one under another name of the same listed model."""
     models = local_models()
     exact = [folder for local, folder in models.items() if local.lower() == name.lower()]
     alike = [folder for local, folder in models.items() if hub_id_of(local) and hub_id_of(local) == hub_id_of(name)]
@@ -53,38 +53,38 @@ def is_checkpoint(path: str | Path) -> bool:
 
 
 def locate(source: Source, revision: str | None, approve: Callable[[Config], object] | None) -> Path:
-    """The checkpoint's folder, or its one file.
+    """Returns the checkpoint's folder, or its one file, and downloads it if need be.
 
     `approve` sees its config first, and can raise before any weights are downloaded. None says that it needs no config.
     """
-    found = _resolve(source, revision, needs_config=approve is not None)
-    if isinstance(found, str):
-        with _perhaps_a_path(found):
-            return hub.fetch(found, revision, approve)
-    if found.is_file() and found.suffix != ".safetensors":
-        refuse_other_formats([found.name], found.parent)
-        raise UnsupportedError(f"{found} is a file; name a folder with config.json and safetensors weights")
+    location = _resolve(source, revision, needs_config=approve is not None)
+    if isinstance(location, str):
+        with _hint_at_mistyped_path(location):
+            return hub.fetch(location, revision, approve)
+    if location.is_file() and location.suffix != ".safetensors":
+        refuse_other_formats([location.name], location.parent)
+        raise UnsupportedError(f"{location} is a file; name a folder with config.json and safetensors weights")
     if approve:
-        if not is_checkpoint(folder_of(found)):
-            raise CheckpointError(f"there is no config.json beside {found}; give one with config=")
-        approve(Config.read(folder_of(found)))
-    return found
+        if not is_checkpoint(folder_of(location)):
+            raise CheckpointError(f"there is no config.json beside {location}; give one with config=")
+        approve(Config.read(folder_of(location)))
+    return location
 
 
 def locate_config(source: Source, revision: str | None = None, *, inputs: bool) -> Path:
-    """A config's file, from that, or from any name of a model. With `inputs`, its tokenizer is fetched too."""
-    found = _resolve(source, revision, needs_config=True)
-    if isinstance(found, str):
-        with _perhaps_a_path(found):
-            found = hub.fetch_settings(found, revision, inputs=inputs)
-    if found.is_file() and found.suffix != ".safetensors":
-        refuse_other_formats([found.name], found.parent)
-        return found
-    return folder_of(found) / CONFIG
+    """Returns the config file, from its path or any name of a model. With `inputs`, fetches the tokenizer too."""
+    location = _resolve(source, revision, needs_config=True)
+    if isinstance(location, str):
+        with _hint_at_mistyped_path(location):
+            location = hub.fetch_settings(location, revision, inputs=inputs)
+    if location.is_file() and location.suffix != ".safetensors":
+        refuse_other_formats([location.name], location.parent)
+        return location
+    return folder_of(location) / CONFIG
 
 
 def local_adapter(source: object) -> Path | None:
-    """The folder of this name, here or in a weights folder, if it holds an adapter."""
+    """Returns the folder of this name, here or in a weights folder, if it holds an adapter."""
     if not isinstance(source, (str, os.PathLike)) or not (name := os.fspath(source).strip()):
         return None
     paths = [_path_of(name), *(root / name for root in weights_folders())]
@@ -93,41 +93,40 @@ def local_adapter(source: object) -> Path | None:
 
 
 def adapter_named(source: Source, revision: str | None, *, config_only: bool) -> tuple[Path | None, str | None]:
-    """The adapter's folder if this name of a model is an adapter's, and the revision if it was not used to find it."""
+    """Returns the folder if `source` names an adapter, and the revision unless it was used up in finding that."""
     if folder := local_adapter(source):
         return folder, revision
     if isinstance(source, str) and hub_id_of(source.strip()):
         return None, revision
-    found = _resolve(source, revision, needs_config=False)
-    if isinstance(found, str):
-        with _perhaps_a_path(found):
-            if hub.holds_adapter(found, revision, config_only=config_only):
-                return hub.fetch_adapter(found, revision, config_only=config_only), None
+    location = _resolve(source, revision, needs_config=False)
+    if isinstance(location, str):
+        with _hint_at_mistyped_path(location):
+            if hub.holds_adapter(location, revision, config_only=config_only):
+                return hub.fetch_adapter(location, revision, config_only=config_only), None
     return None, revision
 
 
 def locate_adapter(source: object) -> Path:
-    if found := local_adapter(source):
-        return found
+    if folder := local_adapter(source):
+        return folder
     if not isinstance(source, (str, os.PathLike)):
         raise InputError(f"adapter must be a folder or a hub id, not {source!r}")
     if os.path.exists(source):  # noqa: PTH110
-        raise CheckpointError(
-            f"{source} has no {ADAPTER_CONFIG}; name the folder that holds the adapter's files{_such_as(Path(source))}"
-        )
+        hint = _nested_model_hint(Path(source))
+        raise CheckpointError(f"{source} has no {ADAPTER_CONFIG}; name the folder that holds the adapter's files{hint}")
     if _is_hub_id(source):
-        with _perhaps_a_path(hub_id := str(source).strip()):
+        with _hint_at_mistyped_path(hub_id := str(source).strip()):
             return hub.fetch_adapter(hub_id)
     raise ModelNotFoundError(f'no adapter or folder is called "{source}"')
 
 
 def lasting_name(source: Source) -> str:
-    """One that finds the same model from any working folder."""
-    found = _resolve(source, None, needs_config=True)
-    if isinstance(found, str):
-        return found
-    is_the_path_given = found == _path_of(os.fspath(source).strip())
-    return str(found.absolute()) if is_the_path_given else hub_id_of(str(source).strip()) or str(found.absolute())
+    """Returns a name that finds the same model from any working folder."""
+    location = _resolve(source, None, needs_config=True)
+    if isinstance(location, str):
+        return location
+    is_the_path_given = location == _path_of(os.fspath(source).strip())
+    return str(location.absolute()) if is_the_path_given else hub_id_of(str(source).strip()) or str(location.absolute())
 
 
 def _path_of(name: str) -> Path:
@@ -139,8 +138,8 @@ def _is_hub_id(source: Source) -> bool:
 
 
 @contextlib.contextmanager
-def _perhaps_a_path(hub_id: str) -> Iterator[None]:
-    """With a folder "out" at hand, "out/name" is as likely a mistyped path as a hub id, and the error says both."""
+def _hint_at_mistyped_path(hub_id: str) -> Iterator[None]:
+    """Extends the hub's error for "out/name" if there is a folder "out", since that may be a mistyped path."""
     try:
         yield
     except (ModelNotFoundError, HubUnreachableError) as error:
@@ -151,8 +150,8 @@ def _perhaps_a_path(hub_id: str) -> Iterator[None]:
         raise ModelNotFoundError(f'no model or folder is called "{hub_id}"{nearest}, and {error}') from error
 
 
-def _such_as(folder: Path) -> str:
-    """A clause that names a model further inside: a trainer's latest checkpoint, or a snapshot in the hub's cache."""
+def _nested_model_hint(folder: Path) -> str:
+    """Returns a clause naming a model further inside: a trainer's latest checkpoint, or a cached snapshot."""
     patterns = (f"*/{CONFIG}", f"*/{ADAPTER_CONFIG}", f"snapshots/*/{CONFIG}")
     inside = [file.parent for pattern in patterns for file in folder.glob(pattern)]
     return f", such as {max(inside, key=lambda path: (len(path.name), path.name))}" if inside else ""
@@ -163,7 +162,7 @@ def folder_of(path: Path) -> Path:
 
 
 def _resolve(source: Source, revision: str | None, *, needs_config: bool) -> Path | str:
-    """A path that exists, or a hub id."""
+    """Returns a path that exists, or a hub id."""
     if not isinstance(source, (str, os.PathLike)) or not os.fspath(source).strip():
         raise InputError(f'a model is a name such as "Qwen3-0.6B", a hub id or a folder, not {source!r}')
     name = os.fspath(source).strip()
@@ -171,12 +170,11 @@ def _resolve(source: Source, revision: str | None, *, needs_config: bool) -> Pat
     is_folder = os.path.isdir(path)  # noqa: PTH112
     if is_checkpoint(path) or (is_folder and not needs_config) or (os.path.isfile(path) and not hub_id_of(name)):  # noqa: PTH113
         if revision is not None:
-            raise InputError(
-                f"revision= chooses a version on the hub, and {path} is a {'folder' if is_folder else 'file'}"
-            )
+            kind = "folder" if is_folder else "file"
+            raise InputError(f"revision= chooses a version on the hub, and {path} is a {kind}")
         return path
-    if found := (revision is None and find_local(name)) or hub_id_of(name):
-        return found
+    if location := (revision is None and find_local(name)) or hub_id_of(name):
+        return location
     if is_folder:
         refuse_dangling_link(path / CONFIG)
         if (path / ADAPTER_CONFIG).exists():
@@ -184,9 +182,8 @@ def _resolve(source: Source, revision: str | None, *, needs_config: bool) -> Pat
         if any(path.glob("*.safetensors")):
             raise CheckpointError(f"{path} has no config.json; put it there, or give it with config=")
         refuse_other_formats((file.name for file in path.iterdir()), path)
-        raise CheckpointError(
-            f"{path} has no config.json; name the folder that holds the checkpoint's files{_such_as(path)}"
-        )
+        hint = _nested_model_hint(path)
+        raise CheckpointError(f"{path} has no config.json; name the folder that holds the checkpoint's files{hint}")
     if _is_hub_id(source):
         return name
     refuse_dangling_link(path)
