@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zoo.cache.store import is_out_of_memory
 from zoo.errors import CheckpointError, ZooError
 from zoo.models.config import Config
 from zoo.parity.samples import KEPT_LOGITS, Sample, Trace
@@ -23,7 +24,7 @@ class Peer:
     dtype: torch.dtype
 
     def inputs(self, samples: Sequence[Sample], max_pixels: int | None) -> list[Mapping[str, Tensor]]:
-        """What transformers' own tokenizer, template and image processor make of each sample."""
+        """Returns what transformers' own tokenizer, template and image processor make of each sample."""
         import transformers
 
         if isinstance(samples[0].prompt[0], int):
@@ -36,18 +37,14 @@ class Peer:
             processor = transformers.AutoProcessor.from_pretrained(self.folder, **_LOCAL)
             sizes = {}
             if max_pixels is not None:
-                least = min(processor.image_processor.size["shortest_edge"], max_pixels)
-                sizes = {"size": {"shortest_edge": least, "longest_edge": max_pixels}}
+                min_pixels = min(processor.image_processor.size["shortest_edge"], max_pixels)
+                sizes = {"size": {"shortest_edge": min_pixels, "longest_edge": max_pixels}}
             template = processor.chat_template or processor.tokenizer.chat_template
-            return [
-                _tokenise(
-                    processor, template, sample, {"images": list(sample.images), **sizes} if sample.images else {}
-                )
-                for sample in samples
-            ]
+            media = [{"images": list(sample.images), **sizes} if sample.images else {} for sample in samples]
+            return [_tokenise(processor, template, *pair) for pair in zip(samples, media, strict=True)]
 
     def traces(self, config: Config, inputs: Sequence[Mapping[str, Tensor]]) -> Iterator[Trace]:
-        """With as many blocks as `config` has."""
+        """Runs transformers' model, cut to as many blocks as `config` has, and yields a trace for each input."""
         with _explained("load this checkpoint"):
             model = self._load(config)
         last: list[Tensor] = []  # hidden_states has the final norm's output in place of the last block's.
@@ -58,24 +55,24 @@ class Peer:
                 moved = {name: tensor.to(self.device) for name, tensor in keywords.items()}
                 out = model(**moved, output_hidden_states=True, use_cache=False, logits_to_keep=KEPT_LOGITS)
             states = [*out.hidden_states[:-1], last.pop(), out.hidden_states[-1]]
-            yield Trace({name: own[0].cpu() for name, own in zip(names, states, strict=True)}, out.logits[0].cpu())
+            yield Trace({name: state[0].cpu() for name, state in zip(names, states, strict=True)}, out.logits[0].cpu())
 
     def _load(self, config: Config) -> Any:
         import transformers
 
-        theirs = transformers.AutoConfig.from_pretrained(self.folder, **_LOCAL)
-        text = theirs.get_text_config()
-        text.num_hidden_layers = config.num_hidden_layers
-        if getattr(text, "layer_types", None):
-            text.layer_types = text.layer_types[: config.num_hidden_layers]
+        peer_config = transformers.AutoConfig.from_pretrained(self.folder, **_LOCAL)
+        text_config = peer_config.get_text_config()
+        text_config.num_hidden_layers = config.num_hidden_layers
+        if getattr(text_config, "layer_types", None):
+            text_config.layer_types = text_config.layer_types[: config.num_hidden_layers]
         if config.fp8:  # Its FP8 kernels round the activations too, which zoo does not.
-            theirs.quantization_config = {**theirs.quantization_config, "dequantize": True}
-        multimodal = hasattr(theirs, "vision_config")
-        kind = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
-        model, found = kind.from_pretrained(
-            self.folder, config=theirs, dtype=self.dtype, use_safetensors=True, output_loading_info=True, **_LOCAL
+            peer_config.quantization_config = {**peer_config.quantization_config, "dequantize": True}
+        multimodal = hasattr(peer_config, "vision_config")
+        auto_class = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+        model, loading_info = auto_class.from_pretrained(
+            self.folder, config=peer_config, dtype=self.dtype, use_safetensors=True, output_loading_info=True, **_LOCAL
         )
-        if missing := sorted(name for name in found["missing_keys"] if config.vision or "visual." not in name):
+        if missing := sorted(name for name in loading_info["missing_keys"] if config.vision or "visual." not in name):
             raise CheckpointError(
                 f"transformers finds no weights for {missing[0]} ({len(missing)} in all) and would make them up; "
                 "write the checkpoint under the published names with zoo.load(...).save(folder)"
@@ -100,6 +97,6 @@ def _explained(action: str) -> Iterator[None]:
         raise
     except Exception as error:  # The library has no base class for what it raises.
         reason = str(error).strip().partition("\n")[0]
-        full = isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate memory" in reason
-        cure = "use --num-layers or --peer-dtype bfloat16" if full else "check its files, or upgrade transformers"
-        raise CheckpointError(f"transformers cannot {action} ({type(error).__name__}: {reason}); {cure}") from error
+        oom = is_out_of_memory(error)
+        advice = "use --num-layers or --peer-dtype bfloat16" if oom else "check its files, or upgrade transformers"
+        raise CheckpointError(f"transformers cannot {action} ({type(error).__name__}: {reason}); {advice}") from error

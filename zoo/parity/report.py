@@ -17,15 +17,15 @@ _ROWS = 16  # widened to fp64 at a time
 
 @dataclass(frozen=True)
 class Spread:
-    """Of one figure for each token."""
+    """The mean and the worst of a figure that is measured for each token."""
 
     mean: float
     worst: float
 
     @classmethod
     def of(cls, values: Iterable[Tensor]) -> Self:
-        every = torch.cat(list(values)).nan_to_num(math.inf, math.inf)
-        return cls(float(every.mean()), float(every.max()))
+        per_token = torch.cat(list(values)).nan_to_num(math.inf, math.inf)
+        return cls(float(per_token.mean()), float(per_token.max()))
 
 
 @dataclass(frozen=True)
@@ -37,32 +37,34 @@ class Report:
 
     @classmethod
     def of(cls, pairs: Iterable[tuple[Trace, Trace]]) -> Self:
-        """From zoo's trace and transformers' for each sample."""
-        errors, divergences, same = dict[str, list[Tensor]](), list[Tensor](), list[bool]()
+        """Compares zoo's trace with transformers' for each sample."""
+        errors: dict[str, list[Tensor]] = {}
+        divergences = []
+        agreements = []
         for ours, theirs in pairs:
             for name, states in ours.layers.items():
                 errors.setdefault(name, []).append(_errors(states, theirs.layers[name]))
             for actual, expected in zip(ours.logits.split(_ROWS), theirs.logits.split(_ROWS), strict=True):
                 errors.setdefault("logits", []).append(_errors(actual, expected))
-                q, p = actual.double().log_softmax(1), expected.double().log_softmax(1)
-                divergences.append((p.exp() * (p - q)).sum(1).clamp(min=0))
-                same += (actual.argmax(1) == expected.argmax(1)).tolist()
-        return cls({name: Spread.of(own) for name, own in errors.items()}, Spread.of(divergences), sum(same), len(same))
+                log_q, log_p = actual.double().log_softmax(1), expected.double().log_softmax(1)
+                divergences.append((log_p.exp() * (log_p - log_q)).sum(1).clamp(min=0))
+                agreements += (actual.argmax(1) == expected.argmax(1)).tolist()
+        spreads = {name: Spread.of(values) for name, values in errors.items()}
+        return cls(spreads, Spread.of(divergences), sum(agreements), len(agreements))
 
 
 def _errors(actual: Tensor, expected: Tensor) -> Tensor:
-    """Token by token, since a few tokens of a trained model are a thousand times as long as the rest."""
+    """Returns each token's relative error, since a few tokens have states a thousand times as large as the rest."""
     return torch.tensor([relative_error(*rows) for rows in zip(actual, expected, strict=True)], dtype=torch.float64)
 
 
 def input_difference(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> str | None:
-    """The first way in which two processors' outputs for one prompt differ."""
-    mine, other = ours["input_ids"][0].tolist(), theirs["input_ids"][0].tolist()
-    if mine != other:
-        place = next(
-            (i for i, (a, b) in enumerate(zip(mine, other, strict=False)) if a != b), min(len(mine), len(other))
-        )
-        return f"the ids differ from token {place} on (zoo has {len(mine)}, transformers {len(other)})"
+    """Describes the first way in which two processors' outputs for one prompt differ, or returns None."""
+    our_ids, their_ids = ours["input_ids"][0].tolist(), theirs["input_ids"][0].tolist()
+    if our_ids != their_ids:
+        pairs = enumerate(zip(our_ids, their_ids, strict=False))
+        place = next((index for index, pair in pairs if pair[0] != pair[1]), min(len(our_ids), len(their_ids)))
+        return f"the ids differ from token {place} on (zoo has {len(our_ids)}, transformers {len(their_ids)})"
     if "pixel_values" not in ours:
         return None
     grids = ours["image_grid_thw"].tolist(), theirs["image_grid_thw"].tolist()

@@ -30,7 +30,7 @@ class Outcome:
 
 
 def compare(peer: Peer, loading: Mapping[str, Any], texts: Sequence[str], images: Sequence[Image.Image]) -> Outcome:
-    """Both networks read zoo's inputs, so that their tokens line up even if the processors disagree."""
+    """Runs both models on zoo's inputs, so that their tokens line up even if the processors disagree."""
     _logger.info("Running zoo")
     model = load(peer.folder, **loading)
     config, device, dtype = model.config, model.device, model.dtype
@@ -42,8 +42,8 @@ def compare(peer: Peer, loading: Mapping[str, Any], texts: Sequence[str], images
     torch.cuda.empty_cache()
 
     _logger.info("Running transformers")
-    found = map(input_difference, inputs, peer.inputs(samples, loading.get("max_pixels")))
-    differences = [f"in prompt {number}, {own}" for number, own in enumerate(found, 1) if own]
+    per_prompt = map(input_difference, inputs, peer.inputs(samples, loading.get("max_pixels")))
+    differences = [f"in prompt {number}, {difference}" for number, difference in enumerate(per_prompt, 1) if difference]
     report = Report.of(zip(traces, peer.traces(config, inputs), strict=True))
     return Outcome(report, samples, differences, device, dtype)
 

@@ -40,9 +40,9 @@ class Trace:
 
 
 def choose(config: Config, reader: PromptReader, texts: Sequence[str], images: Sequence[Image.Image]) -> list[Sample]:
-    """The user's prompts, the first with the images; or else built-in ones that reach every part of the model."""
-    chat = reader.template is not None
-    if images and not chat:
+    """Returns the user's prompts, the first with the images, or else built-in ones that reach all of the model."""
+    has_template = reader.template is not None
+    if images and not has_template:
         raise InputError("--image needs a tokenizer with a chat template, and this checkpoint has none")
     if reader.vocabulary is None:
         if texts:
@@ -50,12 +50,12 @@ def choose(config: Config, reader: PromptReader, texts: Sequence[str], images: S
         drawn = torch.randperm(config.vocab_size, generator=torch.Generator().manual_seed(0)).tolist()
         placeholders = config.vision.placeholders if config.vision else ()
         return [Sample([token for token in drawn if token not in placeholders][:_RANDOM_TOKENS])]
-    if not chat:
+    if not has_template:
         return [Sample(text) for text in texts or _TEXTS]
     if texts or images:
         first, *rest = texts or [_QUESTION]
         return [_turn(first, images), *map(_turn, rest)]
-    return [*map(_turn, _TEXTS), *([_turn(_QUESTION, [_pattern(config)])] if config.vision else [])]
+    return [*map(_turn, _TEXTS), *([_turn(_QUESTION, [_test_image(config)])] if config.vision else [])]
 
 
 def _turn(text: str, images: Sequence[Image.Image] = ()) -> Sample:
@@ -63,8 +63,8 @@ def _turn(text: str, images: Sequence[Image.Image] = ()) -> Sample:
     return Sample([{"role": "user", "content": parts if images else text}], images)
 
 
-def _pattern(config: Config) -> Image.Image:
-    """Rings over two gradients: no symmetry hides a swapped axis, and its size makes both sides scale it."""
+def _test_image(config: Config) -> Image.Image:
+    """Draws rings over two gradients: no symmetry hides a swapped axis, and its size makes both sides scale it."""
     assert config.vision is not None
     side = config.vision.patch_size * config.vision.spatial_merge_size
     y, x = np.meshgrid(np.linspace(0, 1, 7 * side + 3), np.linspace(0, 1, 10 * side - 3), indexing="ij")
