@@ -23,7 +23,7 @@ from zoo.loading.load import load
 from zoo.model import Model
 from zoo.tasks.features import read_batch_tokens
 
-_PROMPTS = 256  # generated between two reports of progress
+_PROMPTS_PER_CHUNK = 256  # generated between two reports of progress
 _NEUTRAL = {"num_beams": 1, "num_return_sequences": 1}  # Tasks written for transformers spell these out.
 _logger = logging.getLogger("zoo")
 
@@ -63,22 +63,24 @@ class ZooLM(TemplateLM):
                 raise InputError(f"{name} must be True or False, not {value!r}")
         if not isinstance(think_end_token, (str, type(None))):
             raise InputError(f'think_end_token must be text such as "{END_THINK}", not {think_end_token!r}')
-        self._model = model = _loaded(pretrained, loading)
+        self._model = model = _load_model(pretrained, loading)
         context, reader = model.config.context_length, model._engine.reader
         if (max_length or 0) > context:
             raise InputError(f"max_length is {max_length:,}, and the model's context holds {context:,}; lower it")
-        self._max_length, self._device = max_length or context, model.device
+        self._max_length = max_length or context
+        self._device = model.device
         self._batch_tokens = read_batch_tokens(batch_tokens, model.network, model._engine.room, 0)
         self._vocabulary, self._template = reader.require_vocabulary(), reader.template
-        self._thinking, self._think_end = enable_thinking, think_end_token or (END_THINK if enable_thinking else None)
+        self._thinking = enable_thinking
+        self._think_end = think_end_token or (END_THINK if enable_thinking else None)
         self._add_special = add_bos_token in (True, None)
 
-        if not (ends := (*reader.eos_ids, *model.config.eos_token_ids)):
+        if not (eos_ids := (*reader.eos_ids, *model.config.eos_token_ids)):
             raise InputError("the harness needs an end-of-text token; name eos_token in tokenizer_config.json")
-        named = self._vocabulary.id_of(self._template.tokens.get("bos_token") if self._template else None)
-        starts = [prefix_token_id, named, *self._vocabulary.encode("", add_special_tokens=True), ends[0]]
-        self._eot = ends[0]
-        (self._prefix,) = reader.checked_ids([next(token for token in starts if token is not None)])
+        bos_id = self._vocabulary.id_of(self._template.tokens.get("bos_token") if self._template else None)
+        prefix_candidates = [prefix_token_id, bos_id, *self._vocabulary.encode("", add_special_tokens=True), eos_ids[0]]
+        self._eot = eos_ids[0]
+        (self._prefix,) = reader.checked_ids([next(token for token in prefix_candidates if token is not None)])
         self._prefix_text = model.processor.decode([self._prefix])
 
     @property
@@ -122,8 +124,8 @@ class ZooLM(TemplateLM):
         *earlier, last = chat_history
         mark = uuid.uuid4().hex  # The space after it shows whether the template trims the message.
         marked = [*earlier, {**last, "content": f"{last['content']}{mark} "}]
-        text, found, rest = template.render(marked, None, self._thinking, False).rpartition(mark)
-        if not found:
+        text, separator, rest = template.render(marked, None, self._thinking, False).rpartition(mark)
+        if not separator:
             raise InputError("the chat template drops the last message, so it cannot be continued; remove gen_prefix")
         return text if rest.startswith(" ") else text.rstrip()
 
@@ -141,59 +143,61 @@ class ZooLM(TemplateLM):
         results = [(0.0, False)] * len(requests)
         pairs = [(context or [self._prefix], continuation) for _, context, continuation in requests]
         self._warn_of_cuts(sum(len(context) + len(rest) > self._max_length + 1 for context, rest in pairs))
-        for place, value, greedy in self._score(pairs, disable_tqdm, greedy=True):
-            results[place] = value, greedy
-            self.cache_hook.add_partial("loglikelihood", requests[place][0], results[place])
+        for index, value, greedy in self._score(pairs, disable_tqdm, greedy=True):
+            results[index] = value, greedy
+            self.cache_hook.add_partial("loglikelihood", requests[index][0], results[index])
         return results
 
     def loglikelihood_rolling(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[float]:
         """The log-probability of each whole text, read in windows of `max_length`."""
-        owners, pairs = list[int](), list[Pair]()
+        request_of_window = []
+        pairs: list[Pair] = []
         for index, request in enumerate(requests):
-            windows = list(
-                get_rolling_token_windows(self.tok_encode(request.args[0]), self._prefix, self._max_length, 1)
-            )
-            owners += [index] * len(windows)
+            ids = self.tok_encode(request.args[0])
+            windows = list(get_rolling_token_windows(ids, self._prefix, self._max_length, 1))
+            request_of_window += [index] * len(windows)
             pairs += map(make_disjoint_window, windows)
         totals = [0.0] * len(requests)
-        for place, value, _ in self._score(pairs, disable_tqdm, greedy=False):
-            totals[owners[place]] += value
+        for index, value, _ in self._score(pairs, disable_tqdm, greedy=False):
+            totals[request_of_window[index]] += value
         for request, total in zip(requests, totals, strict=True):
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
         return totals
 
     def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
         """For each context and its options, the text that follows, up to the first stop string."""
-        alike: dict[str, list[int]] = {}
-        for place, request in enumerate(requests):
-            alike.setdefault(json.dumps(request.args[1], sort_keys=True, default=repr), []).append(place)
+        by_options: dict[str, list[int]] = {}
+        for index, request in enumerate(requests):
+            by_options.setdefault(json.dumps(request.args[1], sort_keys=True, default=repr), []).append(index)
         texts = [""] * len(requests)
         with tqdm(total=len(requests), desc="Generating", disable=disable_tqdm) as progress:
-            for places in alike.values():
-                for start in range(0, len(places), _PROMPTS):
-                    some = places[start : start + _PROMPTS]
-                    contexts, options = [requests[place].args[0] for place in some], requests[some[0]].args[1]
-                    for place, text in zip(some, self._generate(contexts, options), strict=True):
-                        texts[place] = text
-                        self.cache_hook.add_partial("generate_until", requests[place].args, text)
-                    progress.update(len(some))
+            for indices in by_options.values():
+                for start in range(0, len(indices), _PROMPTS_PER_CHUNK):
+                    chunk = indices[start : start + _PROMPTS_PER_CHUNK]
+                    contexts = [requests[index].args[0] for index in chunk]
+                    options = requests[chunk[0]].args[1]
+                    for index, text in zip(chunk, self._generate(contexts, options), strict=True):
+                        texts[index] = text
+                        self.cache_hook.add_partial("generate_until", requests[index].args, text)
+                    progress.update(len(chunk))
         return texts
 
-    def _generate(self, contexts: Sequence[str], given: Mapping[str, Any]) -> list[str]:
-        options = dict(normalize_gen_kwargs(dict(given)))
-        count, stops = options.pop("max_gen_toks"), [text for text in options.pop("until") if text]
+    def _generate(self, contexts: Sequence[str], gen_kwargs: Mapping[str, Any]) -> list[str]:
+        options = dict(normalize_gen_kwargs(dict(gen_kwargs)))
+        max_tokens = options.pop("max_gen_toks")
+        stops = [text for text in options.pop("until") if text]
         options.setdefault("temperature", float(options.pop("do_sample")))
         options = {name: value for name, value in options.items() if (name, value) not in _NEUTRAL.items()}
-        if (token_room := self._max_length - count) < 1:
+        if (prompt_budget := self._max_length - max_tokens) < 1:
             raise InputError(
-                f"max_gen_toks is {count:,}, which leaves no room for a prompt in a max_length of "
+                f"max_gen_toks is {max_tokens:,}, which leaves no room for a prompt in a max_length of "
                 f"{self._max_length:,}; lower the one or raise the other"
             )
         prompts = [self.tok_encode(context) or [self._prefix] for context in contexts]
-        self._warn_of_cuts(sum(len(ids) > token_room for ids in prompts))
-        options |= {"max_tokens": count, "stop": stops}
-        replies = self._model.generate_batch([ids[-token_room:] for ids in prompts], **options)
-        # From the tokens, since a reply's text keeps control tokens and has lost its thinking.
+        self._warn_of_cuts(sum(len(ids) > prompt_budget for ids in prompts))
+        options |= {"max_tokens": max_tokens, "stop": stops}
+        replies = self._model.generate_batch([ids[-prompt_budget:] for ids in prompts], **options)
+        # Decode the tokens, since a reply's text keeps control tokens and has lost its thinking.
         texts = (self._model.processor.decode(reply.tokens, skip_special_tokens=True) for reply in replies)
         return [postprocess_generated_text(text, stops, self._think_end) for text in texts]
 
@@ -211,15 +215,15 @@ class ZooLM(TemplateLM):
         return self._template
 
 
-def _loaded(pretrained: Model | Source | None, loading: Mapping[str, Any]) -> Model:
+def _load_model(pretrained: Model | Source | None, loading: Mapping[str, Any]) -> Model:
     if pretrained is None:
         raise InputError("name the model, as in pretrained=Qwen3-0.6B")
     # The harness passes this flag on. zoo runs no code of a checkpoint in any case.
     loading = {name: value for name, value in loading.items() if name != "trust_remote_code"}
     known = [name for name in inspect.signature(load).parameters if name != "source"]
-    for name in loading.keys() - set(known):
-        own = inspect.signature(ZooLM).parameters
-        hint = "; use adapter" if name == "peft" else suggestion(name, [*known, *own])
+    if unknown := loading.keys() - set(known):
+        name = unknown.pop()
+        hint = "; use adapter" if name == "peft" else suggestion(name, [*known, *inspect.signature(ZooLM).parameters])
         raise InputError(f"neither ZooLM nor zoo.load has an option called {name}{hint}")
     if not isinstance(pretrained, Model):
         return load(pretrained, **loading)
