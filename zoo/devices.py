@@ -5,30 +5,30 @@ import torch
 from zoo.errors import InputError
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-_SHORT = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 def parse_device(device: torch.device | str | int | None) -> torch.device:
-    """By default the current GPU if there is one, else the CPU."""
+    """Returns the named device. The default is the current GPU if there is one, and otherwise the CPU."""
     if device is None or device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise InputError(f'device must be "cpu", "cuda" or "cuda:N", not {device!r}') from error
-    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
-        raise InputError(f'there is no device {chosen}: PyTorch sees {torch.cuda.device_count()} GPUs; use "cpu"')
-    if chosen.type == "cuda":
-        return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
-    if chosen.type not in ("cpu", "meta") and chosen.type != getattr(
+    if parsed.type == "cuda" and (parsed.index or 0) >= torch.cuda.device_count():
+        raise InputError(f'there is no device {parsed}: PyTorch sees {torch.cuda.device_count()} GPUs; use "cpu"')
+    if parsed.type == "cuda":
+        return torch.device("cuda", torch.cuda.current_device() if parsed.index is None else parsed.index)
+    if parsed.type not in ("cpu", "meta") and parsed.type != getattr(
         torch.accelerator.current_accelerator(True), "type", None
     ):
-        raise InputError(f'there is no device {chosen} here; use "cpu"')
-    return torch.device("cpu") if chosen.type == "cpu" else chosen
+        raise InputError(f'there is no device {parsed} here; use "cpu"')
+    return torch.device("cpu") if parsed.type == "cpu" else parsed
 
 
 def kind_of(device: torch.device) -> str:
-    """The key in tables of sizes that differ between "cpu" and "gpu"."""
+    """Returns "cpu" or "gpu", the key in tables of sizes that differ between the two."""
     return "cpu" if device.type == "cpu" else "gpu"
 
 
@@ -40,13 +40,13 @@ def parse_dtype(dtype: torch.dtype | str | None, option: str) -> torch.dtype | N
     if dtype is None or dtype == "auto":
         return None
     name = dtype_name(dtype).lower()
-    if _SHORT.get(name, name) not in DTYPES:
+    if _ALIASES.get(name, name) not in DTYPES:
         raise InputError(f"{option} must be one of {', '.join(DTYPES)}, not {dtype!r}")
-    return DTYPES[_SHORT.get(name, name)]
+    return DTYPES[_ALIASES.get(name, name)]
 
 
 def default_activations(device: torch.device, stored: torch.dtype) -> torch.dtype:
-    """fp32 on a CPU. Elsewhere the weights' dtype, or fp16 on a card that has no bf16."""
+    """Returns the activations' dtype: fp32 on a CPU, elsewhere the weights', or fp16 on a card without bf16."""
     if device.type == "cpu":
         return torch.float32
     before_ampere = (

@@ -36,13 +36,12 @@ class Folder(Protocol):
 
 def has_tokenizer(folder: Folder) -> bool:
     """Whether there is a tokenizer.json, or the vocab.json and merges.txt that older tokenizers save."""
-    return (folder / "tokenizer.json").exists() or all(
-        (folder / name).exists() for name in ("vocab.json", "merges.txt")
-    )
+    older_files = ("vocab.json", "merges.txt")
+    return (folder / "tokenizer.json").exists() or all((folder / name).exists() for name in older_files)
 
 
 def _is_whole(value: object) -> bool:
-    """Tools that keep every number as a float write 20 as 20.0."""
+    """Whether `value` is an integer. Tools that keep every number as a float write 20 as 20.0."""
     return value.is_integer() if isinstance(value, float) else isinstance(value, int) and not isinstance(value, bool)
 
 
@@ -64,7 +63,7 @@ def refuse_dangling_link(path: Path) -> None:
 
 
 def read_text(path: Path) -> str:
-    """A text file as editors save it: UTF-8 with or without a byte order mark, or UTF-16."""
+    """Reads a text file as editors save it: UTF-8 with or without a byte order mark, or UTF-16."""
     refuse_dangling_link(path)
     try:
         raw = path.read_bytes()
@@ -99,8 +98,8 @@ class Fields:
         return self.values.get(key) is not None
 
     def refuse(self, key: str, wanted: str) -> NoReturn:
-        found = f"is {self.values[key]!r}" if key in self else "is missing"
-        raise CheckpointError(f'"{key}" in {self.where} {found}; it must be {wanted}')
+        state = f"is {self.values[key]!r}" if key in self else "is missing"
+        raise CheckpointError(f'"{key}" in {self.where} {state}; it must be {wanted}')
 
     def _get(self, key: str, default: Any, kinds: tuple[type, ...], wanted: str) -> Any:
         value = self.values[key] if key in self else default
@@ -116,9 +115,8 @@ class Fields:
     def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
         wanted = "a number of at least 0" if zero else "a positive number"
         value = self._get(key, default, (int, float), wanted)
-        return (
-            float(value) if math.isfinite(value) and (value > 0 or (zero and value == 0)) else self.refuse(key, wanted)
-        )
+        in_range = value >= 0 if zero else value > 0
+        return float(value) if math.isfinite(value) and in_range else self.refuse(key, wanted)
 
     def flag(self, key: str, default: bool) -> bool:
         return self._get(key, default, (bool,), "true or false")
@@ -127,7 +125,7 @@ class Fields:
         return self._get(key, default, (str,), "a string")
 
     def integers(self, key: str, default: tuple[int, ...] = ()) -> tuple[int, ...]:
-        """A list of integers from 0, or a single one."""
+        """Returns a list of integers from 0, or a single one, as a tuple."""
         wanted = "an integer or a list of integers, none negative"
         value = self._get(key, default, (int, float, list, tuple), wanted)
         items = value if isinstance(value, (list, tuple)) else [value]

@@ -6,7 +6,7 @@ from zoo.errors import InputError
 
 
 def parse_size(size: int | str, option: str) -> int:
-    """Bytes in `size`: a count, or text such as "4GB" (powers of 1000) or "512 MiB" (powers of 1024)."""
+    """Returns the bytes in `size`: a count, or text such as "4GB" (powers of 1000) or "512 MiB" (powers of 1024)."""
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(size).lower())
     if match:
         number, prefix, binary = match.groups()

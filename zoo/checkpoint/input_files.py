@@ -25,21 +25,22 @@ INPUT_FILES = (
 
 
 def input_files_in(folder: Path) -> list[str]:
-    """The names, relative to the folder, of the input files that it has."""
+    """Returns the names, relative to the folder, of the input files that it has."""
     named_templates = sorted(f"{TEMPLATES_FOLDER}/{path.name}" for path in folder.glob(f"{TEMPLATES_FOLDER}/*.jinja"))
     return [name for name in INPUT_FILES if os.path.lexists(folder / name)] + named_templates
 
 
 def needed_among(names: Collection[str]) -> list[str]:
-    """Those of a repository's files that the readers of input would open."""
+    """Returns the input files among `names` that zoo would open."""
     surplus = BYTE_PAIR_FILES if "tokenizer.json" in names else ()
     named_templates = sorted(name for name in names if PurePosixPath(f"/{name}").match(f"/{TEMPLATES_FOLDER}/*.jinja"))
     return [name for name in INPUT_FILES if name in names and name not in surplus] + named_templates
 
 
 def sound_input_files(folder: Path) -> dict[str, Path]:
-    """The folder's input files by name. A stand-in raises if a reader would open it, and is otherwise left out."""
-    names, found = input_files_in(folder), {}
+    """Returns the folder's input files by name. A stand-in, such as an LFS pointer, raises if it is needed."""
+    names = input_files_in(folder)
+    paths = {}
     for name in names:
         try:
             refuse_dangling_link(folder / name)
@@ -48,8 +49,8 @@ def sound_input_files(folder: Path) -> dict[str, Path]:
             if name in needed_among(names):
                 raise
         else:
-            found[name] = folder / name
-    return found
+            paths[name] = folder / name
+    return paths
 
 
 def read_files(paths: Mapping[str, Path]) -> dict[str, bytes]:

@@ -19,14 +19,14 @@ def _suffix_for(target: Path) -> str:
 
 
 def new_scratch(target: Path) -> Path:
-    """A name for a save's working folder: inside the target if that exists, and otherwise beside it."""
+    """Returns a path for a save's working folder: inside the target if that exists, and otherwise beside it."""
     name = f".saving-{uuid.uuid4().hex[:8]}"
     return target / name if target.exists() else target.parent / (name + _suffix_for(target))
 
 
 def old_scratches(target: Path) -> list[Path]:
-    found = [*target.glob(_SCRATCH), *target.parent.glob(_SCRATCH + _suffix_for(target))]
-    return [path for path in found if path.is_dir() and not path.is_symlink()]
+    candidates = [*target.glob(_SCRATCH), *target.parent.glob(_SCRATCH + _suffix_for(target))]
+    return [path for path in candidates if path.is_dir() and not path.is_symlink()]
 
 
 def _identity(path: Path) -> list[int] | None:
@@ -37,12 +37,12 @@ def _identity(path: Path) -> list[int] | None:
 
 
 def write_journal(scratch: Path, target: Path, obsolete: Iterable[str]) -> None:
-    """Once the index has been replaced, nothing else says which shards the old model had."""
+    """Records the files that a save removes. Once the index is replaced, nothing else names the old shards."""
     (scratch / _JOURNAL).write_text(json.dumps({name: _identity(target / name) for name in obsolete}))
 
 
 def orphan_shards(target: Path) -> list[str]:
-    """The shards that an earlier save moved into the folder or was about to remove. Some may still be in use."""
+    """Returns the shards that an earlier save moved into the folder or was about to remove. Some may be in use."""
     shards = list(target.glob("*.safetensors"))
     orphans = [path.name for path in shards if _saved_as(path) == path.name]
     for scratch in old_scratches(target):

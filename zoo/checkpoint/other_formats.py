@@ -14,13 +14,13 @@ _BY_SUFFIX = {".gguf": _GGUF, **dict.fromkeys([".bin", ".pt", ".pth", ".ckpt", "
 
 
 def refuse_other_formats(names: Iterable[str], place: object) -> None:
-    """For files among which there are no safetensors. A trainer's own files are not the weights."""
+    """Raises if `names`, which has no safetensors, has GGUF or pickles. Names with "model" are reported first."""
     for name in sorted(names, key=lambda name: ("model" not in name.lower(), name)):
         if kind := _BY_SUFFIX.get(PurePath(name).suffix.lower()):
             raise UnsupportedError(f"{name} in {place} is {kind}")
 
 
 def refuse_other_contents(opening: bytes, path: PurePath) -> None:
-    """By a file's first eight bytes, whatever it is called. In safetensors they are a length below 2^32."""
+    """Raises if a file's first eight bytes are GGUF's or a pickle's. In safetensors they are a length below 2^32."""
     if any(opening[4:]) and opening.startswith((b"GGUF", b"PK\x03\x04", b"\x80\x02", b"\x80\x04", b"\x80\x05")):
         raise UnsupportedError(f"{path} is {_GGUF if opening.startswith(b'GGUF') else _PICKLE}")

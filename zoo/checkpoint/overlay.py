@@ -37,17 +37,18 @@ class Overlay:
 
 @contextlib.contextmanager
 def overlaid(base: Path, adapter: Path | None = None) -> Iterator[Overlay]:
-    """The adapter's files come before the base's. The paths are valid only within `with`.
+    """Yields the base's input files with the adapter's over them. The paths are valid only within `with`.
 
     A file of the base's is hidden if a reader would prefer it to the adapter's file for the same setting. What else
     that file held is written, under a name that readers know, into a temporary folder.
     """
-    paths, derived = sound_input_files(base), dict[str, bytes]()
+    paths = sound_input_files(base)
+    derived: dict[str, bytes] = {}
     if adapter is not None and adapter != base:
-        brought = sound_input_files(adapter)
+        adapter_paths = sound_input_files(adapter)
         derived = _settings_to_keep(base, adapter)
         hidden = superseded(list(paths), adapter)
-        paths = {name: path for name, path in paths.items() if name not in hidden} | brought
+        paths = {name: path for name, path in paths.items() if name not in hidden} | adapter_paths
     with contextlib.ExitStack() as cleanup:
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) if derived else base
         for name, contents in derived.items():
@@ -58,7 +59,7 @@ def overlaid(base: Path, adapter: Path | None = None) -> Iterator[Overlay]:
 
 
 def superseded(names: list[str], newer: Path) -> set[str]:
-    """Those of another folder's input files that must not be read together with the files in `newer`."""
+    """Returns the input files among `names` that must not be read together with the files in `newer`."""
     hidden = set[str]()
     if has_tokenizer(newer):
         hidden |= {*VOCABULARY_FILES, "added_tokens.json"}
@@ -73,7 +74,7 @@ def superseded(names: list[str], newer: Path) -> set[str]:
 
 
 def _settings_to_keep(base: Path, adapter: Path) -> dict[str, bytes]:
-    """The template and pixel settings that the adapter lacks, and that the base has only in a file that is hidden."""
+    """Returns, as files, the template and pixel settings that the adapter lacks and whose base file is hidden."""
     kept = {}
     settings = _read(adapter, "tokenizer_config.json")
     if settings.values and "chat_template" not in settings and not any(map(_has_template_file, (adapter, base))):

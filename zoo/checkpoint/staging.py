@@ -23,7 +23,7 @@ def folder_to_write(folder: object) -> Path:
 
 @dataclass
 class Stage:
-    """Files take their places in the order in which they were written. Then those in `obsolete` go."""
+    """The files of one save. They move into place in the order written, and then those in `obsolete` are removed."""
 
     folder: Path
     written: list[str] = field(default_factory=list)
@@ -44,15 +44,16 @@ class Stage:
 
 @contextlib.contextmanager
 def staged(target: Path) -> Iterator[Stage]:
-    """A new folder appears in one rename. In one that exists, nothing changes until every file has been written."""
-    scratch, turn = None, contextlib.ExitStack()
+    """Yields a stage and commits it. A new folder appears in one rename; an old one changes once all is written."""
+    scratch = None
+    lock = contextlib.ExitStack()
     try:
-        alone = turn.enter_context(_alone_in(target.parent))
+        locked = lock.enter_context(_lock_folder(target.parent))
         exists = target.exists()
         if exists and not target.is_dir():
             raise StorageError(f"{target} is a file; name a folder to save into")
         # Without the lock, another working folder may belong to a save that is still running.
-        abandoned = old_scratches(target) if alone else []
+        abandoned = old_scratches(target) if locked else []
         for folder in abandoned:  # Their space may be needed now. Their backups stay until this save has succeeded.
             shutil.rmtree(folder / "new", ignore_errors=True)
         scratch = new_scratch(target)
@@ -70,12 +71,12 @@ def staged(target: Path) -> Iterator[Stage]:
     finally:
         if scratch:
             shutil.rmtree(scratch, ignore_errors=True)
-        turn.close()
+        lock.close()
 
 
 @contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[bool]:
-    """Ranks that save at once take turns, where the system can lock a folder. Yields whether it could."""
+def _lock_folder(folder: Path) -> Iterator[bool]:
+    """Locks the folder where the system can, so that ranks that save at once take turns. Yields whether it could."""
     locked = False
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError, ImportError):
@@ -91,27 +92,27 @@ def _alone_in(folder: Path) -> Iterator[bool]:
 def _commit(stage: Stage, target: Path, backups: Path) -> None:
     stale = [name for name in dict.fromkeys(stage.obsolete) if name not in stage.written]
     present = {name for name in (*stage.written, *stale) if os.path.lexists(target / name)}
-    done: list[str] = []
+    touched: list[str] = []
     write_journal(backups, target, stale)
     try:
         for name in (*stage.written, *stale):
             if (target / name).is_dir():
                 raise StorageError(f"{target / name} is a folder; move it away")
-            done.append(name)
+            touched.append(name)
             for folder in (target, backups):
                 (folder / name).parent.mkdir(exist_ok=True)
             if name in present:
-                _keep(target / name, backups / name)
+                _back_up(target / name, backups / name)
             if name in stale:
                 (target / name).unlink(missing_ok=True)
             else:
                 (stage.folder / name).replace(target / name)
     except BaseException:
-        _undo(done, present, target, backups)
+        _undo(touched, present, target, backups)
         raise
 
 
-def _keep(path: Path, backup: Path) -> None:
+def _back_up(path: Path, backup: Path) -> None:
     try:
         os.link(path, backup, follow_symlinks=False)
     except (OSError, NotImplementedError):  # A file system without links: the name is missing for a moment.

@@ -55,8 +55,11 @@ class PeftConfig:
         fields = Fields.read(folder / ADAPTER_CONFIG)
         if (kind := fields.text("peft_type", "LORA")).upper() != "LORA":
             raise UnsupportedError(f'peft_type in {fields.where} is "{kind}"; zoo applies only LORA')
-        unknown = [key for key, value in fields.values.items() if key not in _KNOWN and value and value != "none"]
-        for key in unknown + ["init_lora_weights"] * (fields.values.get("init_lora_weights") not in _INITS):
+        unsupported = [key for key, value in fields.values.items() if key not in _KNOWN and value and value != "none"]
+        if fields.values.get("init_lora_weights") not in _INITS:
+            unsupported.append("init_lora_weights")
+        if unsupported:
+            key = unsupported[0]
             raise UnsupportedError(
                 f"{fields.where} sets {key} to {fields.values[key]!r}, which zoo does not implement; "
                 "merge the adapter with peft, and load the merged checkpoint"
@@ -64,8 +67,8 @@ class PeftConfig:
         if (task := fields.text("task_type", "")) in _TASKS_WITH_A_HEAD:
             raise UnsupportedError(f'task_type in {fields.where} is "{task}", whose head zoo\'s models do not have')
         patterns = {key: fields.section(key).values for key in ("rank_pattern", "alpha_pattern")}
-        for key, own in patterns.items():
-            if not all(isinstance(value, numbers.Real) for value in own.values()):
+        for key, pattern in patterns.items():
+            if not all(isinstance(value, numbers.Real) for value in pattern.values()):
                 fields.refuse(key, "an object of numbers")
         modules = fields.values.get("modules_to_save") or []
         if not isinstance(modules, list) or not all(isinstance(name, str) for name in modules):
@@ -85,12 +88,12 @@ class PeftConfig:
     def tensors(self) -> list[StoredTensor]:
         path = self.folder / ADAPTER_WEIGHTS
         if not os.path.lexists(path):
-            refuse_other_formats((other.name for other in self.folder.glob("adapter_model.*")), self.folder)
+            refuse_other_formats((file.name for file in self.folder.glob("adapter_model.*")), self.folder)
             raise CheckpointError(f"{self.folder} has no {ADAPTER_WEIGHTS}; download it again")
         return read_tensors(path)
 
     def scale(self, name: str, rank: int) -> float:
-        """For the layer of this name, whose factors have this rank."""
+        """Returns the LoRA scale of the named layer, and checks the rank of its factors against the config."""
         if rank != (expected := by_pattern(self.rank_pattern, name, self.rank)):
             raise CheckpointError(
                 f"the factors of {name} have rank {rank}, and {self.folder / ADAPTER_CONFIG} gives it {expected}; "
@@ -104,15 +107,15 @@ class PeftConfig:
 
 
 def _read_token_indices(fields: Fields) -> dict[str, tuple[int, ...]]:
-    """peft takes a list for the embedding, or an object with a list for each layer."""
+    """Returns the trained rows by table. peft takes a list for the embedding, or an object with a list per layer."""
     key = "trainable_token_indices"
     if isinstance(fields.values.get(key), Mapping):
         section = fields.section(key)
-        found = {f"{layer.rpartition('.')[2]}.weight": section.integers(layer) for layer in section.values}
+        by_table = {f"{layer.rpartition('.')[2]}.weight": section.integers(layer) for layer in section.values}
     else:
-        found = {EMBEDDING: fields.integers(key)}
-    if found.keys() - {EMBEDDING, HEAD}:
+        by_table = {EMBEDDING: fields.integers(key)}
+    if by_table.keys() - {EMBEDDING, HEAD}:
         raise UnsupportedError(f"{key} in {fields.where} names a layer other than embed_tokens and lm_head")
-    if any(len(set(indices)) < len(indices) for indices in found.values()):
+    if any(len(set(indices)) < len(indices) for indices in by_table.values()):
         fields.refuse(key, "without repeated ids")
-    return {table: indices for table, indices in found.items() if indices}
+    return {table: indices for table, indices in by_table.items() if indices}

@@ -26,7 +26,7 @@ _TOKEN_AXES = {"embed_tokens.lora_embedding_A": 1, "lm_head.lora_B": 0}
 
 
 def unwrapped(name: str) -> str:
-    """The bare name that an adapter's tensor would have without the modules in which peft wraps a layer."""
+    """Returns the bare name that an adapter's tensor would have without the modules in which peft wraps a layer."""
     return bare(_WRAPPERS.sub("", name.removeprefix(PREFIX)))
 
 
@@ -43,7 +43,8 @@ class _ResizedTable(StoredTensor):
     source: StoredTensor
 
     def map(self) -> Tensor:
-        table, added = self.source.map(), self.shape[0] - self.source.shape[0]
+        table = self.source.map()
+        added = self.shape[0] - self.source.shape[0]
         if added <= 0:
             return table[: self.shape[0]]
         # transformers draws new rows from a very narrow distribution around the mean of the old ones.
@@ -54,12 +55,15 @@ def settle_tables(
     peft: PeftConfig, adapter: Sequence[StoredTensor], config: Config, tensors: dict[str, StoredTensor]
 ) -> tuple[Config, dict[str, StoredTensor]]:
     """Put the adapter's tables among the base's `tensors`. Returns the config that fits them, and those tables."""
-    size, tied = _vocabulary_size(peft, adapter, config), config.tie_word_embeddings
+    size = _vocabulary_size(peft, adapter, config)
+    tied = config.tie_word_embeddings
     tables = {unwrapped(tensor.name): tensor for tensor in adapter if is_base_table(tensor.name, peft, tied)}
-    if tied and HEAD in tables and (EMBEDDING not in tables or _same(tables[HEAD], tables[EMBEDDING])):
+    if tied and HEAD in tables and (EMBEDDING not in tables or _same_values(tables[HEAD], tables[EMBEDDING])):
         tables.setdefault(EMBEDDING, tables.pop(HEAD))
     tied = tied and HEAD not in tables
-    tables = {name: table for name, table in tables.items() if name not in tensors or not _same(table, tensors[name])}
+    tables = {
+        name: table for name, table in tables.items() if name not in tensors or not _same_values(table, tensors[name])
+    }
     tensors |= tables
 
     for name in (EMBEDDING, HEAD):
@@ -110,8 +114,8 @@ def _trains_new_rows(peft: PeftConfig, adapter: Sequence[StoredTensor], table: s
     return set(new) <= set(indices) or any(unwrapped(tensor.name) == table for tensor in adapter)
 
 
-def _same(one: StoredTensor, other: StoredTensor) -> bool:
-    if one.format == other.format or one.shape != other.shape:
-        return one.equals(other)
-    pieces = zip(one.map().split(1024), other.map().split(1024), strict=True)
+def _same_values(first: StoredTensor, second: StoredTensor) -> bool:
+    if first.format == second.format or first.shape != second.shape:
+        return first.equals(second)
+    pieces = zip(first.map().split(1024), second.map().split(1024), strict=True)
     return all(torch.equal(a, b.to(a.dtype)) for a, b in pieces)

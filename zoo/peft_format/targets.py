@@ -27,7 +27,7 @@ class Targets:
         return _matches(self.parameters, f"{layer}.weight")
 
     def key_against(self, names: tuple[str, ...]) -> str | None:
-        """The key that leaves out the layer that goes by these names, if any does."""
+        """Returns the config key that leaves out the layer that goes by these names, or None if the layer is chosen."""
         if any(map(self.chooses_weight, names)):
             return None
         if any(_matches(self.excluded, name) for name in names):
