@@ -10,44 +10,44 @@ QWEN_WORDS = (
 QWEN3_5_WORDS = QWEN_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
 
 # The visible bytes of Latin-1 are spelled as themselves, and the others from U+0100 on.
-_HIDDEN = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
-BYTE_OF_CHARACTER = {chr(256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte): byte for byte in range(256)}
+_UNPRINTABLE = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+BYTE_OF_CHARACTER = {chr(256 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte): byte for byte in range(256)}
 
 
 def added_token(index: int, token: Mapping[str, Any]) -> dict[str, Any]:
-    """An entry of "added_tokens", with the library's defaults for the flags that `token` lacks."""
+    """Returns an entry of "added_tokens", with the library's defaults for the flags that `token` lacks."""
     special = bool(token.get("special"))
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": not special, "special": special}
     return {**flags, **{key: value for key, value in token.items() if key != "__type"}, "id": index}
 
 
-def splitting(words: str | None, add_prefix_space: bool = False) -> dict[str, Any]:
-    """The sections of a tokenizer.json between text and bytes: Qwen's with a pattern for `words`, else GPT-2's."""
-    as_bytes = {
+def byte_level_pipeline(word_pattern: str | None, add_prefix_space: bool = False) -> dict[str, Any]:
+    """Returns the normalizer, pre-tokenizer and decoder: Qwen's if there is a `word_pattern`, otherwise GPT-2's."""
+    byte_level = {
         "type": "ByteLevel",
         "add_prefix_space": add_prefix_space,
         "trim_offsets": False,
-        "use_regex": not words,
+        "use_regex": not word_pattern,
     }
-    into_words = {"type": "Split", "pattern": {"Regex": words}, "behavior": "Isolated", "invert": False}
+    split = {"type": "Split", "pattern": {"Regex": word_pattern}, "behavior": "Isolated", "invert": False}
     return {
-        "normalizer": {"type": "NFC"} if words else None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [into_words, as_bytes]} if words else as_bytes,
-        "decoder": as_bytes,
+        "normalizer": {"type": "NFC"} if word_pattern else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]} if word_pattern else byte_level,
+        "decoder": byte_level,
     }
 
 
 def byte_pair_definition(
     vocabulary: Mapping[str, int], merges: Sequence[Sequence[str]], added: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Any]:
-    """The contents of a tokenizer.json. `added` is the "added_tokens_decoder" of a tokenizer_config.json.
+    """Returns the contents of a tokenizer.json. `added` is the "added_tokens_decoder" of a tokenizer_config.json.
 
     It has version 1.0 of that format, which tokenizers 0.x and 1.x both read. Their classes for building one differ.
     """
     return {
         "version": "1.0",
         "added_tokens": [added_token(int(index), added[index]) for index in sorted(added, key=int)],
-        **splitting(QWEN_WORDS),
+        **byte_level_pipeline(QWEN_WORDS),
         "post_processor": None,
         "model": {"type": "BPE", "vocab": dict(vocabulary), "merges": [list(pair) for pair in merges]},
     }

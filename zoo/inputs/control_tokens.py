@@ -29,27 +29,23 @@ class ControlTokens:
         """`settings` is tokenizer_config.json. `reserved` has the ids of BOS, EOS and the pictures' placeholders."""
         added = vocabulary.added_tokens
         special = {added[token] for token in vocabulary.control_ids}
-        samples = [text for template in templates for text in _samples(template)]
+        samples = [text for template in templates for text in _turn_framing(template)]
         framing = {token for token in special if not samples or any(token in text for text in samples)}
         framing -= {THINK, END_THINK}  # These are within a turn, and templates look for them in its content.
         framing |= {token for index, token in added.items() if index in reserved or index in vocabulary.frame_ids}
-        self._in_answers = TextGuard(framing)
-        self._elsewhere = TextGuard(special | framing | _sanitised(settings, added.values(), templates))
-
-    def in_answer(self, value: Any) -> Any:
-        """A copy of what the assistant says, for `Vocabulary.encode_rendered`."""
-        return self._in_answers.apply(value)
+        self._assistant_guard = TextGuard(framing)
+        self._other_roles_guard = TextGuard(special | framing | _sanitised_tokens(settings, added.values(), templates))
 
     def as_text(self, value: Any) -> Any:
-        """A copy of what anyone else says, for `Vocabulary.encode_rendered`."""
-        return self._elsewhere.apply(value)
+        """Returns a copy of a user's, tool's or system's text, guarded for `Vocabulary.encode_rendered`."""
+        return self._other_roles_guard.apply(value)
 
     def in_message(self, message: Message) -> Message:
-        return self.in_answer(message) if message["role"] == "assistant" else self.as_text(message)
+        return self._assistant_guard.apply(message) if message["role"] == "assistant" else self.as_text(message)
 
 
-def _samples(template: ChatTemplate) -> list[str]:
-    """What the template writes around turns: its first line, and all that follows the user's words.
+def _turn_framing(template: ChatTemplate) -> list[str]:
+    """Returns what the template writes around turns: its first line, and all that follows the user's words.
 
     Between those two it may write instructions of its own, which can mention any token.
     """
@@ -62,12 +58,12 @@ def _samples(template: ChatTemplate) -> list[str]:
     return [text for roles, text in texts.items() if "system" in roles] or list(texts.values())
 
 
-def _sanitised(settings: Fields, added: Collection[str], templates: Collection[ChatTemplate]) -> set[str]:
-    """The ordinary added tokens, such as `<tool_call>`, that the checkpoint asks to have treated as special ones."""
+def _sanitised_tokens(settings: Fields, added: Collection[str], templates: Collection[ChatTemplate]) -> set[str]:
+    """Returns the ordinary added tokens, such as `<tool_call>`, that the checkpoint wants treated as special."""
     if not settings.flag("sanitize_control_tokens", False):
         return set()
     if "chat_control_tokens" not in settings:
-        return {token for token in added if token.strip() and any(token in each.source for each in templates)}
+        return {token for token in added if token.strip() and any(token in chat.source for chat in templates)}
     if not isinstance(listed := settings.values["chat_control_tokens"], list):
         settings.refuse("chat_control_tokens", "a list of tokens")
     return {token for token in added if token in listed}

@@ -6,7 +6,6 @@ conversation is rendered a second time with a numbered tag on each of these, and
 
 import re
 import uuid
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +13,11 @@ from typing import Any
 from zoo.errors import InputError
 from zoo.inputs.messages import REASONING_KEYS, Message
 from zoo.inputs.template import ChatTemplate
+from zoo.inputs.warn import warn
 
-# These are digits, which no filter for case or escaping changes.
-_TAG, _CUT = str(uuid.uuid4().int), str(uuid.uuid4().int)
+# The markers are digits, so that no template filter for case or escaping changes them.
+_TAG = str(uuid.uuid4().int)
+_CUT = str(uuid.uuid4().int)
 
 
 @dataclass(frozen=True)
@@ -25,26 +26,26 @@ class Conversation:
     tools: Sequence[Mapping[str, Any]] | None
     thinking: bool | None
     add_generation_prompt: bool
-    continued_key: str | None  # of the last message, if the text is to stop at the end of its value
+    continued_key: str | None  # for continue_final_message: the key of the last message where the text stops
     variables: Mapping[str, Any]
 
     def render(self, template: ChatTemplate) -> str:
-        """System messages stay where they are if the template shows them there. Otherwise they are joined in front."""
+        """Renders the conversation. If the template rejects or drops later system messages, they join the first."""
         try:
-            return self._render_whole(template, join_system=False)
+            return self._render_checked(template, join_system=False)
         except InputError:
             if not any(message["role"] == "system" for message in self.messages[1:]):
                 raise
-            return self._render_whole(template, join_system=True)
+            return self._render_checked(template, join_system=True)
 
-    def _render_whole(self, template: ChatTemplate, join_system: bool) -> str:
+    def _render_checked(self, template: ChatTemplate, join_system: bool) -> str:
         text = self._render(template, self.messages, self.tools, join_system)
         if "messages" not in template.variables:
-            warnings.warn("the chat template reads no messages, so every prompt becomes the same text", stacklevel=1)
+            warn("the chat template reads no messages, so every prompt becomes the same text")
             return text
         tags = _Tags()
-        messages = [tags.on_message(message, f"message {index}") for index, message in enumerate(self.messages)]
-        tools = self.tools and [tags.on_tool(tool, f"tool {index}") for index, tool in enumerate(self.tools)]
+        messages = [tags.tag_message(message, f"message {index}") for index, message in enumerate(self.messages)]
+        tools = self.tools and [tags.tag_tool(tool, f"tool {index}") for index, tool in enumerate(self.tools)]
         if lost := tags.missing_from(self._render(template, messages, tools, join_system)):
             cause = "with continue_final_message, the" if self.continued_key else "this model's"
             raise InputError(f"{cause} chat template would leave out {lost[0]}")
@@ -52,7 +53,7 @@ class Conversation:
 
     def _render(self, template: ChatTemplate, messages: Sequence[Message], tools: Any, join_system: bool) -> str:
         if self.continued_key:
-            messages = [*messages[:-1], _with_cut(messages[-1], self.continued_key)]
+            messages = [*messages[:-1], _with_cut_mark(messages[-1], self.continued_key)]
         if join_system:
             messages = _with_one_system_message(messages)
         try:
@@ -67,9 +68,10 @@ class Conversation:
         return before if after.startswith(" ") else before.rstrip()
 
 
-def _with_cut(message: Message, key: str) -> Message:
-    """Marks the end of the value. The space after the mark shows whether the template trims that value."""
-    value, mark = message.get(key), f"{_CUT} "
+def _with_cut_mark(message: Message, key: str) -> Message:
+    """Appends a mark to `message[key]`. The space after the mark shows whether the template trims that value."""
+    value = message.get(key)
+    mark = f"{_CUT} "
     if isinstance(value, str):
         return {**message, **dict.fromkeys(REASONING_KEYS if key in REASONING_KEYS else [key], value + mark)}
     if not value or "text" not in value[-1]:
@@ -84,7 +86,7 @@ def _with_one_system_message(messages: Sequence[Message]) -> list[Message]:
 
 
 def _hint_on_arguments(messages: Sequence[Message]) -> str:
-    """Templates that write each argument by itself fail, in Jinja's words, on arguments that are no object."""
+    """Returns a hint for a tool call whose arguments are not an object, which Jinja's own error does not explain."""
     for index, message in enumerate(messages):
         for function in (call["function"] for call in message.get("tool_calls", ())):
             if not isinstance(function["arguments"], Mapping):
@@ -98,40 +100,41 @@ class _Tags:
     def __init__(self) -> None:
         self._names: list[str] = []
 
-    def _new(self, name: str) -> str:
+    def _new_tag(self, name: str) -> str:
         self._names.append(name)
         return f"{_TAG}{len(self._names) - 1:09}"
 
     def missing_from(self, text: str) -> list[str]:
-        found = set(map(int, re.findall(rf"{_TAG}(\d{{9}})", text)))
-        return [name for number, name in enumerate(self._names) if number not in found]
+        rendered = set(map(int, re.findall(rf"{_TAG}(\d{{9}})", text)))
+        return [name for number, name in enumerate(self._names) if number not in rendered]
 
-    def on_message(self, message: Message, where: str) -> Message:
-        """Thinking gets no tag, because templates drop that of earlier turns on purpose."""
-        content, name = message["content"], f"the text of {where} ({message['role']})"
+    def tag_message(self, message: Message, where: str) -> Message:
+        """Returns a tagged copy. Reasoning gets no tag, because templates drop that of earlier turns on purpose."""
+        content = message["content"]
+        name = f"the text of {where} ({message['role']})"
         if isinstance(content, str):
-            content = self._on_text(content, name)
+            content = self._tag_text(content, name)
         else:
             content = [
-                {**part, "text": self._on_text(part["text"], name)} if "text" in part else part for part in content
+                {**part, "text": self._tag_text(part["text"], name)} if "text" in part else part for part in content
             ]
-        calls = [self._on_call(call, where) for call in message.get("tool_calls", ())]
+        calls = [self._tag_call(call, where) for call in message.get("tool_calls", ())]
         return {**message, "content": content} | ({"tool_calls": calls} if calls else {})
 
-    def _on_text(self, text: str, name: str) -> str:
-        return text + self._new(name) if text.strip() else text
+    def _tag_text(self, text: str, name: str) -> str:
+        return text + self._new_tag(name) if text.strip() else text
 
-    def _on_call(self, call: Mapping[str, Any], where: str) -> Mapping[str, Any]:
-        function, arguments = call["function"], call["function"]["arguments"]
+    def _tag_call(self, call: Mapping[str, Any], where: str) -> Mapping[str, Any]:
+        function = call["function"]
         name = f"the call of {function['name']:.60} in {where}"
-        tagged = {"name": function["name"] + self._new(name)}
-        if arguments:
-            tag = self._new(f"the arguments of {name}")
+        tagged = {"name": function["name"] + self._new_tag(name)}
+        if arguments := function["arguments"]:
+            tag = self._new_tag(f"the arguments of {name}")
             tagged["arguments"] = {**arguments, tag: tag} if isinstance(arguments, Mapping) else f"{arguments}{tag}"
         flat = {key: value for key, value in tagged.items() if key in call}  # A call may also have them at its top.
         return {**call, **flat, "function": function | tagged}
 
-    def on_tool(self, tool: Mapping[str, Any], where: str) -> Mapping[str, Any]:
+    def tag_tool(self, tool: Mapping[str, Any], where: str) -> Mapping[str, Any]:
         if isinstance(function := tool.get("function"), Mapping):
-            return {**tool, "function": self.on_tool(function, where)}
-        return {**tool, "name": self._on_text(tool["name"], where)} if isinstance(tool.get("name"), str) else tool
+            return {**tool, "function": self.tag_tool(function, where)}
+        return {**tool, "name": self._tag_text(tool["name"], where)} if isinstance(tool.get("name"), str) else tool

@@ -10,7 +10,7 @@ import torch
 from PIL import ExifTags, Image
 
 from zoo.errors import InputError
-from zoo.inputs.sources import Expect, describe, explained, is_file_source, resolve, unheeded
+from zoo.inputs.sources import SizeCheck, describe, explained, is_file_source, no_size_check, resolve
 
 ImageSource: TypeAlias = "str | os.PathLike[str] | bytes | Image.Image | np.ndarray[Any, Any] | torch.Tensor"
 
@@ -18,19 +18,23 @@ MAX_SOURCE_PIXELS = 160_000_000  # About 0.5 GB decoded. A small file can claim 
 _WORKING_BYTES = 24  # For each pixel: six copies, on the way from the file to the model's size.
 # Pillow's other formats include ones that start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000", "ICO", "HEIF")
-_TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
-_UPRIGHT = {orientation: Image.Transpose[name] for orientation, name in enumerate(_TURNS, start=2)}
+_TRANSPOSES = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
+_EXIF_TRANSPOSE = {orientation: Image.Transpose[name] for orientation, name in enumerate(_TRANSPOSES, start=2)}
 
 
-def read_image(source: ImageSource, expect: Expect = unheeded, *, float_levels: bool = False) -> Image.Image:
-    """`float_levels` says that whole floats run to 255, even if none in this array is above 1."""
+def read_image(
+    source: ImageSource, check_size: SizeCheck = no_size_check, *, float_levels: bool = False
+) -> Image.Image:
+    """Decodes `source` to upright RGB. With `float_levels`, whole floats run to 255 even if none is above 1."""
     name = describe(source, "image")
     with explained(name):
         if isinstance(source, (np.ndarray, torch.Tensor)):
-            expect(source.nbytes * 3)
+            check_size(source.nbytes * 3)
             source = _from_array(source, holds_float_levels(source, dark=float_levels))
         try:
-            return _as_seen(source, expect) if isinstance(source, Image.Image) else _from_file(source, expect)
+            return (
+                _upright_rgb(source, check_size) if isinstance(source, Image.Image) else _from_file(source, check_size)
+            )
         except Image.DecompressionBombError as error:
             raise InputError(f"{name} has over {MAX_SOURCE_PIXELS:,} pixels; scale it down") from error
         except Image.UnidentifiedImageError as error:
@@ -49,13 +53,14 @@ def holds_float_levels(source: Any, *, dark: bool = False) -> bool:
     return floating and (dark or bool((source > 1).any())) and bool((source == source.round()).all())
 
 
-def _from_file(source: Any, expect: Expect) -> Image.Image:
+def _from_file(source: Any, check_size: SizeCheck) -> Image.Image:
     if not is_file_source(source):
         raise InputError(f"an image is a path, URL, bytes, PIL image or array, not {type(source).__name__}")
     Image.init()
-    file, formats = resolve(source), [name for name in _FORMATS if name in Image.OPEN]
+    file = resolve(source)
+    formats = [name for name in _FORMATS if name in Image.OPEN]
     with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=formats) as image:
-        return _as_seen(image, expect)
+        return _upright_rgb(image, check_size)
 
 
 def _from_array(source: "np.ndarray[Any, Any] | torch.Tensor", float_levels: bool = False) -> Image.Image:
@@ -71,16 +76,15 @@ def _from_array(source: "np.ndarray[Any, Any] | torch.Tensor", float_levels: boo
     if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):
         raise InputError(f"an image array is [H, W], [H, W, C] or [C, H, W] with 1, 3 or 4 channels, not {shape}")
     if array.dtype.kind == "b" or (array.dtype.kind == "f" and not float_levels):
-        top = 1
+        white = 1
     else:
-        top = 65535 if array.dtype.kind == "u" and array.itemsize == 2 else 255
-    if array.dtype.kind not in "fbiu" or not (array.min() >= 0 and array.max() <= top):
+        white = 65535 if array.dtype.kind == "u" and array.itemsize == 2 else 255
+    if array.dtype.kind not in "fbiu" or not (array.min() >= 0 and array.max() <= white):
         raise InputError(
             f"an image array holds whole numbers from 0 to 255 or floats from 0 to 1; this {array.dtype} one does not"
         )
-    return Image.fromarray(
-        (array if top == 255 and array.dtype.kind != "f" else np.rint(array * (255 / top))).astype(np.uint8)
-    )
+    levels = array if white == 255 and array.dtype.kind != "f" else np.rint(array * (255 / white))
+    return Image.fromarray(levels.astype(np.uint8))
 
 
 def on_white(image: Image.Image) -> Image.Image:
@@ -88,28 +92,28 @@ def on_white(image: Image.Image) -> Image.Image:
 
 
 def _orientation(image: Image.Image) -> int:
-    """Read alone, because Pillow's `exif_transpose` rewrites every tag and fails if any is damaged."""
+    """Returns the EXIF orientation. Pillow's `exif_transpose` rewrites every tag, and fails if any is damaged."""
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except (SyntaxError, TypeError, ValueError, struct.error):
         return 1
 
 
-def _as_seen(image: Image.Image, expect: Expect) -> Image.Image:
+def _upright_rgb(image: Image.Image, check_size: SizeCheck) -> Image.Image:
     if image.width * image.height > MAX_SOURCE_PIXELS:
         raise Image.DecompressionBombError
     if not image.width or not image.height:
         raise InputError("the image has no pixels")
-    expect(_WORKING_BYTES * image.width * image.height, given=image.width * image.height)
+    check_size(_WORKING_BYTES * image.width * image.height, source_pixels=image.width * image.height)
     image.load()
     # Pillow opens a 16-bit PGM as 32-bit integers.
     sixteen_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
-    if (turn := _UPRIGHT.get(_orientation(image))) is not None:
-        image = image.transpose(turn)
+    if (transpose := _EXIF_TRANSPOSE.get(_orientation(image))) is not None:
+        image = image.transpose(transpose)
     if sixteen_bits:  # Pillow would clip these, not scale them.
         image = _from_array(np.asarray(image).astype(np.uint16))
     elif image.mode in ("I", "F"):
         image = _from_array(array := np.asarray(image), holds_float_levels(array))
     image = on_white(image) if image.has_transparency_data else image.convert("RGB")
-    image.info.clear()  # Or reading the result again would turn it again.
+    image.info.clear()  # Drop the EXIF orientation, so that reading the result again does not rotate it twice.
     return image

@@ -6,7 +6,6 @@ hold neither, since it never becomes a token that frames a turn.
 """
 
 import itertools
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -17,13 +16,14 @@ from zoo.inputs.messages import Message
 from zoo.inputs.rows import IGNORED
 from zoo.inputs.template import THINK, ChatTemplate
 from zoo.inputs.vocabulary import Vocabulary
+from zoo.inputs.warn import warn
 
 LOSS_KEYS = ("loss", "weight")  # as ms-swift and OpenAI call the switch on a turn
 _QUESTION, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "zoo-answer"}
 
 
 def trained_turns(messages: Sequence[Message]) -> list[bool]:
-    """For each message of the assistant, whether it is in the loss."""
+    """Returns, for each message of the assistant, whether it is in the loss."""
     turns = []
     for index, message in enumerate(messages):
         switches = {key: message[key] for key in LOSS_KEYS if key in message}
@@ -34,9 +34,7 @@ def trained_turns(messages: Sequence[Message]) -> list[bool]:
                     "or true or false"
                 )
             if value and message["role"] != "assistant":
-                warnings.warn(
-                    f'"{key}" does nothing outside the assistant\'s turns, which alone are trained', stacklevel=1
-                )
+                warn(f'"{key}" does nothing outside the assistant\'s turns, which alone are trained')
         if message["role"] == "assistant":
             turns.append(all(switches.values()))
     if not turns:
@@ -47,17 +45,18 @@ def trained_turns(messages: Sequence[Message]) -> list[bool]:
 @dataclass(frozen=True)
 class TurnMarks:
     header: list[int]  # without its last white space, which may join the text that follows in one token
-    skipped: int  # tokens of the whole header
-    end: int
+    header_length: int  # in tokens, with that white space
+    end_id: int
 
     @classmethod
-    def of(cls, template: ChatTemplate, conversation: Conversation, vocabulary: Vocabulary) -> Self:
-        """From short samples, rendered with the variables and tools of `conversation`."""
+    def from_template(cls, template: ChatTemplate, conversation: Conversation, vocabulary: Vocabulary) -> Self:
+        """Finds the marks by rendering short samples with the variables and tools of `conversation`."""
 
         def render(messages: Sequence[Message], add_generation_prompt: bool) -> str:
             return template.render(messages, conversation.tools, None, add_generation_prompt, conversation.variables)
 
-        closed, opened = render([_QUESTION], False), render([_QUESTION], True)
+        closed = render([_QUESTION], False)
+        opened = render([_QUESTION], True)
         before, _, after = render([_QUESTION, _ANSWER], False).partition(_ANSWER["content"])
         header = opened[len(closed) :].partition(THINK)[0]
         # A prompt may go on to begin the answer, as with <think>, where a finished turn has that in its content.
@@ -73,12 +72,16 @@ class TurnMarks:
         return cls(ids, len(vocabulary.encode(header)), ends[0])
 
     def labels(self, ids: Sequence[int], trained: Sequence[bool]) -> list[int]:
-        """`trained` says for each of the assistant's turns whether it gets labels."""
-        spans, index = [], 0
+        """Returns `ids` with IGNORED outside the assistant's turns, and in those for which `trained` is false."""
+        spans = []
+        index = 0
         while index < len(ids):
-            if ids[index : index + len(self.header)] == self.header and self.end in ids[index + self.skipped :]:
-                start = index + self.skipped
-                index = ids.index(self.end, start)
+            if (
+                ids[index : index + len(self.header)] == self.header
+                and self.end_id in ids[index + self.header_length :]
+            ):
+                start = index + self.header_length
+                index = ids.index(self.end_id, start)
                 spans.append(slice(start, index + 1))
             index += 1
         if len(spans) != len(trained):

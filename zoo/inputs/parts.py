@@ -7,7 +7,6 @@ known to change nothing, warned of, or refused.
 import difflib
 import math
 import re
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ from zoo.inputs.selection import FRAME_OPTIONS, QWEN_FRAME_OPTIONS, Selection
 from zoo.inputs.sizing import QWEN_SIZE_OPTIONS, SIZE_OPTIONS, Sizing
 from zoo.inputs.sources import as_data_url, split_frames_url, wrap_bare_base64
 from zoo.inputs.video_metadata import split_metadata, with_metadata
+from zoo.inputs.warn import warn
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _NOUN_OF_TYPE = {name: noun for noun in ("image", "video") for name in (noun, f"{noun}_url", f"input_{noun}")}
@@ -30,7 +30,7 @@ _OPTIONS = {
     "video": (*SIZE_OPTIONS, *FRAME_OPTIONS, "video_metadata"),
 }
 # Clients and data sets attach these for caching and bookkeeping. No model ever sees them.
-_LABELS = frozenset({
+_BOOKKEEPING_KEYS = frozenset({
     "annotations", "cache_control", "citations", "extras", "filename", "format", "id", "index", "logprobs",
     "media_type", "metadata", "mime_type", "name", "parsed", "prompt_cache_breakpoint", "providerOptions", "uuid",
 })  # fmt: skip
@@ -50,13 +50,13 @@ class MediaPart:
 
 
 def read_parts(content: Any, where: str) -> list[str | MediaPart]:
-    """Neighbouring texts are joined."""
+    """Returns the texts and media of a message's content, with neighbouring texts joined."""
     if content is None or isinstance(content, str):
         return [content or ""]
     if not isinstance(content, Sequence):
         raise InputError(f"the content of {where} must be text or a list of parts, not {type(content).__name__}")
     parts: list[str | MediaPart] = []
-    for part in (_part(item, where) for item in content):
+    for part in (_read_part(item, where) for item in content):
         if isinstance(part, str) and parts and isinstance(parts[-1], str):
             parts[-1] += part
         else:
@@ -65,20 +65,20 @@ def read_parts(content: Any, where: str) -> list[str | MediaPart]:
 
 
 def read_options(noun: str, options: Mapping[str, Any]) -> tuple[Sizing, Selection]:
-    """The checked options of an image or a video. One that only qwen-vl-utils has brings in its rules for the rest."""
-    given = {name: value for name, value in options.items() if value is not None}
-    qwen_rules = not given.keys().isdisjoint((*QWEN_SIZE_OPTIONS, *QWEN_FRAME_OPTIONS))
-    sizing = Sizing(**{name: given[name] for name in SIZE_OPTIONS if name in given}, qwen_rules=qwen_rules)
-    frames = {name: given[name] for name in FRAME_OPTIONS if name in given}
-    return sizing, Selection(**frames, qwen_rules=qwen_rules and noun == "video")
+    """Checks an image's or video's options. An option that only qwen-vl-utils has turns on its rules for the rest."""
+    options = {name: value for name, value in options.items() if value is not None}
+    qwen_rules = not options.keys().isdisjoint((*QWEN_SIZE_OPTIONS, *QWEN_FRAME_OPTIONS))
+    sizing = Sizing(**{name: options[name] for name in SIZE_OPTIONS if name in options}, qwen_rules=qwen_rules)
+    frame_options = {name: options[name] for name in FRAME_OPTIONS if name in options}
+    return sizing, Selection(**frame_options, qwen_rules=qwen_rules and noun == "video")
 
 
-def _part(item: Any, where: str) -> str | MediaPart:
+def _read_part(item: Any, where: str) -> str | MediaPart:
     if isinstance(item, str):
         return item
     if not isinstance(item, Mapping):
         raise InputError(f'a part of {where} is a {type(item).__name__}; write {{"type": "image", "image": ...}}')
-    fields = _meaningful(item)
+    fields = _meaningful_fields(item)
     kind = fields.pop("type", None) or next((key for key in _NOUN_OF_TYPE if key in fields), None)
     if kind in _TEXT_TYPES or (kind is None and "text" in item):
         if not isinstance(item.get("text"), str):
@@ -94,18 +94,20 @@ def _part(item: Any, where: str) -> str | MediaPart:
     if noun == "video":
         source, metadata = split_metadata(source)
         source = split_frames_url(source)
-        for found in (metadata, options.pop("video_metadata", None)):
-            options = options if found is None else with_metadata(options, found, source)
+        for timing in (metadata, options.pop("video_metadata", None)):
+            if timing is not None:
+                options = with_metadata(options, timing, source)
     return MediaPart(noun, source, *read_options(noun, options))
 
 
 def _source_and_options(
     noun: str, part: Mapping[str, Any], where: str, nested: bool = False
 ) -> tuple[Any, dict[str, Any]]:
-    """Options may stand beside the source, or inside the mapping that holds it, as in `image_url`."""
-    fields, source_keys = _meaningful(part), _SOURCE_KEYS[noun]
+    """Returns a part's source and options. Options stand beside the source, or in its mapping as in `image_url`."""
+    fields = _meaningful_fields(part)
+    source_keys = _SOURCE_KEYS[noun]
     if noun == "image" and fields.pop("total_pixels", None):
-        _warn("total_pixels limits a video, and does nothing to an image; limit that with max_pixels")
+        warn("total_pixels limits a video, and does nothing to an image; limit that with max_pixels")
     _check_keys(fields, ("type", *source_keys, *_OPTIONS[noun]), where, may_hold_notes=nested)
     # An empty list is kept where it is a mistake worth naming: no frames, or no indices.
     options = {name: part[name] for name in _OPTIONS[noun] if name in fields or isinstance(part.get(name), list)}
@@ -128,12 +130,12 @@ def _source_and_options(
     return as_data_url(source) if keys == ["base64"] and isinstance(source, str) else wrap_bare_base64(source), options
 
 
-def _meaningful(part: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in part.items() if key not in _LABELS and not _is_filler(value)}
+def _meaningful_fields(part: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in part.items() if key not in _BOOKKEEPING_KEYS and not _is_filler(value)}
 
 
 def _is_filler(value: Any) -> bool:
-    """Data sets give every part the keys of all the others, and fill those with None, NaN or something empty."""
+    """Whether `value` is None, NaN or empty, which data sets put under the keys that only other parts use."""
     if isinstance(value, Mapping):
         return all(map(_is_filler, value.values()))
     if isinstance(value, (str, list)):
@@ -145,14 +147,7 @@ def _check_keys(fields: Mapping[str, Any], known: Collection[str], where: str, *
     for key in fields:
         if key in known:
             continue
-        if (
-            not may_hold_notes
-            or difflib.get_close_matches(str(key), known, cutoff=0.8)
-            or _OPTION_WORDS.search(str(key))
-        ):
+        like_an_option = difflib.get_close_matches(str(key), known, cutoff=0.8) or _OPTION_WORDS.search(str(key))
+        if like_an_option or not may_hold_notes:
             raise InputError(f"{where} has the unknown option {key!r}{suggestion(key, known)}")
-        _warn(f"zoo does not read {key!r:.60} in a part of a message, so the model does not see it")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=1)
+        warn(f"zoo does not read {key!r:.60} in a part of a message, so the model does not see it")

@@ -21,8 +21,9 @@ _logger = logging.getLogger("zoo")
 
 class PictureReader:
     def __init__(self, config: Config, folder: Folder | None, max_pixels: int | None, room: Room) -> None:
-        self._context, self._room = config.context_length, room
-        self._may_hint = max_pixels is None
+        self._context_length = config.context_length
+        self._room = room
+        self._may_warn_of_size = max_pixels is None
         self._patchers = {
             noun: Patcher(config.vision, PixelSettings.read(folder, config.vision, noun), max_pixels)
             for noun in ("image", "video")
@@ -31,37 +32,37 @@ class PictureReader:
         if max_pixels is not None:
             self.require_patcher("image")
 
-    def read(self, part: MediaPart, most_pixels: float, pixels_left: float) -> Picture:
-        """It may have `most_pixels` as it is given, and `pixels_left` once it is scaled."""
-        patcher, name = self.require_patcher(part.noun), describe(part.source, part.noun)
+    def read(self, part: MediaPart, max_pixels: float, pixels_left: float) -> Picture:
+        """Decodes and scales a part. It may have `max_pixels` before scaling, and `pixels_left` after."""
+        patcher = self.require_patcher(part.noun)
+        name = describe(part.source, part.noun)
         if patcher.settings.refusal:
             raise UnsupportedError(patcher.settings.refusal)
         patcher.sizer.check(part.sizing)
         token_pixels = patcher.token_side**2 * (patcher.vision.temporal_patch_size if part.noun == "video" else 1)
 
-        def expect(count: int, given: int = 0, scaled: int = 0) -> None:
-            if given > most_pixels or scaled > pixels_left:
-                raise InputError(f"{name} takes the prompt past the limit of {most_pixels:,} pixels; scale it down")
+        def check_size(nbytes: int, source_pixels: int = 0, scaled_pixels: int = 0) -> None:
+            if source_pixels > max_pixels or scaled_pixels > pixels_left:
+                raise InputError(f"{name} takes the prompt past the limit of {max_pixels:,} pixels; scale it down")
             # Options can ask for any size. A picture of a moderate one is refused later, with the prompt's length.
-            if scaled > max(MAX_SOURCE_PIXELS, self._context * token_pixels):
+            if scaled_pixels > max(MAX_SOURCE_PIXELS, self._context_length * token_pixels):
                 raise InputError(
-                    f"{name} would be {scaled // token_pixels:,} tokens, and the model's context holds "
-                    f"{self._context:,}; ask for fewer pixels or frames"
+                    f"{name} would be {scaled_pixels // token_pixels:,} tokens, and the model's context holds "
+                    f"{self._context_length:,}; ask for fewer pixels or frames"
                 )
-            self._room.on_host.expect(count, f"decoding {name}")
+            self._room.on_host.expect(nbytes, f"decoding {name}")
 
         if part.noun == "image":
-            picture = patcher.image(read_image(part.source, expect), part.sizing, expect)
-            cure = f"max_pixels={1000 * patcher.token_side**2} (--max-pixels) would keep it within 1,000"
+            picture = patcher.image(read_image(part.source, check_size), part.sizing, check_size)
+            advice = f"max_pixels={1000 * patcher.token_side**2} (--max-pixels) would keep it within 1,000"
         else:
-            picture = patcher.video(
-                choose(part.source, part.selection, patcher.settings.rate, expect), part.sizing, expect
-            )
-            cure = "max_pixels (--max-pixels) or num_frames (--num-frames) would make it smaller"
+            clip = choose(part.source, part.selection, patcher.settings.rate, check_size)
+            picture = patcher.video(clip, part.sizing, check_size)
+            advice = "max_pixels (--max-pixels) or num_frames (--num-frames) would make it smaller"
         tokens = picture.tokens * picture.grid[0]
-        if self._may_hint and not part.sizing.asks_for_a_size and tokens > _SLOW_TOKENS:
-            self._may_hint = False
-            _logger.warning(f"{name} becomes {tokens:,} tokens, which is slow; {cure}")
+        if self._may_warn_of_size and not part.sizing.asks_for_a_size and tokens > _SLOW_TOKENS:
+            self._may_warn_of_size = False
+            _logger.warning(f"{name} becomes {tokens:,} tokens, which is slow; {advice}")
         return picture
 
     def patches(self, picture: Picture) -> Patches:

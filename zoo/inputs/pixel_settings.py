@@ -1,12 +1,12 @@
 """What a checkpoint's image or video processor was saved with, found and read as transformers does."""
 
 import re
-import warnings
 from dataclasses import dataclass
 from typing import Self
 
 from zoo.fields import Fields, Folder
 from zoo.inputs.selection import FrameRate, is_number
+from zoo.inputs.warn import warn
 from zoo.models.config import VisionConfig
 
 # Where settings are looked for after processor_config.json, in order.
@@ -51,7 +51,7 @@ class PixelSettings:
 
     @classmethod
     def read(cls, folder: Folder | None, vision: VisionConfig, noun: str) -> Self:
-        fields = _find(folder, noun) if folder else Fields({}, "the defaults")
+        fields = _read_settings(folder, noun) if folder else Fields({}, "the defaults")
         sizes = {
             "patch_size": vision.patch_size,
             "temporal_patch_size": vision.temporal_patch_size,
@@ -60,8 +60,9 @@ class PixelSettings:
         for key, expected in sizes.items():
             if fields.integer(key, expected) != expected:
                 fields.refuse(key, f"{expected}, as in config.json")
-        normalise, capped = _is_on(fields, "do_normalize"), fields.flag("cap_pixels_per_frame", False)
-        std = _channels(fields, "image_std") if normalise else (1, 1, 1)
+        normalise = _is_on(fields, "do_normalize")
+        capped = fields.flag("cap_pixels_per_frame", False)
+        std = _per_channel(fields, "image_std") if normalise else (1, 1, 1)
         if 0 in std:
             fields.refuse("image_std", "other than zero")
         return cls(
@@ -70,7 +71,7 @@ class PixelSettings:
             resize=_is_on(fields, "do_resize"),
             filter=_FILTERS.get(fields.integer("resample", 3, least=0), "unsupported"),
             normalise=normalise,
-            mean=_channels(fields, "image_mean") if normalise else (0, 0, 0),
+            mean=_per_channel(fields, "image_mean") if normalise else (0, 0, 0),
             std=std,
             rescale_factor=fields.number("rescale_factor", 1 / 255) if _is_on(fields, "do_rescale") else 1,
             rate=_frame_rate(fields) if noun == "video" else FrameRate(),
@@ -78,14 +79,14 @@ class PixelSettings:
         )
 
 
-def _find(folder: Folder, noun: str) -> Fields:
+def _read_settings(folder: Folder, noun: str) -> Fields:
     fields = Fields.read(folder / "processor_config.json", optional=True).section(f"{noun}_processor")
     for name in _FILES[noun]:
         if not fields.values:
             fields = Fields.read(folder / name, optional=True)
     known = _APPLIED | _WITHOUT_EFFECT
     if unknown := [key for key in fields.values if key in fields and key not in known and not key.startswith("_")]:
-        warnings.warn(f"{fields.where} has settings that zoo does not know or use: {', '.join(unknown)}", stacklevel=1)
+        warn(f"{fields.where} has settings that zoo does not know or use: {', '.join(unknown)}")
     # The keywords of AutoProcessor.from_pretrained are saved with the tokenizer as well, and there they come first.
     tokenizer = Fields.read(folder / "tokenizer_config.json", optional=True)
     if overrides := {key: tokenizer.values[key] for key in _APPLIED if key in tokenizer}:
@@ -97,22 +98,23 @@ def _find(folder: Folder, noun: str) -> Fields:
 
 
 def _is_on(fields: Fields, key: str) -> bool:
-    """These steps are on by default, and a null turns them off."""
+    """Whether a preprocessing step is on. It is on by default, and a null turns it off."""
     return fields.flag(key, key not in fields.values)
 
 
 def _pixel_limits(fields: Fields, noun: str) -> tuple[int, int]:
-    size, (least, most) = fields.section("size"), _PUBLISHED_PIXELS[noun]
-    least = size.integer("shortest_edge", size.integer("min_pixels", least))
-    most = size.integer("longest_edge", size.integer("max_pixels", most))
+    size = fields.section("size")
+    min_pixels, max_pixels = _PUBLISHED_PIXELS[noun]
+    min_pixels = size.integer("shortest_edge", size.integer("min_pixels", min_pixels))
+    max_pixels = size.integer("longest_edge", size.integer("max_pixels", max_pixels))
     if noun == "image":  # transformers reads these two for images alone.
-        return fields.integer("min_pixels", least), fields.integer("max_pixels", most)
-    return least, most
+        return fields.integer("min_pixels", min_pixels), fields.integer("max_pixels", max_pixels)
+    return min_pixels, max_pixels
 
 
-def _channels(fields: Fields, key: str) -> tuple[float, ...]:
-    given = fields.values[key] if key in fields else 0.5
-    values = given if isinstance(given, list) else [given]
+def _per_channel(fields: Fields, key: str) -> tuple[float, ...]:
+    value = fields.values[key] if key in fields else 0.5
+    values = value if isinstance(value, list) else [value]
     if len(values) not in (1, 3) or not all(map(is_number, values)):
         fields.refuse(key, "one number or three")
     return tuple(values * (3 // len(values)))
@@ -121,19 +123,20 @@ def _channels(fields: Fields, key: str) -> tuple[float, ...]:
 def _frame_rate(fields: Fields) -> FrameRate:
     return FrameRate(
         fps=None if "fps" in fields.values and "fps" not in fields else fields.number("fps", FrameRate.fps),
-        least=fields.integer("min_frames", FrameRate.least, least=0),
-        most=fields.integer("max_frames", FrameRate.most),
-        count=fields.integer("num_frames") if "num_frames" in fields else None,
-        sample=_is_on(fields, "do_sample_frames"),
+        min_frames=fields.integer("min_frames", FrameRate.min_frames, least=0),
+        max_frames=fields.integer("max_frames", FrameRate.max_frames),
+        num_frames=fields.integer("num_frames") if "num_frames" in fields else None,
+        do_sample_frames=_is_on(fields, "do_sample_frames"),
     )
 
 
 def _refusal(fields: Fields, noun: str) -> str | None:
-    key, size = f"{noun}_processor_type", fields.section("size")
+    key = f"{noun}_processor_type"
     if key in fields and not re.fullmatch(_CLASS_NAMES[noun], str(fields.values[key])):
         return f'"{key}" in {fields.where} is {fields.values[key]!r}; zoo implements {_CLASSES[noun]}'
     if (resample := fields.integer("resample", 3, least=0)) not in _FILTERS:
         return f'"resample" in {fields.where} is {resample}; zoo implements 0 (nearest), 2 (bilinear) and 3 (bicubic)'
+    size = fields.section("size")
     for key in size.values:
         if key in size and key not in ("shortest_edge", "longest_edge", "min_pixels", "max_pixels"):
             return f'{size.where} has "{key}"; zoo sizes {noun}s by shortest_edge and longest_edge'

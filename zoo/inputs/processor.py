@@ -34,7 +34,7 @@ class Processor:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         reasoning_effort: ReasoningEffort | None = None,
     ) -> dict[str, Tensor]:
-        """`input_ids` and `attention_mask`, padded on the right, and the pixels and grids of images and videos.
+        """Returns `input_ids` and `attention_mask`, padded on the right, and the pixels and grids of any media.
 
         `labels=True` adds `labels` for the assistant's tokens, or for every token of raw text and of ids.
         `add_generation_prompt` is on unless there are labels, or the final message is continued.
@@ -42,22 +42,21 @@ class Processor:
         batch = as_prompts(prompts)
         if not batch:
             raise InputError("there are no prompts")
-        opened = not (labels or continue_final_message) if add_generation_prompt is None else add_generation_prompt
+        opens_turn = not (labels or continue_final_message) if add_generation_prompt is None else add_generation_prompt
         rendering = Rendering(
-            thinking, tools, raw, opened, labels, continue_final_message, chat_template_kwargs, reasoning_effort
+            thinking, tools, raw, opens_turn, labels, continue_final_message, chat_template_kwargs, reasoning_effort
         )
         prepared = self._reader.prepare_each(batch, rendering, images, videos)
         rows = [self._reader.row(prompt) for prompt in prepared]
         return collate(rows, self._reader.pad_id, self._reader.vision, self._reader.room)
 
     def encode(self, text: str) -> list[int]:
-        """The ids of `text` alone: no template, nothing added, and control tokens in it are recognised."""
+        """Returns the ids of `text` alone: no template, nothing added, and control tokens in it are recognised."""
         if not isinstance(text, str):
             raise InputError(f"encode takes a string, not {type(text).__name__}")
         return self._reader.require_vocabulary().encode(text)
 
     def decode(self, ids: Sequence[int] | Tensor, *, skip_special_tokens: bool = False) -> str:
-        """The text of one sequence of ids."""
-        return self._reader.require_vocabulary().decode(
-            self._reader.checked_ids(ids), skip_special_tokens=skip_special_tokens
-        )
+        """Returns the text of one sequence of ids."""
+        vocabulary = self._reader.require_vocabulary()
+        return vocabulary.decode(self._reader.checked_ids(ids), skip_special_tokens=skip_special_tokens)

@@ -45,16 +45,16 @@ class Prepared:
     pictures: Sequence[Picture] = ()
     labels: list[int] | None = None
     # How the reply is read:
-    tools: Sequence[Mapping[str, Any]] = ()  # whose calls are taken out of it
-    thinking: bool = False  # whether it was asked to think
-    one_call: bool = False  # whether it ends with its first call
-    opening: str = ""  # its first text, with which `ids` already end
-    verbatim: bool = False  # whether thinking stays in its text
-    continued: str = ""  # the text of the last message, if it goes on with that
+    tools: Sequence[Mapping[str, Any]] = ()  # the tools whose calls are parsed out of the reply
+    thinking: bool = False  # whether the model was asked to think
+    one_call: bool = False  # whether the reply ends after its first tool call
+    opening: str = ""  # the forced start of the reply, with which `ids` already end
+    verbatim: bool = False  # whether thinking stays in the reply's text
+    continued: str = ""  # the text of the last message, if the reply continues it
 
 
 def as_prompts(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
-    """A list of prompts, from that or from a single one."""
+    """Returns a list of prompts, from either a list or a single prompt."""
     items: Any = prompts.tolist() if isinstance(prompts, (Tensor, np.ndarray)) else prompts
     if isinstance(items, (str, Mapping)) or not hasattr(items, "__iter__"):
         return [items]
@@ -69,11 +69,13 @@ class PromptReader:
     def __init__(
         self, config: Config, folder: Folder | None, max_pixels: int | None = None, room: Room = UNLIMITED
     ) -> None:
-        self._config, self.vision, self.room = config, config.vision, room
+        self._config = config
+        self.vision = config.vision
+        self.room = room
         self.pictures = PictureReader(config, folder, max_pixels, room)
         self.vocabulary: Vocabulary | None = None
         self.templates: dict[str, ChatTemplate] = {}
-        self.most_pixels = math.inf  # in one picture as it is given, and in all of a prompt's once they are scaled
+        self.most_pixels = math.inf  # the limit for one picture before scaling, and for a whole prompt's after
         self.eos_ids: tuple[int, ...] = ()
         self.pad_id = 0
         if folder and has_tokenizer(folder):
@@ -96,11 +98,11 @@ class PromptReader:
         return self.templates.get("default")
 
     def template_for(self, rendering: Rendering) -> ChatTemplate:
-        """The one that is named, or as in transformers: "tool_use" if there are tools, and otherwise "default"."""
+        """Returns the named template, or as in transformers "tool_use" if there are tools, and otherwise "default"."""
         self.require_vocabulary()
         if not self.templates:
             raise InputError("this checkpoint has no chat template; pass raw=True to continue plain text")
-        name = rendering.template_name
+        name = (rendering.chat_template_kwargs or {}).get("chat_template")
         if name is None:
             name = "tool_use" if rendering.tools is not None and "tool_use" in self.templates else "default"
         if not isinstance(name, str) or name not in self.templates:
@@ -115,7 +117,7 @@ class PromptReader:
             prompt = prompt.tolist()
         if not isinstance(prompt, Sequence) or isinstance(prompt, (bytes, bytearray)):
             raise InputError(f"a prompt is a string, a list of messages or a list of ids, not {type(prompt).__name__}")
-        if parts := _shorthand(images, videos):
+        if parts := _media_parts(images, videos):
             prompt = _with_media(prompt, parts)
         if not prompt:
             raise InputError("the prompt is empty; give some text or an image")
@@ -123,11 +125,10 @@ class PromptReader:
         if not isinstance(prompt, str) and not records.is_record(prompt[0]):
             prepared = Prepared(self.checked_ids(prompt), thinking=_thinks_without_template(rendering))
         elif not rendering.raw:
-            prepared = self._chat(
-                [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, rendering
-            )
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            prepared = self._prepare_chat(messages, rendering)
         elif isinstance(prompt, str) and not _thinks_without_template(rendering) and not rendering.tools:
-            with self._tokenising(prompt):
+            with self._hold_tokenising_memory(prompt):
                 prepared = Prepared(self.require_vocabulary().encode(prompt, add_special_tokens=True))
         else:
             raise InputError("raw=True takes a string; messages, images, tools and thinking need the chat template")
@@ -148,50 +149,49 @@ class PromptReader:
         labels = (prepared.labels or prepared.ids) if rendering.labels else None
         return replace(prepared, labels=labels, tools=rendering.tools or ())
 
-    def _chat(self, messages: Sequence[Any], rendering: Rendering) -> Prepared:
+    def _prepare_chat(self, messages: Sequence[Any], rendering: Rendering) -> Prepared:
         template = self.template_for(rendering)
-        plain, parts = normalise(messages)
+        normalised, parts = normalise(messages)
         if parts:
             self.pictures.require_patcher(parts[0].noun)
-        unread_keys.check_messages(plain, template, rendering.labels)
+        unread_keys.check_messages(normalised, template, rendering.labels)
         unread_keys.check_variables(rendering.variables, template)
-        trained = trained_turns(plain) if rendering.labels else None
+        trained = trained_turns(normalised) if rendering.labels else None
         conversation = Conversation(
-            list(map(self._control.in_message, plain)),
+            list(map(self._control.in_message, normalised)),
             self._control.as_text(rendering.tools),
             rendering.thinks(template.can_think),
             rendering.add_generation_prompt,
             rendering.continued_key,
             {
-                name: value if name in template.tokens else self._control.as_text(records.deep(value))
+                name: value if name in template.tokens else self._control.as_text(records.to_plain_deep(value))
                 for name, value in rendering.variables.items()
             },
         )
         text = conversation.render(template)
-        prepared = self._with_pictures(text, parts) if parts else Prepared(self._encode(text))
+        prepared = self._prepare_with_pictures(text, parts) if parts else Prepared(self._encode(text))
         if rendering.continued_key:
-            begun = plain[-1][rendering.continued_key]
-            return replace(prepared, continued=begun if isinstance(begun, str) else begun[-1]["text"])
+            content = normalised[-1][rendering.continued_key]
+            return replace(prepared, continued=content if isinstance(content, str) else content[-1]["text"])
         prepared = replace(prepared, thinking=bool(conversation.thinking))
         if trained is None or len(prepared.ids) > self._config.context_length:
             return prepared
-        labels = TurnMarks.of(template, conversation, self.require_vocabulary()).labels(prepared.ids, trained)
+        labels = TurnMarks.from_template(template, conversation, self.require_vocabulary()).labels(
+            prepared.ids, trained
+        )
         return replace(prepared, labels=labels)
 
-    def encode_answer(self, text: str) -> list[int]:
-        """The ids that `text` has within a message of the assistant."""
-        return self.require_vocabulary().encode_rendered(self._control.in_answer(text))
-
-    def _tokenising(self, text: str) -> contextlib.AbstractContextManager[None]:
+    def _hold_tokenising_memory(self, text: str) -> contextlib.AbstractContextManager[None]:
         return self.room.on_host.hold(len(text) * _TOKENISING_BYTES, f"tokenising {len(text):,} characters")
 
     def _encode(self, rendered: str) -> list[int]:
-        with self._tokenising(rendered):
+        with self._hold_tokenising_memory(rendered):
             return self.require_vocabulary().encode_rendered(rendered)
 
-    def _with_pictures(self, text: str, parts: Sequence[MediaPart]) -> Prepared:
-        """Timestamps go in as text, because they can join the text before them in one token."""
-        vocabulary, vision = self.require_vocabulary(), self.pictures.require_patcher("image").vision
+    def _prepare_with_pictures(self, text: str, parts: Sequence[MediaPart]) -> Prepared:
+        """Reads the media and expands their placeholders. Timestamps go in as text, to merge with the text before."""
+        vocabulary = self.require_vocabulary()
+        vision = self.pictures.require_patcher("image").vision
         image, video = (vocabulary.decode([index], skip_special_tokens=False) for index in vision.placeholders)
         marks = [image, f"{_VISION_START}{video}{_VISION_END}", video]
         first, *rest = re.split(f"({'|'.join(map(re.escape, marks))})", text)
@@ -199,32 +199,34 @@ class PromptReader:
             raise CheckpointError(
                 f"the chat template marked {len(rest) // 2} places for {len(parts)} images and videos"
             )
-        pieces, pictures, sizes = [first], list[Picture](), list[int]()
+        pieces = [first]
+        pictures: list[Picture] = []
+        token_counts: list[int] = []  # for each placeholder
         for part, after in zip(parts, rest[1::2], strict=True):
             with self.room.on_host.hold():
-                pixels_left = self.most_pixels - sum(own.pixels[:, 0].numel() for own in pictures)
+                pixels_left = self.most_pixels - sum(earlier.pixels[:, 0].numel() for earlier in pictures)
                 picture = self.pictures.read(part, self.most_pixels, pixels_left)
             groups = "".join(f"<{time:.1f} seconds>{marks[1]}" for time in picture.times)
             pieces += groups or image, after
             pictures.append(picture)
-            sizes += [picture.tokens] * picture.grid[0]
-            if sum(sizes) > self._config.context_length:
+            token_counts += [picture.tokens] * picture.grid[0]
+            if sum(token_counts) > self._config.context_length:
                 break  # The prompt will be refused: decode no more for it.
-        counts, ids = iter(sizes), []
+        counts = iter(token_counts)
+        ids = []
         for token in self._encode("".join(pieces)):
             ids += [token] * (next(counts) if token in vision.placeholders else 1)
         return Prepared(ids, pictures)
 
     def row(self, prepared: Prepared) -> Row:
         labels = None if prepared.labels is None else torch.tensor(prepared.labels, device="cpu")
-        return Row(
-            torch.tensor(prepared.ids, device="cpu"), list(map(self.pictures.patches, prepared.pictures)), labels
-        )
+        media = [self.pictures.patches(picture) for picture in prepared.pictures]
+        return Row(torch.tensor(prepared.ids, device="cpu"), media, labels)
 
     def prepare_each(
         self, prompts: Sequence[Any], rendering: Rendering, images: Any = None, videos: Any = None
     ) -> Iterator[Prepared]:
-        """One at a time. Among several, an error says which."""
+        """Yields the prepared prompts one at a time. If there are several, an error names the one at fault."""
         if len(prompts) > 1 and (images is not None or videos is not None):
             raise InputError(
                 "images= and videos= go with a single prompt; in a batch, put each in its message's content"
@@ -259,28 +261,29 @@ class PromptReader:
 
 
 def _thinks_without_template(rendering: Rendering) -> bool:
-    """For ids and raw text, which no template sees."""
-    for name in rendering.variables.keys() - {"reasoning_effort"}:
-        raise InputError(f"chat_template_kwargs has {name!r:.60}, and ids and raw text pass through no template")
+    """Whether thinking is asked for with ids or raw text. Template variables are refused, since none would apply."""
+    if names := rendering.variables.keys() - {"reasoning_effort"}:
+        raise InputError(f"chat_template_kwargs has {names.pop()!r:.60}, and ids and raw text pass through no template")
     return bool(rendering.thinks(can_think=False))
 
 
-def _shorthand(images: Any, videos: Any) -> list[dict[str, Any]]:
-    """A video may be a content part, so that it can carry its options."""
-    if is_pair(videos):
-        videos = [videos]
-    images, videos = (
-        [] if given is None else given if isinstance(given, (list, tuple)) else [given] for given in (images, videos)
-    )
-    parts = [{"type": "image", "image": image} for image in images]
-    return parts + [
-        {"type": "video", **(video if isinstance(video, Mapping) else {"video": video})} for video in videos
-    ]
+def _media_parts(images: Any, videos: Any) -> list[dict[str, Any]]:
+    """Turns `images=` and `videos=` into content parts. A video may already be one, so that it can carry options."""
+    parts = [{"type": "image", "image": image} for image in _as_list(images)]
+    for video in [videos] if is_pair(videos) else _as_list(videos):
+        parts.append({"type": "video", **(video if isinstance(video, Mapping) else {"video": video})})
+    return parts
+
+
+def _as_list(media: Any) -> Sequence[Any]:
+    if media is None:
+        return []
+    return media if isinstance(media, (list, tuple)) else [media]
 
 
 def _with_media(prompt: Sequence[Any], parts: Sequence[Message]) -> list[Message]:
     turn = {"role": "user", "content": prompt} if isinstance(prompt, str) else prompt[0] if len(prompt) == 1 else None
-    turn = records.shallow(turn)
+    turn = records.to_plain(turn)
     if not (isinstance(turn, Mapping) and turn.get("role") == "user" and isinstance(turn.get("content"), str)):
         raise InputError(
             "images= and videos= go with one turn of text; in a conversation, put each in its message's content"

@@ -20,23 +20,23 @@ def _unwrapped(value: Any) -> Any:
     return value.model_dump(by_alias=True) if callable(getattr(value, "model_dump", None)) else value
 
 
-def shallow(value: Any) -> Any:
-    """A record as a mapping, and a list that pandas read from Parquet as a list. What they hold is left as it is."""
+def to_plain(value: Any) -> Any:
+    """Returns a record as a mapping, and a list that pandas read from Parquet as a list. Their items are unchanged."""
     if isinstance(value, np.ndarray) and value.dtype == object:
         return value.tolist()
     return _unwrapped(value)
 
 
-def deep(value: Any) -> Any:
-    """A copy in dictionaries and lists at every depth. Not for content parts, whose arrays are pictures."""
+def to_plain_deep(value: Any) -> Any:
+    """Returns a copy of dictionaries and lists at every depth. Not for content parts, whose arrays are pictures."""
     value = value.tolist() if isinstance(value, (np.ndarray, np.generic)) else _unwrapped(value)
     if isinstance(value, Mapping):
-        return {key: deep(item) for key, item in value.items()}
-    return [deep(item) for item in value] if isinstance(value, (list, tuple)) else value
+        return {key: to_plain_deep(item) for key, item in value.items()}
+    return [to_plain_deep(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
-def present(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the keys that APIs and data sets fill with None, and pandas with NaN, when they are absent."""
+def without_nulls(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops the keys that APIs and data sets fill with None, and pandas with NaN, when they are absent."""
     return {
         key: value
         for key, value in record.items()

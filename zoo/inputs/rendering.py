@@ -17,7 +17,7 @@ _OPTIONS = ("tools", "add_generation_prompt", "continue_final_message")
 
 @dataclass(frozen=True)
 class Rendering:
-    """The fields are the keywords of `generate` and of the processor, but for the last."""
+    """How a prompt becomes text. All fields but `default_thinking` are keywords of `generate` and the processor."""
 
     thinking: bool | None = None
     tools: Sequence[Any] | None = None  # JSON schemas, once it is constructed
@@ -42,15 +42,17 @@ class Rendering:
             object.__setattr__(self, "tools", read_tools(self.tools))
 
     def _check_template_kwargs(self) -> None:
-        given = {} if self.chat_template_kwargs is None else self.chat_template_kwargs
-        if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        template_kwargs = {} if self.chat_template_kwargs is None else self.chat_template_kwargs
+        if not isinstance(template_kwargs, Mapping) or not all(isinstance(name, str) for name in template_kwargs):
             raise InputError('chat_template_kwargs must map names to values, as in {"add_vision_id": True}')
-        if misplaced := [name for name in (*_OPTIONS, "messages") if name in given]:
+        if misplaced := [name for name in (*_OPTIONS, "messages") if name in template_kwargs]:
             raise InputError(f"{misplaced[0]} goes beside chat_template_kwargs, not in it")
-        switch = given.get("enable_thinking")
-        if switch not in (True, False, None):
-            raise InputError(f"enable_thinking in chat_template_kwargs must be True or False, not {switch!r:.60}")
-        if None not in (switch, self.thinking) and switch != self.thinking:
+        enable_thinking = template_kwargs.get("enable_thinking")
+        if enable_thinking not in (True, False, None):
+            raise InputError(
+                f"enable_thinking in chat_template_kwargs must be True or False, not {enable_thinking!r:.60}"
+            )
+        if None not in (enable_thinking, self.thinking) and enable_thinking != self.thinking:
             raise InputError("thinking and the enable_thinking in chat_template_kwargs disagree; give one of them")
 
     def _check_continuation(self) -> None:
@@ -74,15 +76,11 @@ class Rendering:
     def variables(self) -> dict[str, Any]:
         """What the template is given beside the messages, the tools and the thinking switch."""
         effort = {} if self.reasoning_effort is None else {"reasoning_effort": self.reasoning_effort}
-        given = {**effort, **(self.chat_template_kwargs or {})}
-        return {name: value for name, value in given.items() if name not in ("enable_thinking", "chat_template")}
-
-    @property
-    def template_name(self) -> Any:
-        return (self.chat_template_kwargs or {}).get("chat_template")
+        variables = {**effort, **(self.chat_template_kwargs or {})}
+        return {name: value for name, value in variables.items() if name not in ("enable_thinking", "chat_template")}
 
     def thinks(self, can_think: bool) -> bool | None:
-        """None leaves it to the template. An effort is only a wish, which a model that cannot think passes over."""
+        """Whether to think, or None to leave it to the template. A model that cannot think ignores an effort."""
         for switch in (self.thinking, (self.chat_template_kwargs or {}).get("enable_thinking")):
             if switch is not None:
                 return bool(switch)

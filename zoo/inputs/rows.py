@@ -34,17 +34,17 @@ class Row:
 
 
 def collate(rows: Sequence[Row], pad_id: int, vision: VisionConfig | None, room: Room) -> dict[str, Tensor]:
-    """Padded on the right."""
+    """Pads the rows on the right, and returns them as the keywords of a forward pass."""
     with room.on_host.hold(48 * len(rows) * max(len(row.ids) for row in rows), "padding these prompts"):
         ids = pad_sequence([row.ids for row in rows], batch_first=True, padding_value=pad_id)
         mask = pad_sequence([torch.ones_like(row.ids) for row in rows], batch_first=True)
     inputs = {"input_ids": ids, "attention_mask": mask}
     if labels := [row.labels for row in rows if row.labels is not None]:
         inputs["labels"] = pad_sequence(labels, batch_first=True, padding_value=IGNORED)
-    for kind, (values, grids) in KEYWORDS.items():
+    for kind, (values_key, grids_key) in KEYWORDS.items():
         if media := [item for row in rows for item in row.media if item.kind == kind]:
             with room.on_host.hold(sum(item.values.nbytes for item in media), "these pictures"):
-                inputs[values] = torch.cat([item.values for item in media])
-            inputs[grids] = torch.tensor([item.grid for item in media], device="cpu")
+                inputs[values_key] = torch.cat([item.values for item in media])
+            inputs[grids_key] = torch.tensor([item.grid for item in media], device="cpu")
             inputs["mm_token_type_ids"] = torch.from_numpy(token_kinds(ids.numpy(), vision)) * mask
     return inputs

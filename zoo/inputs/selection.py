@@ -19,18 +19,18 @@ MAX_FRAMES = 20_000
 
 @dataclass(frozen=True)
 class FrameRate:
-    """How a file is sampled when nothing else is asked for."""
+    """The checkpoint's defaults for sampling a video file."""
 
     fps: float | None = 2  # None takes as many frames as the limits allow.
-    least: int = 4
-    most: int = 768
-    count: int | None = None  # A fixed number of frames, which comes before the rate.
-    sample: bool = True  # False takes every frame.
+    min_frames: int = 4
+    max_frames: int = 768
+    num_frames: int | None = None  # A fixed number of frames, which overrides the rate.
+    do_sample_frames: bool = True  # False takes every frame.
 
 
 @dataclass(frozen=True)
 class Selection:
-    """A file takes one of the first five. Of given frames, `fps` or `times` say when they were shown."""
+    """A part's frame options. A file takes one of the first five; `fps` or `times` time already decoded frames."""
 
     fps: Any = None
     num_frames: Any = None
@@ -57,8 +57,8 @@ class Selection:
         for name in ("fps", "sample_fps", "raw_fps"):
             self._check(name, "a positive number", lambda rate: is_number(rate) and rate > 0, float)
         for name in ("num_frames", "nframes"):
-            wanted = f"an integer from 1 to {MAX_FRAMES:,}"
-            self._check(name, wanted, lambda count: is_whole(count) and 0 < count <= MAX_FRAMES, int)
+            expected = f"an integer from 1 to {MAX_FRAMES:,}"
+            self._check(name, expected, lambda count: is_whole(count) and 0 < count <= MAX_FRAMES, int)
         self._check("min_frames", "an integer from 0", lambda count: is_whole(count) and count >= 0, int)
         self._check("max_frames", "a positive integer", lambda count: is_whole(count) and count > 0, int)
         for name in ("video_start", "video_end"):
@@ -73,26 +73,24 @@ class Selection:
         for name in ("min_frames", "max_frames", "video_start", "video_end"):
             self._at_most_one("indices", name)
 
-    def _check(self, name: str, wanted: str, allowed: Callable[[Any], bool], kind: type) -> None:
-        if (given := getattr(self, name)) is None:
+    def _check(self, name: str, expected: str, is_valid: Callable[[Any], bool], convert: type) -> None:
+        if (value := getattr(self, name)) is None:
             return
-        if not allowed(given):
-            raise InputError(f"{name} must be {wanted}, not {given!r:.80}")
-        object.__setattr__(self, name, kind(given))
+        if not is_valid(value):
+            raise InputError(f"{name} must be {expected}, not {value!r:.80}")
+        object.__setattr__(self, name, convert(value))
 
-    def _check_list(self, name: str, wanted: str, allowed: Callable[[Any], bool], kind: type) -> None:
-        if (given := getattr(self, name)) is None:
+    def _check_list(self, name: str, expected: str, is_valid: Callable[[Any], bool], convert: type) -> None:
+        if (value := getattr(self, name)) is None:
             return
-        values = given.tolist() if isinstance(given, (Tensor, np.ndarray)) else given
-        if not (
-            isinstance(values, (list, tuple, range)) and 0 < len(values) <= MAX_FRAMES and all(map(allowed, values))
-        ):
-            raise InputError(f"{name} must be a list of 1 to {MAX_FRAMES:,} {wanted}, not {given!r:.80}")
-        object.__setattr__(self, name, list(map(kind, values)))
+        items = value.tolist() if isinstance(value, (Tensor, np.ndarray)) else value
+        if not (isinstance(items, (list, tuple, range)) and 0 < len(items) <= MAX_FRAMES and all(map(is_valid, items))):
+            raise InputError(f"{name} must be a list of 1 to {MAX_FRAMES:,} {expected}, not {value!r:.80}")
+        object.__setattr__(self, name, list(map(convert, items)))
 
     def _at_most_one(self, *names: str) -> None:
-        if len(given := [name for name in names if getattr(self, name) is not None]) > 1:
-            raise InputError(f"{' and '.join(given)} cannot be used together; give one of them")
+        if len(present := [name for name in names if getattr(self, name) is not None]) > 1:
+            raise InputError(f"{' and '.join(present)} cannot be used together; give one of them")
 
     def check_for_file(self) -> None:
         self._at_most_one(*SELECTORS, "nframes")
@@ -108,7 +106,7 @@ class Selection:
 
 
 def is_number(value: object) -> TypeGuard[float]:
-    """Whether it is finite and real. An integer that is too large for a float is not."""
+    """Whether `value` is a finite real number that fits in a float."""
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 1e300  # type: ignore[operator]
 
 

@@ -1,7 +1,6 @@
 """The size at which the model sees a picture: from the part's options, or else from the checkpoint's settings."""
 
 import math
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ from zoo.errors import InputError
 from zoo.inputs.frames import Clip
 from zoo.inputs.pixel_settings import PixelSettings
 from zoo.inputs.selection import is_number
+from zoo.inputs.warn import warn
 
 QWEN_SIZE_OPTIONS = ("min_pixels", "resized_height", "resized_width")
 SIZE_OPTIONS = ("max_pixels", "total_pixels", *QWEN_SIZE_OPTIONS, "detail", "do_resize")
@@ -38,8 +38,9 @@ class Sizing:
 
     def __post_init__(self) -> None:
         for name in ("max_pixels", "total_pixels", *QWEN_SIZE_OPTIONS):
-            value, least = getattr(self, name), int(name != "min_pixels")
-            if value is not None and not (is_number(value) and least <= value <= 2**63):
+            value = getattr(self, name)
+            minimum = 0 if name == "min_pixels" else 1
+            if value is not None and not (is_number(value) and minimum <= value <= 2**63):
                 raise InputError(f"{name} must be a positive number of pixels, not {value!r:.60}")
         if (self.resized_height is None) != (self.resized_width is None):
             raise InputError("resized_height and resized_width go together; give both")
@@ -79,60 +80,64 @@ class Sizer:
         if pixels is not None and not (is_number(pixels) and pixels >= self.side**2):
             raise InputError(f"{option} must be an integer of at least {self.side**2} (one token), not {pixels!r}")
 
-    def of_image(self, given: Size, sizing: Sizing) -> Size:
-        pixel_limit, settings = self._frame_limit(sizing), self.settings
+    def of_image(self, original: Size, sizing: Sizing) -> Size:
+        pixel_limit = self._frame_limit(sizing)
         if sizing.resized_height:
-            return self._exact(sizing, 1)
+            return self._requested_size(sizing, 1)
         if self._keeps_size(sizing):
-            return self._unchanged(given)
+            return self._unchanged(original)
         if sizing.min_pixels is not None:
-            most = pixel_limit or max(settings.max_pixels, sizing.min_pixels)
-            return _fit_as_qwen(given, self.side, min(sizing.min_pixels, most), most)
+            max_pixels = pixel_limit or max(self.settings.max_pixels, sizing.min_pixels)
+            return _qwen_smart_resize(original, self.side, min(sizing.min_pixels, max_pixels), max_pixels)
         if pixel_limit:
-            return _fit_within(given, self.side, settings.min_pixels, pixel_limit)
-        return _fit(given, self.side, settings.min_pixels, settings.max_pixels)
+            return _resize_within(original, self.side, self.settings.min_pixels, pixel_limit)
+        return _smart_resize(original, self.side, self.settings.min_pixels, self.settings.max_pixels)
 
-    def of_video(self, given: Size, sizing: Sizing, clip: Clip, frames: int) -> Size:
-        """`frames` counts those that are repeated to fill the last group too."""
-        pixel_limit, settings, side = self._frame_limit(sizing), self.settings, self.side
+    def of_video(self, original: Size, sizing: Sizing, clip: Clip, frames: int) -> Size:
+        """Returns the size of every frame. `frames` includes those that are repeated to fill the last group."""
+        pixel_limit = self._frame_limit(sizing)
+        settings, side = self.settings, self.side
         if sizing.resized_height:
-            return self._exact(sizing, frames)
-        if self._keeps_size(sizing, already_scaled=clip.scaled_by_qwen and not any(length % side for length in given)):
-            return self._unchanged(given)
+            return self._requested_size(sizing, frames)
+        already_scaled = clip.scaled_by_qwen and not any(length % side for length in original)
+        if self._keeps_size(sizing, already_scaled):
+            return self._unchanged(original)
         if sizing.qwen_rules and sizing.asks_for_a_size:
-            return self._of_qwen_video(given, sizing, clip.listed, frames)
+            return self._of_qwen_video(original, sizing, clip.listed, frames)
         total = int(sizing.total_pixels or settings.max_pixels)
         if settings.frame_tokens:
             share = min(settings.frame_tokens * side**2, total // len(clip.indices))
             capped = max(share, int(settings.min_pixels * _HEADROOM)) * len(clip.indices)
             total = min(total, capped) if sizing.total_pixels else capped
-        _check_ratio(given)
-        if min(given) < side:
-            growth = side / min(given)
-            given = int(given[0] * growth), int(given[1] * growth)
+        _check_ratio(original)
+        if min(original) < side:
+            growth = side / min(original)
+            original = int(original[0] * growth), int(original[1] * growth)
         if pixel_limit or sizing.total_pixels:
-            return _fit_within(given, side, settings.min_pixels, min(total, (pixel_limit or total) * frames), frames)
-        return _fit(given, side, settings.min_pixels, total, frames)
+            video_limit = min(total, (pixel_limit or total) * frames)
+            return _resize_within(original, side, settings.min_pixels, video_limit, frames)
+        return _smart_resize(original, side, settings.min_pixels, total, frames)
 
-    def _of_qwen_video(self, given: Size, sizing: Sizing, listed: bool, frames: int) -> Size:
-        """In qwen-vl-utils, `total_pixels` counts each pair of frames once."""
-        token, pixel_limit = self.side**2, self._frame_limit(sizing)
+    def _of_qwen_video(self, original: Size, sizing: Sizing, listed: bool, frames: int) -> Size:
+        """Returns the frame size that qwen-vl-utils gives. Its `total_pixels` counts each pair of frames once."""
+        token = self.side**2
+        pixel_limit = self._frame_limit(sizing)
         if listed:  # It first sizes each frame of a list as an image, in squares of two tokens a side.
-            most = sizing.max_pixels or _QWEN_IMAGE_TOKENS[1] * 4 * token
-            least = _QWEN_IMAGE_TOKENS[0] * 4 * token if sizing.min_pixels is None else sizing.min_pixels
-            given = _fit_as_qwen(given, 2 * self.side, min(least, most), most)
-        least = _QWEN_FRAME_TOKENS[0] * token if sizing.min_pixels is None else sizing.min_pixels
+            max_pixels = sizing.max_pixels or _QWEN_IMAGE_TOKENS[1] * 4 * token
+            min_pixels = _QWEN_IMAGE_TOKENS[0] * 4 * token if sizing.min_pixels is None else sizing.min_pixels
+            original = _qwen_smart_resize(original, 2 * self.side, min(min_pixels, max_pixels), max_pixels)
+        min_pixels = _QWEN_FRAME_TOKENS[0] * token if sizing.min_pixels is None else sizing.min_pixels
         share = (sizing.total_pixels or _QWEN_VIDEO_TOKENS * token) / frames * 2
-        most = max(min(_QWEN_FRAME_TOKENS[1] * token, share), int(least * _HEADROOM))
-        if sizing.max_pixels and min(sizing.max_pixels, given[0] * given[1]) > most == _QWEN_FRAME_TOKENS[1] * token:
-            message = f"as in qwen-vl-utils, a frame has at most {most:,} pixels, unless min_pixels is higher"
-            warnings.warn(message, stacklevel=1)
-        if pixel_limit and pixel_limit < least:  # qwen-vl-utils fails here.
-            return _fit_within(given, self.side, 0, pixel_limit)
-        return _fit_as_qwen(given, self.side, least, min(most, pixel_limit or most))
+        max_pixels = max(min(_QWEN_FRAME_TOKENS[1] * token, share), int(min_pixels * _HEADROOM))
+        at_cap = max_pixels == _QWEN_FRAME_TOKENS[1] * token
+        if at_cap and sizing.max_pixels and min(sizing.max_pixels, math.prod(original)) > max_pixels:
+            warn(f"as in qwen-vl-utils, a frame has at most {max_pixels:,} pixels, unless min_pixels is higher")
+        if pixel_limit and pixel_limit < min_pixels:  # qwen-vl-utils fails here.
+            return _resize_within(original, self.side, 0, pixel_limit)
+        return _qwen_smart_resize(original, self.side, min_pixels, min(max_pixels, pixel_limit or max_pixels))
 
     def _frame_limit(self, sizing: Sizing) -> int | None:
-        """The most pixels that the user allows an image or a frame."""
+        """Returns the most pixels that the user allows an image or a frame."""
         pixel_limit = sizing.max_pixels
         if pixel_limit is None and self.default_max_pixels:
             pixel_limit = max(self.default_max_pixels, sizing.min_pixels or 0)
@@ -145,21 +150,21 @@ class Sizer:
             return not sizing.do_resize
         return (already_scaled or not self.settings.resize) and not (sizing.asks_for_a_size or self.default_max_pixels)
 
-    def _unchanged(self, given: Size) -> Size:
-        if any(length % self.side for length in given):
+    def _unchanged(self, original: Size) -> Size:
+        if any(length % self.side for length in original):
             raise InputError(
                 f"do_resize is off, so a picture's sides must be multiples of {self.side}, "
-                f"and this one is {given[1]} x {given[0]}; give max_pixels to have it scaled"
+                f"and this one is {original[1]} x {original[0]}; give max_pixels to have it scaled"
             )
-        return given
+        return original
 
-    def _exact(self, sizing: Sizing, frames: int) -> Size:
-        least, most = (count * self.side**2 for count in _QWEN_IMAGE_TOKENS)
-        size = _fit_as_qwen((sizing.resized_height, sizing.resized_width), self.side, least, most)
+    def _requested_size(self, sizing: Sizing, frames: int) -> Size:
+        min_pixels, max_pixels = (count * self.side**2 for count in _QWEN_IMAGE_TOKENS)
+        size = _qwen_smart_resize((sizing.resized_height, sizing.resized_width), self.side, min_pixels, max_pixels)
         limits = (sizing.max_pixels, sizing.detail == "low" and self._frame_limit(sizing))
         limit = min(filter(None, (*limits, (sizing.total_pixels or math.inf) / frames * 2)))
         if not (sizing.min_pixels or 0) <= size[0] * size[1] <= limit:
-            warnings.warn("resized_height and resized_width set the size, whatever the part's limits", stacklevel=1)
+            warn("resized_height and resized_width set the size, whatever the part's limits")
         return size
 
 
@@ -170,30 +175,34 @@ def _check_ratio(size: Size) -> None:
         )
 
 
-def _fit(given: Size, side: int, least: float, most: float, frames: int = 1, shortest: int = 0) -> Size:
-    """transformers' size: the nearest in whole tokens, scaled if all frames together are outside the limits.
+def _smart_resize(
+    original: Size, side: int, min_pixels: float, max_pixels: float, frames: int = 1, shortest: int = 0
+) -> Size:
+    """Returns transformers' size: the nearest in whole tokens, scaled if all frames together are outside the limits.
 
-    Rounding can take the result somewhat past `most`. Sides count as at least `shortest` tokens in the comparison.
+    Rounding can take the result past `max_pixels`. Sides count as at least `shortest` tokens in the comparison.
     """
-    _check_ratio(given)
-    rows, columns = (max(shortest, round(length / side)) for length in given)
-    area, rounded_area = frames * given[0] * given[1], frames * rows * columns * side**2
-    if rounded_area > most:
-        rows, columns = (math.floor(length / math.sqrt(area / most) / side) for length in given)
-    elif rounded_area < least:
-        rows, columns = (math.ceil(length * math.sqrt(least / area) / side) for length in given)
+    _check_ratio(original)
+    rows, columns = (max(shortest, round(length / side)) for length in original)
+    area = frames * original[0] * original[1]
+    rounded_area = frames * rows * columns * side**2
+    if rounded_area > max_pixels:
+        rows, columns = (math.floor(length / math.sqrt(area / max_pixels) / side) for length in original)
+    elif rounded_area < min_pixels:
+        rows, columns = (math.ceil(length * math.sqrt(min_pixels / area) / side) for length in original)
     return max(rows, 1) * side, max(columns, 1) * side
 
 
-def _fit_as_qwen(given: Size, side: int, least: float, most: float) -> Size:
-    return _fit(given, side, least, most, shortest=1)
+def _qwen_smart_resize(original: Size, side: int, min_pixels: float, max_pixels: float) -> Size:
+    return _smart_resize(original, side, min_pixels, max_pixels, shortest=1)
 
 
-def _fit_within(given: Size, side: int, least: int, pixel_limit: int, frames: int = 1) -> Size:
-    """Like `_fit`, but never past `pixel_limit`, unless one token a frame already is."""
-    height, width = _fit(given, side, min(least, pixel_limit), pixel_limit, frames)
+def _resize_within(original: Size, side: int, min_pixels: int, pixel_limit: int, frames: int = 1) -> Size:
+    """Like `_smart_resize`, but never past `pixel_limit`, unless one token a frame already is."""
+    height, width = _smart_resize(original, side, min(min_pixels, pixel_limit), pixel_limit, frames)
     if frames * height * width <= pixel_limit:
         return height, width
-    excess, tokens = math.sqrt(frames * given[0] * given[1] / pixel_limit), pixel_limit // (frames * side**2)
-    rows, columns = (max(1, min(tokens, math.floor(length / excess / side))) for length in given)
+    excess = math.sqrt(frames * original[0] * original[1] / pixel_limit)
+    tokens = pixel_limit // (frames * side**2)
+    rows, columns = (max(1, min(tokens, math.floor(length / excess / side))) for length in original)
     return rows * side, columns * side

@@ -23,12 +23,12 @@ _BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGg|R0lGOD|UklGR)[A-Za-z0-9+/\s]{32,}={
 _FRAMES_URL = re.compile(r"data:video/(jpeg|jpg|png|webp);base64,", re.IGNORECASE)
 
 
-class Expect(Protocol):
-    def __call__(self, count: int, given: int = 0, scaled: int = 0) -> None:
-        """Is told how many bytes the next step of decoding can take, and how many pixels it reads or keeps."""
+class SizeCheck(Protocol):
+    def __call__(self, nbytes: int, source_pixels: int = 0, scaled_pixels: int = 0) -> None:
+        """Raises if the next step of decoding, which allocates up to `nbytes`, would break a memory or pixel limit."""
 
 
-def unheeded(count: int, given: int = 0, scaled: int = 0) -> None:
+def no_size_check(nbytes: int, source_pixels: int = 0, scaled_pixels: int = 0) -> None:
     pass
 
 
@@ -41,7 +41,7 @@ def is_url(text: str) -> bool:
 
 
 def wrap_bare_base64(source: Any) -> Any:
-    """transformers takes a picture's base64 in place of its path. That becomes a data URL, and the rest is kept."""
+    """Turns bare base64, which transformers takes in place of a path, into a data URL. Other sources pass through."""
     return as_data_url(source) if isinstance(source, str) and _BARE_BASE64.fullmatch(source) else source
 
 
@@ -50,7 +50,7 @@ def as_data_url(payload: str) -> str:
 
 
 def split_frames_url(video: Any) -> Any:
-    """vLLM's `data:video/jpeg;base64,A,B,C` becomes a data URL for each frame. Any other video is left as it is."""
+    """Splits vLLM's `data:video/jpeg;base64,A,B,C` into a data URL for each frame. Other videos pass through."""
     if isinstance(video, str) and (head := _FRAMES_URL.match(video)):
         return [as_data_url(frame) for frame in video[head.end() :].split(",") if frame.strip()]
     return video
@@ -65,7 +65,7 @@ def describe(source: object, noun: str) -> str:
 
 @contextlib.contextmanager
 def explained(name: str) -> Iterator[None]:
-    """Decoders raise all kinds for a damaged file, even MemoryError when a length in it has become huge."""
+    """Turns any decoder's exception into an InputError. A damaged length field can even raise MemoryError."""
     try:
         yield
     except ZooError:
@@ -104,20 +104,25 @@ def _from_data_url(url: str) -> bytes:
 
 
 def _download(url: str) -> bytes:
-    name, quoted = describe(url, "file"), urllib.parse.quote(url, safe="%/:?#[]@!$&'()*+,;=")
+    name = describe(url, "file")
+    quoted = urllib.parse.quote(url, safe="%/:?#[]@!$&'()*+,;=")
     request = urllib.request.Request(quoted, headers={"User-Agent": "qwen-zoo"})
     with urllib.request.urlopen(request, timeout=_TIMEOUT) as reply:
-        data, promised = reply.read(MAX_DOWNLOAD + 1), reply.headers.get("Content-Length", "")
+        data = reply.read(MAX_DOWNLOAD + 1)
+        content_length = reply.headers.get("Content-Length", "")
     if len(data) > MAX_DOWNLOAD:
         raise InputError(f"{name} is over {format_size(MAX_DOWNLOAD)}; download it yourself")
-    if promised.isdecimal() and len(data) < int(promised):
-        raise InputError(f"the download of {name} ended after {len(data):,} of {int(promised):,} bytes; try again")
+    if content_length.isdecimal() and len(data) < int(content_length):
+        raise InputError(
+            f"the download of {name} ended after {len(data):,} of {int(content_length):,} bytes; try again"
+        )
     return data
 
 
 def _from_file_url(url: str) -> Path:
-    """Qwen's examples put `file://` before a path as it is, so it may be relative or hold a bare `#`, `?` or `%`."""
-    parts, literal = urllib.parse.urlsplit(url), Path(url[len("file:") :].removeprefix("//"))
+    """Returns the path. Qwen's examples do not escape it, so it may be relative or hold a bare `#`, `?` or `%`."""
+    parts = urllib.parse.urlsplit(url)
+    literal = Path(url[len("file:") :].removeprefix("//"))
     relative_start = "" if parts.netloc.lower() in ("", "localhost") else parts.netloc
     decoded = Path(os.path.expanduser(urllib.request.url2pathname(relative_start + parts.path)))  # noqa: PTH111
     return literal if os.path.isfile(literal) else decoded  # noqa: PTH113  # Path.is_file raises for a long name.

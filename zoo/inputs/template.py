@@ -3,7 +3,6 @@
 import datetime
 import functools
 import json
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -16,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from zoo.errors import CheckpointError, InputError
 from zoo.fields import Fields, Folder, read_text
+from zoo.inputs.warn import warn
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -27,12 +27,12 @@ class ChatTemplate:
 
     @property
     def variables(self) -> frozenset[str]:
-        """The names that it takes from its caller."""
+        """The names of the variables that the template takes from its caller."""
         return _compile(self.source).variables
 
     @property
     def keys(self) -> frozenset[str]:
-        """The keys that it may look up in a message: all those that it looks up in anything."""
+        """The keys that the template may look up in a message, which are all that it looks up in any object."""
         return _compile(self.source).keys
 
     @property
@@ -66,27 +66,27 @@ class ChatTemplate:
 
 
 def read_templates(folder: Folder, settings: Fields, tokens: Mapping[str, str]) -> dict[str, ChatTemplate]:
-    """The templates by name; a single one is called "default". A .jinja file comes before either JSON file."""
+    """Returns the templates by name; a single one is called "default". A .jinja file overrides either JSON file."""
     files = {path.stem: path for path in sorted((folder / "additional_chat_templates").glob("*.jinja"))}
     if (default := folder / "chat_template.jinja").exists():
         files["default"] = default
     sources = {} if "default" in files else _sources_in_json(folder, settings)
     sources |= {name: read_text(path) for name, path in files.items()}
     if "default" in files and not sources["default"].strip():
-        warnings.warn(f"{default} is empty, so the model has no chat template; restore or delete it", stacklevel=1)
+        warn(f"{default} is empty, so the model has no chat template; restore or delete it")
     return {name: ChatTemplate(source, tokens) for name, source in sources.items() if source.strip()}
 
 
 def _sources_in_json(folder: Folder, settings: Fields) -> dict[str, str]:
     separate = Fields.read(folder / "chat_template.json", optional=True)
-    home = separate if "chat_template" in separate else settings
-    sources = home.values.get("chat_template") or {}
+    fields = separate if "chat_template" in separate else settings
+    sources = fields.values.get("chat_template") or {}
     if isinstance(sources, str):
         sources = {"default": sources}
     elif isinstance(sources, list) and all(isinstance(entry, dict) for entry in sources):
         sources = {entry.get("name"): entry.get("template") for entry in sources}
     if not isinstance(sources, dict) or not all(isinstance(text, str) for text in (*sources, *sources.values())):
-        raise CheckpointError(f'"chat_template" in {home.where} must be a template, or a list of named ones')
+        raise CheckpointError(f'"chat_template" in {fields.where} must be a template, or a list of named ones')
     return sources
 
 
@@ -100,7 +100,7 @@ class _GenerationTag(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _reject(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
@@ -111,14 +111,13 @@ class _Compiled:
     keys: frozenset[str]
 
 
-def _looked_up(tree: jinja2.nodes.Template) -> set[str]:
-    """The keys in `x.key`, `x["key"]`, `x.get("key")` and `x | selectattr("key")`."""
+def _looked_up_keys(tree: jinja2.nodes.Template) -> set[str]:
+    """Returns the keys in `x.key`, `x["key"]`, `x.get("key")` and `x | selectattr("key")`."""
     nodes = jinja2.nodes
     constants = [node.arg for node in tree.find_all(nodes.Getitem)]
     constants += [node.args[0] for node in tree.find_all(nodes.Filter) if node.args]
-    constants += [
-        node.args[0] for node in tree.find_all(nodes.Call) if node.args and getattr(node.node, "attr", "") == "get"
-    ]
+    calls = [node for node in tree.find_all(nodes.Call) if node.args]
+    constants += [call.args[0] for call in calls if getattr(call.node, "attr", "") == "get"]
     keys = {node.value for node in constants if isinstance(node, nodes.Const) and isinstance(node.value, str)}
     return keys | {node.attr for node in tree.find_all(nodes.Getattr)}
 
@@ -129,13 +128,12 @@ def _compile(source: str) -> _Compiled:
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML.
-    environment.globals.update(
-        raise_exception=_reject, strftime_now=lambda form: datetime.datetime.now().strftime(form)
-    )
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
     try:
         tree = environment.parse(source)
         variables = jinja2.meta.find_undeclared_variables(tree)
-        return _Compiled(environment.from_string(source), frozenset(variables), frozenset(_looked_up(tree)))
+        return _Compiled(environment.from_string(source), frozenset(variables), frozenset(_looked_up_keys(tree)))
     except jinja2.TemplateSyntaxError as error:
         raise CheckpointError(
             f"line {error.lineno} of the chat template is not valid Jinja: {error.message}"

@@ -5,7 +5,6 @@ splitting text belongs to the tokenizer's class, and tokens may be added in any 
 """
 
 import json
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +12,9 @@ from typing import Any, Self
 
 from zoo.errors import CheckpointError, UnsupportedError
 from zoo.fields import Fields, Folder, read_text
-from zoo.inputs.byte_pairs import QWEN3_5_WORDS, QWEN_WORDS, added_token, byte_pair_definition, splitting
+from zoo.inputs.byte_pairs import QWEN3_5_WORDS, QWEN_WORDS, added_token, byte_level_pipeline, byte_pair_definition
 from zoo.inputs.tokenizer_json import TokenizerJson
+from zoo.inputs.warn import warn
 
 _END = "<|endoftext|>"
 # The byte-level classes, each with the tokens that it names unless the settings do.
@@ -38,35 +38,41 @@ class TokenizerFiles:
 
     @classmethod
     def read(cls, folder: Folder, model_type: str) -> Self:
-        settings = _settings(folder)
+        settings = _read_settings(folder)
         _warn_of_unapplied(settings)
         tokenizer_class = _class_name(settings, model_type)
         path = folder / "tokenizer.json"
-        is_whole = path.exists()
-        if is_whole:
+        has_tokenizer_json = path.exists()
+        if has_tokenizer_json:
             file = TokenizerJson.read(path)
         else:
-            path, file = folder / "vocab.json", TokenizerJson(_read_vocabulary_and_merges(folder, tokenizer_class))
+            path = folder / "vocab.json"
+            file = TokenizerJson(_read_vocabulary_and_merges(folder, tokenizer_class))
 
-        definition, named = file.sections, _named_tokens(settings)
+        definition = file.sections
+        named = _named_tokens(settings)
         if tokenizer_class in _CLASS_TOKENS and _is_bpe(definition) and _is_byte_level(definition):
-            definition |= splitting(_words(tokenizer_class, settings), settings.flag("add_prefix_space", False))
+            definition |= byte_level_pipeline(
+                _word_pattern(tokenizer_class, settings), settings.flag("add_prefix_space", False)
+            )
             definition["model"] |= {"dropout": None, "ignore_merges": False}
             defaults = _CLASS_TOKENS[tokenizer_class]
             named = {role: {"content": text} for role, text in defaults.items() if role not in settings.values} | named
         elif tokenizer_class == "LlamaTokenizer" and _is_bpe(definition) and not _is_byte_level(definition):
-            definition |= _sentencepiece_splitting(settings)
+            definition |= _sentencepiece_pipeline(settings)
         definition["added_tokens"] = _added_tokens(definition, folder, settings, named)
         texts = {role: token["content"] for role, token in named.items()}
-        if not is_whole:  # tokenizer.json says itself what goes around a text.
-            definition["post_processor"] = _surrounding_tokens(definition, settings, texts)
+        if not has_tokenizer_json:  # tokenizer.json says itself what goes around a text.
+            definition["post_processor"] = _post_processor(definition, settings, texts)
         return cls(path, file.text(), settings, texts)
 
 
-def _settings(folder: Folder) -> Fields:
-    config, special = folder / "tokenizer_config.json", folder / "special_tokens_map.json"
+def _read_settings(folder: Folder) -> Fields:
+    config = folder / "tokenizer_config.json"
+    special = folder / "special_tokens_map.json"
     settings = Fields.read(config, optional=True)
-    # The older file counts only beside settings of its own age and folder: an adapter's come before its base's.
+    # The older special_tokens_map.json is ignored beside newer settings, or beside an adapter's settings that replace
+    # those of its own folder.
     if "added_tokens_decoder" in settings or (config.exists() and special.parent != config.parent):
         return settings
     older = dict(Fields.read(special, optional=True).values)
@@ -78,31 +84,30 @@ def _settings(folder: Folder) -> Fields:
 def _warn_of_unapplied(settings: Fields) -> None:
     for key in ("split_special_tokens", "fast_tokenizer_files"):
         if settings.values.get(key):
-            warnings.warn(f'{settings.where} sets "{key}", which zoo does not apply', stacklevel=1)
+            warn(f'{settings.where} sets "{key}", which zoo does not apply')
     # Without the second key, transformers leaves the output of a BPE tokenizer alone too.
     key = "clean_up_tokenization_spaces"
     if settings.values.get(key) and settings.values.get(f"{key}_for_bpe_even_though_it_will_corrupt_output"):
-        warnings.warn(f'{settings.where} sets "{key}"; zoo keeps the spaces that the model writes', stacklevel=1)
+        warn(f'{settings.where} sets "{key}"; zoo keeps the spaces that the model writes')
 
 
 def _class_name(settings: Fields, model_type: str) -> str:
     if model_type in _MISNAMED:
         return "Qwen3_5Tokenizer"
     usual = "Qwen3_5Tokenizer" if model_type.startswith("qwen3_5") else "Qwen2Tokenizer"
-    return settings.text("tokenizer_class", "TokenizersBackend" if model_type == "llama" else usual).removesuffix(
-        "Fast"
-    )
+    name = settings.text("tokenizer_class", "TokenizersBackend" if model_type == "llama" else usual)
+    return name.removesuffix("Fast")
 
 
-def _words(tokenizer_class: str, settings: Fields) -> str | None:
-    """The pattern that splits text into words. Qwen3.5's settings state theirs, whatever class they name."""
+def _word_pattern(tokenizer_class: str, settings: Fields) -> str | None:
+    """Returns the pattern that splits text into words. Qwen3.5's settings state theirs, whatever class they name."""
     if tokenizer_class == "GPT2Tokenizer":
         return None
     return QWEN3_5_WORDS if tokenizer_class == "Qwen3_5Tokenizer" else settings.text("pretokenize_regex", QWEN_WORDS)
 
 
-def _sentencepiece_splitting(settings: Fields) -> dict[str, Any]:
-    """A space is a character of the vocabulary. One goes before the text, and with "legacy" after each added token."""
+def _sentencepiece_pipeline(settings: Fields) -> dict[str, Any]:
+    """Returns Llama's pre-tokenizer, which puts a space before the text, and with "legacy" after each added token."""
     scheme = "always" if settings.flag("legacy", False) else "first"
     spaces = {
         "type": "Metaspace",
@@ -114,7 +119,8 @@ def _sentencepiece_splitting(settings: Fields) -> dict[str, Any]:
 
 
 def _read_vocabulary_and_merges(folder: Folder, tokenizer_class: str) -> dict[str, Any]:
-    vocabulary, path = Fields.read(folder / "vocab.json"), folder / "merges.txt"
+    vocabulary = Fields.read(folder / "vocab.json")
+    path = folder / "merges.txt"
     if tokenizer_class not in _CLASS_TOKENS:
         raise UnsupportedError(
             f'{vocabulary.where} is for the "tokenizer_class" {tokenizer_class}, whose way of splitting text zoo does '
@@ -131,7 +137,7 @@ def _read_vocabulary_and_merges(folder: Folder, tokenizer_class: str) -> dict[st
 
 
 def _is_bpe(definition: Mapping[str, Any]) -> bool:
-    """Version 2 of the format has other sections, and transformers cannot read it, so it is taken as it is."""
+    """Whether this is BPE in version 1 of the format. transformers cannot read version 2, so that is left as it is."""
     return definition.get("version", "1.0") == "1.0" and definition["model"].get("type", "BPE") == "BPE"
 
 
@@ -139,8 +145,8 @@ def _is_byte_level(definition: Mapping[str, Any]) -> bool:
     return '"ByteLevel"' in json.dumps([definition.get("pre_tokenizer"), definition.get("decoder")])
 
 
-def _token(value: Any, key: str, settings: Fields) -> dict[str, Any]:
-    """The settings give a token as its text, or as an object with that and its flags."""
+def _parse_token(value: Any, key: str, settings: Fields) -> dict[str, Any]:
+    """Returns a token as an object. The settings give either its text, or an object with the text and flags."""
     token = {"content": value} if isinstance(value, str) else value
     if not isinstance(token, dict) or not isinstance(token.get("content"), str):
         raise CheckpointError(f'"{key}" in {settings.where} has {value!r:.60} in place of a token')
@@ -152,20 +158,22 @@ def _named_tokens(settings: Fields) -> dict[str, dict[str, Any]]:
     if isinstance(extra := settings.values.get("extra_special_tokens"), dict):
         named |= extra
     return {
-        key: _token(value, key, settings) for key, value in named.items() if value and isinstance(value, str | dict)
+        key: _parse_token(value, key, settings)
+        for key, value in named.items()
+        if value and isinstance(value, str | dict)
     }
 
 
 def _listed_tokens(settings: Fields) -> list[dict[str, Any]]:
-    """The special tokens that have no name. The second key is the older one."""
+    """Returns the special tokens that have no role. "additional_special_tokens" is the older key for them."""
     for key in ("extra_special_tokens", "additional_special_tokens"):
         if isinstance(listed := settings.values.get(key), list) and listed:
-            return [_token(value, key, settings) for value in listed]
+            return [_parse_token(value, key, settings) for value in listed]
     return []
 
 
 def _numbered_tokens(definition: Mapping[str, Any], folder: Folder, settings: Fields) -> Iterator[tuple[int, Any]]:
-    """The added tokens that some file gives an id. Of two with the same id, the later one counts."""
+    """Yields the added tokens that some file gives an id. Of two with the same id, the later one counts."""
     if "added_tokens_decoder" not in settings:
         older = Fields.read(folder / "added_tokens.json", optional=True)
         yield from ((older.integer(text, least=0), {"content": text}) for text in older.values)
@@ -173,13 +181,13 @@ def _numbered_tokens(definition: Mapping[str, Any], folder: Folder, settings: Fi
     for index, token in settings.section("added_tokens_decoder").values.items():
         if not index.isdecimal():
             raise CheckpointError(f'"added_tokens_decoder" in {settings.where} has {index!r:.60} in place of an id')
-        yield int(index), _token(token, "added_tokens_decoder", settings)
+        yield int(index), _parse_token(token, "added_tokens_decoder", settings)
 
 
 def _added_tokens(
     definition: Mapping[str, Any], folder: Folder, settings: Fields, named: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
-    """The stated ids give only the order: a token that is not in the vocabulary takes the next free id."""
+    """Returns "added_tokens". The stated ids only order them: a token outside the vocabulary takes the next free id."""
     numbered = dict(_numbered_tokens(definition, folder, settings))
     tokens = {numbered[index]["content"]: numbered[index] for index in sorted(numbered)}
     by_role = [named[role] for role in dict.fromkeys([*_ROLES, *named]) if role in named]
@@ -194,8 +202,8 @@ def _added_tokens(
     return [added_token(new_ids.get(text) or vocabulary[text], token) for text, token in tokens.items() if text]
 
 
-def _surrounding_tokens(definition: Mapping[str, Any], settings: Fields, named: Mapping[str, str]) -> Any:
-    """The post-processor for `add_bos_token` and `add_eos_token`."""
+def _post_processor(definition: Mapping[str, Any], settings: Fields, named: Mapping[str, str]) -> Any:
+    """Returns the post-processor for `add_bos_token` and `add_eos_token`."""
     before, after = (
         [named[role]] if role in named and settings.flag(f"add_{role}", False) else []
         for role in ("bos_token", "eos_token")

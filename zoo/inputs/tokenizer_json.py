@@ -23,19 +23,20 @@ class TokenizerJson:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        text, end = read_text(path), ""
+        text = read_text(path)
+        end = ""
         merges = _MERGES.search(text)
         places = [text.find(f'"{key}":') for key in _EDITED_KEYS]
         if merges and (order := [0, *places, merges.start()]) == sorted(order):
             text, end = text[: merges.start()] + "}}", text[merges.start() :]
         try:
             sections = json.loads(text)
-            len(sections["model"]["vocab"])
+            len(sections["model"]["vocab"])  # Raises unless there is a vocabulary.
         except (ValueError, LookupError, TypeError) as error:
             raise CheckpointError(f"{path} is not a tokenizer ({error}); download it again") from error
         return cls(sections, end)
 
     def text(self) -> str:
-        model_last = {key: self.sections[key] for key in sorted(self.sections, key="model".__eq__)}
+        model_last = {key: self.sections[key] for key in sorted(self.sections, key=lambda key: key == "model")}
         printed = json.dumps(model_last)
         return printed.removesuffix("}}") + self.unparsed_end if self.unparsed_end else printed

@@ -21,7 +21,7 @@ _CHOICES = re.compile(r"\(choices:(.*)\)$", re.IGNORECASE)
 
 
 def read_tools(tools: Any) -> list[Mapping[str, Any]]:
-    tools = records.shallow(tools)
+    tools = records.to_plain(tools)
     if not isinstance(tools, Sequence):
         raise InputError("tools must be a list of JSON schemas or Python functions")
     return [_schema_of_tool(tool, index) for index, tool in enumerate(tools)]
@@ -37,10 +37,10 @@ def _schema_of_tool(tool: Any, index: int) -> Mapping[str, Any]:
             raise InputError(f"the tool {tool.__name__} cannot be described: {error}") from error
     if not records.is_record(tool):
         raise InputError(f"tools must be JSON schemas or Python functions, and tool {index} is {tool!r:.60}")
-    schema = records.deep(tool)
+    schema = records.to_plain_deep(tool)
     if not isinstance(tool, Mapping):  # An object has None in the fields that were not set.
-        schema = {key: records.present(item) if key == "function" else item for key, item in schema.items()}
-        schema = records.present(schema)
+        schema = {key: records.without_nulls(item) if key == "function" else item for key, item in schema.items()}
+        schema = records.without_nulls(schema)
     if schema.get("type") not in (None, "function") and not {"function", "name"} & schema.keys():
         raise InputError(f'tool {index} is of type {schema["type"]!r:.60}; a model can call only a "function"')
     return schema
@@ -51,17 +51,19 @@ def _describe_function(function: Callable[..., Any]) -> dict[str, Any]:
         raise InputError("it has no docstring")
     description, *rest = _HEADING.split(docstring)
     sections = dict(zip(rest[::2], rest[1::2], strict=True))
-    hints, meanings = typing.get_type_hints(function), _argument_meanings(sections.get("Args", ""))
+    hints = typing.get_type_hints(function)
+    descriptions = _argument_descriptions(sections.get("Args", ""))
 
-    properties, required = {}, []
+    properties = {}
+    required = []
     for position, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
         if position == 0 and name in ("self", "cls") and name not in hints:
             continue
         if name not in hints:
             raise InputError(f"{name} has no type hint")
-        if name not in meanings:
+        if name not in descriptions:
             raise InputError(f'its docstring has no line "{name}: ..." under "Args:"')
-        properties[name] = _schema_of_type(hints[name]) | _schema_of_meaning(meanings[name])
+        properties[name] = _schema_of_type(hints[name]) | _schema_of_description(descriptions[name])
         if parameter.default is parameter.empty:
             required.append(name)
     parameters = {"type": "object", "properties": properties} | ({"required": required} if required else {})
@@ -73,33 +75,33 @@ def _describe_function(function: Callable[..., Any]) -> dict[str, Any]:
         returned = _schema_of_type(hints["return"])
     except InputError:
         return result  # The model never writes the result, so it can call the function without knowing that type.
-    meaning = {"description": sections["Returns"].strip()} if "Returns" in sections else {}
-    return result | {"return": returned | meaning}
+    return_description = {"description": sections["Returns"].strip()} if "Returns" in sections else {}
+    return result | {"return": returned | return_description}
 
 
-def _argument_meanings(section: str) -> dict[str, str]:
-    """A line that is indented further than the argument before it continues that argument's description."""
-    meanings: dict[str, str] = {}
+def _argument_descriptions(section: str) -> dict[str, str]:
+    """Parses an "Args:" section. A line indented further than the argument before it continues that argument."""
+    descriptions: dict[str, str] = {}
     name, indent = None, 0
     for line in section.splitlines():
-        found = _ARGUMENT.fullmatch(line)
-        if found and (name is None or len(found[1]) <= indent):
-            name, indent = found[2], len(found[1])
-            meanings[name] = found[3].strip()
+        match = _ARGUMENT.fullmatch(line)
+        if match and (name is None or len(match[1]) <= indent):
+            name, indent = match[2], len(match[1])
+            descriptions[name] = match[3].strip()
         elif name is not None:
-            meanings[name] = f"{meanings[name]} {line.strip()}".strip()
-    return meanings
+            descriptions[name] = f"{descriptions[name]} {line.strip()}".strip()
+    return descriptions
 
 
-def _schema_of_meaning(meaning: str) -> dict[str, Any]:
-    """A description may end with the allowed values, as in `(choices: ["tea", "coffee"])`."""
-    if not (found := _CHOICES.search(meaning)):
-        return {"description": meaning}
+def _schema_of_description(description: str) -> dict[str, Any]:
+    """Returns an argument's description, and an enum if that ends as in `(choices: ["tea", "coffee"])`."""
+    if not (match := _CHOICES.search(description)):
+        return {"description": description}
     try:
-        choices = [choice.strip() if isinstance(choice, str) else choice for choice in json.loads(found[1])]
+        choices = [choice.strip() if isinstance(choice, str) else choice for choice in json.loads(match[1])]
     except (ValueError, TypeError) as error:
-        raise InputError(f"{found[0]} must hold a JSON list") from error
-    return {"enum": choices, "description": meaning[: found.start()].strip()}
+        raise InputError(f"{match[0]} must hold a JSON list") from error
+    return {"enum": choices, "description": description[: match.start()].strip()}
 
 
 def _schema_of_type(hint: Any) -> dict[str, Any]:

@@ -6,7 +6,6 @@ other key gets a warning, unless it is known to be such a note.
 
 import difflib
 import re
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from zoo.errors import InputError, suggestion
 from zoo.inputs.labels import LOSS_KEYS
 from zoo.inputs.messages import ARGUMENT_KEYS, REASONING_KEYS, Message
 from zoo.inputs.template import ChatTemplate
+from zoo.inputs.warn import warn
 
 _MESSAGE_KEYS = ("role", "content", "tool_calls", "function_call", *REASONING_KEYS)
 _CALL_KEYS = ("function", *ARGUMENT_KEYS)
@@ -37,7 +37,7 @@ _COMMON_VARIABLES = {"preserve_thinking", "clear_thinking", "thinking", "add_vis
 
 
 def check_messages(messages: Sequence[Message], template: ChatTemplate, labels: bool) -> None:
-    """Takes normalised messages."""
+    """Refuses or warns of the keys in normalised messages that neither zoo nor the template reads."""
     unread = set[str]()
     for index, message in enumerate(messages):
         where = f"message {index}"
@@ -45,23 +45,24 @@ def check_messages(messages: Sequence[Message], template: ChatTemplate, labels: 
             if _holds_something(message.get(key)) and not (key in ("tools", "functions") and key in template.keys):
                 raise InputError(f'{where} has the key "{key}", which would be ignored; {advice}')
         trained = labels and message["role"] == "assistant"
-        own = {key: value for key, value in message.items() if key not in LOSS_KEYS}
-        records = [(own, (*_MESSAGE_KEYS, *_MISPLACED, *(LOSS_KEYS if trained else ())), where)]
+        message_fields = {key: value for key, value in message.items() if key not in LOSS_KEYS}
+        records = [(message_fields, (*_MESSAGE_KEYS, *_MISPLACED, *(LOSS_KEYS if trained else ())), where)]
         for call in message.get("tool_calls", ()):
-            given = {key: value for key, value in (call | call["function"]).items() if key != "arguments" or value}
-            records.append((given, _CALL_KEYS, f"a tool call of {where}"))
+            flat = call | call["function"]
+            call_fields = {key: value for key, value in flat.items() if key != "arguments" or value}
+            records.append((call_fields, _CALL_KEYS, f"a tool call of {where}"))
         for record, known, place in records:
-            unknown = _unknown(record, known, template, place)
-            if trained and (switches := [key for key in unknown if _changes_the_loss(key, record.get(key))]):
+            unknown = _unknown_keys(record, known, template, place)
+            if trained and (loss_keys := [key for key in unknown if _changes_the_loss(key, record.get(key))]):
                 raise InputError(
-                    f'{place} has the key {switches[0]!r}; to leave a turn untrained, give its message "loss": false'
+                    f'{place} has the key {loss_keys[0]!r}; to leave a turn untrained, give its message "loss": false'
                 )
             unread |= unknown
         shows_reasoning = message["role"] == "assistant" and not template.keys.isdisjoint(REASONING_KEYS)
         if message.get("reasoning_content") and not shows_reasoning:
             unread.add("reasoning_content")
     if unread:
-        _warn(f"the chat template does not read {_listed(unread)} in these messages, so the model does not see it")
+        warn(f"the chat template does not read {_quoted(unread)} in these messages, so the model does not see it")
 
 
 def check_variables(variables: Mapping[str, Any], template: ChatTemplate) -> None:
@@ -72,11 +73,11 @@ def check_variables(variables: Mapping[str, Any], template: ChatTemplate) -> Non
         hint = suggestion(name[:60], template.variables)
         raise InputError(f"chat_template_kwargs has {name!r:.60}, which this model's template does not read{hint}")
     if unread:
-        _warn(f"this model's chat template does not read {_listed(unread)}, so that changes nothing")
+        warn(f"this model's chat template does not read {_quoted(unread)}, so that changes nothing")
 
 
-def _unknown(record: Mapping[Any, Any], known: Collection[str], template: ChatTemplate, where: str) -> set[str]:
-    """The keys that neither zoo nor the template reads. A misspelling of a known one that is absent is refused."""
+def _unknown_keys(record: Mapping[Any, Any], known: Collection[str], template: ChatTemplate, where: str) -> set[str]:
+    """Returns the keys that neither zoo nor the template reads. A misspelling of an absent known key is refused."""
     unknown = {str(key)[:60] for key in record.keys() - {*known, *_NOTES, *(template.keys - _KEYS_OF_PARTS)}}
     absent = [key for key in known if key not in record]
     for key in sorted(unknown):
@@ -97,9 +98,5 @@ def _holds_something(value: Any) -> bool:
     return bool(value) if isinstance(value, (str, list, dict, int, type(None))) else True
 
 
-def _listed(names: Collection[str]) -> str:
+def _quoted(names: Collection[str]) -> str:
     return ", ".join(map(repr, sorted(names)[:8]))
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=1)

@@ -18,7 +18,7 @@ from PIL import Image
 
 from zoo.errors import InputError
 from zoo.inputs.image_files import MAX_SOURCE_PIXELS, on_white
-from zoo.inputs.sources import Expect, FileSource, describe, explained, resolve, unheeded
+from zoo.inputs.sources import FileSource, SizeCheck, describe, explained, no_size_check, resolve
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 
@@ -36,55 +36,58 @@ class VideoFile:
     times: NDArray[np.float64]
     rate: float | None
 
-    def __init__(self, source: FileSource, expect: Expect = unheeded) -> None:
-        self.name, self._expect = describe(source, "video"), expect
-        self._stamps: list[int] = []  # of the frames in the order shown; empty if the file has none to trust
+    def __init__(self, source: FileSource, check_size: SizeCheck = no_size_check) -> None:
+        self.name = describe(source, "video")
+        self._check_size = check_size
+        self._pts: list[int] = []  # the frames' timestamps in the order shown; empty if they cannot be trusted
         self._packets: list[int] = []  # the packet of each frame
-        self._keyframes: list[tuple[int, int]] = []  # stamp and packet
+        self._keyframes: list[tuple[int, int]] = []  # timestamp and packet number
         with explained(self.name):
             self._file = resolve(source)
             with self._open() as (container, stream):
-                stamps = self._index(container, stream)
-                nominal, tick = float(stream.guessed_rate or stream.average_rate or 25), stream.time_base
-            count = len(self._stamps) or sum(1 for _ in self._decode([(0, None)]))
+                stamps = self._index_packets(container, stream)
+                nominal_rate = float(stream.guessed_rate or stream.average_rate or 25)
+                time_base = stream.time_base
+            count = len(self._pts) or sum(1 for _ in self._decode([(0, None)]))
         if not count:
             raise InputError(f"{self.name} has no frames")
-        self.times, self.rate = np.arange(count) / nominal, nominal
+        self.times, self.rate = np.arange(count) / nominal_rate, nominal_rate
         if len(stamps) == count:
-            stated = (np.array(stamps) - stamps[0]) * tick.numerator / tick.denominator
-            if abs(stated - self.times).max() > 0.0015:  # Matroska rounds times to milliseconds.
-                self.times, self.rate = stated, None
+            stated_times = (np.array(stamps) - stamps[0]) * time_base.numerator / time_base.denominator
+            if abs(stated_times - self.times).max() > 0.0015:  # Matroska rounds times to milliseconds.
+                self.times, self.rate = stated_times, None
 
     def frames(self, indices: Sequence[int]) -> Iterator[Pixels]:
-        """These frames, which must be in rising order. One is held at a time."""
+        """Yields the frames at `indices`, which must be in rising order. One frame is held at a time."""
         from av.video.reformatter import VideoReformatter
 
         converter = VideoReformatter()  # PyAV's shared one keeps threads, which a forked worker would wait for.
         with explained(self.name):
-            for frame in self._chosen(indices):
+            for frame in self._decode_chosen(indices):
                 if frame is None or frame.is_corrupt:
                     raise InputError(f"{self.name} has a damaged frame; copy it again")
                 yield _upright(_opaque_rgb(frame, converter), frame)
 
-    def _chosen(self, indices: Sequence[int]) -> Iterator[Any]:
-        if not self._stamps:
-            yield from _shown_at(indices, enumerate(self._decode([(0, None)])))
+    def _decode_chosen(self, indices: Sequence[int]) -> Iterator[Any]:
+        if not self._pts:
+            yield from _frames_at(indices, enumerate(self._decode([(0, None)])))
             return
-        stamps, whole = [self._stamps[index] for index in indices], set()
+        stamps = [self._pts[index] for index in indices]
+        intra_stamps = set()
 
-        def noted(frame: Any) -> tuple[int, Any]:
+        def with_stamp(frame: Any) -> tuple[int, Any]:
             if frame.pict_type == _INTRA:
-                whole.add(frame.pts)
+                intra_stamps.add(frame.pts)
             return frame.pts, frame
 
-        for done, frame in enumerate(_shown_at(stamps, map(noted, self._decode(self._spans(indices))))):
-            if frame is None or frame.pts != stamps[done] or self._keyframe(frame.pts)[0] not in whole:
+        for done, frame in enumerate(_frames_at(stamps, map(with_stamp, self._decode(self._packet_runs(indices))))):
+            if frame is None or frame.pts != stamps[done] or self._keyframe_before(frame.pts)[0] not in intra_stamps:
                 # With intra refresh, a keyframe is only where the picture begins to build up.
-                yield from _shown_at(stamps[done:], map(noted, self._decode([(self._keyframes[0][1], None)])))
+                yield from _frames_at(stamps[done:], map(with_stamp, self._decode([(self._keyframes[0][1], None)])))
                 return
             yield frame
 
-    def _keyframe(self, stamp: int) -> tuple[int, int]:
+    def _keyframe_before(self, stamp: int) -> tuple[int, int]:
         return self._keyframes[bisect.bisect_right(self._keyframes, stamp, key=lambda pair: pair[0]) - 1]
 
     @contextlib.contextmanager
@@ -112,44 +115,51 @@ class VideoFile:
                 raise InputError(f"the frames of {self.name} have over {MAX_SOURCE_PIXELS:,} pixels; scale it down")
             yield container, stream
 
-    def _index(self, container: Any, stream: Any) -> list[int]:
+    def _index_packets(self, container: Any, stream: Any) -> list[int]:
         """Returns the times at which frames are shown, in the stream's ticks, if the file has them."""
-        shown, slots, numbers, reached = [], [], itertools.count(), 0.0
+        shown = []  # the timestamp and packet number of each frame
+        avi_stamps = []  # AVI's decoding timestamps
+        numbers = itertools.count()
+        seconds_read = 0.0
         kind = container.format.name.partition(",")[0]
         # AVI has only the order of decoding, and a bare stream not even that.
-        trusted = not (kind in ("avi", "h264", "hevc") and stream.codec_context.has_b_frames)
+        trust_pts = not (kind in ("avi", "h264", "hevc") and stream.codec_context.has_b_frames)
         for packet in container.demux():
             if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
-                reached = max(reached, float((stamp + (packet.duration or 0)) * packet.time_base))
+                seconds_read = max(seconds_read, float((stamp + (packet.duration or 0)) * packet.time_base))
             if packet.stream.index != stream.index or not packet.size:
                 continue
             if packet.is_corrupt:
-                raise InputError(f"{self.name} is cut short or damaged at {reached:.1f} s; copy it again")
-            number, trusted = next(numbers), trusted and packet.pts is not None
+                raise InputError(f"{self.name} is cut short or damaged at {seconds_read:.1f} s; copy it again")
+            number = next(numbers)
+            trust_pts = trust_pts and packet.pts is not None
             if kind == "avi" and packet.dts is not None:
-                slots.append(packet.dts)
-            if trusted and packet.is_keyframe:
+                avi_stamps.append(packet.dts)
+            if trust_pts and packet.is_keyframe:
                 self._keyframes.append((packet.pts, number))
             # Frames from before the first keyframe cannot be decoded, and an edit may have trimmed others.
-            if trusted and self._keyframes and packet.pts >= self._keyframes[0][0] and not packet.is_discard:
+            if trust_pts and self._keyframes and packet.pts >= self._keyframes[0][0] and not packet.is_discard:
                 shown.append((packet.pts, number))
-        promised = (container.duration or 0) / 1e6
+        duration = (container.duration or 0) / 1e6
         if kind == "avi":  # FFmpeg shortens its duration to suit the size of the file.
-            promised = max(promised, float(stream.frames * stream.time_base))
-        longest = np.diff(slots or sorted(stamp for stamp, _ in shown)).max(initial=0) * float(stream.time_base)
-        slack = max(2.5 * longest or _SLACK, _SLACK if len(container.streams) > 1 else 0)
-        if kind in _STATE_THEIR_LENGTH and reached < promised - slack:
-            raise InputError(f"{self.name} ends after {reached:.1f} s of {promised:.1f} s; copy it again")
-        if trusted and len(dict(shown)) == len(shown) and self._keyframes == sorted(self._keyframes):
+            duration = max(duration, float(stream.frames * stream.time_base))
+        longest_gap = np.diff(avi_stamps or sorted(stamp for stamp, _ in shown)).max(initial=0) * float(
+            stream.time_base
+        )
+        slack = max(2.5 * longest_gap or _SLACK, _SLACK if len(container.streams) > 1 else 0)
+        if kind in _STATE_THEIR_LENGTH and seconds_read < duration - slack:
+            raise InputError(f"{self.name} ends after {seconds_read:.1f} s of {duration:.1f} s; copy it again")
+        if trust_pts and len(dict(shown)) == len(shown) and self._keyframes == sorted(self._keyframes):
             shown.sort()
-            self._stamps, self._packets = [stamp for stamp, _ in shown], [number for _, number in shown]
-        return self._stamps or sorted(set(slots))
+            self._pts = [stamp for stamp, _ in shown]
+            self._packets = [number for _, number in shown]
+        return self._pts or sorted(set(avi_stamps))
 
-    def _spans(self, indices: Sequence[int]) -> list[tuple[int, int]]:
-        """The first and last packet of each run that has to be decoded."""
+    def _packet_runs(self, indices: Sequence[int]) -> list[tuple[int, int]]:
+        """Returns the first and last packet of each run that has to be decoded."""
         spans: list[tuple[int, int]] = []
         for index in indices:
-            first, last = self._keyframe(self._stamps[index])[1], self._packets[index]
+            first, last = self._keyframe_before(self._pts[index])[1], self._packets[index]
             if spans and first <= spans[-1][1]:
                 first, earlier = spans.pop()
                 last = max(last, earlier)
@@ -158,14 +168,13 @@ class VideoFile:
 
     def _decode(self, spans: Sequence[tuple[int, int | None]]) -> Iterator[Any]:
         with self._open() as (container, stream):
-            packets, decoder, read = (
-                (packet for packet in container.demux(stream) if packet.size),
-                stream.codec_context,
-                0,
-            )
+            packets = (packet for packet in container.demux(stream) if packet.size)
+            decoder = stream.codec_context
+            read = 0
             for first, last in spans:
                 for packet in itertools.islice(packets, first - read, None if last is None else last + 1 - read):
-                    self._expect(_WORKING_BYTES * decoder.width * decoder.height, given=decoder.width * decoder.height)
+                    pixels = decoder.width * decoder.height
+                    self._check_size(_WORKING_BYTES * pixels, source_pixels=pixels)
                     yield from decoder.decode(packet)
                 yield from decoder.decode(None)
                 decoder.flush_buffers()
@@ -173,7 +182,7 @@ class VideoFile:
 
 
 def _opaque_rgb(frame: Any, converter: Any) -> Pixels:
-    """Transparency is blended on white, as in a still picture."""
+    """Converts a frame to RGB. Transparency is blended on white, as in an image."""
     if not (frame.format.has_palette or any(component.is_alpha for component in frame.format.components)):
         return converter.reformat(frame, format="rgb24").to_ndarray()
     return np.asarray(on_white(Image.fromarray(converter.reformat(frame, format="rgba").to_ndarray())))
@@ -188,8 +197,8 @@ def _upright(pixels: Any, frame: Any) -> Pixels:
     return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
 
 
-def _shown_at(stamps: Sequence[int], decoded: Iterator[tuple[int, Any]]) -> Iterator[Any]:
-    """For each stamp, the last frame not after it: some codecs have packets that show no frame of their own."""
+def _frames_at(stamps: Sequence[int], decoded: Iterator[tuple[int, Any]]) -> Iterator[Any]:
+    """Yields, for each stamp, the last frame not after it. Some codecs have packets that show no frame of their own."""
     current, coming = None, next(decoded, None)
     for stamp in stamps:
         while coming is not None and coming[0] <= stamp:

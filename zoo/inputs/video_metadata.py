@@ -23,7 +23,7 @@ def is_pair(video: Any) -> bool:
 
 
 def _is_metadata(value: Any) -> bool:
-    """A content part may have `fps` too, but it also has a source."""
+    """Whether `value` is a video's metadata and not a content part, which may have `fps` too but also has a source."""
     return (
         isinstance(value, Mapping)
         and not value.keys().isdisjoint(_APPLIED)
@@ -36,7 +36,7 @@ def _holds_frames(video: Any) -> bool:
 
 
 def split_metadata(video: Any) -> tuple[Any, Mapping[str, Any] | None]:
-    """The frames, and their metadata if any came with them."""
+    """Returns the frames, and their metadata if any came with them."""
     if not is_pair(video):
         return video, None
     frames, timing = video
@@ -46,7 +46,7 @@ def split_metadata(video: Any) -> tuple[Any, Mapping[str, Any] | None]:
 
 
 def with_metadata(options: Mapping[str, Any], metadata: Any, frames: Any) -> dict[str, Any]:
-    """The options of a part, with those added that say what the metadata says."""
+    """Returns a part's options, with the timing in `metadata` added as further options."""
     if not isinstance(metadata, Mapping):
         raise InputError(f"video_metadata must be a mapping, not {type(metadata).__name__}")
     if not _holds_frames(frames):
@@ -56,8 +56,10 @@ def with_metadata(options: Mapping[str, Any], metadata: Any, frames: Any) -> dic
         if key not in (*_APPLIED, *_DESCRIPTIVE):
             raise InputError(f"a video's metadata has the unknown key {key!r}{suggestion(key, _APPLIED)}")
     added = _timing(metadata, frames)
-    if added and (rivals := [name for name in _TIMING_OPTIONS if name in options]):
-        raise InputError(f"{rivals[0]} cannot be used with a video's metadata, which already gives the frames' times")
+    if added and (conflicting := [name for name in _TIMING_OPTIONS if name in options]):
+        raise InputError(
+            f"{conflicting[0]} cannot be used with a video's metadata, which already gives the frames' times"
+        )
     if metadata.get("do_sample_frames") is not None:
         added["do_sample_frames"] = metadata["do_sample_frames"]
     return added | dict(options)

@@ -15,7 +15,7 @@ from zoo.inputs.byte_pairs import BYTE_OF_CHARACTER
 _SEAM = uuid.uuid4().hex
 # These frame Qwen's turns and pictures, so they are control tokens also in files that do not flag them as special.
 _QWEN_FRAME = re.compile(r"<\|(endoftext|im_start|im_end|(vision|image|video|audio)_(start|end|pad))\|>")
-_LONG = 100_000  # characters
+_LONG_TEXT = 100_000  # characters
 # transformers needs tokenizers 0.x, and an environment without it gets 1.x, in which a tokenizer has to be compiled.
 _COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 
@@ -53,7 +53,7 @@ class Vocabulary:
             raise InputError(
                 f"the text is not valid Unicode near {text[error.start : error.end]!r}; use UTF-8"
             ) from error
-        if len(text) > _LONG and not _COMPILES:
+        if len(text) > _LONG_TEXT and not _COMPILES:
             # Only the batch form lets other threads run, and it starts threads that a fork dislikes.
             return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
@@ -62,19 +62,18 @@ class Vocabulary:
         return self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
 
     def bytes_of(self, token: int) -> bytes | None:
-        """Also of a token that is part of a character. None if the vocabulary is not one of bytes."""
+        """Returns a token's bytes, even if they are part of a character. None if the vocabulary is not byte-level."""
         if "\N{REPLACEMENT CHARACTER}" not in (text := self.decode([token], skip_special_tokens=False)):
             return text.encode()
         spelling = self._tokenizer.id_to_token(token) or ""
-        return (
-            bytes(map(BYTE_OF_CHARACTER.__getitem__, spelling)) if BYTE_OF_CHARACTER.keys() >= set(spelling) else None
-        )
+        is_byte_level = BYTE_OF_CHARACTER.keys() >= set(spelling)
+        return bytes(BYTE_OF_CHARACTER[character] for character in spelling) if is_byte_level else None
 
     def as_text(self, value: Any) -> Any:
         return TextGuard([self.added_tokens[index] for index in self.control_ids]).apply(value)
 
     def encode_rendered(self, text: str) -> list[int]:
-        """As `encode`, but the tokens that a `TextGuard` broke are spelled out."""
+        """Encodes like `encode`, but tokens that a `TextGuard` has split are encoded as ordinary text."""
         return [token for piece in text.split(_SEAM) for token in self.encode(piece)]
 
 
@@ -85,7 +84,7 @@ class TextGuard:
         self._first_character = re.compile(f"(?={'|'.join(map(re.escape, sorted(tokens))) or '(?!)'}).", re.DOTALL)
 
     def apply(self, value: Any) -> Any:
-        """A copy of `value` with the seams in every string."""
+        """Returns a copy of `value` with the seams in every string."""
         if isinstance(value, str):
             return self._first_character.sub(lambda match: match[0] + _SEAM, value)
         if isinstance(value, Mapping):
@@ -94,7 +93,7 @@ class TextGuard:
 
 
 def _without_truncation_or_padding(definition: Any) -> Any:
-    """A tokenizer that is ready to encode. Training runs save their truncation and padding into the file."""
+    """Returns a tokenizer that is ready to encode. Training runs save their truncation and padding into the file."""
     if _COMPILES:
         definition.truncation = definition.padding = None
         return definition.compile()
