@@ -1,8 +1,10 @@
-"""softmax(q k^T / sqrt(D)) v with a running softmax, for q [T, heads, D] and keys that are packed or paged.
+"""Flash attention: out = softmax(q k^T / sqrt(D)) v, with an online softmax.
 
-One program owns WIDE queries of one segment and one key head, where a query is a (token, head of the group) pair.
-The queries lie along the vector lanes, so scores are [keys, WIDE] and the output is [D, WIDE]: both products are the
-register tile, and the softmax needs no reduction across lanes.
+q and out are [T, heads, D]. k and v are packed, [T, kv_heads, D], or paged, [pages, kv_heads, page_size, D].
+
+One program owns WIDE queries of one segment and one KV head, where a query is a (token, head of the group) pair.
+The queries lie along the vector lanes, so scores are [keys, WIDE] and the accumulator is [D, WIDE]. Both matrix
+products then fit the register tile (`tile.multiply`), and the softmax needs no reduction across lanes.
 """
 
 import math
@@ -16,28 +18,30 @@ from zoo.kernels.cpu.tile import TILE_ROWS, clear, copy, multiply
 from zoo.kernels.layout import PageTable, Segments, unit_stride
 
 MAX_DIM = 256
-_KEYS = 8 * TILE_ROWS
-_PITCH = MAX_DIM + 16  # Room for a last tile that overhangs D.
-_KEY_BLOCK, _SCORES, _PANEL = _KEYS * _PITCH, _KEYS * WIDE, _PITCH * WIDE
+_BLOCK_KEYS = 8 * TILE_ROWS
+_PITCH = MAX_DIM + 16  # The row stride of scratch buffers, padded because the last tile can reach past D.
+_KV_BLOCK_SIZE = _BLOCK_KEYS * _PITCH
+_SCORES_SIZE = _BLOCK_KEYS * WIDE
+_PANEL_SIZE = _PITCH * WIDE
 
 
 @inline
-def _softmax_step(scores: Pointer, count: int, peaks: Pointer, sums: Pointer, result: Pointer, dim: int) -> None:
-    """Turn a block of scores into weights, and rescale what was summed so far to the new peaks."""
-    old = peak = load_wide(peaks, 0, WIDE)
+def _softmax_step(scores: Pointer, count: int, row_max: Pointer, row_sum: Pointer, acc: Pointer, dim: int) -> None:
+    """Replace scores [count, WIDE] with exp(score - max), and rescale `row_sum` and `acc` to the new maximum."""
+    old_max = new_max = load_wide(row_max, 0, WIDE)
     for j in range(count):
         score = load_wide(scores, j * WIDE, WIDE)
-        peak = if_less(peak, score, score, peak)
-    shrink = exp(old - peak)
-    total = load_wide(sums, 0, WIDE) * shrink
+        new_max = if_less(new_max, score, score, new_max)
+    rescale = exp(old_max - new_max)
+    new_sum = load_wide(row_sum, 0, WIDE) * rescale
     for j in range(count):
-        weight = exp(load_wide(scores, j * WIDE, WIDE) - peak)
-        total += weight
-        store(scores, j * WIDE, weight, WIDE)
-    store(peaks, 0, peak, WIDE)
-    store(sums, 0, total, WIDE)
+        p = exp(load_wide(scores, j * WIDE, WIDE) - new_max)
+        new_sum += p
+        store(scores, j * WIDE, p, WIDE)
+    store(row_max, 0, new_max, WIDE)
+    store(row_sum, 0, new_sum, WIDE)
     for d in range(dim):
-        store(result, d * WIDE, load_wide(result, d * WIDE, WIDE) * shrink, WIDE)
+        store(acc, d * WIDE, load_wide(acc, d * WIDE, WIDE) * rescale, WIDE)
 
 
 @kernel
@@ -46,65 +50,76 @@ def _attend(
     starts: Pointer, parents: Pointer, table: Pointer, lengths: Pointer, table_stride: int, page_size: int,
     q_stride: int, k_stride: int, v_stride: int, heads: int, kv_heads: int, dim: int, causal: int, blocks: int,
 ) -> None:  # fmt: skip
-    segment, kv_head, group = program // (blocks * kv_heads), program // blocks % kv_heads, heads // kv_heads
-    start, length, parent = int(starts[segment]), int(starts[segment + 1] - starts[segment]), parents[segment]
-    first = (blocks - 1 - program % blocks) * WIDE  # Late queries see the most keys, so they start first.
-    lanes = min(WIDE, length * group - first)
-    if lanes <= 0 or (given(table) and length == 1):  # Single paged tokens have their own kernel.
+    segment = program // (blocks * kv_heads)
+    kv_head = program // blocks % kv_heads
+    group = heads // kv_heads
+    start = int(starts[segment])
+    length = int(starts[segment + 1] - starts[segment])
+    parent = parents[segment]
+    first_query = (blocks - 1 - program % blocks) * WIDE  # Late queries see the most keys, so they start first.
+    lanes = min(WIDE, length * group - first_query)
+    if lanes <= 0 or (given(table) and length == 1):  # paged_attention decodes single tokens with another kernel.
         return
-    past = 0
+    prefix_length = 0  # The keys before the segment's first token: cached ones, or its parent's.
     if given(table):
-        past = lengths[segment] - length
+        prefix_length = lengths[segment] - length
     elif parent >= 0:
-        past = starts[parent + 1] - starts[parent]
+        prefix_length = starts[parent + 1] - starts[parent]
 
-    queries, result, scores = scratch(_PANEL), scratch(_PANEL), scratch(_SCORES)
-    keys, values = scratch(_KEY_BLOCK), scratch(_KEY_BLOCK)
-    peaks, sums, last_seen = scratch(WIDE), scratch(WIDE), scratch(WIDE)
+    queries = scratch(_PANEL_SIZE)  # [D, WIDE]
+    acc = scratch(_PANEL_SIZE)  # [D, WIDE]
+    scores = scratch(_SCORES_SIZE)  # [keys, WIDE]
+    keys, values = scratch(_KV_BLOCK_SIZE), scratch(_KV_BLOCK_SIZE)  # [keys, _PITCH]
+    row_max, row_sum = scratch(WIDE), scratch(WIDE)
+    last_visible = scratch(WIDE)  # The last key that the causal mask lets each query see.
     clear(queries, dim * WIDE)
-    clear(result, (dim + TILE_ROWS) * WIDE)
-    clear(keys, _KEY_BLOCK)
-    clear(values, _KEY_BLOCK)
-    clear(sums, WIDE)
-    store(peaks, 0, fill_wide(-math.inf), WIDE)
-    store(last_seen, 0, fill_wide(math.inf), WIDE)
+    clear(acc, (dim + TILE_ROWS) * WIDE)
+    clear(keys, _KV_BLOCK_SIZE)
+    clear(values, _KV_BLOCK_SIZE)
+    clear(row_sum, WIDE)
+    store(row_max, 0, fill_wide(-math.inf), WIDE)
+    store(last_visible, 0, fill_wide(math.inf), WIDE)
     scale = 1.0 / math.sqrt(dim)
     for lane in range(lanes):
-        token, head = (first + lane) // group, kv_head * group + (first + lane) % group
-        last_seen[lane] = past + token
+        token = (first_query + lane) // group
+        head = kv_head * group + (first_query + lane) % group
+        last_visible[lane] = prefix_length + token
         for d in range(dim):
             queries[d * WIDE + lane] = q[(start + token) * q_stride + head * dim + d] * scale
 
-    end = past + ((first + lanes - 1) // group + 1 if causal else length)
-    for block in range(0, end, _KEYS):
-        count = min(_KEYS, end - block)
+    key_end = prefix_length + ((first_query + lanes - 1) // group + 1 if causal else length)
+    for first_key in range(0, key_end, _BLOCK_KEYS):
+        count = min(_BLOCK_KEYS, key_end - first_key)
         for j in range(count):
-            key = block + j
+            key = first_key + j
             if given(table):
                 page = int(table[segment * table_stride + key // page_size])
-                k_at = v_at = ((page * kv_heads + kv_head) * page_size + key % page_size) * dim
+                k_offset = v_offset = ((page * kv_heads + kv_head) * page_size + key % page_size) * dim
             else:
-                row = starts[parent] + key if key < past else start + key - past
-                k_at, v_at = row * k_stride + kv_head * dim, row * v_stride + kv_head * dim
-            copy(at(k, k_at), at(keys, j * _PITCH), dim)
-            copy(at(v, v_at), at(values, j * _PITCH), dim)
-        for j in range(0, count, TILE_ROWS):
+                row = starts[parent] + key if key < prefix_length else start + key - prefix_length
+                k_offset = row * k_stride + kv_head * dim
+                v_offset = row * v_stride + kv_head * dim
+            copy(at(k, k_offset), at(keys, j * _PITCH), dim)
+            copy(at(v, v_offset), at(values, j * _PITCH), dim)
+        for j in range(0, count, TILE_ROWS):  # scores = K Q^T
             multiply(at(keys, j * _PITCH), _PITCH, 1, queries, dim, at(scores, j * WIDE), False)
-        if causal:
-            for j in range(max(0, past + first // group + 1 - block), count):
-                hidden = if_less(load_wide(last_seen, 0, WIDE), block + j, -math.inf, load_wide(scores, j * WIDE, WIDE))
-                store(scores, j * WIDE, hidden, WIDE)
-        _softmax_step(scores, count, peaks, sums, result, dim)
-        for d in range(0, dim, TILE_ROWS):
-            multiply(at(values, d), 1, _PITCH, scores, count, at(result, d * WIDE), True)
+        if causal:  # Only keys after the program's first query can be hidden from any of its queries.
+            for j in range(max(0, prefix_length + first_query // group + 1 - first_key), count):
+                masked_scores = if_less(
+                    load_wide(last_visible, 0, WIDE), first_key + j, -math.inf, load_wide(scores, j * WIDE, WIDE)
+                )
+                store(scores, j * WIDE, masked_scores, WIDE)
+        _softmax_step(scores, count, row_max, row_sum, acc, dim)
+        for d in range(0, dim, TILE_ROWS):  # acc += V^T P
+            multiply(at(values, d), 1, _PITCH, scores, count, at(acc, d * WIDE), True)
 
     for lane in range(lanes):
-        query = (start + (first + lane) // group) * heads + kv_head * group + (first + lane) % group
-        inverse = 1.0 / sums[lane]
+        query = (start + (first_query + lane) // group) * heads + kv_head * group + (first_query + lane) % group
+        inverse_sum = 1.0 / row_sum[lane]
         for d in range(dim):
-            out[query * dim + d] = result[d * WIDE + lane] * inverse
+            out[query * dim + d] = acc[d * WIDE + lane] * inverse_sum
         if given(lse):
-            lse[query] = peaks[lane] + math.log(sums[lane])
+            lse[query] = row_max[lane] + math.log(row_sum[lane])
 
 
 def prepare_queries(q: Tensor) -> Tensor:
@@ -123,8 +138,9 @@ def attend(
     table: PageTable | None,
     causal: bool,
 ) -> None:
-    """Launch over packed keys [T, kv_heads, D], or with a table over pages [pages, kv_heads, page_size, D]."""
-    heads, kv_heads, dim = q.shape[1], k.shape[1], q.shape[2]
+    """Fill `out` from packed keys or, given a table, from pages. With a table, one-token segments are skipped."""
+    _, heads, dim = q.shape
+    kv_heads = k.shape[1]
     blocks = math.ceil(segments.longest * (heads // kv_heads) / WIDE)
     paging = (table.pages, table.lengths, table.pages.stride(0), k.shape[2]) if table else (None, None, 0, 1)
     _attend[len(segments) * kv_heads * blocks](

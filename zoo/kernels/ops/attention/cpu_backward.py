@@ -1,8 +1,14 @@
-"""The gradients of attention for q [T, heads, D] and k, v [T, kv_heads, D], on the register tile.
+"""The backward pass of flash attention, for q [T, heads, D] and k, v [T, kv_heads, D].
 
-A query is a (token, head of the group) pair. One program of `_of_queries` owns WIDE queries of one segment and key
-head, and walks the keys that they see. One of `_of_keys` owns WIDE keys, and walks the queries of their segment and of
-its children. What a program owns lies along the vector lanes, so nothing is summed across lanes or programs.
+With `lse` [T, heads] from the forward pass, and `delta` = rowsum(dO * O) - dlse from the caller:
+
+    P = exp(Q K^T / sqrt(D) - lse)     dP = dO V^T     dS = P * (dP - delta)
+    dQ = dS K / sqrt(D)     dK = dS^T Q / sqrt(D)     dV = P^T dO
+
+A query is a (token, head of the group) pair. One program of `_of_queries` owns dQ for WIDE queries of one segment and
+KV head, and loops over the keys that they see. One of `_of_keys` owns dK and dV for WIDE keys, and loops over the
+queries of their segment and of its children. What a program owns lies along the vector lanes, in [D, WIDE] panels, so
+nothing is summed across lanes or programs.
 """
 
 import math
@@ -15,9 +21,11 @@ from zoo.kernels.cpu.tile import TILE_ROWS, clear, copy, multiply
 from zoo.kernels.layout import Segments
 from zoo.kernels.ops.attention.cpu import MAX_DIM
 
-_ROWS = 8 * TILE_ROWS
-_PITCH = MAX_DIM + 16
-_BLOCK, _SCORES, _PANEL = _ROWS * _PITCH, _ROWS * WIDE, _PITCH * WIDE
+_BLOCK_ROWS = 8 * TILE_ROWS
+_PITCH = MAX_DIM + 16  # The row stride of scratch buffers, padded because the last tile can reach past D.
+_BLOCK_SIZE = _BLOCK_ROWS * _PITCH
+_SCORES_SIZE = _BLOCK_ROWS * WIDE
+_PANEL_SIZE = _PITCH * WIDE
 
 
 @inline
@@ -27,15 +35,17 @@ def _zeros(memory: Pointer, count: int) -> Pointer:
 
 
 @inline
-def _across(rows: Pointer, count: int, panel: Pointer, dim: int, scores: Pointer) -> None:
+def _matmul(rows: Pointer, count: int, panel: Pointer, dim: int, out: Pointer) -> None:
+    """out [count, WIDE] = rows [count, D] @ panel [D, WIDE]."""
     for j in range(0, count, TILE_ROWS):
-        multiply(at(rows, j * _PITCH), _PITCH, 1, panel, dim, at(scores, j * WIDE), False)
+        multiply(at(rows, j * _PITCH), _PITCH, 1, panel, dim, at(out, j * WIDE), False)
 
 
 @inline
-def _gather(rows: Pointer, count: int, weights: Pointer, dim: int, result: Pointer) -> None:
+def _add_transposed_matmul(rows: Pointer, count: int, weights: Pointer, dim: int, acc: Pointer) -> None:
+    """acc [D, WIDE] += rows [count, D].T @ weights [count, WIDE]."""
     for d in range(0, dim, TILE_ROWS):
-        multiply(at(rows, d), 1, _PITCH, weights, count, at(result, d * WIDE), True)
+        multiply(at(rows, d), 1, _PITCH, weights, count, at(acc, d * WIDE), True)
 
 
 @inline
@@ -52,103 +62,132 @@ def _from_lane(panel: Pointer, lane: int, target: Pointer, dim: int, factor: flo
 
 @kernel
 def _of_queries(
-    program: int, q: Pointer, k: Pointer, v: Pointer, lse: Pointer, grad: Pointer, mean: Pointer, of_q: Pointer,
+    program: int, q: Pointer, k: Pointer, v: Pointer, lse: Pointer, grad_out: Pointer, delta: Pointer, grad_q: Pointer,
     starts: Pointer, parents: Pointer, heads: int, kv_heads: int, dim: int, causal: int, blocks: int,
 ) -> None:  # fmt: skip
-    segment, kv_head, group = program // (blocks * kv_heads), program // blocks % kv_heads, heads // kv_heads
-    start, length, parent = int(starts[segment]), int(starts[segment + 1] - starts[segment]), parents[segment]
-    first = (blocks - 1 - program % blocks) * WIDE
-    lanes, scale, size = min(WIDE, length * group - first), 1.0 / math.sqrt(dim), (dim + TILE_ROWS) * WIDE
+    segment = program // (blocks * kv_heads)
+    kv_head = program // blocks % kv_heads
+    group = heads // kv_heads
+    start = int(starts[segment])
+    length = int(starts[segment + 1] - starts[segment])
+    parent = parents[segment]
+    first_query = (blocks - 1 - program % blocks) * WIDE  # Late queries see the most keys, so they start first.
+    lanes = min(WIDE, length * group - first_query)
+    scale = 1.0 / math.sqrt(dim)
+    panel_used = (dim + TILE_ROWS) * WIDE
     if lanes <= 0:
         return
-    past = starts[parent + 1] - starts[parent] if parent >= 0 else 0
-    queries, grads, result = _zeros(scratch(_PANEL), size), _zeros(scratch(_PANEL), size), _zeros(scratch(_PANEL), size)
-    keys, values = _zeros(scratch(_BLOCK), _BLOCK), _zeros(scratch(_BLOCK), _BLOCK)
-    sums, means, seen = _zeros(scratch(WIDE), WIDE), _zeros(scratch(WIDE), WIDE), _zeros(scratch(WIDE), WIDE)
-    scores, pulls = scratch(_SCORES), scratch(_SCORES)
+    prefix_length = starts[parent + 1] - starts[parent] if parent >= 0 else 0
+    queries = _zeros(scratch(_PANEL_SIZE), panel_used)
+    do = _zeros(scratch(_PANEL_SIZE), panel_used)
+    dq = _zeros(scratch(_PANEL_SIZE), panel_used)
+    keys = _zeros(scratch(_BLOCK_SIZE), _BLOCK_SIZE)
+    values = _zeros(scratch(_BLOCK_SIZE), _BLOCK_SIZE)
+    row_lse = _zeros(scratch(WIDE), WIDE)
+    row_delta = _zeros(scratch(WIDE), WIDE)
+    visible_keys = _zeros(scratch(WIDE), WIDE)  # How many keys each query sees.
+    scores = scratch(_SCORES_SIZE)
+    ds = scratch(_SCORES_SIZE)  # Holds dP until dS overwrites it.
     for lane in range(lanes):
-        query = (start + (first + lane) // group) * heads + kv_head * group + (first + lane) % group
-        sums[lane], means[lane] = lse[query], mean[query]
-        seen[lane] = past + ((first + lane) // group + 1 if causal else length)
+        query = (start + (first_query + lane) // group) * heads + kv_head * group + (first_query + lane) % group
+        row_lse[lane], row_delta[lane] = lse[query], delta[query]
+        visible_keys[lane] = prefix_length + ((first_query + lane) // group + 1 if causal else length)
         _to_lane(at(q, query * dim), queries, lane, dim, scale)
-        _to_lane(at(grad, query * dim), grads, lane, dim, 1.0)
+        _to_lane(at(grad_out, query * dim), do, lane, dim, 1.0)
 
-    end = int(seen[lanes - 1])
-    for block in range(0, end, _ROWS):
-        count = min(_ROWS, end - block)
+    key_end = int(visible_keys[lanes - 1])
+    for first_key in range(0, key_end, _BLOCK_ROWS):
+        count = min(_BLOCK_ROWS, key_end - first_key)
         for j in range(count):
-            row = starts[parent] + block + j if block + j < past else start + block + j - past
+            row = (
+                starts[parent] + first_key + j
+                if first_key + j < prefix_length
+                else start + first_key + j - prefix_length
+            )
             copy(at(k, (row * kv_heads + kv_head) * dim), at(keys, j * _PITCH), dim)
             copy(at(v, (row * kv_heads + kv_head) * dim), at(values, j * _PITCH), dim)
-        _across(keys, count, queries, dim, scores)
-        _across(values, count, grads, dim, pulls)
+        _matmul(keys, count, queries, dim, scores)
+        _matmul(values, count, do, dim, ds)
         for j in range(count):
-            weight = exp(load_wide(scores, j * WIDE, WIDE) - load_wide(sums, 0, WIDE))
-            weight = if_less(block + j, load_wide(seen, 0, WIDE), weight, 0.0)
-            store(pulls, j * WIDE, weight * (load_wide(pulls, j * WIDE, WIDE) - load_wide(means, 0, WIDE)), WIDE)
-        _gather(keys, count, pulls, dim, result)
+            p = exp(load_wide(scores, j * WIDE, WIDE) - load_wide(row_lse, 0, WIDE))
+            p = if_less(first_key + j, load_wide(visible_keys, 0, WIDE), p, 0.0)
+            store(ds, j * WIDE, p * (load_wide(ds, j * WIDE, WIDE) - load_wide(row_delta, 0, WIDE)), WIDE)
+        _add_transposed_matmul(keys, count, ds, dim, dq)
     for lane in range(lanes):
-        query = (start + (first + lane) // group) * heads + kv_head * group + (first + lane) % group
-        _from_lane(result, lane, at(of_q, query * dim), dim, scale)
+        query = (start + (first_query + lane) // group) * heads + kv_head * group + (first_query + lane) % group
+        _from_lane(dq, lane, at(grad_q, query * dim), dim, scale)
 
 
 @kernel
 def _of_keys(
-    program: int, q: Pointer, k: Pointer, v: Pointer, lse: Pointer, grad: Pointer, mean: Pointer,
-    of_k: Pointer, of_v: Pointer, starts: Pointer, parents: Pointer,
-    heads: int, kv_heads: int, dim: int, causal: int, blocks: int, relatives: int,
+    program: int, q: Pointer, k: Pointer, v: Pointer, lse: Pointer, grad_out: Pointer, delta: Pointer,
+    grad_k: Pointer, grad_v: Pointer, starts: Pointer, parents: Pointer,
+    heads: int, kv_heads: int, dim: int, causal: int, blocks: int, child_candidates: int,
 ) -> None:  # fmt: skip
-    segment, kv_head, group = program // (blocks * kv_heads), program // blocks % kv_heads, heads // kv_heads
-    first = starts[segment] + program % blocks * WIDE
-    lanes, scale, size = min(WIDE, starts[segment + 1] - first), 1.0 / math.sqrt(dim), (dim + TILE_ROWS) * WIDE
+    segment = program // (blocks * kv_heads)
+    kv_head = program // blocks % kv_heads
+    group = heads // kv_heads
+    first_key = starts[segment] + program % blocks * WIDE
+    lanes = min(WIDE, starts[segment + 1] - first_key)
+    scale = 1.0 / math.sqrt(dim)
+    panel_used = (dim + TILE_ROWS) * WIDE
     if lanes <= 0:
         return
-    keys, values = _zeros(scratch(_PANEL), size), _zeros(scratch(_PANEL), size)
-    of_keys, of_values = _zeros(scratch(_PANEL), size), _zeros(scratch(_PANEL), size)
-    queries, grads = _zeros(scratch(_BLOCK), _BLOCK), _zeros(scratch(_BLOCK), _BLOCK)
-    scores, pulls, order = scratch(_SCORES), scratch(_SCORES), scratch(WIDE)
+    keys = _zeros(scratch(_PANEL_SIZE), panel_used)
+    values = _zeros(scratch(_PANEL_SIZE), panel_used)
+    dk = _zeros(scratch(_PANEL_SIZE), panel_used)
+    dv = _zeros(scratch(_PANEL_SIZE), panel_used)
+    queries = _zeros(scratch(_BLOCK_SIZE), _BLOCK_SIZE)
+    do = _zeros(scratch(_BLOCK_SIZE), _BLOCK_SIZE)
+    scores = scratch(_SCORES_SIZE)  # P overwrites them.
+    ds = scratch(_SCORES_SIZE)  # Holds dP until dS overwrites it.
+    lane_ids = scratch(WIDE)
     for lane in range(WIDE):
-        order[lane] = lane
+        lane_ids[lane] = lane
     for lane in range(lanes):
-        _to_lane(at(k, ((first + lane) * kv_heads + kv_head) * dim), keys, lane, dim, scale)
-        _to_lane(at(v, ((first + lane) * kv_heads + kv_head) * dim), values, lane, dim, 1.0)
+        _to_lane(at(k, ((first_key + lane) * kv_heads + kv_head) * dim), keys, lane, dim, scale)
+        _to_lane(at(v, ((first_key + lane) * kv_heads + kv_head) * dim), values, lane, dim, 1.0)
 
-    for child in range(-1, relatives if parents[segment] < 0 else 0):  # -1 stands for the segment itself.
+    for child in range(-1, child_candidates if parents[segment] < 0 else 0):  # -1 stands for the segment itself.
         if child >= 0 and parents[child] != segment:
             continue
-        other, masked = segment if child < 0 else child, causal and child < 0
-        end = starts[other + 1] * group
-        for block in range((first if masked else starts[other]) * group, end, _ROWS):
-            count = min(_ROWS, end - block)
+        query_segment = segment if child < 0 else child
+        is_causal = causal and child < 0  # A child sees all of its parent's keys.
+        query_end = starts[query_segment + 1] * group
+        for first_query in range((first_key if is_causal else starts[query_segment]) * group, query_end, _BLOCK_ROWS):
+            count = min(_BLOCK_ROWS, query_end - first_query)
             for j in range(count):
-                query = (block + j) // group * heads + kv_head * group + (block + j) % group
+                query = (first_query + j) // group * heads + kv_head * group + (first_query + j) % group
                 copy(at(q, query * dim), at(queries, j * _PITCH), dim)
-                copy(at(grad, query * dim), at(grads, j * _PITCH), dim)
-            _across(queries, count, keys, dim, scores)
-            _across(grads, count, values, dim, pulls)
+                copy(at(grad_out, query * dim), at(do, j * _PITCH), dim)
+            _matmul(queries, count, keys, dim, scores)
+            _matmul(do, count, values, dim, ds)
             for j in range(count):
-                query = (block + j) // group * heads + kv_head * group + (block + j) % group
-                seen = min(lanes, (block + j) // group - first + 1) if masked else lanes
-                weight = if_less(
-                    load_wide(order, 0, WIDE), seen, exp(load_wide(scores, j * WIDE, WIDE) - lse[query]), 0.0
+                query = (first_query + j) // group * heads + kv_head * group + (first_query + j) % group
+                visible_keys = min(lanes, (first_query + j) // group - first_key + 1) if is_causal else lanes
+                p = if_less(
+                    load_wide(lane_ids, 0, WIDE), visible_keys, exp(load_wide(scores, j * WIDE, WIDE) - lse[query]), 0.0
                 )
-                store(scores, j * WIDE, weight, WIDE)
-                store(pulls, j * WIDE, weight * (load_wide(pulls, j * WIDE, WIDE) - mean[query]), WIDE)
-            _gather(queries, count, pulls, dim, of_keys)
-            _gather(grads, count, scores, dim, of_values)
+                store(scores, j * WIDE, p, WIDE)
+                store(ds, j * WIDE, p * (load_wide(ds, j * WIDE, WIDE) - delta[query]), WIDE)
+            _add_transposed_matmul(queries, count, ds, dim, dk)
+            _add_transposed_matmul(do, count, scores, dim, dv)
     for lane in range(lanes):
-        _from_lane(of_keys, lane, at(of_k, ((first + lane) * kv_heads + kv_head) * dim), dim, scale)
-        _from_lane(of_values, lane, at(of_v, ((first + lane) * kv_heads + kv_head) * dim), dim, 1.0)
+        _from_lane(dk, lane, at(grad_k, ((first_key + lane) * kv_heads + kv_head) * dim), dim, scale)
+        _from_lane(dv, lane, at(grad_v, ((first_key + lane) * kv_heads + kv_head) * dim), dim, 1.0)
 
 
 def gradients(
-    q: Tensor, k: Tensor, v: Tensor, lse: Tensor, grad: Tensor, mean: Tensor, segments: Segments, causal: bool
+    q: Tensor, k: Tensor, v: Tensor, lse: Tensor, grad_out: Tensor, delta: Tensor, segments: Segments, causal: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    inputs, (_, heads, dim), kv_heads = [fp32(x) for x in (q, k, v, lse, grad, mean)], q.shape, k.shape[1]
-    of_q, of_k, of_v = (lse.new_empty(x.shape) for x in (q, k, v))
+    inputs = [fp32(x) for x in (q, k, v, lse, grad_out, delta)]
+    _, heads, dim = q.shape
+    kv_heads = k.shape[1]
+    grad_q, grad_k, grad_v = (lse.new_empty(x.shape) for x in (q, k, v))
     layout = segments.starts, segments.parents, heads, kv_heads, dim, causal
-    blocks = math.ceil(segments.longest * (heads // kv_heads) / WIDE)
-    _of_queries[len(segments) * kv_heads * blocks](*inputs, of_q, *layout, blocks)
-    blocks, relatives = math.ceil(segments.longest / WIDE), len(segments) * segments.has_parents
-    _of_keys[len(segments) * kv_heads * blocks](*inputs, of_k, of_v, *layout, blocks, relatives)
-    return of_q, of_k, of_v
+    query_blocks = math.ceil(segments.longest * (heads // kv_heads) / WIDE)
+    _of_queries[len(segments) * kv_heads * query_blocks](*inputs, grad_q, *layout, query_blocks)
+    key_blocks = math.ceil(segments.longest / WIDE)
+    child_candidates = len(segments) if segments.has_parents else 0
+    _of_keys[len(segments) * kv_heads * key_blocks](*inputs, grad_k, grad_v, *layout, key_blocks, child_candidates)
+    return grad_q, grad_k, grad_v

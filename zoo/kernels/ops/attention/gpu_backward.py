@@ -1,8 +1,13 @@
-"""The gradients of attention for q [T, heads, D] and k, v [T, kv_heads, D].
+"""The backward pass of flash attention, for q [T, heads, D] and k, v [T, kv_heads, D].
 
-One program of `_of_queries` owns ROWS queries of one segment and head, and walks the parent's keys and then its own.
-One of `_of_keys` owns ROWS keys of one key head, and walks the queries of their segment and of its children, for each
-head of the group. So every sum stays in one program, and there are no atomics.
+With `lse` [T, heads] from the forward pass, and `delta` = rowsum(dO * O) - dlse from the caller:
+
+    P = exp(Q K^T / sqrt(D) - lse)     dP = dO V^T     dS = P * (dP - delta)
+    dQ = dS K / sqrt(D)     dK = dS^T Q / sqrt(D)     dV = P^T dO
+
+One program of `_of_queries` owns dQ for ROWS queries of one segment and head, and loops over the parent's keys and
+then the segment's. One of `_of_keys` owns dK and dV for ROWS keys of one KV head, and loops over the queries of their
+segment and of its children, for each head of the group. Every sum stays in one program, so there are no atomics.
 """
 
 import math
@@ -17,97 +22,122 @@ from zoo.kernels.layout import Segments
 
 
 @triton.jit
-def _rows(
+def _offsets_and_mask(
     token: tl.tensor, end: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The places of these tokens' values, and which of them exist."""
+    """Address one head of these tokens in a [T, HEADS, DIM] tensor. Tokens from `end` on are masked out."""
     d = tl.arange(0, DIM_BLOCK)[None, :]
     return (token.to(tl.int64) * HEADS + head)[:, None] * DIM + d, (token < end)[:, None] & (d < DIM)
 
 
 @triton.jit(do_not_specialize=["blocks"])
 def _of_queries(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, lse: tl.tensor, grad: tl.tensor, mean: tl.tensor, of_q: tl.tensor,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, lse: tl.tensor, grad_out: tl.tensor, delta: tl.tensor, grad_q: tl.tensor,
     starts: tl.tensor, parents: tl.tensor, blocks: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SCALE: tl.constexpr, CAUSAL: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIM_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    segment, head = tl.program_id(0) // blocks, tl.program_id(1)
-    start, end, parent = tl.load(starts + segment), tl.load(starts + segment + 1), tl.load(parents + segment)
-    first = start + (blocks - 1 - tl.program_id(0) % blocks) * ROWS
-    if first >= end:
+    segment = tl.program_id(0) // blocks
+    head = tl.program_id(1)
+    start, end = tl.load(starts + segment), tl.load(starts + segment + 1)
+    parent = tl.load(parents + segment)
+    first_token = start + (blocks - 1 - tl.program_id(0) % blocks) * ROWS
+    if first_token >= end:
         return
-    token = first + tl.arange(0, ROWS)
-    place, inside = _rows(token, end, head, HEADS, DIM, DIM_BLOCK)
-    queries, grads = tl.load(q + place, inside, 0.0), tl.load(grad + place, inside, 0.0)
-    own = token.to(tl.int64) * HEADS + head
-    sums, means = tl.load(lse + own, token < end, 0.0)[:, None], tl.load(mean + own, token < end, 0.0)[:, None]
-    before = tl.load(starts + parent, parent >= 0, 0)
-    past = tl.load(starts + parent + 1, parent >= 0, 0) - before
-    count = past + (tl.minimum(first + ROWS, end) if CAUSAL else end) - start
-    result = tl.zeros((ROWS, DIM_BLOCK), tl.float32)
-    for block in range(0, count, COLUMNS):
-        index = block + tl.arange(0, COLUMNS)  # Among the parent's keys and then the segment's.
-        key = tl.where(index < past, before + index, start + index - past)
-        key_place, has_key = _rows(key, key + count - index, head // GROUP, HEADS // GROUP, DIM, DIM_BLOCK)
-        keys, values = tl.load(k + key_place, has_key, 0.0), tl.load(v + key_place, has_key, 0.0)
-        seen = (index < count)[None, :]
+    token = first_token + tl.arange(0, ROWS)
+    q_offsets, q_mask = _offsets_and_mask(token, end, head, HEADS, DIM, DIM_BLOCK)
+    queries = tl.load(q + q_offsets, q_mask, 0.0)
+    do = tl.load(grad_out + q_offsets, q_mask, 0.0)
+    token_head = token.to(tl.int64) * HEADS + head
+    row_lse = tl.load(lse + token_head, token < end, 0.0)[:, None]
+    row_delta = tl.load(delta + token_head, token < end, 0.0)[:, None]
+    parent_start = tl.load(starts + parent, parent >= 0, 0)
+    parent_length = tl.load(starts + parent + 1, parent >= 0, 0) - parent_start
+    key_count = parent_length + (tl.minimum(first_token + ROWS, end) if CAUSAL else end) - start
+    dq = tl.zeros((ROWS, DIM_BLOCK), tl.float32)
+    for first_position in range(0, key_count, COLUMNS):
+        position = first_position + tl.arange(0, COLUMNS)  # Counts the parent's keys and then the segment's.
+        key = tl.where(position < parent_length, parent_start + position, start + position - parent_length)
+        key_end = key + key_count - position  # So that `key < key_end` means `position < key_count`.
+        kv_offsets, kv_mask = _offsets_and_mask(key, key_end, head // GROUP, HEADS // GROUP, DIM, DIM_BLOCK)
+        keys = tl.load(k + kv_offsets, kv_mask, 0.0)
+        values = tl.load(v + kv_offsets, kv_mask, 0.0)
+        visible = (position < key_count)[None, :]
         if CAUSAL:
-            seen &= index[None, :] <= (past + token - start)[:, None]
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE - sums
-        weights = tl.exp(tl.where(seen, scores, -float("inf")))
-        pulls = weights * (tl.dot(grads, tl.trans(values), input_precision="ieee") - means)
-        result = tl.dot(pulls.to(keys.dtype), keys, result, input_precision="ieee")
-    tl.store(of_q + place, result * SCALE, inside)
+            visible &= position[None, :] <= (parent_length + token - start)[:, None]
+        log_p = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE - row_lse
+        p = tl.exp(tl.where(visible, log_p, -float("inf")))
+        ds = p * (tl.dot(do, tl.trans(values), input_precision="ieee") - row_delta)
+        dq = tl.dot(ds.to(keys.dtype), keys, dq, input_precision="ieee")
+    tl.store(grad_q + q_offsets, dq * SCALE, q_mask)
 
 
-@triton.jit(do_not_specialize=["blocks", "relatives"])
+@triton.jit(do_not_specialize=["blocks", "child_candidates"])
 def _of_keys(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, lse: tl.tensor, grad: tl.tensor, mean: tl.tensor,
-    of_k: tl.tensor, of_v: tl.tensor, starts: tl.tensor, parents: tl.tensor, blocks: tl.tensor, relatives: tl.tensor,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, lse: tl.tensor, grad_out: tl.tensor, delta: tl.tensor,
+    grad_k: tl.tensor, grad_v: tl.tensor,
+    starts: tl.tensor, parents: tl.tensor, blocks: tl.tensor, child_candidates: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SCALE: tl.constexpr, CAUSAL: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIM_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    segment, kv_head = tl.program_id(0) // blocks, tl.program_id(1)
-    first, last = tl.load(starts + segment) + tl.program_id(0) % blocks * ROWS, tl.load(starts + segment + 1)
-    if first >= last:
+    segment = tl.program_id(0) // blocks
+    kv_head = tl.program_id(1)
+    first_key = tl.load(starts + segment) + tl.program_id(0) % blocks * ROWS
+    key_end = tl.load(starts + segment + 1)
+    if first_key >= key_end:
         return
-    key = first + tl.arange(0, ROWS)
-    place, inside = _rows(key, last, kv_head, HEADS // GROUP, DIM, DIM_BLOCK)
-    keys, values = tl.load(k + place, inside, 0.0), tl.load(v + place, inside, 0.0)
-    of_keys, of_values = tl.zeros((ROWS, DIM_BLOCK), tl.float32), tl.zeros((ROWS, DIM_BLOCK), tl.float32)
-    for turn in range(1 + tl.where(tl.load(parents + segment) < 0, relatives, 0)):  # Turn 0 is the segment's own.
-        other, masked = tl.where(turn == 0, segment, turn - 1), (turn == 0) & CAUSAL
-        begin, end = tl.where(masked, first, tl.load(starts + other)), tl.load(starts + other + 1)
-        steps = tl.where((turn == 0) | (tl.load(parents + other) == segment), tl.cdiv(end - begin, COLUMNS), 0)
-        for step in range(steps * GROUP):
-            token, head = begin + step // GROUP * COLUMNS + tl.arange(0, COLUMNS), kv_head * GROUP + step % GROUP
-            query_place, has_query = _rows(token, end, head, HEADS, DIM, DIM_BLOCK)
-            queries, grads = tl.load(q + query_place, has_query, 0.0), tl.load(grad + query_place, has_query, 0.0)
-            own, live = token.to(tl.int64) * HEADS + head, token < end
-            seen = key[:, None] < tl.where(live, tl.where(masked, token + 1, last), 0)[None, :]
+    key = first_key + tl.arange(0, ROWS)
+    kv_offsets, kv_mask = _offsets_and_mask(key, key_end, kv_head, HEADS // GROUP, DIM, DIM_BLOCK)
+    keys = tl.load(k + kv_offsets, kv_mask, 0.0)
+    values = tl.load(v + kv_offsets, kv_mask, 0.0)
+    dk = tl.zeros((ROWS, DIM_BLOCK), tl.float32)
+    dv = tl.zeros((ROWS, DIM_BLOCK), tl.float32)
+    # Visit 0 takes the segment's own queries. Visit i + 1 takes those of segment i, if that is one of its children.
+    for visit in range(1 + tl.where(tl.load(parents + segment) < 0, child_candidates, 0)):
+        query_segment = tl.where(visit == 0, segment, visit - 1)
+        is_causal = (visit == 0) & CAUSAL  # A child sees all of its parent's keys.
+        begin = tl.where(is_causal, first_key, tl.load(starts + query_segment))
+        end = tl.load(starts + query_segment + 1)
+        sees_keys = (visit == 0) | (tl.load(parents + query_segment) == segment)
+        query_blocks = tl.where(sees_keys, tl.cdiv(end - begin, COLUMNS), 0)
+        for step in range(query_blocks * GROUP):
+            token = begin + step // GROUP * COLUMNS + tl.arange(0, COLUMNS)
+            head = kv_head * GROUP + step % GROUP
+            q_offsets, q_mask = _offsets_and_mask(token, end, head, HEADS, DIM, DIM_BLOCK)
+            queries = tl.load(q + q_offsets, q_mask, 0.0)
+            do = tl.load(grad_out + q_offsets, q_mask, 0.0)
+            token_head = token.to(tl.int64) * HEADS + head
+            token_mask = token < end
+            # These tiles are transposed: [keys, queries].
+            visible = key[:, None] < tl.where(token_mask, tl.where(is_causal, token + 1, key_end), 0)[None, :]
             scores = tl.dot(keys, tl.trans(queries), input_precision="ieee") * SCALE
-            weights = tl.exp(tl.where(seen, scores - tl.load(lse + own, live, 0.0)[None, :], -float("inf")))
-            of_values = tl.dot(weights.to(keys.dtype), grads, of_values, input_precision="ieee")
-            pulls = tl.dot(values, tl.trans(grads), input_precision="ieee") - tl.load(mean + own, live, 0.0)[None, :]
-            of_keys = tl.dot((weights * pulls).to(keys.dtype), queries, of_keys, input_precision="ieee")
-    tl.store(of_k + place, of_keys * SCALE, inside)
-    tl.store(of_v + place, of_values, inside)
+            log_p = scores - tl.load(lse + token_head, token_mask, 0.0)[None, :]
+            p = tl.exp(tl.where(visible, log_p, -float("inf")))
+            dv = tl.dot(p.to(keys.dtype), do, dv, input_precision="ieee")
+            dp = tl.dot(values, tl.trans(do), input_precision="ieee")
+            ds = p * (dp - tl.load(delta + token_head, token_mask, 0.0)[None, :])
+            dk = tl.dot(ds.to(keys.dtype), queries, dk, input_precision="ieee")
+    tl.store(grad_k + kv_offsets, dk * SCALE, kv_mask)
+    tl.store(grad_v + kv_offsets, dv, kv_mask)
 
 
 def gradients(
-    q: Tensor, k: Tensor, v: Tensor, lse: Tensor, grad: Tensor, mean: Tensor, segments: Segments, causal: bool
+    q: Tensor, k: Tensor, v: Tensor, lse: Tensor, grad_out: Tensor, delta: Tensor, segments: Segments, causal: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (_, heads, dim), kv_heads, tile = q.shape, k.shape[1], attention_backward_tile(q)
-    of_q, of_k, of_v = (x.new_empty(x.shape) for x in (q, k, v))
-    inputs, blocks = (q, k, v, lse, grad, mean), triton.cdiv(segments.longest, tile.rows)
-    layout, programs = (segments.starts, segments.parents, blocks), len(segments) * blocks
+    _, heads, dim = q.shape
+    kv_heads = k.shape[1]
+    tile = attention_backward_tile(q)
+    grad_q, grad_k, grad_v = (x.new_empty(x.shape) for x in (q, k, v))
+    inputs = q, k, v, lse, grad_out, delta
+    blocks = triton.cdiv(segments.longest, tile.rows)
+    layout = segments.starts, segments.parents, blocks
+    programs = len(segments) * blocks
     constants = {
         "HEADS": heads, "GROUP": heads // kv_heads, "DIM": dim, "SCALE": 1 / math.sqrt(dim), "CAUSAL": causal,
         "ROWS": tile.rows, "COLUMNS": tile.columns, "DIM_BLOCK": padded(dim),
         "num_warps": tile.warps, "num_stages": tile.stages, **all_registers(q),
     }  # fmt: skip
-    launch(_of_queries, (programs, heads), *inputs, of_q, *layout, **constants)
-    relatives = len(segments) * segments.has_parents
-    launch(_of_keys, (programs, kv_heads), *inputs, of_k, of_v, *layout, relatives, **constants)
-    return of_q, of_k, of_v
+    launch(_of_queries, (programs, heads), *inputs, grad_q, *layout, **constants)
+    child_candidates = len(segments) if segments.has_parents else 0
+    launch(_of_keys, (programs, kv_heads), *inputs, grad_k, grad_v, *layout, child_candidates, **constants)
+    return grad_q, grad_k, grad_v

@@ -1,8 +1,9 @@
-"""Attention of q [T, heads, D] over pages [pages, kv_heads, page_size, D].
+"""out = softmax(q k^T / sqrt(D)) v, causal, for q [T, heads, D] and k, v [pages, kv_heads, page_size, D].
 
-A segment of several tokens runs the packed attention kernel through its page table. For a single token, one program
-owns one key head and one split of the keys, and serves the head's whole group from one read of them. Each split
-leaves its unnormalised output, peak score and sum of weights, which a second kernel merges.
+Segments of several tokens run the prefill kernel of `attention` through the page table. Single tokens use split-KV
+decoding (flash-decoding). One program of `_decode` owns one segment, one KV head and one split of the keys, and serves
+all the query heads of the group from one read of them. For each head it writes a partial result of D + 2 floats: the
+unnormalised output, the maximum score and the sum of exponentials. One program of `_merge` combines one segment's.
 """
 
 import itertools
@@ -34,73 +35,89 @@ from zoo.kernels.cpu.tile import clear
 from zoo.kernels.layout import Pages, PageTable, Segments
 from zoo.kernels.ops.attention.cpu import attend, prepare_queries
 
-_SHORTEST_SPLIT = 128
-_KEYS = 16  # At a time: a page of the engine's, and a whole number of vectors.
-_SCORES = 2 * _KEYS
+_MIN_SPLIT_KEYS = 128
+_BLOCK_KEYS = 16  # The engine's page size, and a multiple of LANES.
+_SCORES_SIZE = 2 * _BLOCK_KEYS
 
 
 @inline
-def _score(q0: Pointer, q1: Pointer, k: Pointer, ahead: int, count: int, dim: int, scores: Pointer) -> None:
-    """Two queries by `count` adjacent keys, four at a time. The keys `ahead` of these are fetched meanwhile."""
+def _score(q0: Pointer, q1: Pointer, k: Pointer, prefetch_offset: int, count: int, dim: int, scores: Pointer) -> None:
+    """Fill scores [2, _BLOCK_KEYS] for two queries and `count` adjacent keys, four keys at a time.
+
+    `prefetch_offset` leads from these keys to the same slots of the sequence's next page.
+    """
     scale = 1.0 / math.sqrt(dim)
     for j0 in range(0, count, 4):
+        # A short last group repeats its last key, which avoids a second loop for the remainder.
         j1, j2, j3 = min(j0 + 1, count - 1), min(j0 + 2, count - 1), min(j0 + 3, count - 1)
         k0, k1, k2, k3 = at(k, j0 * dim), at(k, j1 * dim), at(k, j2 * dim), at(k, j3 * dim)
-        a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = fill(0.0)
+        a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = fill(0.0)  # a0 to a3 accumulate for q0, and b0 to b3 for q1.
         for d in range(0, dim, LANES):
             for line in range(0, 4 * LANES, 16):
-                prefetch(k0, ahead + 4 * d + line)
-            left = dim - d
-            a, b = load(q0, d, left), load(q1, d, left)
-            x0, x1, x2, x3 = load(k0, d, left), load(k1, d, left), load(k2, d, left), load(k3, d, left)
+                prefetch(k0, prefetch_offset + 4 * d + line)
+            remaining = dim - d
+            a, b = load(q0, d, remaining), load(q1, d, remaining)
+            x0, x1 = load(k0, d, remaining), load(k1, d, remaining)
+            x2, x3 = load(k2, d, remaining), load(k3, d, remaining)
             a0, a1, a2, a3 = a0 + a * x0, a1 + a * x1, a2 + a * x2, a3 + a * x3
             b0, b1, b2, b3 = b0 + b * x0, b1 + b * x1, b2 + b * x2, b3 + b * x3
-        for j, first, second in ((j0, a0, b0), (j1, a1, b1), (j2, a2, b2), (j3, a3, b3)):
-            scores[j], scores[_KEYS + j] = total(first) * scale, total(second) * scale
+        for j, q0_sums, q1_sums in ((j0, a0, b0), (j1, a1, b1), (j2, a2, b2), (j3, a3, b3)):
+            scores[j], scores[_BLOCK_KEYS + j] = total(q0_sums) * scale, total(q1_sums) * scale
 
 
 @inline
-def _weigh(scores: Pointer, count: int, stats: Pointer) -> float:
-    """Turn scores into weights, and update the peak and the sum in `stats`. Returns what the outputs shrink by."""
-    scores_end = (count + LANES - 1) // LANES * LANES
-    for j in range(count, scores_end):
+def _softmax_step(scores: Pointer, count: int, stats: Pointer) -> float:
+    """Replace scores with exp(score - max), and update `stats`, the running maximum and sum.
+
+    Returns the factor that rescales the output so far to the new maximum.
+    """
+    padded_count = (count + LANES - 1) // LANES * LANES
+    for j in range(count, padded_count):
         scores[j] = -math.inf
-    peak, sums = stats[0], fill(0.0)
-    for j in range(0, scores_end, LANES):
-        peak = max(peak, largest(load(scores, j, LANES)))
-    for j in range(0, scores_end, LANES):
-        weights = exp(load(scores, j, LANES) - peak)
-        store(scores, j, weights, LANES)
-        sums += weights
-    shrink = math.exp(stats[0] - peak) if stats[0] < peak else 1.0
-    stats[0], stats[1] = peak, stats[1] * shrink + total(sums)
-    return shrink
+    new_max = stats[0]
+    sums = fill(0.0)
+    for j in range(0, padded_count, LANES):
+        new_max = max(new_max, largest(load(scores, j, LANES)))
+    for j in range(0, padded_count, LANES):
+        p = exp(load(scores, j, LANES) - new_max)
+        store(scores, j, p, LANES)
+        sums += p
+    rescale = math.exp(stats[0] - new_max) if stats[0] < new_max else 1.0
+    stats[0], stats[1] = new_max, stats[1] * rescale + total(sums)
+    return rescale
 
 
 @inline
-def _absorb(
-    q: Pointer, k: Pointer, v: Pointer, ahead: int, count: int, dim: int, partial: Pointer, pitch: int, pair: bool
-) -> None:
-    """Add adjacent keys to a query's `partial` (D outputs, the peak, the sum) and, if `pair`, to the next query's."""
-    weights, other = scratch(_SCORES), at(partial, pitch * pair)
-    _score(q, at(q, dim * pair), k, ahead, count, dim, weights)
-    shrink = _weigh(weights, count, at(partial, dim))
-    other_shrink = _weigh(at(weights, _KEYS), count, at(other, dim)) if pair else 0.0
+def _attend_block(
+    q: Pointer, k: Pointer, v: Pointer, prefetch_offset: int, count: int, dim: int,
+    partial: Pointer, head_stride: int, two_heads: bool,
+) -> None:  # fmt: skip
+    """Add `count` adjacent keys to one head's partial result and, if `two_heads`, to the next head's.
+
+    Two heads share each load of k and v. A single head takes both places, and its second result is dropped.
+    """
+    p = scratch(_SCORES_SIZE)
+    next_partial = at(partial, head_stride * two_heads)
+    _score(q, at(q, dim * two_heads), k, prefetch_offset, count, dim, p)
+    rescale = _softmax_step(p, count, at(partial, dim))
+    next_rescale = _softmax_step(at(p, _BLOCK_KEYS), count, at(next_partial, dim)) if two_heads else 0.0
     for d in range(0, dim, 2 * WIDE):
-        left, right = dim - d, dim - d - WIDE
-        a0, a1 = load_wide(partial, d, left) * shrink, load_wide(partial, d + WIDE, right) * shrink
-        b0, b1 = load_wide(other, d, left) * other_shrink, load_wide(other, d + WIDE, right) * other_shrink
+        remaining0, remaining1 = dim - d, dim - d - WIDE
+        a0 = load_wide(partial, d, remaining0) * rescale
+        a1 = load_wide(partial, d + WIDE, remaining1) * rescale
+        b0 = load_wide(next_partial, d, remaining0) * next_rescale
+        b1 = load_wide(next_partial, d + WIDE, remaining1) * next_rescale
         for j in range(count):
             for line in range(0, 2 * WIDE, 16):
-                prefetch(v, ahead + d * count + j * 2 * WIDE + line)
-            x0, x1 = load_wide(v, j * dim + d, left), load_wide(v, j * dim + d + WIDE, right)
-            a0, a1 = a0 + weights[j] * x0, a1 + weights[j] * x1
-            b0, b1 = b0 + weights[_KEYS + j] * x0, b1 + weights[_KEYS + j] * x1
-        store(partial, d, a0, left)
-        store(partial, d + WIDE, a1, right)
-        if pair:
-            store(other, d, b0, left)
-            store(other, d + WIDE, b1, right)
+                prefetch(v, prefetch_offset + d * count + j * 2 * WIDE + line)
+            v0, v1 = load_wide(v, j * dim + d, remaining0), load_wide(v, j * dim + d + WIDE, remaining1)
+            a0, a1 = a0 + p[j] * v0, a1 + p[j] * v1
+            b0, b1 = b0 + p[_BLOCK_KEYS + j] * v0, b1 + p[_BLOCK_KEYS + j] * v1
+        store(partial, d, a0, remaining0)
+        store(partial, d + WIDE, a1, remaining1)
+        if two_heads:
+            store(next_partial, d, b0, remaining0)
+            store(next_partial, d + WIDE, b1, remaining1)
 
 
 @kernel
@@ -109,25 +126,34 @@ def _decode(
     starts: Pointer, table: Pointer, lengths: Pointer,
     q_stride: int, table_stride: int, page_size: int, heads: int, kv_heads: int, dim: int, splits: int,
 ) -> None:  # fmt: skip
-    segment, kv_head, split = program // (kv_heads * splits), program // splits % kv_heads, program % splits
+    segment = program // (kv_heads * splits)
+    kv_head = program // splits % kv_heads
+    split = program % splits
     if starts[segment + 1] - starts[segment] != 1:
         return
-    group, pages = heads // kv_heads, at(table, segment * table_stride)
-    first, last = kv_head * group, (kv_head + 1) * group - 1
-    for head in range(first, last + 1):
+    group = heads // kv_heads
+    pages = at(table, segment * table_stride)
+    first_head, last_head = kv_head * group, (kv_head + 1) * group - 1
+    for head in range(first_head, last_head + 1):
         partial = at(partials, ((segment * heads + head) * splits + split) * (dim + 2))
         clear(partial, dim + 2)
         partial[dim] = -math.inf
-    key, end = lengths[segment] * split // splits, lengths[segment] * (split + 1) // splits
+    key = lengths[segment] * split // splits
+    end = lengths[segment] * (split + 1) // splits
     while key < end:
-        index, offset = divmod(key, page_size)
-        count, page = min(_KEYS, end - key, page_size - offset), int(pages[index])
-        place = ((page * kv_heads + kv_head) * page_size + offset) * dim
-        ahead = (pages[min(key + page_size, end - 1) // page_size] - page) * kv_heads * page_size * dim
-        for head in range(first, last + 1, 2):
+        logical_page, slot = divmod(key, page_size)
+        count = min(_BLOCK_KEYS, end - key, page_size - slot)
+        page = int(pages[logical_page])
+        offset = ((page * kv_heads + kv_head) * page_size + slot) * dim
+        next_page = pages[min(key + page_size, end - 1) // page_size]
+        prefetch_offset = (next_page - page) * kv_heads * page_size * dim
+        for head in range(first_head, last_head + 1, 2):
             partial = at(partials, ((segment * heads + head) * splits + split) * (dim + 2))
             query = at(q, starts[segment] * q_stride + head * dim)
-            _absorb(query, at(k, place), at(v, place), ahead, count, dim, partial, splits * (dim + 2), head < last)
+            _attend_block(
+                query, at(k, offset), at(v, offset), prefetch_offset, count, dim,
+                partial, splits * (dim + 2), head < last_head,
+            )  # fmt: skip
         key += count
 
 
@@ -137,18 +163,19 @@ def _merge(segment: int, partials: Pointer, out: Pointer, starts: Pointer, heads
         return
     size = dim + 2
     for head in range(heads):
-        own = at(partials, (segment * heads + head) * splits * size)
-        peak, weight_sum = own[dim], 0.0
+        partial = at(partials, (segment * heads + head) * splits * size)  # [splits, D + 2]
+        row_max = partial[dim]
+        row_sum = 0.0
         for split in range(splits):
-            peak = max(peak, own[split * size + dim])
-        for split in range(splits):
-            own[split * size + dim] = math.exp(own[split * size + dim] - peak)
-            weight_sum += own[split * size + dim] * own[split * size + dim + 1]
+            row_max = max(row_max, partial[split * size + dim])
+        for split in range(splits):  # Each split's maximum is overwritten with the factor that rescales the split.
+            partial[split * size + dim] = math.exp(partial[split * size + dim] - row_max)
+            row_sum += partial[split * size + dim] * partial[split * size + dim + 1]
         for d in range(0, dim, WIDE):
-            result = fill_wide(0.0)
+            acc = fill_wide(0.0)
             for split in range(splits):
-                result += own[split * size + dim] * load_wide(own, split * size + d, dim - d)
-            store(out, (starts[segment] * heads + head) * dim + d, result / weight_sum, dim - d)
+                acc += partial[split * size + dim] * load_wide(partial, split * size + d, dim - d)
+            store(out, (starts[segment] * heads + head) * dim + d, acc / row_sum, dim - d)
 
 
 def _check_table(table: PageTable, segments: Segments, pages: int, page_size: int) -> None:
@@ -160,19 +187,22 @@ def _check_table(table: PageTable, segments: Segments, pages: int, page_size: in
 
 
 def paged_attention(q: Tensor, pages: Pages, table: PageTable, segments: Segments) -> Tensor:
-    _check_table(table, segments, pages.keys.shape[0], pages.keys.shape[2])
+    page_count, kv_heads, page_size, _ = pages.keys.shape
+    _check_table(table, segments, page_count, page_size)
     queries = prepare_queries(q)
     out = queries.new_empty(q.shape)
     if segments.longest > 1:
         attend(queries, pages.keys, pages.values, out, None, segments, table, causal=True)
-    if segments.tokens < len(segments) * segments.longest or segments.longest == 1:
-        count, (_, heads, dim), (_, kv_heads, page_size, _) = len(segments), q.shape, pages.keys.shape
-        wanted = math.ceil(4 * torch.get_num_threads() / (count * kv_heads))
-        splits = max(1, min(wanted, table.pages.shape[1] * page_size // _SHORTEST_SPLIT))
-        partials = queries.new_empty(count, heads, splits, dim + 2)
-        _decode[count * kv_heads * splits](
+    may_have_single_tokens = segments.tokens < len(segments) * segments.longest or segments.longest == 1
+    if may_have_single_tokens:
+        batch = len(segments)
+        _, heads, dim = q.shape
+        wanted_splits = math.ceil(4 * torch.get_num_threads() / (batch * kv_heads))  # Four programs a thread.
+        splits = max(1, min(wanted_splits, table.pages.shape[1] * page_size // _MIN_SPLIT_KEYS))
+        partials = queries.new_empty(batch, heads, splits, dim + 2)
+        _decode[batch * kv_heads * splits](
             queries, pages.keys, pages.values, partials, segments.starts, table.pages, table.lengths,
             queries.stride(0), table.pages.stride(0), page_size, heads, kv_heads, dim, splits,
         )  # fmt: skip
-        _merge[count](partials, out, segments.starts, heads, dim, splits)
+        _merge[batch](partials, out, segments.starts, heads, dim, splits)
     return out.to(q.dtype)
