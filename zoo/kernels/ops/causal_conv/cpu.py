@@ -1,6 +1,9 @@
-"""silu of a causal depthwise convolution of x [T, C]. One program owns `_CHANNELS` channels of one segment.
+"""Causal depthwise convolution: out[t, c] = silu(sum over w of weight[c, 0, w] * x[t - (W - 1) + w, c]).
 
-The last W inputs lie in a ring. A child fills it by running over the end of its parent, so no order is needed.
+x and out are [T, C], weight is [C, 1, W], and a segment's state is its last W - 1 inputs, [W - 1, C].
+
+One program owns `_CHANNELS` channels of one segment, and keeps the last W inputs in a ring buffer. A child segment
+fills the ring from its parent's last tokens, so it does not have to wait for the parent's program.
 """
 
 import math
@@ -14,12 +17,15 @@ from zoo.kernels.cpu.simd import LANES, Pointer, at, fill, given, inline, load, 
 from zoo.kernels.cpu.tile import clear, copy
 from zoo.kernels.layout import Segments, States, state_tensors, unit_stride
 
-_CHANNELS, _MAX_TAPS = 512, 4 if LANES == 4 else 8  # The taps are transposed as one square.
-_RING, _TAPS = _MAX_TAPS * _CHANNELS, LANES * _CHANNELS
+_CHANNELS = 512
+_MAX_TAPS = 4 if LANES == 4 else 8  # At most LANES, because the weights are transposed in LANES x LANES squares.
+_RING_SIZE = _MAX_TAPS * _CHANNELS
+_WEIGHTS_SIZE = LANES * _CHANNELS
 
 
 @inline
-def _save(ring: Pointer, newest: int, taps: int, state: Pointer, channels: int, count: int) -> None:
+def _store_state(ring: Pointer, newest: int, taps: int, state: Pointer, channels: int, count: int) -> None:
+    """Copy the ring's last W - 1 inputs to `state`, oldest first."""
     for i in range(taps - 1):
         copy(at(ring, (newest + 2 + i) % taps * _CHANNELS), at(state, i * channels), count)
 
@@ -31,48 +37,55 @@ def _convolve(
     stride: int, channels: int, taps: int,
 ) -> None:  # fmt: skip
     segment, block = divmod(program, (channels + _CHANNELS - 1) // _CHANNELS)
-    first, size, parent = block * _CHANNELS, (taps - 1) * channels, parents[segment]
-    count, ring, by_tap = min(_CHANNELS, channels - first), scratch(_RING), scratch(_TAPS)
+    first_channel = block * _CHANNELS
+    state_size = (taps - 1) * channels
+    parent = parents[segment]
+    count = min(_CHANNELS, channels - first_channel)
+    ring = scratch(_RING_SIZE)  # [W, _CHANNELS]
+    weights = scratch(_WEIGHTS_SIZE)  # [W, _CHANNELS]
     for c in range(0, count, LANES):
-        transpose(at(weight, (first + c) * taps), taps, count - c, taps, at(by_tap, c), _CHANNELS)
+        transpose(at(weight, (first_channel + c) * taps), taps, count - c, taps, at(weights, c), _CHANNELS)
 
+    # A child starts from its parent's initial state, which still counts if the parent is shorter than the window.
     slot = int(read[segment if parent < 0 else parent]) if given(read) else -1
     for i in range(taps - 1):
         if slot >= 0:
-            copy(at(initial, slot * size + i * channels + first), at(ring, i * _CHANNELS), count)
+            copy(at(initial, slot * state_size + i * channels + first_channel), at(ring, i * _CHANNELS), count)
         else:
             clear(at(ring, i * _CHANNELS), count)
     newest = taps - 2
     if parent >= 0:
         for token in range(max(starts[parent], starts[parent + 1] - taps), starts[parent + 1]):
             newest = (newest + 1) % taps
-            copy(at(x, token * stride + first), at(ring, newest * _CHANNELS), count)
+            copy(at(x, token * stride + first_channel), at(ring, newest * _CHANNELS), count)
 
     for token in range(starts[segment], starts[segment + 1]):
         newest = (newest + 1) % taps
-        copy(at(x, token * stride + first), at(ring, newest * _CHANNELS), count)
+        copy(at(x, token * stride + first_channel), at(ring, newest * _CHANNELS), count)
         for c in range(0, count, LANES):
-            value, row = fill(0.0), newest
+            acc = fill(0.0)
+            row = newest
             for tap in range(taps):
                 row = row + 1 if row + 1 < taps else 0
-                value += load(by_tap, tap * _CHANNELS + c, LANES) * load(ring, row * _CHANNELS + c, count - c)
-            store(out, token * channels + first + c, value * sigmoid(value), count - c)
+                acc += load(weights, tap * _CHANNELS + c, LANES) * load(ring, row * _CHANNELS + c, count - c)
+            store(out, token * channels + first_channel + c, acc * sigmoid(acc), count - c)
         if given(snapshots):
-            _save(ring, newest, taps, at(snapshots, token * size + first), channels, count)
+            _store_state(ring, newest, taps, at(snapshots, token * state_size + first_channel), channels, count)
     if given(write) and write[segment] >= 0:
-        _save(ring, newest, taps, at(final, write[segment] * size + first), channels, count)
+        _store_state(ring, newest, taps, at(final, write[segment] * state_size + first_channel), channels, count)
 
 
 def causal_conv(
     x: Tensor, weight: Tensor, segments: Segments, *, states: States | None = None, snapshots: Tensor | None = None
 ) -> Tensor:
-    wide, (channels, _, taps) = unit_stride(fp32(x)), weight.shape
+    x_fp32 = unit_stride(fp32(x))
+    channels, _, taps = weight.shape
     if taps > _MAX_TAPS:
         raise KernelError(f'the cpu kernels take up to {_MAX_TAPS} taps, not {taps}; use kernels="reference"')
     expect_state_slots(states)
-    out = wide.new_empty(x.shape)
+    out = x_fp32.new_empty(x.shape)
     _convolve[len(segments) * math.ceil(channels / _CHANNELS)](
-        wide, weight.contiguous(), out, segments.starts, segments.parents, *state_tensors(states), snapshots,
-        wide.stride(0), channels, taps,
+        x_fp32, weight.contiguous(), out, segments.starts, segments.parents, *state_tensors(states), snapshots,
+        x_fp32.stride(0), channels, taps,
     )  # fmt: skip
     return out.to(x.dtype)

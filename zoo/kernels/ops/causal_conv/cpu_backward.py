@@ -1,7 +1,9 @@
-"""The gradients of silu(conv(x)) for x [T, C], with each segment's first state [W - 1, C] before its tokens.
+"""The backward pass of out = silu(z), with z[t] = sum over w of weight[w] * x[t - (W - 1) + w] in each channel.
 
-One program owns `_CHANNELS` channels of one segment. Each token's sum is formed again, and its gradient is added to the
-W inputs that made it.
+    dz = dout * silu'(z)     dx[t - (W - 1) + w] += dz[t] * weight[w]     dweight[w] += dz[t] * x[t - (W - 1) + w]
+
+x is [T, C]. A segment's initial state [W - 1, C] holds its inputs at negative t, and its final state the last W - 1.
+One program owns `_CHANNELS` channels of one segment. It recomputes z, and writes the segment's partial sum of dweight.
 """
 
 import math
@@ -18,61 +20,61 @@ _CHANNELS = 512
 
 
 @inline
-def _row(tokens: Pointer, state: Pointer, index: int, channels: int) -> Pointer:
-    """`tokens` points at a segment's first row, and `state` past its state's last, which negative indices reach."""
-    return at(tokens if index >= 0 else state, index * channels)
+def _row(tokens: Pointer, state_end: Pointer, position: int, channels: int) -> Pointer:
+    """The row at `position` in a segment. Negative positions count back from the end of its initial state."""
+    return at(tokens if position >= 0 else state_end, position * channels)
 
 
 @kernel
 def _gradients(
-    program: int, x: Pointer, by_tap: Pointer, initial: Pointer, grad: Pointer, of_final: Pointer,
-    of_x: Pointer, of_taps: Pointer, of_initial: Pointer, starts: Pointer, channels: int, taps: int,
+    program: int, x: Pointer, weight_by_tap: Pointer, initial: Pointer, grad_out: Pointer, grad_final: Pointer,
+    grad_x: Pointer, weight_partials: Pointer, grad_initial: Pointer, starts: Pointer, channels: int, taps: int,
 ) -> None:  # fmt: skip
     segment, block = divmod(program, (channels + _CHANNELS - 1) // _CHANNELS)
-    first, length = block * _CHANNELS, int(starts[segment + 1] - starts[segment])
-    count, own = min(_CHANNELS, channels - first), starts[segment] * channels + first
-    past_state = (segment + 1) * (taps - 1) * channels + first
-    inputs, state, results, state_results = (
-        at(x, own),
-        at(initial, past_state),
-        at(of_x, own),
-        at(of_initial, past_state),
-    )
-    weights, shares = at(by_tap, first), at(of_taps, segment * taps * channels + first)
-    for index in range(1 - taps, length):  # The last inputs are the final state.
-        if index > length - taps:
-            copy(
-                at(of_final, past_state + (index - length) * channels),
-                _row(results, state_results, index, channels),
-                count,
-            )
+    first_channel = block * _CHANNELS
+    length = int(starts[segment + 1] - starts[segment])
+    count = min(_CHANNELS, channels - first_channel)
+    x_offset = starts[segment] * channels + first_channel
+    state_end_offset = (segment + 1) * (taps - 1) * channels + first_channel
+    inputs = at(x, x_offset)
+    state_end = at(initial, state_end_offset)
+    dx = at(grad_x, x_offset)
+    dstate_end = at(grad_initial, state_end_offset)
+    weights = at(weight_by_tap, first_channel)
+    dweight = at(weight_partials, segment * taps * channels + first_channel)
+    for position in range(1 - taps, length):
+        if position > length - taps:  # The last W - 1 inputs are also the final state, so they start with its gradient.
+            dfinal = at(grad_final, state_end_offset + (position - length) * channels)
+            copy(dfinal, _row(dx, dstate_end, position, channels), count)
         else:
-            clear(_row(results, state_results, index, channels), count)
+            clear(_row(dx, dstate_end, position, channels), count)
     for token in range(length):
         for c in range(0, count, LANES):
-            left, value = count - c, fill(0.0)
+            remaining = count - c
+            z = fill(0.0)
             for tap in range(taps):
-                source = _row(inputs, state, token + tap + 1 - taps, channels)
-                value += load(weights, tap * channels + c, left) * load(source, c, left)
-            incoming = load(grad, own + token * channels + c, left) * silu_and_slope(value)[1]
+                x_row = _row(inputs, state_end, token + tap + 1 - taps, channels)
+                z += load(weights, tap * channels + c, remaining) * load(x_row, c, remaining)
+            dz = load(grad_out, x_offset + token * channels + c, remaining) * silu_and_slope(z)[1]
             for tap in range(taps):
-                index, place = token + tap + 1 - taps, tap * channels + c
-                source, target = _row(inputs, state, index, channels), _row(results, state_results, index, channels)
-                store(shares, place, load(shares, place, left) + incoming * load(source, c, left), left)
-                store(target, c, load(target, c, left) + incoming * load(weights, place, left), left)
+                position = token + tap + 1 - taps
+                offset = tap * channels + c
+                x_row = _row(inputs, state_end, position, channels)
+                dx_row = _row(dx, dstate_end, position, channels)
+                store(dweight, offset, load(dweight, offset, remaining) + dz * load(x_row, c, remaining), remaining)
+                store(dx_row, c, load(dx_row, c, remaining) + dz * load(weights, offset, remaining), remaining)
 
 
 def gradients(
-    x: Tensor, weight: Tensor, initial: Tensor, grad: Tensor, of_final: Tensor, segments: Segments
+    x: Tensor, weight: Tensor, initial: Tensor, grad_out: Tensor, grad_final: Tensor, segments: Segments
 ) -> tuple[Tensor, Tensor, Tensor]:
-    x, (channels, _, taps) = fp32(x).contiguous(), weight.shape
-    of_x, shares, of_initial = (
-        x.new_empty(x.shape),
-        x.new_zeros(len(segments), taps, channels),
-        x.new_empty(initial.shape),
-    )
+    x = fp32(x).contiguous()
+    channels, _, taps = weight.shape
+    grad_x = x.new_empty(x.shape)
+    weight_partials = x.new_zeros(len(segments), taps, channels)
+    grad_initial = x.new_empty(initial.shape)
     _gradients[len(segments) * math.ceil(channels / _CHANNELS)](
-        x, fp32(weight[:, 0].T).contiguous(), initial, fp32(grad), of_final, of_x, shares, of_initial, segments.starts,
-        channels, taps,
+        x, fp32(weight[:, 0].T).contiguous(), initial, fp32(grad_out), grad_final,
+        grad_x, weight_partials, grad_initial, segments.starts, channels, taps,
     )  # fmt: skip
-    return of_x, shares.sum(0).T[:, None], of_initial
+    return grad_x, weight_partials.sum(0).T[:, None], grad_initial

@@ -1,6 +1,9 @@
-"""silu of a causal depthwise convolution of x [T, C]. One program owns ROWS tokens of one segment and COLUMNS channels.
+"""Causal depthwise convolution: out[t, c] = silu(sum over w of weight[c, 0, w] * x[t - (W - 1) + w, c]).
 
-Inputs from before the segment come from its parent's tokens and then from a stored state, so no order is needed.
+x and out are [T, C], weight is [C, 1, W], and a segment's state is its last W - 1 inputs, [W - 1, C].
+
+One program owns ROWS tokens of one segment and COLUMNS channels. Inputs before the segment's first token come from its
+parent's tokens and, before those, from the initial state. So no program has to wait for another.
 """
 
 import triton
@@ -20,41 +23,48 @@ def _convolve(
     stride: tl.tensor, blocks: tl.tensor,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    segment, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS
-    start, parent = tl.load(starts + segment).to(tl.int64), tl.load(parents + segment)
+    segment = tl.program_id(0) // blocks
+    first_row = tl.program_id(0) % blocks * ROWS
+    start = tl.load(starts + segment).to(tl.int64)
+    parent = tl.load(parents + segment)
     length = tl.load(starts + segment + 1) - start
-    if first >= length:
+    if first_row >= length:
         return
     parent_end = tl.load(starts + parent + 1, parent >= 0, 0)
     parent_length = parent_end - tl.load(starts + parent, parent >= 0, 0)
-    row, channel = first + tl.arange(0, ROWS)[:, None], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (row < length) & (channel < CHANNELS)
+    row = first_row + tl.arange(0, ROWS)[:, None]
+    channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    mask = (row < length) & (channel < CHANNELS)
     if read is not None:
-        source = tl.load(read + tl.where(parent < 0, segment, parent)).to(tl.int64)
-        target = tl.load(write + segment).to(tl.int64)
+        read_slot = tl.load(read + tl.where(parent < 0, segment, parent)).to(tl.int64)
+        write_slot = tl.load(write + segment).to(tl.int64)
 
-    result = tl.zeros((ROWS, COLUMNS), tl.float32)
+    acc = tl.zeros((ROWS, COLUMNS), tl.float32)
     for tap in tl.static_range(TAPS):
-        back = row + tap - (TAPS - 1)  # Counted from the segment's first token.
-        token = tl.where(back >= 0, start, parent_end) + back
-        values = tl.load(x + token * stride + channel, inside & (back >= -parent_length), 0.0).to(tl.float32)
+        position = row + tap - (TAPS - 1)  # Of this tap's input. It is negative before the segment's first token.
+        token = tl.where(position >= 0, start, parent_end) + position
+        values = tl.load(x + token * stride + channel, mask & (position >= -parent_length), 0.0).to(tl.float32)
         if read is not None and tap < TAPS - 1:
-            stored = ((source + 1) * (TAPS - 1) + back + parent_length) * CHANNELS + channel
-            values += tl.load(initial + stored, masked(inside & (back < -parent_length), source >= 0), 0.0)
-        result += values * tl.load(weight + channel * TAPS + tap, channel < CHANNELS, 0.0).to(tl.float32)
-        if read is not None and tap > 0:  # A token's later taps are the state after it.
-            place = (target * (TAPS - 1) + tap - 1 + 0 * row) * CHANNELS + channel
-            tl.store(final + place, values, masked(inside & (row == length - 1), target >= 0))
+            read_offsets = ((read_slot + 1) * (TAPS - 1) + position + parent_length) * CHANNELS + channel
+            values += tl.load(initial + read_offsets, masked(mask & (position < -parent_length), read_slot >= 0), 0.0)
+        acc += values * tl.load(weight + channel * TAPS + tap, channel < CHANNELS, 0.0).to(tl.float32)
+        if read is not None and tap > 0:  # The inputs of taps 1 to W - 1 are the state after this token.
+            # `0 * row` broadcasts the offsets to the shape of the tile.
+            write_offsets = (write_slot * (TAPS - 1) + tap - 1 + 0 * row) * CHANNELS + channel
+            tl.store(final + write_offsets, values, masked(mask & (row == length - 1), write_slot >= 0))
         if snapshots is not None and tap > 0:
-            tl.store(snapshots + ((start + row) * (TAPS - 1) + tap - 1) * CHANNELS + channel, values, inside)
-    tl.store(out + (start + row) * CHANNELS + channel, result * sigmoid(result), inside)
+            tl.store(snapshots + ((start + row) * (TAPS - 1) + tap - 1) * CHANNELS + channel, values, mask)
+    tl.store(out + (start + row) * CHANNELS + channel, acc * sigmoid(acc), mask)
 
 
 def causal_conv(
     x: Tensor, weight: Tensor, segments: Segments, *, states: States | None = None, snapshots: Tensor | None = None
 ) -> Tensor:
-    x, (channels, _, taps), out = unit_stride(x), weight.shape, x.new_empty(x.shape)
-    rows, columns, warps = (1, 256, 1) if segments.longest == 1 else (16, 128, 8)  # Eight values a thread.
+    x = unit_stride(x)
+    channels, _, taps = weight.shape
+    out = x.new_empty(x.shape)
+    # Both tiles give each thread eight values, which in 16 bits are one 16-byte load.
+    rows, columns, warps = (1, 256, 1) if segments.longest == 1 else (16, 128, 8)
     blocks = triton.cdiv(segments.longest, rows)
     launch(
         _convolve, (len(segments) * blocks, triton.cdiv(channels, columns)),

@@ -1,7 +1,10 @@
-"""The gradients of silu(conv(x)) for x [T, C], with each segment's first state [W - 1, C] before its tokens.
+"""The backward pass of out = silu(z), with z[t] = sum over w of weight[w] * x[t - (W - 1) + w] in each channel.
 
-One program of either kernel owns ROWS rows of one segment and COLUMNS channels. The first forms each sum again, and
-leaves its gradient and a share of the weight's. The second gathers for each input the W sums that it went into.
+    dz = dout * silu'(z)     dx[t - (W - 1) + w] += dz[t] * weight[w]     dweight[w] += dz[t] * x[t - (W - 1) + w]
+
+x is [T, C]. A segment's initial state [W - 1, C] holds its inputs at negative t, and its final state the last W - 1.
+One program of either kernel owns ROWS rows of one segment and COLUMNS channels. `_of_sums` recomputes z, and writes dz
+and a partial sum of dweight. `_of_inputs` gathers each input's gradient from the W rows of dz that the input fed.
 """
 
 import torch
@@ -17,77 +20,86 @@ _ROWS, _COLUMNS = 32, 64
 
 
 @triton.jit
-def _inputs(
-    x: tl.tensor, state: tl.tensor, index: tl.tensor, channel: tl.tensor, inside: tl.tensor, CHANNELS: tl.constexpr
+def _load_inputs(
+    x: tl.tensor, state_end: tl.tensor, position: tl.tensor, channel: tl.tensor, mask: tl.tensor, CHANNELS: tl.constexpr
 ) -> tl.tensor:
-    """`x` points at a segment's first row, and `state` past its state's last, which negative indices reach."""
-    place = index.to(tl.int64) * CHANNELS + channel
-    return tl.load(x + place, inside & (index >= 0), 0.0).to(tl.float32) + tl.load(
-        state + place, inside & (index < 0), 0.0
-    )
+    """The inputs at `position` in the segment at `x`. Negative positions count back from its initial state's end."""
+    offsets = position.to(tl.int64) * CHANNELS + channel
+    from_tokens = tl.load(x + offsets, mask & (position >= 0), 0.0).to(tl.float32)
+    from_state = tl.load(state_end + offsets, mask & (position < 0), 0.0)
+    return from_tokens + from_state
 
 
 @triton.jit(do_not_specialize=["blocks"])
 def _of_sums(
-    x: tl.tensor, weight: tl.tensor, initial: tl.tensor, grad: tl.tensor, of_sums: tl.tensor, shares: tl.tensor,
-    starts: tl.tensor, blocks: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, initial: tl.tensor, grad_out: tl.tensor,
+    grad_z: tl.tensor, weight_partials: tl.tensor, starts: tl.tensor, blocks: tl.tensor,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    segment, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
+    segment = (tl.program_id(0) // blocks).to(tl.int64)
+    block = tl.program_id(0) % blocks
     start = tl.load(starts + segment).to(tl.int64)
     length = tl.load(starts + segment + 1) - start
     if block * ROWS >= length:
         return
-    row, channels = block * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    channel, own, state = channels[None, :], x + start * CHANNELS, initial + (segment + 1) * (TAPS - 1) * CHANNELS
-    inside, sums = (row < length) & (channel < CHANNELS), tl.zeros((ROWS, COLUMNS), tl.float32)
+    row = block * ROWS + tl.arange(0, ROWS)[:, None]
+    channels = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    channel = channels[None, :]
+    segment_x = x + start * CHANNELS
+    state_end = initial + (segment + 1) * (TAPS - 1) * CHANNELS
+    mask = (row < length) & (channel < CHANNELS)
+    z = tl.zeros((ROWS, COLUMNS), tl.float32)
     for tap in tl.static_range(TAPS):
-        factor = tl.load(weight + channel * TAPS + tap, channel < CHANNELS, 0.0).to(tl.float32)
-        sums += _inputs(own, state, row + tap + 1 - TAPS, channel, inside, CHANNELS) * factor
-    place = (start + row) * CHANNELS + channel
-    incoming = tl.load(grad + place, inside, 0.0).to(tl.float32) * silu_and_slope(sums)[1]
-    tl.store(of_sums + place, incoming, inside)
+        tap_weight = tl.load(weight + channel * TAPS + tap, channel < CHANNELS, 0.0).to(tl.float32)
+        z += _load_inputs(segment_x, state_end, row + tap + 1 - TAPS, channel, mask, CHANNELS) * tap_weight
+    offsets = (start + row) * CHANNELS + channel
+    dz = tl.load(grad_out + offsets, mask, 0.0).to(tl.float32) * silu_and_slope(z)[1]
+    tl.store(grad_z + offsets, dz, mask)
     for tap in tl.static_range(TAPS):
-        share = tl.sum(incoming * _inputs(own, state, row + tap + 1 - TAPS, channel, inside, CHANNELS), 0)
-        tl.store(
-            shares + ((start // ROWS + segment + block) * CHANNELS + channels) * TAPS + tap, share, channels < CHANNELS
-        )
+        dweight = tl.sum(dz * _load_inputs(segment_x, state_end, row + tap + 1 - TAPS, channel, mask, CHANNELS), 0)
+        slot = start // ROWS + segment + block  # The numbering of `block_slots`.
+        tl.store(weight_partials + (slot * CHANNELS + channels) * TAPS + tap, dweight, channels < CHANNELS)
 
 
 @triton.jit(do_not_specialize=["blocks"])
 def _of_inputs(
-    of_sums: tl.tensor, weight: tl.tensor, of_final: tl.tensor, of_x: tl.tensor, of_initial: tl.tensor,
+    grad_z: tl.tensor, weight: tl.tensor, grad_final: tl.tensor, grad_x: tl.tensor, grad_initial: tl.tensor,
     starts: tl.tensor, blocks: tl.tensor,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    segment, first = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * ROWS + 1 - TAPS
+    segment = (tl.program_id(0) // blocks).to(tl.int64)
+    first_position = tl.program_id(0) % blocks * ROWS + 1 - TAPS
     start = tl.load(starts + segment).to(tl.int64)
     length = tl.load(starts + segment + 1) - start
-    if first >= length:
+    if first_position >= length:
         return
-    index, channel = first + tl.arange(0, ROWS)[:, None], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside, in_state = (
-        (index < length) & (channel < CHANNELS),
-        ((segment + 1) * (TAPS - 1) + index) * CHANNELS + channel,
-    )
-    result = tl.load(of_final + in_state - length * CHANNELS, inside & (index > length - TAPS), 0.0)
+    position = first_position + tl.arange(0, ROWS)[:, None]
+    channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    mask = (position < length) & (channel < CHANNELS)
+    state_offsets = ((segment + 1) * (TAPS - 1) + position) * CHANNELS + channel
+    # The last W - 1 inputs are also the final state, so they start with its gradient.
+    dx = tl.load(grad_final + state_offsets - length * CHANNELS, mask & (position > length - TAPS), 0.0)
     for tap in tl.static_range(TAPS):
-        row = index + TAPS - 1 - tap
-        incoming = tl.load(of_sums + (start + row) * CHANNELS + channel, inside & (row >= 0) & (row < length), 0.0)
-        result += incoming * tl.load(weight + channel * TAPS + tap, channel < CHANNELS, 0.0).to(tl.float32)
-    tl.store(of_x + (start + index) * CHANNELS + channel, result, inside & (index >= 0))
-    tl.store(of_initial + in_state, result, inside & (index < 0))
+        row = position + TAPS - 1 - tap
+        dz = tl.load(grad_z + (start + row) * CHANNELS + channel, mask & (row >= 0) & (row < length), 0.0)
+        dx += dz * tl.load(weight + channel * TAPS + tap, channel < CHANNELS, 0.0).to(tl.float32)
+    tl.store(grad_x + (start + position) * CHANNELS + channel, dx, mask & (position >= 0))
+    tl.store(grad_initial + state_offsets, dx, mask & (position < 0))
 
 
 def gradients(
-    x: Tensor, weight: Tensor, initial: Tensor, grad: Tensor, of_final: Tensor, segments: Segments
+    x: Tensor, weight: Tensor, initial: Tensor, grad_out: Tensor, grad_final: Tensor, segments: Segments
 ) -> tuple[Tensor, Tensor, Tensor]:
-    weight, (channels, _, taps) = weight.contiguous(), weight.shape
-    of_sums, of_x, of_initial = x.new_empty(x.shape), x.new_empty(x.shape), initial.new_empty(initial.shape)
-    shares = x.new_zeros(block_slots(segments, _ROWS), *weight.shape, dtype=torch.float32)
-    blocks = triton.cdiv(segments.longest + taps - 1, _ROWS)
+    weight = weight.contiguous()
+    channels, _, taps = weight.shape
+    grad_z = x.new_empty(x.shape)
+    grad_x = x.new_empty(x.shape)
+    grad_initial = initial.new_empty(initial.shape)
+    weight_partials = x.new_zeros(block_slots(segments, _ROWS), *weight.shape, dtype=torch.float32)
+    blocks = triton.cdiv(segments.longest + taps - 1, _ROWS)  # `_of_inputs` also covers the rows of the initial state.
     grid = len(segments) * blocks, triton.cdiv(channels, _COLUMNS)
-    sizes = {"CHANNELS": channels, "TAPS": taps, "ROWS": _ROWS, "COLUMNS": _COLUMNS, "num_warps": 8}
-    launch(_of_sums, grid, x.contiguous(), weight, initial, grad, of_sums, shares, segments.starts, blocks, **sizes)
-    launch(_of_inputs, grid, of_sums, weight, of_final, of_x, of_initial, segments.starts, blocks, **sizes)
-    return of_x, shares.sum(0), of_initial
+    layout = segments.starts, blocks
+    constants = {"CHANNELS": channels, "TAPS": taps, "ROWS": _ROWS, "COLUMNS": _COLUMNS, "num_warps": 8}
+    launch(_of_sums, grid, x.contiguous(), weight, initial, grad_out, grad_z, weight_partials, *layout, **constants)
+    launch(_of_inputs, grid, grad_z, weight, grad_final, grad_x, grad_initial, *layout, **constants)
+    return grad_x, weight_partials.sum(0), grad_initial

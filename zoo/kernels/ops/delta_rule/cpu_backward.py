@@ -1,13 +1,14 @@
-"""The gradients of the gated delta rule, token by token. One program owns one head of one segment.
+"""The backward pass of the gated delta rule, token by token, for q, k [T, key_heads, K] and v [T, heads, V].
 
-A column s of the state depends on no other. With a the decay, D the gradient of s, and q and k of unit length:
+Each column s of the state [K, V] is independent. With k scaled to length 1 and q to length 1 / sqrt(K):
 
-    forward:   r = a s;  e = v - k.r;  s = r + beta e k;  out = q.s
-    backward:  D += dout q;  dq += dout s;  du = k.D;  dv = beta du;  dbeta += e du
-               dk += beta e D - dv r;  D -= dv k;  dg += D.r;  D = a D
+    forward:   decayed = exp(g) s;  error = v - k.decayed;  s = decayed + beta error k;  out = q.s
+    backward:  ds += dout q;  dq += dout s;  dv = beta k.ds;  dbeta += error k.ds
+               dk += beta error ds - dv decayed;  ds -= dv k;  dg += ds.decayed;  ds = exp(g) ds
 
-`_COLUMNS` columns go at a time, with K along the vector lanes. A first pass leaves the state before every `_CHUNK`
-tokens. The second takes the chunks in reverse, and forms the states within each again.
+One program of `_normalise` owns one token. One of `_gradients` owns one head of one segment, and takes `_COLUMNS`
+columns at a time, with K along the vector lanes. A forward sweep checkpoints the state every `_CHUNK` tokens. The
+backward sweep takes the chunks in reverse, and recomputes the states within each from its checkpoint.
 """
 
 import math
@@ -21,139 +22,169 @@ from zoo.kernels.layout import Segments, block_slots
 from zoo.kernels.ops.delta_rule.cpu import MAX_DIM, dot, flush, rescale
 from zoo.kernels.ops.delta_rule.reference import EPS
 
-_COLUMNS, _CHUNK = 16, 16
-_STATE = _COLUMNS * MAX_DIM
-_STATES, _ERRORS = _CHUNK * _STATE, _CHUNK * _COLUMNS
+_COLUMNS = 16
+_CHUNK = 16
+_STATE_SIZE = _COLUMNS * MAX_DIM
+_CHUNK_STATES_SIZE = _CHUNK * _STATE_SIZE
+_ERRORS_SIZE = _CHUNK * _COLUMNS
 
 
 @inline
-def _advance(
+def _forward_step(
     state: Pointer, decayed: Pointer, errors: Pointer, key: Pointer, v: Pointer, decay: float, beta: float,
     columns: int, pitch: int,
 ) -> None:  # fmt: skip
+    """Advance `state` [columns, pitch] by one token, and save `decayed` and `errors` for `_backward_step`."""
     for c in range(columns):
-        recalled = fill(0.0)
+        v_predicted = fill(0.0)
         for i in range(0, pitch, LANES):
-            value = load(state, c * pitch + i, LANES) * decay
-            store(decayed, c * pitch + i, value, LANES)
-            recalled += value * load(key, i, LANES)
-        errors[c] = v[c] - total(recalled)
+            s_decayed = load(state, c * pitch + i, LANES) * decay
+            store(decayed, c * pitch + i, s_decayed, LANES)
+            v_predicted += s_decayed * load(key, i, LANES)
+        errors[c] = v[c] - total(v_predicted)
     for c in range(columns):
-        step = fill(beta * errors[c])
+        v_new = fill(beta * errors[c])
         for i in range(0, pitch, LANES):
-            store(state, c * pitch + i, load(decayed, c * pitch + i, LANES) + step * load(key, i, LANES), LANES)
+            store(state, c * pitch + i, load(decayed, c * pitch + i, LANES) + v_new * load(key, i, LANES), LANES)
 
 
 @inline
-def _retreat(
-    carried: Pointer, decayed: Pointer, errors: Pointer, query: Pointer, key: Pointer, grad: Pointer,
-    of_query: Pointer, of_key: Pointer, of_v: Pointer, decay: float, beta: float, columns: int, pitch: int,
+def _backward_step(
+    grad_state: Pointer, decayed: Pointer, errors: Pointer, query: Pointer, key: Pointer, grad_out: Pointer,
+    grad_q: Pointer, grad_k: Pointer, grad_v: Pointer, decay: float, beta: float, columns: int, pitch: int,
 ) -> tuple[float, float]:  # fmt: skip
-    """Returns these columns' shares of dg and dbeta."""
-    of_beta, of_decay = 0.0, fill(0.0)
+    """Take `grad_state` back through one token, add to its dq and dk, and write its dv.
+
+    Returns these columns' terms of dg and dbeta.
+    """
+    dbeta = 0.0
+    dg = fill(0.0)
     for c in range(columns):
-        along = fill(0.0)
+        k_dot_ds = fill(0.0)
         for i in range(0, pitch, LANES):
-            value = load(carried, c * pitch + i, LANES) + grad[c] * load(query, i, LANES)
-            store(carried, c * pitch + i, value, LANES)
-            along += value * load(key, i, LANES)
-        of_v[c] = beta * total(along)
-        of_beta += errors[c] * total(along)
-        errors[c] *= beta
+            ds = load(grad_state, c * pitch + i, LANES) + grad_out[c] * load(query, i, LANES)
+            store(grad_state, c * pitch + i, ds, LANES)
+            k_dot_ds += ds * load(key, i, LANES)
+        grad_v[c] = beta * total(k_dot_ds)
+        dbeta += errors[c] * total(k_dot_ds)
+        errors[c] *= beta  # The loop below needs only beta * error.
     for i in range(0, pitch, LANES):
-        k, dq, dk, dg = load(key, i, LANES), load(of_query, i, LANES), load(of_key, i, LANES), fill(0.0)
+        k = load(key, i, LANES)
+        dq = load(grad_q, i, LANES)
+        dk = load(grad_k, i, LANES)
+        dg_partial = fill(0.0)
         for c in range(columns):
-            before, value = load(decayed, c * pitch + i, LANES), load(carried, c * pitch + i, LANES)
-            dq += grad[c] * (before + errors[c] * k)
-            dk += errors[c] * value - of_v[c] * before
-            value = value - of_v[c] * k
-            dg += value * before
-            store(carried, c * pitch + i, value * decay, LANES)
-        store(of_query, i, dq, LANES)
-        store(of_key, i, dk, LANES)
-        of_decay += dg
-    return total(of_decay), of_beta
+            s_decayed = load(decayed, c * pitch + i, LANES)
+            ds = load(grad_state, c * pitch + i, LANES)
+            dq += grad_out[c] * (s_decayed + errors[c] * k)
+            dk += errors[c] * ds - grad_v[c] * s_decayed
+            ds = ds - grad_v[c] * k
+            dg_partial += ds * s_decayed
+            store(grad_state, c * pitch + i, ds * decay, LANES)
+        store(grad_q, i, dq, LANES)
+        store(grad_k, i, dk, LANES)
+        dg += dg_partial
+    return total(dg), dbeta
 
 
 @inline
-def _through_norm(raw: Pointer, grad: Pointer, size: int, factor: float) -> None:
-    """The gradient of factor * raw / |raw| becomes that of raw."""
-    inverse = 1.0 / math.sqrt(dot(raw, raw, size) + EPS)
-    along = dot(raw, grad, size) * inverse * inverse
+def _l2_norm_backward(x: Pointer, grad: Pointer, size: int, scale: float) -> None:
+    """Turn `grad`, in place, from the gradient of scale * x / |x| into that of x."""
+    inverse_norm = 1.0 / math.sqrt(dot(x, x, size) + EPS)
+    projection = dot(x, grad, size) * inverse_norm * inverse_norm
     for i in range(0, size, LANES):
-        store(grad, i, (load(grad, i, size - i) - load(raw, i, size - i) * along) * (inverse * factor), size - i)
+        dx = (load(grad, i, size - i) - load(x, i, size - i) * projection) * (inverse_norm * scale)
+        store(grad, i, dx, size - i)
 
 
 @kernel
 def _normalise(token: int, x: Pointer, out: Pointer, heads: int, size: int, pitch: int, divisor: int) -> None:
+    """out = x / (|x| sqrt(divisor)) for each head of one token."""
     for row in range(token * heads, (token + 1) * heads):
-        own = at(x, row * size)
-        rescale(own, at(out, row * pitch), size, 1.0 / math.sqrt((dot(own, own, size) + EPS) * divisor))
+        vector = at(x, row * size)
+        rescale(vector, at(out, row * pitch), size, 1.0 / math.sqrt((dot(vector, vector, size) + EPS) * divisor))
 
 
 @kernel
 def _gradients(
     program: int, initial: Pointer, q: Pointer, k: Pointer, v: Pointer, g: Pointer, beta: Pointer,
-    queries: Pointer, keys: Pointer, grad: Pointer, of_final: Pointer, marks: Pointer,
-    of_initial: Pointer, of_q: Pointer, of_k: Pointer, of_v: Pointer, of_g: Pointer, of_beta: Pointer,
+    q_normed: Pointer, k_normed: Pointer, grad_out: Pointer, grad_final: Pointer, checkpoints: Pointer,
+    grad_initial: Pointer, grad_q: Pointer, grad_k: Pointer, grad_v: Pointer, grad_g: Pointer, grad_beta: Pointer,
     starts: Pointer, heads: int, group: int, key_dim: int, value_dim: int, pitch: int,
 ) -> None:  # fmt: skip
     segment, head = divmod(program, heads)
-    start, end, size = int(starts[segment]), int(starts[segment + 1]), _COLUMNS * pitch
-    state, carried, decayed, errors = scratch(_STATE), scratch(_STATE), scratch(_STATES), scratch(_ERRORS)
-    chunks, slot = (end - start + _CHUNK - 1) // _CHUNK, start // _CHUNK + segment
-    for first in range(0, value_dim, _COLUMNS):
-        columns, corner = min(_COLUMNS, value_dim - first), program * key_dim * value_dim + first
+    start, end = int(starts[segment]), int(starts[segment + 1])
+    state_size = _COLUMNS * pitch
+    state, grad_state = scratch(_STATE_SIZE), scratch(_STATE_SIZE)  # Transposed: [_COLUMNS, pitch]
+    decayed = scratch(_CHUNK_STATES_SIZE)  # [_CHUNK, _COLUMNS, pitch]
+    errors = scratch(_ERRORS_SIZE)  # [_CHUNK, _COLUMNS]
+    chunks = (end - start + _CHUNK - 1) // _CHUNK
+    first_slot = start // _CHUNK + segment  # The numbering of `block_slots`.
+    for first_column in range(0, value_dim, _COLUMNS):
+        columns = min(_COLUMNS, value_dim - first_column)
+        state_offset = program * key_dim * value_dim + first_column
         for c in range(columns):
             for r in range(pitch):
-                state[c * pitch + r] = initial[corner + r * value_dim + c] if r < key_dim else 0.0
-                carried[c * pitch + r] = of_final[corner + r * value_dim + c] if r < key_dim else 0.0
-        for visit in range(2 * chunks - 1):  # Forwards up to the last chunk, and from there backwards.
-            chunk, returning = min(visit, 2 * chunks - 2 - visit), visit >= chunks - 1
-            mark, begin = at(marks, ((slot + chunk) * heads + head) * size), start + chunk * _CHUNK
-            copy(mark if visit >= chunks else state, state if visit >= chunks else mark, columns * pitch)
-            count = min(_CHUNK, end - begin)
+                state[c * pitch + r] = initial[state_offset + r * value_dim + c] if r < key_dim else 0.0
+                grad_state[c * pitch + r] = grad_final[state_offset + r * value_dim + c] if r < key_dim else 0.0
+        for visit in range(2 * chunks - 1):  # Both sweeps: chunks 0, 1, ..., last, ..., 1, 0.
+            chunk = min(visit, 2 * chunks - 2 - visit)
+            backward = visit >= chunks - 1
+            checkpoint = at(checkpoints, ((first_slot + chunk) * heads + head) * state_size)
+            first_token = start + chunk * _CHUNK
+            # The first visit to a chunk saves its checkpoint, and the second restores it.
+            copy(checkpoint if visit >= chunks else state, state if visit >= chunks else checkpoint, columns * pitch)
+            count = min(_CHUNK, end - first_token)
             for i in range(count):
-                own, held = (begin + i) * heads + head, i if returning else 0
-                _advance(
-                    state, at(decayed, held * size), at(errors, held * _COLUMNS), at(keys, own // group * pitch),
-                    at(v, own * value_dim + first), flush(math.exp(g[own])), beta[own], columns, pitch,
+                token_head = (first_token + i) * heads + head
+                saved = i if backward else 0  # Only the backward sweep reads what is saved.
+                _forward_step(
+                    state, at(decayed, saved * state_size), at(errors, saved * _COLUMNS),
+                    at(k_normed, token_head // group * pitch), at(v, token_head * value_dim + first_column),
+                    flush(math.exp(g[token_head])), beta[token_head], columns, pitch,
                 )  # fmt: skip
-            for i in range(count - 1 if returning else -1, -1, -1):
-                own = (begin + i) * heads + head
-                shares = _retreat(
-                    carried, at(decayed, i * size), at(errors, i * _COLUMNS),
-                    at(queries, own // group * pitch), at(keys, own // group * pitch),
-                    at(grad, own * value_dim + first),
-                    at(of_q, own * pitch), at(of_k, own * pitch), at(of_v, own * value_dim + first),
-                    flush(math.exp(g[own])), beta[own], columns, pitch,
+            for i in range(count - 1 if backward else -1, -1, -1):
+                token_head = (first_token + i) * heads + head
+                dg, dbeta = _backward_step(
+                    grad_state, at(decayed, i * state_size), at(errors, i * _COLUMNS),
+                    at(q_normed, token_head // group * pitch), at(k_normed, token_head // group * pitch),
+                    at(grad_out, token_head * value_dim + first_column),
+                    at(grad_q, token_head * pitch), at(grad_k, token_head * pitch),
+                    at(grad_v, token_head * value_dim + first_column),
+                    flush(math.exp(g[token_head])), beta[token_head], columns, pitch,
                 )  # fmt: skip
-                of_g[own] += shares[0]
-                of_beta[own] += shares[1]
+                grad_g[token_head] += dg
+                grad_beta[token_head] += dbeta
         for c in range(columns):
             for r in range(key_dim):
-                of_initial[corner + r * value_dim + c] = carried[c * pitch + r]
-    for own in range(start * heads + head, end * heads, heads):
-        _through_norm(at(q, own // group * key_dim), at(of_q, own * pitch), key_dim, 1.0 / math.sqrt(key_dim))
-        _through_norm(at(k, own // group * key_dim), at(of_k, own * pitch), key_dim, 1.0)
+                grad_initial[state_offset + r * value_dim + c] = grad_state[c * pitch + r]
+    for token_head in range(start * heads + head, end * heads, heads):
+        _l2_norm_backward(
+            at(q, token_head // group * key_dim), at(grad_q, token_head * pitch), key_dim, 1.0 / math.sqrt(key_dim)
+        )
+        _l2_norm_backward(at(k, token_head // group * key_dim), at(grad_k, token_head * pitch), key_dim, 1.0)
 
 
 def gradients(
     initial: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor,
-    grad: Tensor, of_final: Tensor, segments: Segments,
+    grad_out: Tensor, grad_final: Tensor, segments: Segments,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """Those of q and k are by value head."""
-    q, k, v, grad = map(fp32, (q, k, v, grad))
-    (tokens, key_heads, key_dim), (_, heads, value_dim) = q.shape, v.shape
-    pitch = math.ceil(key_dim / LANES) * LANES
-    queries, keys = q.new_zeros(2, tokens, key_heads, pitch)
-    _normalise[tokens](q, queries, key_heads, key_dim, pitch, key_dim)
-    _normalise[tokens](k, keys, key_heads, key_dim, pitch, 1)
-    marks = q.new_empty(block_slots(segments, _CHUNK), heads, _COLUMNS, pitch)
-    (of_q, of_k), (of_g, of_beta) = q.new_zeros(2, tokens, heads, pitch), q.new_zeros(2, tokens, heads)
-    of_initial, of_v = q.new_empty(initial.shape), q.new_empty(v.shape)
+    """The gradients of the first six arguments. Those of q and k are [T, heads, K]; the caller sums each group."""
+    q, k, v, grad_out = map(fp32, (q, k, v, grad_out))
+    tokens, key_heads, key_dim = q.shape
+    _, heads, value_dim = v.shape
+    pitch = math.ceil(key_dim / LANES) * LANES  # K is padded with zeros, so that the inner loops need no masks.
+    q_normed, k_normed = q.new_zeros(2, tokens, key_heads, pitch)
+    _normalise[tokens](q, q_normed, key_heads, key_dim, pitch, key_dim)
+    _normalise[tokens](k, k_normed, key_heads, key_dim, pitch, 1)
+    checkpoints = q.new_empty(block_slots(segments, _CHUNK), heads, _COLUMNS, pitch)
+    grad_q, grad_k = q.new_zeros(2, tokens, heads, pitch)
+    grad_g, grad_beta = q.new_zeros(2, tokens, heads)
+    grad_initial = q.new_empty(initial.shape)
+    grad_v = q.new_empty(v.shape)
     _gradients[len(segments) * heads](
-        initial, q, k, v, g, beta, queries, keys, grad, of_final, marks, of_initial, of_q, of_k, of_v, of_g, of_beta,
+        initial, q, k, v, g, beta, q_normed, k_normed, grad_out, grad_final, checkpoints,
+        grad_initial, grad_q, grad_k, grad_v, grad_g, grad_beta,
         segments.starts, heads, heads // key_heads, key_dim, value_dim, pitch,
     )  # fmt: skip
-    return of_initial, of_q[..., :key_dim], of_k[..., :key_dim], of_v, of_g, of_beta
+    return grad_initial, grad_q[..., :key_dim], grad_k[..., :key_dim], grad_v, grad_g, grad_beta

@@ -1,13 +1,22 @@
-"""The gated delta rule for q, k [T, key_heads, K] and v [T, heads, V].
+"""The gated delta rule, for q, k [T, key_heads, K], v [T, heads, V] and a state S [K, V] for each head.
 
-A few tokens a segment go one by one, with the state in registers. More go in chunks, on the matrix units. With
-D[i, j] the decay from token j to token i, d[i] that from the start of the chunk, and S the state before it:
+With k scaled to length 1 and q to length 1 / sqrt(K), each token does:
+
+    S = exp(g) S     v' = beta (v - k S)     S = S + k^T v'     out = q S
+
+Batches of short segments, and calls with snapshots, use this recurrent form: one program of `_recur` owns COLUMNS
+columns of one head's state over one segment, and keeps them in registers.
+
+The others go in chunks, on the matrix units, in the WY representation. With D[i, j] the decay from token j to token i,
+d[i] that from the start of the chunk, and S the state before the chunk:
 
     A = (I + strictly_lower(beta K K^T * D))^-1     U = A (beta V)     W = A (beta d K)
     V' = U - W S     out = (d Q) S + lower(Q K^T * D) V'     S = d[last] S + (D[last] K)^T V'
 
-The first line does not depend on S: one program of `_prepare` owns one chunk of one head. The second is sequential: one
-program of `_scan` owns COLUMNS columns of one head's state over a whole segment. Parents run first, then children.
+V' is `v_new` in the code. The first line does not depend on S: one program of `_prepare` owns one chunk of one head.
+The second is sequential: one program of `_scan` owns COLUMNS columns of one head's state over a whole segment.
+
+In both forms, parents run in one launch and their children in a second, which starts from the parents' final states.
 """
 
 import math
@@ -27,58 +36,56 @@ from zoo.kernels.ops.delta_rule.reference import EPS
 from zoo.kernels.ops.swiglu.gpu import sigmoid
 
 _EPS = tl.constexpr(EPS)
-_FEW_TOKENS = 8  # Decoding, and checking drafts.
+_MAX_RECURRENT_TOKENS = 8  # Covers decoding and the verification of speculative drafts.
 _MAX_DIM = 128  # The tiles of one chunk must fit in shared memory.
 
 
 @triton.jit
-def _gates(
-    g: tl.tensor,
-    beta: tl.tensor,
-    A_log: tl.tensor,
-    dt_bias: tl.tensor,
-    place: tl.tensor,
-    head: tl.tensor,
-    live: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The log decay and the step. Both are 0 where there is no token, which leaves the state as it is."""
-    log_decay, step = tl.load(g + place, live, 0.0).to(tl.float32), tl.load(beta + place, live, 0.0).to(tl.float32)
-    if A_log is not None:
-        raw = log_decay + tl.load(dt_bias + head).to(tl.float32)
-        small = tl.exp(-tl.abs(raw))  # log(1 + x) loses a small x, which a large A would then magnify.
-        softplus = tl.where(raw < 0, 0.0, raw) + tl.where(
-            small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small)
-        )
-        log_decay = tl.where(live, -tl.exp(tl.load(A_log + head).to(tl.float32)) * softplus, 0.0)
-        step = tl.where(live, sigmoid(step), 0.0)
-    return log_decay, step
+def _load_gates(
+    g: tl.tensor, beta: tl.tensor, A_log: tl.tensor, dt_bias: tl.tensor,
+    offsets: tl.tensor, head: tl.tensor, mask: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The log decay and beta. Both are 0 where `mask` is false, so that padding leaves the state unchanged."""
+    log_decay = tl.load(g + offsets, mask, 0.0).to(tl.float32)
+    token_beta = tl.load(beta + offsets, mask, 0.0).to(tl.float32)
+    if A_log is not None:  # g and beta are raw projections: use -exp(A_log) softplus(g + dt_bias) and sigmoid(beta).
+        dt = log_decay + tl.load(dt_bias + head).to(tl.float32)
+        # softplus(dt) = max(dt, 0) + log(1 + x). A small x takes the Taylor series, because 1 + x would round it away
+        # and a large exp(A_log) would magnify the error.
+        x = tl.exp(-tl.abs(dt))
+        softplus = tl.where(dt < 0, 0.0, dt) + tl.where(x < 0.01, x * (1 - x * (0.5 - x / 3)), tl.log(1 + x))
+        log_decay = tl.where(mask, -tl.exp(tl.load(A_log + head).to(tl.float32)) * softplus, 0.0)
+        token_beta = tl.where(mask, sigmoid(token_beta), 0.0)
+    return log_decay, token_beta
 
 
 @triton.jit
-def _first_state(
-    segment: tl.tensor, parent: tl.tensor, initial: tl.tensor, read: tl.tensor, handed_on: tl.tensor,
-    place: tl.tensor, inside: tl.tensor, SIZE: tl.constexpr, CHILDREN: tl.constexpr,
+def _load_state(
+    segment: tl.tensor, parent: tl.tensor, initial: tl.tensor, read: tl.tensor, parent_states: tl.tensor,
+    offsets: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, CHILDREN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """A segment's initial state: its parent's final state, a slot of `initial`, or zeros."""
     if CHILDREN:
-        state = tl.load(handed_on + parent.to(tl.int64) * SIZE + place, inside, 0.0)
+        state = tl.load(parent_states + parent.to(tl.int64) * SIZE + offsets, mask, 0.0)
     elif read is not None:
         slot = tl.load(read + segment).to(tl.int64)
-        state = tl.load(initial + slot * SIZE + place, masked(inside, slot >= 0), 0.0)
+        state = tl.load(initial + slot * SIZE + offsets, masked(mask, slot >= 0), 0.0)
     else:
-        state = tl.zeros(place.shape, tl.float32)
+        state = tl.zeros(offsets.shape, tl.float32)
     return state
 
 
 @triton.jit
-def _leave_state(
-    state: tl.tensor, segment: tl.tensor, final: tl.tensor, write: tl.tensor, handed_on: tl.tensor,
-    place: tl.tensor, inside: tl.tensor, SIZE: tl.constexpr, CHILDREN: tl.constexpr,
+def _store_state(
+    state: tl.tensor, segment: tl.tensor, final: tl.tensor, write: tl.tensor, parent_states: tl.tensor,
+    offsets: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, CHILDREN: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Write a segment's final state to its slot of `final`, and to `parent_states` for the children's launch."""
     if write is not None:
         slot = tl.load(write + segment).to(tl.int64)
-        tl.store(final + slot * SIZE + place, state, masked(inside, slot >= 0))
-    if handed_on is not None and not CHILDREN:
-        tl.store(handed_on + segment.to(tl.int64) * SIZE + place, state, inside)
+        tl.store(final + slot * SIZE + offsets, state, masked(mask, slot >= 0))
+    if parent_states is not None and not CHILDREN:
+        tl.store(parent_states + segment.to(tl.int64) * SIZE + offsets, state, mask)
 
 
 @triton.jit
@@ -86,17 +93,23 @@ def _recur(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, g: tl.tensor, beta: tl.tensor, A_log: tl.tensor, dt_bias: tl.tensor,
     q_stride: tl.tensor, k_stride: tl.tensor, v_stride: tl.tensor, snapshots: tl.tensor, out: tl.tensor,
     starts: tl.tensor, parents: tl.tensor,
-    initial: tl.tensor, final: tl.tensor, read: tl.tensor, write: tl.tensor, handed_on: tl.tensor,
+    initial: tl.tensor, final: tl.tensor, read: tl.tensor, write: tl.tensor, parent_states: tl.tensor,
     GROUP: tl.constexpr, SCALE: tl.constexpr, HEADS: tl.constexpr,
     K: tl.constexpr, V: tl.constexpr, K_BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr, CHILDREN: tl.constexpr,
 ) -> None:  # fmt: skip
-    segment, head, parent = tl.program_id(0), tl.program_id(1), tl.load(parents + tl.program_id(0))
-    if (parent >= 0) != CHILDREN:
+    segment = tl.program_id(0)
+    head = tl.program_id(1)
+    parent = tl.load(parents + tl.program_id(0))
+    if (parent >= 0) != CHILDREN:  # The segment belongs to the other launch.
         return
-    r, c = tl.arange(0, K_BLOCK), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    place, inside = (head * K + r[:, None]) * V + c[None, :], (r < K)[:, None] & (c < V)[None, :]
-    state = _first_state(segment, parent, initial, read, handed_on, place, inside, HEADS * K * V, CHILDREN)
+    r = tl.arange(0, K_BLOCK)  # The state's rows and columns.
+    c = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+    state_offsets = (head * K + r[:, None]) * V + c[None, :]
+    state_mask = (r < K)[:, None] & (c < V)[None, :]
+    state = _load_state(
+        segment, parent, initial, read, parent_states, state_offsets, state_mask, HEADS * K * V, CHILDREN
+    )
     start = tl.load(starts + segment)
     for i in range(tl.load(starts + segment + 1) - start):
         token = start.to(tl.int64) + i
@@ -105,35 +118,38 @@ def _recur(
         value = tl.load(v + token * v_stride + head * V + c, c < V, 0.0).to(tl.float32)
         query *= tl.rsqrt(tl.sum(query * query) + _EPS) * SCALE
         key *= tl.rsqrt(tl.sum(key * key) + _EPS)
-        log_decay, step = _gates(g, beta, A_log, dt_bias, token * HEADS + head, head, token >= 0)
+        log_decay, token_beta = _load_gates(g, beta, A_log, dt_bias, token * HEADS + head, head, token >= 0)
         state *= tl.exp(log_decay)
-        state += key[:, None] * (step * (value - tl.sum(key[:, None] * state, 0)))[None, :]
+        state += key[:, None] * (token_beta * (value - tl.sum(key[:, None] * state, 0)))[None, :]
         tl.store(out + (token * HEADS + head) * V + c, tl.sum(query[:, None] * state, 0), c < V)
         if snapshots is not None:
-            tl.store(snapshots + token * (HEADS * K * V) + place, state, inside)
-    _leave_state(state, segment, final, write, handed_on, place, inside, HEADS * K * V, CHILDREN)
+            tl.store(snapshots + token * (HEADS * K * V) + state_offsets, state, state_mask)
+    _store_state(state, segment, final, write, parent_states, state_offsets, state_mask, HEADS * K * V, CHILDREN)
 
 
 @triton.jit
 def _invert(lower: tl.tensor, CHUNK: tl.constexpr, OPERAND: tl.constexpr) -> tl.tensor:
-    """(I + lower)^-1: the diagonal blocks of 16 by substitution, all at once, then pairs of blocks joined."""
+    """(I + lower)^-1 for a strictly lower triangular [CHUNK, CHUNK] tile, where CHUNK is 16, 32 or 64.
+
+    Forward substitution inverts all the 16 x 16 diagonal blocks at once. Each level then merges pairs of blocks.
+    """
     BLOCKS: tl.constexpr = CHUNK // 16
     diagonal = tl.arange(0, BLOCKS)[:, None, None, None] == tl.arange(0, BLOCKS)[None, None, :, None]
     blocks = tl.sum(tl.where(diagonal, tl.reshape(lower, (BLOCKS, 16, BLOCKS, 16)), 0.0), 2)
     row, column = tl.arange(0, 16)[None, :, None], tl.arange(0, 16)[None, None, :]
     inverses = tl.zeros((BLOCKS, 16, 16), tl.float32) + tl.where(row == column, 1.0, 0.0)
-    for j in range(15):  # Row j is final, and leaves every row below it.
+    for j in range(15):  # Row j is final by now, so its multiples can be subtracted from the rows below it.
         factors = tl.sum(tl.where(column == j, blocks, 0.0), 2)
         inverses -= factors[:, :, None] * tl.sum(tl.where(row == j, inverses, 0.0), 1)[:, None, :]
     inverse = tl.reshape(tl.where(diagonal, inverses[:, :, None, :], 0.0), (CHUNK, CHUNK))
 
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    for level in tl.static_range(BLOCKS // 2):  # The corner of [[A, 0], [C, B]]^-1 is -B^-1 C A^-1.
-        corners = tl.where(
-            (i // (32 << level) == j // (32 << level)) & (i // (16 << level) != j // (16 << level)), lower, 0.0
-        )
-        half = tl.dot(inverse.to(OPERAND), corners.to(OPERAND), input_precision="ieee")
-        inverse -= tl.dot(half.to(OPERAND), inverse.to(OPERAND), input_precision="ieee")
+    for level in tl.static_range(BLOCKS // 2):  # The lower left corner of [[A, 0], [C, B]]^-1 is -B^-1 C A^-1.
+        same_pair = i // (32 << level) == j // (32 << level)
+        different_block = i // (16 << level) != j // (16 << level)
+        corners = tl.where(same_pair & different_block, lower, 0.0)
+        left_product = tl.dot(inverse.to(OPERAND), corners.to(OPERAND), input_precision="ieee")
+        inverse -= tl.dot(left_product.to(OPERAND), inverse.to(OPERAND), input_precision="ieee")
     return inverse
 
 
@@ -141,95 +157,113 @@ def _invert(lower: tl.tensor, CHUNK: tl.constexpr, OPERAND: tl.constexpr) -> tl.
 def _prepare(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, g: tl.tensor, beta: tl.tensor, A_log: tl.tensor, dt_bias: tl.tensor,
     q_stride: tl.tensor, k_stride: tl.tensor, v_stride: tl.tensor,
-    queries: tl.tensor, keys: tl.tensor, w: tl.tensor, u: tl.tensor, scores: tl.tensor, decays: tl.tensor,
+    q_decayed: tl.tensor, k_decayed: tl.tensor, w: tl.tensor, u: tl.tensor, scores: tl.tensor, decays: tl.tensor,
     inverses: tl.tensor, starts: tl.tensor, chunks: tl.tensor,
     GROUP: tl.constexpr, SCALE: tl.constexpr, HEADS: tl.constexpr,
     K: tl.constexpr, V: tl.constexpr, K_BLOCK: tl.constexpr,
     V_BLOCK: tl.constexpr, CHUNK: tl.constexpr, OPERAND: tl.constexpr,
 ) -> None:  # fmt: skip
-    segment, head = tl.program_id(0) // chunks, tl.program_id(1)
-    first, end = tl.load(starts + segment) + tl.program_id(0) % chunks * CHUNK, tl.load(starts + segment + 1)
+    segment = tl.program_id(0) // chunks
+    head = tl.program_id(1)
+    first = tl.load(starts + segment) + tl.program_id(0) % chunks * CHUNK
+    end = tl.load(starts + segment + 1)
     if first >= end:
         return
     token = first.to(tl.int64) + tl.arange(0, CHUNK)
-    i, j, live, own = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :], token < end, token * HEADS + head
-    log_decay, step = _gates(g, beta, A_log, dt_bias, own, head, live)
-    # Each span of log decay is summed by itself. A difference of running sums would lose it beside one strong gate.
-    spans = tl.where(i > j, log_decay[:, None], 0.0)
-    between, to_end = tl.exp(tl.cumsum(spans, 0)), tl.exp(tl.sum(spans, 0))
-    from_start = tl.exp(tl.cumsum(log_decay, 0))
-    tl.store(decays + own, from_start, live)
+    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    token_mask = token < end
+    token_head = token * HEADS + head
+    log_decay, token_beta = _load_gates(g, beta, A_log, dt_bias, token_head, head, token_mask)
+    # D[i, j] sums the log decays of tokens j + 1 to i directly. As a difference of two cumulative sums, it would lose
+    # its precision after one strong gate.
+    later_log_decay = tl.where(i > j, log_decay[:, None], 0.0)
+    pair_decay = tl.exp(tl.cumsum(later_log_decay, 0))  # D
+    decay_to_end = tl.exp(tl.sum(later_log_decay, 0))  # D[last]
+    decay_from_start = tl.exp(tl.cumsum(log_decay, 0))  # d
+    tl.store(decays + token_head, decay_from_start, token_mask)
 
     r = tl.arange(0, K_BLOCK)[None, :]
-    inside = live[:, None] & (r < K)
-    key = tl.load(k + token[:, None] * k_stride + head // GROUP * K + r, inside, 0.0)
+    k_mask = token_mask[:, None] & (r < K)
+    key = tl.load(k + token[:, None] * k_stride + head // GROUP * K + r, k_mask, 0.0)
     key_scale = tl.rsqrt(tl.sum(key.to(tl.float32) * key.to(tl.float32), 1) + _EPS)
-    tl.store(keys + own[:, None] * K + r, key * (key_scale * to_end)[:, None], inside)
-    query = tl.load(q + token[:, None] * q_stride + head // GROUP * K + r, inside, 0.0)
+    tl.store(k_decayed + token_head[:, None] * K + r, key * (key_scale * decay_to_end)[:, None], k_mask)
+    query = tl.load(q + token[:, None] * q_stride + head // GROUP * K + r, k_mask, 0.0)
     query_scale = tl.rsqrt(tl.sum(query.to(tl.float32) * query.to(tl.float32), 1) + _EPS) * SCALE
-    tl.store(queries + own[:, None] * K + r, query * (query_scale * from_start)[:, None], inside)
-    between *= key_scale[None, :]
-    query_key = tl.dot(query, tl.trans(key), input_precision="ieee") * query_scale[:, None] * between
-    tl.store(scores + own[:, None] * CHUNK + j, tl.where(i >= j, query_key, 0.0), live[:, None])
+    tl.store(q_decayed + token_head[:, None] * K + r, query * (query_scale * decay_from_start)[:, None], k_mask)
+    pair_decay *= key_scale[None, :]  # Both products below take raw keys, and are normalised afterwards.
+    query_key = tl.dot(query, tl.trans(key), input_precision="ieee") * query_scale[:, None] * pair_decay
+    tl.store(scores + token_head[:, None] * CHUNK + j, tl.where(i >= j, query_key, 0.0), token_mask[:, None])
 
-    key_key = tl.dot(key, tl.trans(key), input_precision="ieee") * (key_scale * step)[:, None] * between
-    inverse = _invert(tl.where(i > j, key_key, 0.0), CHUNK, OPERAND)
+    key_key = tl.dot(key, tl.trans(key), input_precision="ieee") * (key_scale * token_beta)[:, None] * pair_decay
+    inverse = _invert(tl.where(i > j, key_key, 0.0), CHUNK, OPERAND)  # A
     if inverses is not None:
-        tl.store(inverses + own[:, None] * CHUNK + j, inverse, live[:, None])
-    inverse = (inverse * step[None, :]).to(key.dtype)
-    faded = (key * (key_scale * from_start)[:, None]).to(key.dtype)
-    tl.store(w + own[:, None] * K + r, tl.dot(inverse, faded, input_precision="ieee"), inside)
+        tl.store(inverses + token_head[:, None] * CHUNK + j, inverse, token_mask[:, None])
+    inverse_beta = (inverse * token_beta[None, :]).to(key.dtype)
+    key_from_start = (key * (key_scale * decay_from_start)[:, None]).to(key.dtype)  # d K
+    tl.store(w + token_head[:, None] * K + r, tl.dot(inverse_beta, key_from_start, input_precision="ieee"), k_mask)
     c = tl.arange(0, V_BLOCK)[None, :]
-    value = tl.load(v + token[:, None] * v_stride + head * V + c, live[:, None] & (c < V), 0.0)
-    tl.store(u + own[:, None] * V + c, tl.dot(inverse, value, input_precision="ieee"), live[:, None] & (c < V))
+    value = tl.load(v + token[:, None] * v_stride + head * V + c, token_mask[:, None] & (c < V), 0.0)
+    u_pointers = u + token_head[:, None] * V + c
+    tl.store(u_pointers, tl.dot(inverse_beta, value, input_precision="ieee"), token_mask[:, None] & (c < V))
 
 
 @triton.jit
 def _scan(
-    queries: tl.tensor, keys: tl.tensor, w: tl.tensor, u: tl.tensor,
-    scores: tl.tensor, decays: tl.tensor, out: tl.tensor, marks: tl.tensor,
+    q_decayed: tl.tensor, k_decayed: tl.tensor, w: tl.tensor, u: tl.tensor,
+    scores: tl.tensor, decays: tl.tensor, out: tl.tensor, chunk_states: tl.tensor,
     starts: tl.tensor, parents: tl.tensor,
-    initial: tl.tensor, final: tl.tensor, read: tl.tensor, write: tl.tensor, handed_on: tl.tensor,
+    initial: tl.tensor, final: tl.tensor, read: tl.tensor, write: tl.tensor, parent_states: tl.tensor,
     HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, K_BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr, CHUNK: tl.constexpr, CHILDREN: tl.constexpr,
 ) -> None:  # fmt: skip
-    segment, head, parent = tl.program_id(0), tl.program_id(1), tl.load(parents + tl.program_id(0))
-    if (parent >= 0) != CHILDREN:
+    segment = tl.program_id(0)
+    head = tl.program_id(1)
+    parent = tl.load(parents + tl.program_id(0))
+    if (parent >= 0) != CHILDREN:  # The segment belongs to the other launch.
         return
-    r, c, i = tl.arange(0, K_BLOCK), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, CHUNK)
-    place, inside = (head * K + r[:, None]) * V + c, (r < K)[:, None] & (c < V)
-    state = _first_state(segment, parent, initial, read, handed_on, place, inside, HEADS * K * V, CHILDREN)
+    r = tl.arange(0, K_BLOCK)  # The state's rows and columns.
+    c = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    i = tl.arange(0, CHUNK)
+    state_offsets = (head * K + r[:, None]) * V + c
+    state_mask = (r < K)[:, None] & (c < V)
+    state = _load_state(
+        segment, parent, initial, read, parent_states, state_offsets, state_mask, HEADS * K * V, CHILDREN
+    )
     end = tl.load(starts + segment + 1)
     for first in range(tl.load(starts + segment), end, CHUNK):
-        own, live = ((first + i).to(tl.int64) * HEADS + head)[:, None], (first + i < end)[:, None]
-        by_key, has_key = own * K + r[None, :], live & (r < K)[None, :]
-        narrow = state.to(out.dtype.element_ty)
-        corrections = tl.load(u + own * V + c, live & (c < V), 0.0).to(tl.float32)
-        corrections = (corrections - tl.dot(tl.load(w + by_key, has_key, 0.0), narrow, input_precision="ieee")).to(
-            narrow.dtype
-        )
-        if marks is None:
-            result = tl.dot(tl.load(queries + by_key, has_key, 0.0), narrow, input_precision="ieee")
-            weights = tl.load(scores + own * CHUNK + i[None, :], live, 0.0)
-            tl.store(out + own * V + c, tl.dot(weights, corrections, result, input_precision="ieee"), live & (c < V))
-        else:  # For the backward pass: each chunk's first state, and V' in place of the output.
-            tl.store(marks + (segment.to(tl.int64) + first // CHUNK) * (HEADS * K * V) + place, narrow, inside)
-            tl.store(out + own * V + c, corrections, live & (c < V))
+        token_head = ((first + i).to(tl.int64) * HEADS + head)[:, None]
+        token_mask = (first + i < end)[:, None]
+        k_offsets = token_head * K + r[None, :]
+        k_mask = token_mask & (r < K)[None, :]
+        state_operand = state.to(out.dtype.element_ty)  # Products take the inputs' dtype; the state stays fp32.
+        v_new = tl.load(u + token_head * V + c, token_mask & (c < V), 0.0).to(tl.float32)
+        v_new -= tl.dot(tl.load(w + k_offsets, k_mask, 0.0), state_operand, input_precision="ieee")
+        v_new = v_new.to(state_operand.dtype)
+        if chunk_states is None:
+            acc = tl.dot(tl.load(q_decayed + k_offsets, k_mask, 0.0), state_operand, input_precision="ieee")
+            p = tl.load(scores + token_head * CHUNK + i[None, :], token_mask, 0.0)
+            tl.store(out + token_head * V + c, tl.dot(p, v_new, acc, input_precision="ieee"), token_mask & (c < V))
+        else:
+            slot = segment.to(tl.int64) + first // CHUNK  # The numbering of `block_slots`.
+            tl.store(chunk_states + slot * (HEADS * K * V) + state_offsets, state_operand, state_mask)
+            tl.store(out + token_head * V + c, v_new, token_mask & (c < V))
         state *= tl.load(decays + (tl.minimum(first + CHUNK, end) - 1).to(tl.int64) * HEADS + head)
-        state = tl.dot(tl.trans(tl.load(keys + by_key, has_key, 0.0)), corrections, state, input_precision="ieee")
-    _leave_state(state, segment, final, write, handed_on, place, inside, HEADS * K * V, CHILDREN)
+        state = tl.dot(tl.trans(tl.load(k_decayed + k_offsets, k_mask, 0.0)), v_new, state, input_precision="ieee")
+    _store_state(state, segment, final, write, parent_states, state_offsets, state_mask, HEADS * K * V, CHILDREN)
 
 
 def sizes_of(q: Tensor, v: Tensor) -> dict[str, int]:
+    """The constexpr sizes that every kernel takes."""
     return {"HEADS": v.shape[1], "K": q.shape[2], "V": v.shape[2], "K_BLOCK": padded(q.shape[2])}
 
 
 def reading_of(q: Tensor, v: Tensor) -> dict[str, float]:
+    """The further constexprs of the kernels that read raw q and k."""
     return {"GROUP": v.shape[1] // q.shape[1], "SCALE": 1 / math.sqrt(q.shape[2])}
 
 
 def columns_of(v: Tensor) -> int:
-    """Four programs a head, so one sequence of 32 heads fills a card."""
+    """The state's columns for one program. With V = 128, 32 make four programs a head, so 32 heads fill a GPU."""
     return 32 if card(v.device).matrix_units else MIN_DOT
 
 
@@ -241,10 +275,18 @@ def prepare(
     q: Tensor, k: Tensor, v: Tensor, gates: Sequence[Tensor | None], segments: Segments, chunk: int,
     inverses: Tensor | None = None,
 ) -> list[Tensor]:  # fmt: skip
-    """d Q, D[last] K, W, U, the scores and d, for every token and value head. `inverses` is filled with A."""
-    (tokens, heads, value_dim), key_dim, chunks = v.shape, q.shape[2], triton.cdiv(segments.longest, chunk)
-    prepared = [q.new_empty(tokens, heads, size) for size in (key_dim, key_dim, key_dim, value_dim, chunk)]
-    prepared.append(q.new_empty(tokens, heads, dtype=torch.float32))
+    """Compute the terms that do not depend on the state. `inverses` [T, heads, chunk] is filled with A if given.
+
+    Returns d Q, D[last] K and W [T, heads, K], U [T, heads, V], lower(Q K^T * D) [T, heads, chunk] and d [T, heads].
+    """
+    tokens, heads, value_dim = v.shape
+    key_dim = q.shape[2]
+    chunks = triton.cdiv(segments.longest, chunk)
+    q_decayed, k_decayed, w = (q.new_empty(tokens, heads, key_dim) for _ in range(3))
+    u = q.new_empty(tokens, heads, value_dim)
+    scores = q.new_empty(tokens, heads, chunk)
+    decays = q.new_empty(tokens, heads, dtype=torch.float32)
+    prepared = [q_decayed, k_decayed, w, u, scores, decays]
     launch(
         _prepare, (len(segments) * chunks, heads), q, k, v, *gates, q.stride(0), k.stride(0), v.stride(0),
         *prepared, inverses, segments.starts, chunks, **reading_of(q, v), **sizes_of(q, v),
@@ -255,15 +297,20 @@ def prepare(
 
 
 def scan(
-    prepared: Sequence[Tensor], segments: Segments, states: States | None, handed_on: Tensor | None,
-    marks: Tensor | None = None,
+    prepared: Sequence[Tensor], segments: Segments, states: States | None, parent_states: Tensor | None,
+    chunk_states: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    queries, _, _, u, scores, _ = prepared
-    out, stages = u.new_empty(u.shape), 2 if card(u.device).shared_memory > 160_000 else 1  # A stage takes 60 kB.
-    for children in (False, True)[: 1 + segments.has_parents]:
+    """Carry the state through the chunks, and return the output [T, heads, V].
+
+    The backward pass gives `chunk_states`. It is filled with the state before each chunk, and V' is returned instead.
+    """
+    q_decayed, _, _, u, scores, _ = prepared
+    out = u.new_empty(u.shape)
+    stages = 2 if card(u.device).shared_memory > 160_000 else 1  # A stage takes 60 kB.
+    for children in (False, True) if segments.has_parents else (False,):
         launch(
-            _scan, state_grid(segments, u), *prepared, out, marks,
-            segments.starts, segments.parents, *state_tensors(states), handed_on, **sizes_of(queries, u),
+            _scan, state_grid(segments, u), *prepared, out, chunk_states,
+            segments.starts, segments.parents, *state_tensors(states), parent_states, **sizes_of(q_decayed, u),
             COLUMNS=columns_of(u), CHUNK=scores.shape[2], CHILDREN=children, num_stages=stages, **wide_program(u),
         )  # fmt: skip
     return out
@@ -282,24 +329,30 @@ def delta_rule(
     states: States | None = None,
     snapshots: Tensor | None = None,
 ) -> Tensor:
-    shape = v.shape[1], q.shape[2], v.shape[2]
-    if max(shape[1:]) > _MAX_DIM:
+    _, heads, value_dim = v.shape
+    key_dim = q.shape[2]
+    if max(key_dim, value_dim) > _MAX_DIM:
         raise KernelError(f'the triton delta rule takes heads of up to {_MAX_DIM}; use kernels="reference"')
     q, k, v = (unit_stride(x, 2) for x in (q, k, v))
     gates = [None if x is None else x.contiguous() for x in (g, beta, A_log, dt_bias)]
-    handed_on = v.new_empty(len(segments), *shape, dtype=torch.float32) if segments.has_parents else None
-    if segments.longest > _FEW_TOKENS and snapshots is None:
+    parent_states = None
+    if segments.has_parents:
+        parent_states = v.new_empty(len(segments), heads, key_dim, value_dim, dtype=torch.float32)
+    if segments.longest > _MAX_RECURRENT_TOKENS and snapshots is None:
         chunk = MIN_DOT if not card(q.device).matrix_units else 32 if scalar_dots(q) else 64
-        return scan(prepare(q, k, v, gates, segments, chunk), segments, states, handed_on)
-    out, columns = v.new_empty(v.shape), columns_of(v)
-    while columns > 8 and v.shape[1] * triton.cdiv(v.shape[2], columns) < card(v.device).multiprocessors:
-        columns //= 2  # One sequence should fill the card. Eight floats are the least that memory delivers.
-    grid = len(segments), v.shape[1], triton.cdiv(v.shape[2], columns)
-    for children in (False, True)[: 1 + segments.has_parents]:
+        return scan(prepare(q, k, v, gates, segments, chunk), segments, states, parent_states)
+
+    out = v.new_empty(v.shape)
+    # Narrow the programs until one sequence fills the GPU, but not below 8 floats, which are one memory transaction.
+    columns = columns_of(v)
+    while columns > 8 and heads * triton.cdiv(value_dim, columns) < card(v.device).multiprocessors:
+        columns //= 2
+    grid = len(segments), heads, triton.cdiv(value_dim, columns)
+    register_limit = {} if snapshots is None else all_registers(v)
+    for children in (False, True) if segments.has_parents else (False,):
         launch(
             _recur, grid, q, k, v, *gates, q.stride(0), k.stride(0), v.stride(0), snapshots, out,
-            segments.starts, segments.parents, *state_tensors(states), handed_on,
-            **reading_of(q, v), **sizes_of(q, v), COLUMNS=columns, CHILDREN=children,
-            **{} if snapshots is None else all_registers(v),
+            segments.starts, segments.parents, *state_tensors(states), parent_states,
+            **reading_of(q, v), **sizes_of(q, v), COLUMNS=columns, CHILDREN=children, **register_limit,
         )  # fmt: skip
     return out

@@ -1,16 +1,21 @@
-"""The gradients of the chunked gated delta rule, in the terms of `gpu.py`, with P = lower(Q K^T * D).
+"""The backward pass of the chunked gated delta rule, for q, k [T, key_heads, K] and v [T, heads, V].
 
-The forward kernels run again for each chunk's first state S and for V'. Then one program of `_scan_back` owns COLUMNS
-columns of one head's dS over a whole segment, from its last chunk to its first, where dS becomes the initial state's:
+The notation is that of `gpu.py`, with P = lower(Q K^T * D). A lone `d` is the decay from the start of the chunk, and
+dS, dO and so on are gradients.
+
+The forward kernels run again, to recompute V' and the state S before each chunk. Then one program of `_scan_back` owns
+COLUMNS columns of one head's dS over a whole segment. It goes from the last chunk to the first, and ends with the
+gradient of the initial state:
 
     dV' = P^T dO + (D[last] K) dS     dS = d[last] dS + (d Q)^T dO - W^T dV'
 
-The rest needs no order: one program of `_chunk_back` owns one chunk of one head. With dR = A^T dV':
+The rest is parallel: one program of `_chunk_back` owns one chunk of one head. With V' = A R, so that dR = A^T dV', and
+with X and Y the gradients of Q K^T and K K^T:
 
     dV = beta dR     X = lower(dO V'^T) * D     Y = -beta strictly_lower(dR V'^T) * D
-    dQ = d dO S^T + X K     dK = X^T Q + (Y + Y^T) K - beta d dR S^T + D[last] V' dS^T
+    dQ = (d dO) S^T + X K     dK = X^T Q + (Y + Y^T) K - (beta d dR) S^T + D[last] V' dS^T
 
-A token's log decay gets the sum over the decays that span it, never a difference of sums.
+A token's dg is summed directly over the decays that include the token. A difference of cumulative sums would cancel.
 """
 
 import torch
@@ -32,144 +37,175 @@ _CHUNK = 32
 
 @triton.jit
 def _scan_back(
-    queries: tl.tensor, keys: tl.tensor, w: tl.tensor, scores: tl.tensor, decays: tl.tensor,
-    grad: tl.tensor, of_final: tl.tensor, of_corrections: tl.tensor, of_marks: tl.tensor, of_initial: tl.tensor,
-    starts: tl.tensor,
+    q_decayed: tl.tensor, k_decayed: tl.tensor, w: tl.tensor, scores: tl.tensor, decays: tl.tensor,
+    grad_out: tl.tensor, grad_final: tl.tensor,
+    grad_v_new: tl.tensor, grad_chunk_states: tl.tensor, grad_initial: tl.tensor, starts: tl.tensor,
     HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, K_BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
-    segment, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    r, c, i = tl.arange(0, K_BLOCK), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, CHUNK)
-    place, inside = (head * K + r[:, None]) * V + c, (r < K)[:, None] & (c < V)
-    carried = tl.load(of_final + segment * (HEADS * K * V) + place, inside, 0.0)
+    """Write dV', the gradient of the state after each chunk, and that of the initial state."""
+    segment = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    r = tl.arange(0, K_BLOCK)  # The state's rows and columns.
+    c = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    i = tl.arange(0, CHUNK)
+    state_offsets = (head * K + r[:, None]) * V + c
+    state_mask = (r < K)[:, None] & (c < V)
+    dstate = tl.load(grad_final + segment * (HEADS * K * V) + state_offsets, state_mask, 0.0)
     start, end = tl.load(starts + segment), tl.load(starts + segment + 1)
-    last = start + (end - start - 1) // CHUNK * CHUNK
-    for back in range(0, end - start, CHUNK):
-        first = last - back
-        own, live = ((first + i).to(tl.int64) * HEADS + head)[:, None], (first + i < end)[:, None]
-        by_key, has_key = own * K + r[None, :], live & (r < K)[None, :]
-        narrow, incoming = carried.to(grad.dtype.element_ty), tl.load(grad + own * V + c, live & (c < V), 0.0)
-        tl.store(of_marks + (segment + first // CHUNK) * (HEADS * K * V) + place, narrow, inside)
-        pulled = tl.dot(tl.load(keys + by_key, has_key, 0.0), narrow, input_precision="ieee")
-        weights = tl.load(scores + own * CHUNK + i[None, :], live, 0.0)
-        pulled = tl.dot(tl.trans(weights), incoming, pulled, input_precision="ieee")
-        tl.store(of_corrections + own * V + c, pulled, live & (c < V))
-        carried *= tl.load(decays + (tl.minimum(first + CHUNK, end) - 1).to(tl.int64) * HEADS + head)
-        carried = tl.dot(tl.trans(tl.load(queries + by_key, has_key, 0.0)), incoming, carried, input_precision="ieee")
-        faded = tl.trans(tl.load(w + by_key, has_key, 0.0))
-        carried = tl.dot(faded, (-pulled).to(narrow.dtype), carried, input_precision="ieee")
-    tl.store(of_initial + segment * (HEADS * K * V) + place, carried, inside)
+    last_chunk_start = start + (end - start - 1) // CHUNK * CHUNK
+    for tokens_back in range(0, end - start, CHUNK):
+        first = last_chunk_start - tokens_back
+        token_head = ((first + i).to(tl.int64) * HEADS + head)[:, None]
+        token_mask = (first + i < end)[:, None]
+        k_offsets = token_head * K + r[None, :]
+        k_mask = token_mask & (r < K)[None, :]
+        dstate_operand = dstate.to(grad_out.dtype.element_ty)
+        do = tl.load(grad_out + token_head * V + c, token_mask & (c < V), 0.0)
+        slot = segment + first // CHUNK  # The numbering of `block_slots`.
+        tl.store(grad_chunk_states + slot * (HEADS * K * V) + state_offsets, dstate_operand, state_mask)
+        dv_new = tl.dot(tl.load(k_decayed + k_offsets, k_mask, 0.0), dstate_operand, input_precision="ieee")
+        p = tl.load(scores + token_head * CHUNK + i[None, :], token_mask, 0.0)
+        dv_new = tl.dot(tl.trans(p), do, dv_new, input_precision="ieee")
+        tl.store(grad_v_new + token_head * V + c, dv_new, token_mask & (c < V))
+        dstate *= tl.load(decays + (tl.minimum(first + CHUNK, end) - 1).to(tl.int64) * HEADS + head)
+        dstate = tl.dot(tl.trans(tl.load(q_decayed + k_offsets, k_mask, 0.0)), do, dstate, input_precision="ieee")
+        w_transposed = tl.trans(tl.load(w + k_offsets, k_mask, 0.0))
+        dstate = tl.dot(w_transposed, (-dv_new).to(dstate_operand.dtype), dstate, input_precision="ieee")
+    tl.store(grad_initial + segment * (HEADS * K * V) + state_offsets, dstate, state_mask)
 
 
 @triton.jit
-def _product(a: tl.tensor, b: tl.tensor, sums: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
-    return tl.dot(a.to(OPERAND), b.to(OPERAND), sums, input_precision="ieee")
+def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
+    return tl.dot(a.to(OPERAND), b.to(OPERAND), acc, input_precision="ieee")
 
 
 @triton.jit
-def _unit(x: tl.tensor, inside: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Rows scaled to length 1, and the factors that did it."""
-    raw = tl.load(x, inside, 0.0).to(tl.float32)
-    factor = tl.rsqrt(tl.sum(raw * raw, 1) + _EPS)[:, None]
-    return raw * factor, factor
+def _load_normalised(x: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The rows at `x` scaled to length 1, and their inverse norms."""
+    raw = tl.load(x, mask, 0.0).to(tl.float32)
+    inverse_norm = tl.rsqrt(tl.sum(raw * raw, 1) + _EPS)[:, None]
+    return raw * inverse_norm, inverse_norm
 
 
 @triton.jit(do_not_specialize=["chunks"])
 def _chunk_back(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, g: tl.tensor, beta: tl.tensor, grad: tl.tensor,
-    inverses: tl.tensor, corrections: tl.tensor, of_corrections: tl.tensor, marks: tl.tensor, of_marks: tl.tensor,
-    of_q: tl.tensor, of_k: tl.tensor, of_v: tl.tensor, of_g: tl.tensor, of_beta: tl.tensor,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, g: tl.tensor, beta: tl.tensor, grad_out: tl.tensor,
+    inverses: tl.tensor, v_new: tl.tensor, grad_v_new: tl.tensor, chunk_states: tl.tensor, grad_chunk_states: tl.tensor,
+    grad_q: tl.tensor, grad_k: tl.tensor, grad_v: tl.tensor, grad_g: tl.tensor, grad_beta: tl.tensor,
     starts: tl.tensor, chunks: tl.tensor,
     GROUP: tl.constexpr, SCALE: tl.constexpr, HEADS: tl.constexpr,
     K: tl.constexpr, V: tl.constexpr, K_BLOCK: tl.constexpr, COLUMNS: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     OPERAND: tl.constexpr = q.dtype.element_ty
-    segment, head = tl.program_id(0) // chunks, tl.program_id(1)
-    first, end = tl.load(starts + segment) + tl.program_id(0) % chunks * CHUNK, tl.load(starts + segment + 1)
+    segment = tl.program_id(0) // chunks
+    head = tl.program_id(1)
+    first = tl.load(starts + segment) + tl.program_id(0) % chunks * CHUNK
+    end = tl.load(starts + segment + 1)
     if first >= end:
         return
-    token, r = first.to(tl.int64) + tl.arange(0, CHUNK), tl.arange(0, K_BLOCK)
-    i, j, live, own = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :], token < end, token * HEADS + head
-    log_decay, step = tl.load(g + own, live, 0.0), tl.load(beta + own, live, 0.0)
+    token = first.to(tl.int64) + tl.arange(0, CHUNK)
+    r = tl.arange(0, K_BLOCK)
+    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    token_mask = token < end
+    token_head = token * HEADS + head
+    log_decay = tl.load(g + token_head, token_mask, 0.0)
+    token_beta = tl.load(beta + token_head, token_mask, 0.0)
     state_rows = (((segment.to(tl.int64) + first // CHUNK) * HEADS + head) * K + r[:, None]) * V
-    by_key, has_key = (own // GROUP)[:, None] * K + r[None, :], live[:, None] & (r < K)[None, :]
-    results, from_start = own[:, None] * K + r[None, :], tl.exp(tl.cumsum(log_decay, 0))
+    k_offsets = (token_head // GROUP)[:, None] * K + r[None, :]
+    k_mask = token_mask[:, None] & (r < K)[None, :]
+    grad_offsets = token_head[:, None] * K + r[None, :]  # dQ and dK are written for each value head.
+    decay_from_start = tl.exp(tl.cumsum(log_decay, 0))  # d
 
-    # The queries come first and apart, so that fewer sums are held at once.
-    of_query, x = tl.zeros((CHUNK, K_BLOCK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
-    for column in range(0, V, COLUMNS):
-        c = column + tl.arange(0, COLUMNS)[None, :]
-        place, inside = own[:, None] * V + c, live[:, None] & (c < V)
-        incoming, state = (
-            tl.load(grad + place, inside, 0.0),
-            tl.load(marks + state_rows + c, (r < K)[:, None] & (c < V), 0.0),
-        )
-        x = _product(incoming, tl.trans(tl.load(corrections + place, inside, 0.0)), x, OPERAND)
-        of_query = _product(incoming, tl.trans(state), of_query, OPERAND)
-    spans = tl.where(i > j, log_decay[:, None], 0.0)
-    between = tl.exp(tl.cumsum(spans, 0))
-    x, of_query = tl.where(i >= j, x * between * SCALE, 0.0), of_query * (from_start * SCALE)[:, None]
-    query, query_factor = _unit(q + by_key, has_key)
-    key, key_factor = _unit(k + by_key, has_key)
-    pairs = tl.cumsum(x * _product(query, tl.trans(key), tl.zeros_like(x), OPERAND), 0, reverse=True)
-    by_queries = tl.sum(tl.where(j < i, pairs, tl.sum(query * of_query, 1)[None, :]), 1)
-    of_query = _product(x, key, of_query, OPERAND)
-    tl.store(of_q + results, (of_query - query * tl.sum(query * of_query, 1)[:, None]) * query_factor, has_key)
+    # dQ has a loop of its own, so that fewer accumulators are in registers at once.
+    dq = tl.zeros((CHUNK, K_BLOCK), tl.float32)
+    dqk = tl.zeros((CHUNK, CHUNK), tl.float32)  # X
+    for first_column in range(0, V, COLUMNS):
+        c = first_column + tl.arange(0, COLUMNS)[None, :]
+        v_offsets = token_head[:, None] * V + c
+        v_mask = token_mask[:, None] & (c < V)
+        do = tl.load(grad_out + v_offsets, v_mask, 0.0)
+        state = tl.load(chunk_states + state_rows + c, (r < K)[:, None] & (c < V), 0.0)
+        dqk = _dot(do, tl.trans(tl.load(v_new + v_offsets, v_mask, 0.0)), dqk, OPERAND)
+        dq = _dot(do, tl.trans(state), dq, OPERAND)
+    later_log_decay = tl.where(i > j, log_decay[:, None], 0.0)
+    pair_decay = tl.exp(tl.cumsum(later_log_decay, 0))  # D
+    dqk = tl.where(i >= j, dqk * pair_decay * SCALE, 0.0)
+    dq *= (decay_from_start * SCALE)[:, None]
+    query, q_inverse_norm = _load_normalised(q + k_offsets, k_mask)
+    key, k_inverse_norm = _load_normalised(k + k_offsets, k_mask)
+    # g[i] is a term of log D[m, j] for j < i <= m, and of log d[j] for j >= i.
+    dg_scores = tl.cumsum(dqk * _dot(query, tl.trans(key), tl.zeros_like(dqk), OPERAND), 0, reverse=True)
+    dg_output = tl.sum(tl.where(j < i, dg_scores, tl.sum(query * dq, 1)[None, :]), 1)
+    dq = _dot(dqk, key, dq, OPERAND)
+    # The stores of dQ and dK include the backward pass of the L2 norm.
+    tl.store(grad_q + grad_offsets, (dq - query * tl.sum(query * dq, 1)[:, None]) * q_inverse_norm, k_mask)
 
-    inverse = tl.trans(tl.load(inverses + own[:, None] * CHUNK + j, live[:, None], 0.0))
-    by_recall, by_update = tl.zeros((CHUNK, K_BLOCK), tl.float32), tl.zeros((CHUNK, K_BLOCK), tl.float32)
-    y, by_step, kept = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros_like(step), 0.0
-    for column in range(0, V, COLUMNS):
-        c = column + tl.arange(0, COLUMNS)[None, :]
-        place, inside, in_state = own[:, None] * V + c, live[:, None] & (c < V), (r < K)[:, None] & (c < V)
-        correction, state = tl.load(corrections + place, inside, 0.0), tl.load(marks + state_rows + c, in_state, 0.0)
-        carried = tl.load(of_marks + state_rows + c, in_state, 0.0)
-        pulled = tl.dot(inverse, tl.load(of_corrections + place, inside, 0.0), input_precision="ieee")
-        tl.store(of_v + place, pulled * step[:, None], inside)
-        by_step += tl.sum(pulled * tl.load(v + place, inside, 0.0).to(tl.float32), 1)
-        y = _product(pulled, tl.trans(correction), y, OPERAND)
-        by_recall = _product(pulled, tl.trans(state), by_recall, OPERAND)
-        by_update = _product(correction, tl.trans(carried), by_update, OPERAND)
-        kept += tl.sum(state.to(tl.float32) * carried.to(tl.float32))
-    key = tl.load(k + by_key, has_key, 0.0).to(tl.float32) * key_factor
-    to_end = tl.exp(tl.sum(tl.where(i > j, log_decay[:, None], 0.0), 0))
-    recalled, updated = tl.sum(key * by_recall, 1) * from_start, tl.sum(key * by_update, 1) * to_end
-    of_key = by_update * to_end[:, None] - by_recall * (step * from_start)[:, None]
-    y = tl.where(i > j, -y * between, 0.0)
-    solved = y * _product(key, tl.trans(key), tl.zeros_like(y), OPERAND)
-    tl.store(of_beta + own, by_step - recalled + tl.sum(solved, 1), live)
-    later = tl.cumsum(solved * step[:, None], 0, reverse=True)
-    spanning = tl.where(j < i, later + updated[None, :], (-step * recalled)[None, :])
-    tl.store(of_g + own, by_queries + tl.sum(spanning, 1) + kept * tl.exp(tl.sum(log_decay)), live)
+    inverse_transposed = tl.trans(tl.load(inverses + token_head[:, None] * CHUNK + j, token_mask[:, None], 0.0))
+    dk_read = tl.zeros((CHUNK, K_BLOCK), tl.float32)  # dR S^T, from reading the state
+    dk_write = tl.zeros((CHUNK, K_BLOCK), tl.float32)  # V' dS^T, from updating it
+    dkk = tl.zeros((CHUNK, CHUNK), tl.float32)  # Y
+    dr_dot_v = tl.zeros_like(token_beta)
+    state_dot_dstate = 0.0
+    for first_column in range(0, V, COLUMNS):
+        c = first_column + tl.arange(0, COLUMNS)[None, :]
+        v_offsets = token_head[:, None] * V + c
+        v_mask = token_mask[:, None] & (c < V)
+        state_mask = (r < K)[:, None] & (c < V)
+        v_new_tile = tl.load(v_new + v_offsets, v_mask, 0.0)
+        state = tl.load(chunk_states + state_rows + c, state_mask, 0.0)
+        dstate = tl.load(grad_chunk_states + state_rows + c, state_mask, 0.0)
+        dr = tl.dot(inverse_transposed, tl.load(grad_v_new + v_offsets, v_mask, 0.0), input_precision="ieee")
+        tl.store(grad_v + v_offsets, dr * token_beta[:, None], v_mask)
+        dr_dot_v += tl.sum(dr * tl.load(v + v_offsets, v_mask, 0.0).to(tl.float32), 1)
+        dkk = _dot(dr, tl.trans(v_new_tile), dkk, OPERAND)
+        dk_read = _dot(dr, tl.trans(state), dk_read, OPERAND)
+        dk_write = _dot(v_new_tile, tl.trans(dstate), dk_write, OPERAND)
+        state_dot_dstate += tl.sum(state.to(tl.float32) * dstate.to(tl.float32))
+    key = tl.load(k + k_offsets, k_mask, 0.0).to(tl.float32) * k_inverse_norm
+    decay_to_end = tl.exp(tl.sum(tl.where(i > j, log_decay[:, None], 0.0), 0))  # D[last]
+    read_term = tl.sum(key * dk_read, 1) * decay_from_start
+    write_term = tl.sum(key * dk_write, 1) * decay_to_end
+    dk = dk_write * decay_to_end[:, None] - dk_read * (token_beta * decay_from_start)[:, None]
+    dkk = tl.where(i > j, -dkk * pair_decay, 0.0)  # Still without its factor beta, which dbeta must not include.
+    pair_terms = dkk * _dot(key, tl.trans(key), tl.zeros_like(dkk), OPERAND)
+    tl.store(grad_beta + token_head, dr_dot_v - read_term + tl.sum(pair_terms, 1), token_mask)
+    dg_pairs = tl.cumsum(pair_terms * token_beta[:, None], 0, reverse=True)
+    dg_update = tl.where(j < i, dg_pairs + write_term[None, :], (-token_beta * read_term)[None, :])
+    tl.store(
+        grad_g + token_head, dg_output + tl.sum(dg_update, 1) + state_dot_dstate * tl.exp(tl.sum(log_decay)), token_mask
+    )
 
-    y *= step[:, None]
-    of_key = _product(tl.trans(x), tl.load(q + by_key, has_key, 0.0) * query_factor, of_key, OPERAND)
-    of_key = _product(y + tl.trans(y), key, of_key, OPERAND)
-    tl.store(of_k + results, (of_key - key * tl.sum(key * of_key, 1)[:, None]) * key_factor, has_key)
+    dkk *= token_beta[:, None]
+    dk = _dot(tl.trans(dqk), tl.load(q + k_offsets, k_mask, 0.0) * q_inverse_norm, dk, OPERAND)
+    dk = _dot(dkk + tl.trans(dkk), key, dk, OPERAND)
+    tl.store(grad_k + grad_offsets, (dk - key * tl.sum(key * dk, 1)[:, None]) * k_inverse_norm, k_mask)
 
 
 def gradients(
     initial: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor,
-    grad: Tensor, of_final: Tensor, segments: Segments,
+    grad_out: Tensor, grad_final: Tensor, segments: Segments,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """Those of q and k are by value head."""
-    (tokens, heads, _), chunk = v.shape, MIN_DOT if scalar_dots(q) else _CHUNK
+    """The gradients of the first six arguments. Those of q and k are [T, heads, K]; the caller sums each group."""
+    tokens, heads, _ = v.shape
+    chunk = MIN_DOT if scalar_dots(q) else _CHUNK
     inverses = q.new_empty(tokens, heads, chunk)
-    marks, of_marks = (q.new_empty(block_slots(segments, chunk), *initial.shape[1:]) for _ in range(2))
-    queries, keys, w, _, scores, decays = prepared = prepare(q, k, v, (g, beta, None, None), segments, chunk, inverses)
-    corrections = scan(prepared, segments, own_slots(initial), None, marks)
+    chunk_states, grad_chunk_states = (q.new_empty(block_slots(segments, chunk), *initial.shape[1:]) for _ in range(2))
+    prepared = prepare(q, k, v, (g, beta, None, None), segments, chunk, inverses)
+    q_decayed, k_decayed, w, _, scores, decays = prepared
+    v_new = scan(prepared, segments, own_slots(initial), None, chunk_states)
 
-    of_initial, of_corrections, of_v = (torch.empty_like(like) for like in (initial, v, v))
-    tiles = {**sizes_of(q, v), "CHUNK": chunk, "num_stages": 1, **wide_program(q)}
+    grad_initial, grad_v_new, grad_v = (torch.empty_like(x) for x in (initial, v, v))
+    constants = {**sizes_of(q, v), "CHUNK": chunk, "num_stages": 1, **wide_program(q)}
     launch(
-        _scan_back, state_grid(segments, v), queries, keys, w, scores, decays,
-        grad, of_final, of_corrections, of_marks, of_initial, segments.starts, COLUMNS=columns_of(v), **tiles,
+        _scan_back, state_grid(segments, v), q_decayed, k_decayed, w, scores, decays, grad_out, grad_final,
+        grad_v_new, grad_chunk_states, grad_initial, segments.starts, COLUMNS=columns_of(v), **constants,
     )  # fmt: skip
-    of_q, of_k, of_g, of_beta = (torch.empty_like(like) for like in (queries, keys, g, beta))
+    grad_q, grad_k, grad_g, grad_beta = (torch.empty_like(x) for x in (q_decayed, k_decayed, g, beta))
     chunks = triton.cdiv(segments.longest, chunk)
     launch(
-        _chunk_back, (len(segments) * chunks, heads), q, k, v, g, beta, grad,
-        inverses, corrections, of_corrections, marks, of_marks, of_q, of_k, of_v, of_g, of_beta,
-        segments.starts, chunks, COLUMNS=chunk, **reading_of(q, v), **tiles,
+        _chunk_back, (len(segments) * chunks, heads), q, k, v, g, beta, grad_out,
+        inverses, v_new, grad_v_new, chunk_states, grad_chunk_states, grad_q, grad_k, grad_v, grad_g, grad_beta,
+        segments.starts, chunks, COLUMNS=chunk, **reading_of(q, v), **constants,
     )  # fmt: skip
-    return of_initial, of_q, of_k, of_v, of_g, of_beta
+    return grad_initial, grad_q, grad_k, grad_v, grad_g, grad_beta
