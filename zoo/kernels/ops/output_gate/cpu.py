@@ -1,4 +1,4 @@
-"""out = x * sigmoid(gate), all of [T, heads, D]. One program owns one token."""
+"""out = x * sigmoid(gate), where all three are [T, heads, D]. One program owns one token."""
 
 from torch import Tensor
 
@@ -13,14 +13,14 @@ def _gate(
 ) -> None:
     for head in range(heads):
         for d in range(0, dim, LANES):
-            place, share = (
-                (token * heads + head) * dim + d,
-                sigmoid(load(gate, token * stride + head * head_stride + d, dim - d)),
-            )
-            store(out, place, load(x, place, dim - d) * share, dim - d)
+            offset = (token * heads + head) * dim + d
+            sigmoid_gate = sigmoid(load(gate, token * stride + head * head_stride + d, dim - d))
+            store(out, offset, load(x, offset, dim - d) * sigmoid_gate, dim - d)
 
 
 def output_gate(x: Tensor, gate: Tensor) -> Tensor:
-    out, gate = x.new_empty(x.shape), unit_stride(gate)
-    _gate[x.shape[0]](x.contiguous(), gate, out, gate.stride(0), gate.stride(1), *x.shape[1:])
+    tokens, heads, dim = x.shape
+    out = x.new_empty(x.shape)
+    gate = unit_stride(gate)
+    _gate[tokens](x.contiguous(), gate, out, gate.stride(0), gate.stride(1), heads, dim)
     return out

@@ -1,4 +1,7 @@
-"""out = patches @ weight.flatten(1).T + bias: the projection kernel, which already has the bias in its epilogue."""
+"""out [N, H] = patches [N, K] @ weight.flatten(1).T + bias.
+
+This needs no kernel of its own, because that of `project` already adds a bias in its epilogue.
+"""
 
 from torch import Tensor
 

@@ -1,6 +1,7 @@
-"""out = patches @ weight.T + bias, for patches [N, K] and weight [H, K]. One program owns one tile of the output.
+"""out [N, H] = patches @ weight.T + bias, for patches [N, K] and the weight flattened to [H, K].
 
-Neighbouring programs share their patches, and the whole weight (3 MB) stays in the L2 cache.
+One program owns a SIDE x SIDE tile of the output, and takes STEP of K at a time. Tiles are numbered row by row, so
+neighbouring programs read the same patches. The weight, about 3 MB in the published models, fits in the L2 cache.
 """
 
 import triton
@@ -16,23 +17,24 @@ def _patch_embed(
     patches: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, count: tl.tensor,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, SIDE: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    across = tl.cdiv(WIDTH, SIDE)
-    rows = (tl.program_id(0) // across).to(tl.int64) * SIDE + tl.arange(0, SIDE)[:, None]
-    columns = tl.program_id(0) % across * SIDE + tl.arange(0, SIDE)[None, :]
-    sums = tl.zeros((SIDE, SIDE), tl.float32)
+    column_tiles = tl.cdiv(WIDTH, SIDE)
+    rows = (tl.program_id(0) // column_tiles).to(tl.int64) * SIDE + tl.arange(0, SIDE)[:, None]
+    columns = tl.program_id(0) % column_tiles * SIDE + tl.arange(0, SIDE)[None, :]
+    acc = tl.zeros((SIDE, SIDE), tl.float32)
     for start in range(0, DEPTH, STEP):
         k = start + tl.arange(0, STEP)
         x = tl.load(patches + rows * DEPTH + k[None, :], (rows < count) & (k[None, :] < DEPTH), 0.0)
         w = tl.load(weight + columns * DEPTH + k[:, None], (columns < WIDTH) & (k[:, None] < DEPTH), 0.0)
-        sums = tl.dot(x, w.to(x.dtype), sums, input_precision="ieee")
-    sums += tl.load(bias + columns, columns < WIDTH, 0.0).to(tl.float32)
-    tl.store(out + rows * WIDTH + columns, sums, (rows < count) & (columns < WIDTH))
+        acc = tl.dot(x, w.to(x.dtype), acc, input_precision="ieee")
+    acc += tl.load(bias + columns, columns < WIDTH, 0.0).to(tl.float32)
+    tl.store(out + rows * WIDTH + columns, acc, (rows < count) & (columns < WIDTH))
 
 
 def patch_embed(patches: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    (count, depth), width = patches.shape, weight.shape[0]
+    count, depth = patches.shape
+    width = weight.shape[0]
     out = patches.new_empty(count, width)
-    # Three stages of 128 x 32 take 48 kB, which every card has.
+    # Three stages of two 128 x 32 tiles take 48 kB of shared memory, which every GPU has.
     side, step = (64, 16) if scalar_dots(patches) else (128, 32)
     launch(
         _patch_embed, (triton.cdiv(count, side) * triton.cdiv(width, side),),

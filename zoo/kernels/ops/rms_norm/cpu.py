@@ -1,4 +1,8 @@
-"""out[t] = x[t] / sqrt(mean(x[t]^2) + eps) * weight, for x of [T, H]. One program owns `_ROWS` rows."""
+"""out = x / sqrt(mean(x^2) + eps) * (weight + offset), times silu(gate) if there is a gate.
+
+x, gate and out are [T, H], and weight is [H]. The offset is 1 for a zero-centred weight, and otherwise 0.
+One program owns `_ROWS` rows.
+"""
 
 import math
 
@@ -18,9 +22,9 @@ def normalise(x: Pointer, weight: Pointer, out: Pointer, width: int, eps: float,
     for i in range(0, width, LANES):
         value = load(x, i, width - i)
         squares += value * value
-    scale = 1.0 / math.sqrt(total(squares) / width + eps)
+    rstd = 1.0 / math.sqrt(total(squares) / width + eps)
     for i in range(0, width, LANES):
-        store(out, i, load(x, i, width - i) * scale * (load(weight, i, width - i) + offset), width - i)
+        store(out, i, load(x, i, width - i) * rstd * (load(weight, i, width - i) + offset), width - i)
 
 
 @kernel
@@ -32,18 +36,18 @@ def _rms_norm(
         normalise(at(x, row * stride), weight, at(out, row * width), width, real(eps), offset)
         if given(gate):
             for i in range(row * width, (row + 1) * width, LANES):
-                left = (row + 1) * width - i
-                store(out, i, gate_values(load(gate, i, left), load(out, i, left)), left)
+                remaining = (row + 1) * width - i
+                store(out, i, gate_values(load(gate, i, remaining), load(out, i, remaining)), remaining)
 
 
 def rms_norm(
     x: Tensor, weight: Tensor, eps: float, *, zero_centered: bool = False, gate: Tensor | None = None
 ) -> Tensor:
-    wide = unit_stride(fp32(x))
+    x_fp32 = unit_stride(fp32(x))
     rows, width = x.shape
-    out = wide.new_empty(rows, width)
+    out = x_fp32.new_empty(rows, width)
     _rms_norm[math.ceil(rows / _ROWS)](
-        wide, weight.contiguous(), None if gate is None else fp32(gate).contiguous(), out,
-        wide.stride(0), rows, width, float(eps), bool(zero_centered),
+        x_fp32, weight.contiguous(), None if gate is None else fp32(gate).contiguous(), out,
+        x_fp32.stride(0), rows, width, float(eps), bool(zero_centered),
     )  # fmt: skip
     return out.to(x.dtype)

@@ -1,4 +1,11 @@
-"""Norm, rotation and cache write of q [T, heads, D] and k, v [T, kv_heads, D]. One program owns one token."""
+"""Fused QK norm, rotary embedding and KV cache write, for q [T, heads, D] and k, v [T, kv_heads, D].
+
+Given weights, each head of q and k is RMS-normalised. Then, with cos and sin [T, half] and x1 and x2 its first two runs
+of `half` channels, the head [x1, x2, rest] becomes [x1 cos - x2 sin, x2 cos + x1 sin, rest]. Given pages, the new k and
+v of token t are written to slot `slots[t]`, unless that is negative.
+
+One program owns one token.
+"""
 
 from torch import Tensor
 
@@ -11,7 +18,7 @@ from zoo.kernels.ops.rms_norm.cpu import normalise
 
 
 @inline
-def _turn(
+def _norm_and_rotate(
     x: Pointer, weight: Pointer, out: Pointer, cos: Pointer, sin: Pointer, dim: int, half: int, eps: float, offset: int
 ) -> None:
     if given(weight):
@@ -19,31 +26,34 @@ def _turn(
     else:
         copy(x, out, dim)
     for i in range(0, half, LANES):
-        left = half - i
-        first, second, c, s = load(out, i, left), load(out, half + i, left), load(cos, i, left), load(sin, i, left)
-        store(out, i, first * c - second * s, left)
-        store(out, half + i, second * c + first * s, left)
+        remaining = half - i
+        x1, x2 = load(out, i, remaining), load(out, half + i, remaining)
+        c, s = load(cos, i, remaining), load(sin, i, remaining)
+        store(out, i, x1 * c - x2 * s, remaining)
+        store(out, half + i, x2 * c + x1 * s, remaining)
 
 
 @kernel
 def _rotary(
     token: int, q: Pointer, k: Pointer, v: Pointer, cos: Pointer, sin: Pointer, q_weight: Pointer, k_weight: Pointer,
-    q_out: Pointer, k_out: Pointer, keys: Pointer, values: Pointer, slots: Pointer,
+    q_out: Pointer, k_out: Pointer, k_cache: Pointer, v_cache: Pointer, slots: Pointer,
     q_stride: int, q_head_stride: int, k_stride: int, v_stride: int, heads: int, kv_heads: int,
     dim: int, half: int, page_size: int, eps: int, offset: int,
 ) -> None:  # fmt: skip
-    c, s = at(cos, token * half), at(sin, token * half)
+    cos_row, sin_row = at(cos, token * half), at(sin, token * half)
     for head in range(heads):
         out = at(q_out, (token * heads + head) * dim)
-        _turn(at(q, token * q_stride + head * q_head_stride), q_weight, out, c, s, dim, half, real(eps), offset)
+        query = at(q, token * q_stride + head * q_head_stride)
+        _norm_and_rotate(query, q_weight, out, cos_row, sin_row, dim, half, real(eps), offset)
     slot = int(slots[token]) if given(slots) else -1
     for head in range(kv_heads):
         out = at(k_out, (token * kv_heads + head) * dim)
-        _turn(at(k, token * k_stride + head * dim), k_weight, out, c, s, dim, half, real(eps), offset)
+        key = at(k, token * k_stride + head * dim)
+        _norm_and_rotate(key, k_weight, out, cos_row, sin_row, dim, half, real(eps), offset)
         if slot >= 0:
-            place = ((slot // page_size * kv_heads + head) * page_size + slot % page_size) * dim
-            copy(out, at(keys, place), dim)
-            copy(at(v, token * v_stride + head * dim), at(values, place), dim)
+            cache_offset = ((slot // page_size * kv_heads + head) * page_size + slot % page_size) * dim
+            copy(out, at(k_cache, cache_offset), dim)
+            copy(at(v, token * v_stride + head * dim), at(v_cache, cache_offset), dim)
 
 
 def rotary(
@@ -61,15 +71,17 @@ def rotary(
     slots: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     dtype = q.dtype
-    q, (k, v) = unit_stride(fp32(q)), (unit_stride(fp32(x), 2) for x in (k, k if v is None else v))
+    q = unit_stride(fp32(q))
+    k, v = (unit_stride(fp32(x), 2) for x in (k, k if v is None else v))  # Without pages, v is never read.
     tokens, heads, dim = q.shape
     q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
     q_weight, k_weight, slots = (None if x is None else x.contiguous() for x in (q_weight, k_weight, slots))
-    keys, values, page_size = (pages.keys, pages.values, pages.keys.shape[2]) if pages else (None, None, 1)
+    k_cache, v_cache = (pages.keys, pages.values) if pages else (None, None)
+    page_size = pages.keys.shape[2] if pages else 1
     if pages and slots is not None:
         expect_slots("slots", slots, pages.keys.shape[0] * page_size)
     _rotary[tokens](
-        q, k, v, cos.contiguous(), sin.contiguous(), q_weight, k_weight, q_out, k_out, keys, values, slots,
+        q, k, v, cos.contiguous(), sin.contiguous(), q_weight, k_weight, q_out, k_out, k_cache, v_cache, slots,
         q.stride(0), q.stride(1), k.stride(0), v.stride(0), heads, k.shape[1],
         dim, cos.shape[1], page_size, float(eps), bool(zero_centered),
     )  # fmt: skip

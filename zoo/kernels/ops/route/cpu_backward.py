@@ -1,4 +1,8 @@
-"""The gradient of the router's logits [T, E]. One program owns one token."""
+"""The gradient of the router's logits [T, E], from that of the top-k weights w [T, top_k].
+
+With delta = sum(w * dw), a chosen expert's logit gets w * (dw - delta). Any other gets -delta * softmax(logits), or 0
+if the weights were renormalised. One program owns one token.
+"""
 
 import math
 
@@ -10,21 +14,29 @@ from zoo.kernels.cpu.simd import Pointer, at
 
 @kernel
 def _gradient(
-    token: int, logits: Pointer, shares: Pointer, chosen: Pointer, grad: Pointer, out: Pointer,
+    token: int, logits: Pointer, topk_weights: Pointer, topk_ids: Pointer, grad_weights: Pointer, grad_logits: Pointer,
     experts: int, top_k: int, renormalize: int,
 ) -> None:  # fmt: skip
-    first, own, result, along = token * top_k, at(logits, token * experts), at(out, token * experts), 0.0
-    for pair in range(first, first + top_k):
-        along += shares[pair] * grad[pair]
-    for expert in range(experts):  # A probability is the likeliest one's times the ratio of the two.
-        result[expert] = 0.0 if renormalize else -along * shares[first] * math.exp(own[expert] - own[chosen[first]])
-    for pair in range(first, first + top_k):
-        result[chosen[pair]] = shares[pair] * (grad[pair] - along)
+    first = token * top_k
+    scores = at(logits, token * experts)
+    dlogits = at(grad_logits, token * experts)
+    delta = 0.0
+    for i in range(first, first + top_k):
+        delta += topk_weights[i] * grad_weights[i]
+    # An expert's probability is the top expert's times exp(the difference of their logits), so no softmax is needed.
+    for expert in range(experts):
+        dlogits[expert] = (
+            0.0 if renormalize else -delta * topk_weights[first] * math.exp(scores[expert] - scores[topk_ids[first]])
+        )
+    for i in range(first, first + top_k):
+        dlogits[topk_ids[i]] = topk_weights[i] * (grad_weights[i] - delta)
 
 
-def gradient(logits: Tensor, shares: Tensor, chosen: Tensor, grad: Tensor, renormalize: bool) -> Tensor:
-    out = shares.new_empty(logits.shape)
-    _gradient[len(out)](
-        fp32(logits).contiguous(), shares, chosen, grad, out, out.shape[1], shares.shape[1], renormalize
+def gradient(logits: Tensor, topk_weights: Tensor, topk_ids: Tensor, grad_weights: Tensor, renormalize: bool) -> Tensor:
+    rows, experts = logits.shape
+    top_k = topk_weights.shape[1]
+    grad_logits = topk_weights.new_empty(logits.shape)
+    _gradient[rows](
+        fp32(logits).contiguous(), topk_weights, topk_ids, grad_weights, grad_logits, experts, top_k, renormalize
     )
-    return out
+    return grad_logits

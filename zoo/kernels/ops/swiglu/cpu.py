@@ -1,4 +1,4 @@
-"""out = silu(gate) * up, all of [T, I]. One program owns one row."""
+"""out = silu(gate) * up, where all three are [T, I]. One program owns one row."""
 
 from torch import Tensor
 
@@ -9,15 +9,16 @@ from zoo.kernels.layout import unit_stride
 
 @inline
 def gate_values(gate: Floats, up: Floats) -> Floats:
+    """silu(gate) * up."""
     return gate * sigmoid(gate) * up
 
 
 @kernel
 def _swiglu(row: int, gate: Pointer, up: Pointer, out: Pointer, gate_stride: int, up_stride: int, width: int) -> None:
     for i in range(0, width, LANES):
-        left = width - i
-        value = gate_values(load(gate, row * gate_stride + i, left), load(up, row * up_stride + i, left))
-        store(out, row * width + i, value, left)
+        remaining = width - i
+        value = gate_values(load(gate, row * gate_stride + i, remaining), load(up, row * up_stride + i, remaining))
+        store(out, row * width + i, value, remaining)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""The gradients of silu(gate) * up, all of [T, I]. One program owns one row."""
+"""The backward pass of out = silu(gate) * up: dgate = dout * silu'(gate) * up, and dup = dout * silu(gate).
+
+All tensors are [T, I]. One program owns one row.
+"""
 
 from torch import Tensor
 
@@ -8,23 +11,26 @@ from zoo.kernels.cpu.simd import LANES, Floats, Pointer, inline, load, sigmoid, 
 
 @inline
 def silu_and_slope(x: Floats) -> tuple[Floats, Floats]:
-    share = sigmoid(x)
-    return x * share, share * (1.0 + x * (1.0 - share))
+    """silu(x) and its derivative."""
+    sigmoid_x = sigmoid(x)
+    return x * sigmoid_x, sigmoid_x * (1.0 + x * (1.0 - sigmoid_x))
 
 
 @kernel
 def _gradients(
-    row: int, gate: Pointer, up: Pointer, grad: Pointer, of_gate: Pointer, of_up: Pointer, width: int
+    row: int, gate: Pointer, up: Pointer, grad_out: Pointer, grad_gate: Pointer, grad_up: Pointer, width: int
 ) -> None:
     end = (row + 1) * width
     for i in range(row * width, end, LANES):
-        value, slope = silu_and_slope(load(gate, i, end - i))
-        incoming = load(grad, i, end - i)
-        store(of_gate, i, incoming * slope * load(up, i, end - i), end - i)
-        store(of_up, i, incoming * value, end - i)
+        silu, slope = silu_and_slope(load(gate, i, end - i))
+        dout = load(grad_out, i, end - i)
+        store(grad_gate, i, dout * slope * load(up, i, end - i), end - i)
+        store(grad_up, i, dout * silu, end - i)
 
 
-def gradients(gate: Tensor, up: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-    results = grad.new_empty(grad.shape), grad.new_empty(grad.shape)
-    _gradients[len(grad)](gate.contiguous(), up.contiguous(), grad, *results, grad.shape[1])
-    return results
+def gradients(gate: Tensor, up: Tensor, grad_out: Tensor) -> tuple[Tensor, Tensor]:
+    rows, width = grad_out.shape
+    grad_gate = grad_out.new_empty(rows, width)
+    grad_up = grad_out.new_empty(rows, width)
+    _gradients[rows](gate.contiguous(), up.contiguous(), grad_out, grad_gate, grad_up, width)
+    return grad_gate, grad_up
