@@ -46,11 +46,12 @@ def inline_choice(choose: Callable[..., Callable[..., Any]]) -> Any:
 
 
 def compile_kernel(function: Callable[..., None], parameters: Sequence[types.Type], symbol: str) -> bytes:
-    """An object file whose only symbol is a C function with these parameters and no result."""
+    """Compile `function` to an object file that exports only `symbol`, a void C function with these parameters."""
     with global_compiler_lock, _no_garbage_collection():
         lowered = lower(function, tuple(parameters))
-        lowered.library.add_ir_module(_c_function(lowered, symbol))
-        module, machine = lowered.library.linked_module(), processor.new_machine()
+        lowered.library.add_ir_module(_c_wrapper(lowered, symbol))
+        module = lowered.library.linked_module()
+        machine = processor.new_machine()
         for value in (*module.functions, *module.global_variables):
             if not value.is_declaration and value.name != symbol:
                 value.linkage = "internal"  # So that it is dropped once it has been inlined.
@@ -61,22 +62,26 @@ def compile_kernel(function: Callable[..., None], parameters: Sequence[types.Typ
 
 @contextlib.contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """numba makes many small objects, and each collection that they cause would look through all of PyTorch's too."""
-    was_on = gc.isenabled()
+    """Pause the garbage collector: numba's many small objects trigger collections that also scan all of PyTorch's."""
+    was_enabled = gc.isenabled()
     try:
         gc.disable()
         yield
     finally:
-        if was_on:
+        if was_enabled:
             gc.enable()
 
 
-def _c_function(lowered: Any, symbol: str) -> ir.Module:
-    """numba's functions return a status, for exceptions. No kernel raises one; if one did, the process would end."""
-    context, signature = lowered.target_context, lowered.signature
+def _c_wrapper(lowered: Any, symbol: str) -> ir.Module:
+    """Wrap a lowered function in the C calling convention.
+
+    numba's own convention reports exceptions through a status. No kernel raises one, so the wrapper traps on an error.
+    """
+    context = lowered.target_context
+    signature = lowered.signature
     module = lowered.library.create_ir_module(symbol)
-    kind = ir.FunctionType(ir.VoidType(), [context.get_value_type(parameter) for parameter in signature.args])
-    function = ir.Function(module, kind, symbol)
+    function_type = ir.FunctionType(ir.VoidType(), [context.get_value_type(parameter) for parameter in signature.args])
+    function = ir.Function(module, function_type, symbol)
     builder = ir.IRBuilder(function.append_basic_block())
     status, _ = context.call_internal_no_propagate(builder, lowered.fndesc, signature, function.args)
     with builder.if_then(status.is_error, likely=False):

@@ -23,17 +23,20 @@ Types = tuple[types.Type, ...]
 # are converted, and a function of (context, builder, signature, arguments) that writes the call's IR.
 Definition = Callable[..., Any]
 
-_declarations, _implementations = templates.Registry(), imputils.Registry("zoo")
+_declarations = templates.Registry()
+_implementations = imputils.Registry("zoo")
 
 
 def define(function: Any, definition: Definition, *matching: Any, literal: bool = False) -> None:
-    """Let kernels call `function`, with `matching` types or classes of types if it has other definitions too.
+    """Register `definition` as the typing and the lowering of calls to `function` in kernels.
 
+    If `function` has other overloads, as an operator does, `matching` gives this one's argument types or type classes.
     With `literal`, the type of a constant argument has its value as `literal_value`.
     """
 
     class Template(templates.AbstractTemplate):
-        key, prefer_literal = function, True
+        key = function
+        prefer_literal = True
 
         def generic(self, arguments: Types, keywords: Any) -> Any:
             found = definition(*(arguments if literal else map(types.unliteral, arguments)))
@@ -48,36 +51,40 @@ def define(function: Any, definition: Definition, *matching: Any, literal: bool 
 
 
 def intrinsic(definition: Definition) -> Any:
-    """Decorates a definition, which kernels then call by its own name."""
+    """Decorates a `Definition` so that kernels can call it directly, like `numba.extending.intrinsic`."""
     define(definition, definition)
     return definition
 
 
-def _chooser(prefers: Callable[[Any, Any], bool]) -> Any:
+def _min_or_max(prefers: Callable[[Any, Any], bool]) -> Any:
+    """An intrinsic for `min` if `prefers` is `<`, or for `max` if it is `>`."""
+
     @intrinsic
     def choose(*operands: types.Type) -> Any:
-        kind = _target_context().typing_context.unify_types(*operands)
+        common_type = _target_context().typing_context.unify_types(*operands)
 
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            compare, chosen = context.get_function(prefers, types.boolean(kind, kind)), arguments[0]
+            compare = context.get_function(prefers, types.boolean(common_type, common_type))
+            chosen = arguments[0]
             for other in arguments[1:]:
                 chosen = builder.select(compare(builder, (other, chosen)), other, chosen)
             return chosen
 
-        return kind(*[kind] * len(operands)), emit
+        return common_type(*[common_type] * len(operands)), emit
 
     return choose
 
 
 @intrinsic
 def _to_integer(value: types.Type) -> Any:
+    """`int`. It emits nothing, because numba converts the argument to the signature's int64."""
     return types.int64(types.int64), lambda context, builder, signature, arguments: arguments[0]
 
 
-# numba's own forms of these are Python functions, for each of which it would start the whole of its compiler.
-_BUILTINS = {id(min): _chooser(operator.lt), id(max): _chooser(operator.gt), id(int): _to_integer}
+# numba implements these builtins in Python, and would run its full compiler pipeline for each of them.
+_BUILTINS = {id(min): _min_or_max(operator.lt), id(max): _min_or_max(operator.gt), id(int): _to_integer}
 
-# Kernels use no attribute or method of a value, and merely listing numba's would load all that it can compile.
+# Kernels use no attributes or methods, and registering numba's templates for them would load all of its overloads.
 _WITHOUT_ATTRIBUTES = copy.copy(templates.builtin_registry)
 _WITHOUT_ATTRIBUTES.attributes = []
 
@@ -98,7 +105,7 @@ class _TypingContext(typing.BaseContext):
         return super().resolve_value_type(_BUILTINS.get(id(value), value))
 
     def resolve_function_type(self, function: Any, arguments: Any, keywords: Any) -> Any:
-        """Inference asks again about each operator and call in each of its rounds."""
+        """Cached, because type inference resolves every operator and call again in each of its rounds."""
         key = function, tuple(arguments), tuple(dict(keywords).items())
         if self._signatures.get(key) is None:
             self._signatures[key] = super().resolve_function_type(function, arguments, keywords)
@@ -113,7 +120,7 @@ class _TargetContext(cpu.CPUContext):
         self.install_registry(_implementations)
 
     def post_lowering(self, module: Any, library: Any) -> None:
-        """numba would link its reference counting here."""
+        """Do nothing. numba would link its reference-counting runtime here, which kernels do not use."""
 
 
 @functools.cache
@@ -142,7 +149,7 @@ class _Pipeline(compiler.CompilerBase):
 
 
 class UnoptimisedLibrary(CPUCodeLibrary):
-    """Only links a function's IR with that of its helpers."""
+    """A code library that links a function's IR with that of its helpers, and neither optimises nor emits code."""
 
     def linked_module(self) -> Any:
         self.finalize()
@@ -159,8 +166,9 @@ class UnoptimisedLibrary(CPUCodeLibrary):
 
 
 def lower(function: Callable[..., Any], parameters: Types) -> Any:
-    """numba's result of compiling `function` for these types. Its `library` is an `UnoptimisedLibrary`."""
-    flags, target = compiler.Flags(), _target_context()
+    """Lower `function` for these types. Returns numba's `CompileResult`, whose `library` is an `UnoptimisedLibrary`."""
+    flags = compiler.Flags()
+    target = _target_context()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
     flags.error_model = "numpy"  # A division by zero is not checked for.
     library = UnoptimisedLibrary(target.codegen(), function.__qualname__)

@@ -20,5 +20,5 @@ def _target() -> llvm.Target:
 
 
 def new_machine() -> llvm.TargetMachine:
-    """LLVM's description of the processor. Whatever is built on one owns it, so each user makes another."""
+    """A new LLVM target machine. It is not cached, because an execution engine takes ownership of the one it gets."""
     return _target().create_target_machine(NAME, FEATURES, opt=3, jit=True)

@@ -29,21 +29,26 @@ if hasattr(os, "register_at_fork"):
 
 @functools.cache
 def _openmp_team() -> Callable[..., None] | None:
-    enter = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if enter is not None:
-        enter.argtypes, enter.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
-    return enter
+    """`GOMP_parallel` from the OpenMP runtime that PyTorch links, or None if it has no such entry point."""
+    gomp_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if gomp_parallel is not None:
+        gomp_parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+        gomp_parallel.restype = None
+    return gomp_parallel
 
 
 @functools.cache
 def yield_address() -> int:
-    """Of the C function by which a thread offers its core to others, or 0."""
+    """The address of C's `sched_yield`, or 0 on a system that is not POSIX."""
     return (ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0) if os.name == "posix" else 0
 
 
 @functools.cache
 def _python_team(size: int) -> SimpleQueue[_Call]:
-    """Not an executor: Ctrl-C can leave a future's lock held, and its thread lost."""
+    """Start `size` worker threads, and return the queue that they serve.
+
+    A `ThreadPoolExecutor` would not do: Ctrl-C can leave a future's lock held, which blocks its worker for good.
+    """
     calls = SimpleQueue[_Call]()
 
     def serve() -> None:
@@ -57,27 +62,31 @@ def _python_team(size: int) -> SimpleQueue[_Call]:
 
 
 def run(function: Any, argument: Any, *, alone: bool) -> None:
-    """Call the ctypes `function(argument)` on every thread, or `alone` on this one, and wait for all."""
+    """Call the ctypes `function(argument)` on every thread and wait for all, or if `alone` only on this one."""
     count = torch.get_num_threads()
     if alone or count == 1 or _forked:  # A forked child has none of its parent's threads, and would wait for them.
         function(argument)
-    elif enter := _openmp_team():
-        enter(function, argument, count, 0)
+    elif gomp_parallel := _openmp_team():
+        gomp_parallel(function, argument, count, 0)
     else:  # Builds of PyTorch without GNU OpenMP's entry points. ctypes releases the GIL.
         _run_on_python_team(function, argument, count - 1)
 
 
-def _run_on_python_team(function: Any, argument: Any, helpers: int) -> None:
-    calls, sent = _python_team(helpers), list[Any]()
+def _run_on_python_team(function: Any, argument: Any, workers: int) -> None:
+    calls = _python_team(workers)
+    pending: list[Any] = []
     try:
-        for _ in range(helpers):
-            (running := threading.Lock()).acquire()
-            sent += [running]  # Not a call, after which an interrupt could come before `put`.
+        for _ in range(workers):
+            running = threading.Lock()
+            running.acquire()
+            # Not `append`: Python can raise KeyboardInterrupt after any call, and one raised before `put` would leave
+            # a lock in the list that no worker releases.
+            pending += [running]
             calls.put((function, argument, running))
         function(argument)
-        _wait_for(sent)
-    except BaseException:  # The helpers have only addresses, so the caller's tensors must outlive them.
-        _wait_for(sent)
+        _wait_for(pending)
+    except BaseException:  # The workers hold raw pointers, so they must finish before the caller frees its tensors.
+        _wait_for(pending)
         raise
 
 
