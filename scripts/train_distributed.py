@@ -31,7 +31,7 @@ def main(source: str, talks: Path, out: str, wrapper: str, epochs: int, batch_si
         raise click.UsageError("Start this with torchrun.")
     dist.init_process_group()
     mesh = dist.init_device_mesh("cuda" if torch.cuda.is_available() else "cpu", (dist.get_world_size(),))
-    torch.manual_seed(0)  # So that every process makes the same factors.
+    torch.manual_seed(0)  # Every rank uses the same seed, so that all start from the same LoRA weights.
     # FSDP2 moves only this process's slices to its GPU, so the model is mapped on the CPU, in the GPU's dtype.
     on_host = wrapper == "fsdp" and mesh.device_type == "cuda"
     model = (zoo.load(source, device="cpu", dtype="bfloat16") if on_host else zoo.load(source)).add_lora().train()
@@ -45,7 +45,8 @@ def main(source: str, talks: Path, out: str, wrapper: str, epochs: int, batch_si
     rows = [json.loads(line) for line in talks.read_text("utf-8-sig").split("\n") if line.strip()]
     sampler = DistributedSampler[int](rows)  # type: ignore[arg-type]
     loader = DataLoader(rows, batch_size, sampler=sampler, collate_fn=list)  # type: ignore[arg-type,var-annotated]
-    optimizer = torch.optim.AdamW([own for own in model.parameters() if own.requires_grad], learning_rate)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, learning_rate)
     for epoch in range(epochs):
         sampler.set_epoch(epoch)
         for conversations in loader:

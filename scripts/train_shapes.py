@@ -50,7 +50,7 @@ PIXELS = {
 
 def tokenizer() -> dict[str, Any]:
     """One token for each word of the task. It is byte-level, since transformers takes no other kind for Qwen."""
-    space, newline = "\u0120", "\u010a"  # as byte-level tokens spell them
+    space, newline = "\u0120", "\u010a"  # How a byte-level vocabulary spells these two characters.
     words = ["user", "assistant", "what", *COLOURS, *(space + word for word in ("is", "this", *SHAPES))]
     merges: list[tuple[str, str]] = []
     for word in words:
@@ -65,7 +65,7 @@ def tokenizer() -> dict[str, Any]:
 
 
 def write_settings(folder: Path) -> None:
-    """All of a checkpoint but its weights."""
+    """Write the config, tokenizer, chat template and pixel settings: all of a checkpoint but its weights."""
     tokens = {"eos_token": "<|im_end|>", "pad_token": "<|pad|>", "tokenizer_class": "Qwen2Tokenizer"}
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     files = {"config": CONFIG, "tokenizer": tokenizer(), "tokenizer_config": tokens, "preprocessor_config": PIXELS}
@@ -86,6 +86,10 @@ def example(rng: random.Random) -> list[dict[str, Any]]:
     return [{"role": "user", "content": question}, {"role": "assistant", "content": f"{colour} {shape}"}]
 
 
+def picture_bytes(chat: list[dict[str, Any]]) -> bytes:
+    return chat[0]["content"][0]["image"].tobytes()
+
+
 @click.command()
 @click.argument("folder", type=click.Path(path_type=Path))
 @click.option("--steps", default=600, type=click.IntRange(1), show_default=True)
@@ -98,13 +102,14 @@ def main(folder: Path, steps: int) -> None:
     torch.manual_seed(0)
     model, rng = zoo.from_config(folder, dtype=torch.float32).requires_grad_(), random.Random(0)
     held_out = [example(rng) for _ in range(200)]
-    seen = {talk[0]["content"][0]["image"].tobytes() for talk in held_out}
+    held_out_pictures = {picture_bytes(chat) for chat in held_out}
 
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, steps, pct_start=0.1, cycle_momentum=False)
     for step in range(1, steps + 1):
-        talks = [talk for _ in range(32) if (talk := example(rng))[0]["content"][0]["image"].tobytes() not in seen]
-        loss = model(**model.processor(talks, labels=True), balance_loss=True).loss
+        drawn = (example(rng) for _ in range(32))
+        chats = [chat for chat in drawn if picture_bytes(chat) not in held_out_pictures]
+        loss = model(**model.processor(chats, labels=True), balance_loss=True).loss
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -114,9 +119,9 @@ def main(folder: Path, steps: int) -> None:
             click.echo(f"step {step}: loss {loss.item():.3f}", err=True)
     model.save(folder)
 
-    replies = zoo.load(folder).generate_batch([talk[:1] for talk in held_out], max_tokens=4)
-    right = sum(reply.text.strip() == talk[1]["content"] for reply, talk in zip(replies, held_out, strict=True))
-    click.echo(f"{right / len(held_out):.1%} of held-out pictures named rightly")
+    replies = zoo.load(folder).generate_batch([chat[:1] for chat in held_out], max_tokens=4)
+    correct = sum(reply.text.strip() == chat[1]["content"] for reply, chat in zip(replies, held_out, strict=True))
+    click.echo(f"{correct / len(held_out):.1%} of held-out pictures named rightly")
 
 
 if __name__ == "__main__":

@@ -11,8 +11,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before anything imports Triton, as transformers does.
 
 import zoo
-from scripts import published
-from tests import hub_server, tiny
+from tests import hub_server, published, tiny
 
 pytest_plugins = ["tests.skips"]
 

@@ -133,7 +133,8 @@ def test_the_commands_and_flags_in_the_text_exist(page):
     flags = {
         flag for own in main.commands.values() for option in own.params for flag in option.opts + option.secondary_opts
     }
-    flags |= set(re.findall(r'"(--[a-z-]+)', "".join(path.read_text() for path in ROOT.glob("scripts/*.py"))))
+    programs = [*ROOT.glob("scripts/*.py"), *ROOT.glob("benchmarks/**/*.py")]
+    flags |= set(re.findall(r'"(--[a-z-]+)', "".join(path.read_text() for path in programs)))
     flags |= {"--help", *re.findall(r"--[a-z-]+", "".join([*blocks(page, *SHELLS), main.commands["eval"].epilog]))}
     assert set(re.findall(r"`zoo (\w+)", text)) <= set(main.commands)
     assert set(re.findall(r"`(--[a-z-]+)[` =]", text)) <= flags
@@ -152,7 +153,7 @@ def test_links_and_paths_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
-    for path in re.findall(r"`((?:zoo|tests|scripts|docs)/[\w./-]*)[` ]", prose(page)):
+    for path in re.findall(r"`((?:zoo|tests|scripts|benchmarks|docs)/[\w./-]*)[` ]", prose(page)):
         assert (ROOT / path).exists(), path
 
 

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from scripts.contenders import load_peer
+from tests.oracle import load_transformers
 from zoo.inputs.byte_pairs import BYTE_OF_CHARACTER, byte_pair_definition
 from zoo.kernels.compare import relative_error
 
@@ -146,7 +146,7 @@ def write(family, folder, **changes):
 
 
 def load_oracle(folder):
-    return load_peer(folder, torch.float32).requires_grad_(False)
+    return load_transformers(folder, torch.float32).requires_grad_(False)
 
 
 class Copy:

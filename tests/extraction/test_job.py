@@ -241,7 +241,8 @@ def test_a_job_killed_at_random_moments_loses_and_repeats_nothing(data):
 
 def peak_memory(data, *flags):
     program = (
-        "import atexit, scripts.measure as m, zoo.cli; atexit.register(lambda: print(m.peak_memory())); zoo.cli.main()"
+        "import atexit, tests.process_memory as m, zoo.cli; "
+        "atexit.register(lambda: print(m.peak_memory())); zoo.cli.main()"
     )
     shutil.rmtree(data.out, ignore_errors=True)
     return float(

@@ -88,7 +88,7 @@ def test_without_tools_a_call_is_text(text_model):
 
 @pytest.mark.parametrize("name", ["Qwen3-0.6B", "Qwen3.5-35B-A3B"])
 def test_what_a_published_template_writes_is_read_back(metadata, tmp_path, name):
-    from scripts.published import copy_metadata
+    from tests.published import copy_metadata
 
     copy_metadata(metadata(name), tmp_path)
     processor = zoo.from_config(tmp_path, device="meta", num_layers=1).processor

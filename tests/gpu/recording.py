@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import JITFunction
 
 import zoo
-from scripts.published import config_of
+from tests.published import config_of
 from zoo.cache.pool import CachedSequence, Pool
 from zoo.engine import limits as allowance
 from zoo.engine.model_runner import ModelRunner, Row

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import zoo
-from scripts.measure import available_memory
-from scripts.synthesize import synthesize
+from tests.process_memory import available_memory
+from tests.synthetic import synthesize
 from tests.tiny import assert_equal, load_oracle
 
 pytestmark = pytest.mark.slow

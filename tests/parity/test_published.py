@@ -14,7 +14,7 @@ import transformers
 from PIL import Image
 
 import zoo
-from scripts import published
+from tests import published
 from tests.tiny import picture, turn
 
 INDEXED = [

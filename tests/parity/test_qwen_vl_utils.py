@@ -12,8 +12,7 @@ import transformers
 from qwen_vl_utils import fetch_video, process_vision_info, vision_process
 
 import zoo
-from scripts import published
-from tests import clips
+from tests import clips, published
 from tests.clips import video
 from tests.tiny import picture, turn
 

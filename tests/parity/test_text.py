@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import zoo
-from scripts.contenders import load_peer
+from tests.oracle import load_transformers
 from tests.tiny import CONFIGS, FAMILIES, assert_equal, load_oracle, random_ids
 from zoo.kernels.compare import relative_error
 
@@ -114,7 +114,7 @@ def test_fp16_activations_stay_near_fp32(checkpoint, oracle, backend, device, fa
 @pytest.mark.slow_interpreted
 def test_fp16_experts_and_states_round_like_transformers(checkpoint, oracle, backend, device, family):
     """By the median token: rounding can change the experts that one token gets, in any implementation."""
-    ids, peer = random_ids(1, 40), load_peer(checkpoint(family), torch.float16)
+    ids, peer = random_ids(1, 40), load_transformers(checkpoint(family), torch.float16)
     peer.set_experts_implementation("eager")
     exact = oracle(family)(ids).logits[0]
     ours, theirs = (

@@ -3,8 +3,7 @@ import torch
 import transformers
 from transformers.video_utils import load_video
 
-from scripts import published
-from tests import clips
+from tests import clips, published
 from tests.clips import video
 from tests.tiny import ID, TOKENS, VISION_FAMILIES, assert_equal, picture, turn
 from zoo import from_config

@@ -1,22 +1,33 @@
-import random
+import itertools
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import transformers
-from click.testing import CliRunner
+from PIL import Image, ImageDraw
 
 import zoo
-from scripts import train_shapes
 from tests.tiny import load_oracle
+
+SCRIPT = Path(__file__).parents[2] / "scripts/train_shapes.py"
+
+
+def questions():
+    for colour, sides, radius in itertools.product(("red", "green", "blue", "yellow"), (3, 4, 32), (8, 10)):
+        picture = Image.new("RGB", (24, 24), (30, 30, 30))
+        ImageDraw.Draw(picture).regular_polygon((12, 12, radius), sides, fill=colour)
+        content = [{"type": "image", "image": picture}, {"type": "text", "text": "what is this"}]
+        yield [{"role": "user", "content": content}]
 
 
 @pytest.mark.slow
 def test_the_example_learns_shapes_and_transformers_gives_the_same_answers(tmp_path):
-    result = CliRunner().invoke(train_shapes.main, [str(tmp_path)], catch_exceptions=False)
-    assert float(result.stdout.partition("%")[0]) >= 95
-    model, theirs, rng = zoo.load(tmp_path), load_oracle(tmp_path), random.Random(1)
+    printed = subprocess.check_output([sys.executable, SCRIPT, tmp_path], text=True)
+    assert float(printed.partition("%")[0]) >= 95
+    model, theirs = zoo.load(tmp_path), load_oracle(tmp_path)
     processor = transformers.AutoProcessor.from_pretrained(tmp_path)
-    for _ in range(24):
-        question = train_shapes.example(rng)[:1]
+    for question in questions():
         inputs = processor.apply_chat_template(
             question, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
         )

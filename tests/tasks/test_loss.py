@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import zoo
-from scripts.published import config_of, copy_metadata
 from tests import tiny
+from tests.published import config_of, copy_metadata
 from tests.tiny import assert_same_gradients, gradients, random_ids
 
 TALK = [

@@ -10,14 +10,23 @@ import pytest
 import skimage
 from PIL import Image
 
-from scripts.measure import run_measured
-from scripts.synthesize import synthesize
+from tests.process_memory import run_measured
+from tests.synthetic import synthesize
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs a machine with Linux")]
 
 ZOO = [sys.executable, "-m", "zoo", "generate", "--device=cpu", "--ignore-eos", "--seed=0"]
 # The main job, as it runs for someone who has only zoo's own dependencies.
 WITHOUT_PEERS = "import sys; sys.modules.update(transformers=None, torchvision=None); import zoo.__main__"
+# Two long prompts, and then two short ones, of which the last is decoded at length.
+FOUR_REQUESTS = """
+import sys, torch, zoo
+model, length = zoo.load(sys.argv[1], device="cpu"), int(sys.argv[2])
+torch.manual_seed(0)
+for prompt_tokens, new_tokens in ((length, 3), (length, 1), (16, 3), (16, 33)):
+    ids = torch.randint(model.config.vocab_size // 2, (prompt_tokens,)).tolist()
+    model.generate(ids, max_tokens=new_tokens, temperature=0, ignore_eos=True)
+"""
 
 
 @pytest.fixture
@@ -78,7 +87,7 @@ def test_quantising_never_holds_the_unquantised_model(synthetic):
 
 def test_qwen3_0_6b_reads_two_prompts_of_512_within_1_2_gb_of_its_weights(synthetic):
     folder = synthetic("Qwen3-0.6B")
-    for options in (["--prompt-tokens=64"], []):  # The first run may compile.
-        run, peak = run_measured([sys.executable, "-m", "scripts.benchmark", str(folder), "--contender=zoo", *options])
+    for length in (64, 512):  # The first run may compile.
+        run, peak = run_measured([sys.executable, "-c", FOUR_REQUESTS, str(folder), str(length)])
         assert run.returncode == 0, run.stderr
     assert peak <= 1.192e9 + 1.2e9

@@ -1,4 +1,4 @@
-"""The sizes of two published models, so that no file is needed, and toys of the same kinds."""
+"""The configs of two published models, written out so that the report needs no files, and tiny versions of them."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ _MODELS: dict[str, dict[str, Any]] = {
         },
     },
 }  # fmt: skip
-_SMALLER = {
+_TOY_WHERE_PRESENT = {
     "intermediate_size": 32, "num_hidden_layers": 2, "full_attention_interval": 2, "num_experts": 4,
     "num_experts_per_tok": 2, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16,
     "linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_key_head_dim": 16, "linear_value_head_dim": 16,
@@ -50,7 +50,7 @@ def config_of(name: str, toy: bool) -> dict[str, Any]:
     config = {**_MODELS[name], **_TOKENS}
     if toy:
         text = config["text_config"]
-        config["text_config"] = text | _TOY | {key: size for key, size in _SMALLER.items() if key in text}
-        small = {"depth": 1, "hidden_size": 64, "intermediate_size": 32, "out_hidden_size": 32}
-        config["vision_config"] = config["vision_config"] | small | {"deepstack_visual_indexes": []}
+        config["text_config"] = text | _TOY | {key: size for key, size in _TOY_WHERE_PRESENT.items() if key in text}
+        toy_vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 32, "out_hidden_size": 32}
+        config["vision_config"] = config["vision_config"] | toy_vision | {"deepstack_visual_indexes": []}
     return config

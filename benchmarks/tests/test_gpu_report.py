@@ -8,18 +8,19 @@ from pathlib import Path
 import pytest
 
 import zoo
-from scripts.gpu_report import configs
+from benchmarks.gpu import configs
 from zoo.kernels.table import OPS
 
-SCRIPT = Path(__file__).parents[2] / "scripts/benchmark_gpu.py"
+ROOT = Path(__file__).parents[2]
 
 
 def run(folder, *flags, missing=("av",)):
-    """From another folder, and without some packages."""
+    """Run the toy report in `folder`, where importing any of the `missing` packages fails."""
     pytest.importorskip("triton")
     for name in missing:
         (folder / f"{name}.py").write_text("raise ImportError('not installed')")
-    command, environment = [sys.executable, SCRIPT, "--toy", *flags], {**os.environ, "PYTHONPATH": str(folder)}
+    command = [sys.executable, "-m", "benchmarks", "gpu", "--toy", *flags]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
     status = subprocess.run(command, cwd=folder, env=environment, capture_output=True).returncode
     return status, (folder / "gpu-report.md").read_text()
 

@@ -17,13 +17,13 @@ from torch import Tensor
 
 import zoo
 
-KINDS = {"Q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0, "Q4_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0}
+_FILE_TYPES = {"Q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0, "Q4_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0}
 _QUIET = llama_cpp.llama_log_callback(lambda level, text, data: None)
 llama_cpp.llama_log_set(_QUIET, None)
 
 
-def write(folder: Path, target: Path) -> Path:
-    """In bf16, with no vocabulary."""
+def write_gguf(folder: Path, target: Path) -> Path:
+    """Write the checkpoint in `folder` as a bf16 GGUF with no tokenizer, and return its path."""
     network = zoo.load(folder, device="cpu").network
     config = network.config
     if config.model_type not in ("llama", "qwen3"):
@@ -46,14 +46,14 @@ def write(folder: Path, target: Path) -> Path:
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     for name, tensor in network.state_dict().items():
         if config.model_type == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
-            # It turns neighbouring channels together, where the checkpoint pairs the two halves of a head.
+            # llama.cpp's RoPE rotates adjacent channels as a pair; the checkpoint pairs the two halves of a head.
             tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
         if tensor.dim() == 1:
-            writer.add_tensor(theirs, tensor.float().numpy())
+            writer.add_tensor(gguf_name, tensor.float().numpy())
         else:
             writer.add_tensor(
-                theirs, tensor.bfloat16().view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16
+                gguf_name, tensor.bfloat16().view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16
             )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -62,10 +62,10 @@ def write(folder: Path, target: Path) -> Path:
     return target
 
 
-def quantise(source: Path, kind: str) -> Path:
-    """By llama.cpp's own rules, which give the head more bits."""
+def quantize(source: Path, kind: str) -> Path:
+    """Write a quantised copy beside `source`. llama.cpp's rules apply, which give the LM head more bits."""
     target, settings = source.with_name(f"{kind}.gguf"), llama_cpp.llama_model_quantize_default_params()
-    settings.ftype = KINDS[kind]
+    settings.ftype = _FILE_TYPES[kind]
     if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings)):
         raise click.ClickException(f"llama.cpp could not make {kind}")
     return target
@@ -76,6 +76,8 @@ def tensor_bytes(path: Path) -> int:
 
 
 class Runner:
+    """One sequence in llama.cpp, with a KV cache of `context` tokens."""
+
     def __init__(self, path: Path, context: int) -> None:
         llama_cpp.llama_backend_init()
         model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
@@ -85,16 +87,16 @@ class Runner:
         settings.n_ctx = settings.n_batch = context
         settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
         self._context: Any = llama_cpp.llama_init_from_model(model, settings)
-        self._width = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         self._batch, self._length = llama_cpp.llama_batch_init(context, 0, 1), 0
 
-    def cut(self, length: int) -> None:
-        """Forget all but the first tokens."""
+    def truncate(self, length: int) -> None:
+        """Keep only the first `length` tokens in the KV cache."""
         llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), 0, length, -1)
         self._length = length
 
     def logits(self, ids: Sequence[int], rows: int = 1) -> Tensor:
-        """Of the last `rows` of these tokens, which continue those before. The next call overwrites them."""
+        """Append `ids` and return the logits of the last `rows` of them, in memory that the next call overwrites."""
         batch = self._batch
         batch.n_tokens = len(ids)
         for i, token in enumerate(ids):
@@ -103,4 +105,6 @@ class Runner:
         if llama_cpp.llama_decode(self._context, batch):
             raise click.ClickException("llama.cpp could not decode")
         self._length += len(ids)
-        return torch.from_numpy(np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (rows, self._width)))
+        return torch.from_numpy(
+            np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (rows, self._vocab_size))
+        )

@@ -1,4 +1,4 @@
-"""Every op at the sizes of Qwen3-VL-4B and Qwen3.5-35B-A3B, with its peers and the least that it must move and do."""
+"""Every op at the sizes of Qwen3-VL-4B and Qwen3.5-35B-A3B, with other implementations to compare it with."""
 
 import importlib
 import importlib.util
@@ -11,33 +11,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from scripts.gpu_report.timing import Bench
+from benchmarks.gpu.timing import Bench
 from zoo.kernels import ExpertWeights, Pages, PageTable, Segments, States, quantize
 from zoo.kernels.table import OPS, Kernels
 
-OURS = Kernels.choose("triton")
+TRITON = Kernels.choose("triton")
 Call = Callable[[], Any]
 
 
 @dataclass(frozen=True)
 class Workload:
+    """One op on fixed inputs."""
+
     op: str
     label: str
-    ours: Call
-    bytes: float
-    flops: float = 0
-    peers: Mapping[str, Call] = field(default_factory=dict)
-    trained: Sequence[Tensor] = ()  # whose gradients are timed too
-    brief: bool = False  # whether it takes microseconds
+    call: Call  # zoo's Triton kernel
+    bytes: float  # the least memory traffic that the op needs
+    flops: float = 0  # the least arithmetic
+    peers: Mapping[str, Call] = field(default_factory=dict)  # other implementations, by name
+    trained: Sequence[Tensor] = ()  # the inputs whose gradients the backward pass is timed for
+    brief: bool = False  # It takes microseconds, and so is timed in a CUDA graph.
 
 
-def _plain(
+def _memory_bound(
     op: str, label: str, *args: Any, brief: bool = False, trained: Sequence[Tensor] = (), **options: Any
 ) -> Workload:
-    """One that only moves memory, beside its reference in PyTorch."""
+    """A workload whose arithmetic is negligible, compared with the op's reference in PyTorch."""
     size = sum(x.nbytes for x in args if isinstance(x, Tensor)) + args[0].nbytes * (op != "route")
-    ours, peer = (partial(OPS[op].using(side), *args, **options) for side in ("triton", "reference"))
-    return Workload(op, label, ours, size, 0, {"PyTorch": peer}, trained, brief)
+    call, peer = (partial(OPS[op].using(side), *args, **options) for side in ("triton", "reference"))
+    return Workload(op, label, call, size, 0, {"PyTorch": peer}, trained, brief)
 
 
 def _small_ops(bench: Bench) -> Iterator[Workload]:
@@ -45,14 +47,14 @@ def _small_ops(bench: Bench) -> Iterator[Workload]:
     x, weight = make(tokens, width), make(width)
     peer: dict[str, Call] = {"F.rms_norm": partial(F.rms_norm, x, [width], weight, 1e-6)}
     yield Workload(
-        "rms_norm", f"{tokens} x {width}", partial(OURS.rms_norm, x, weight, 1e-6), 2 * x.nbytes, 0, peer, [x]
+        "rms_norm", f"{tokens} x {width}", partial(TRITON.rms_norm, x, weight, 1e-6), 2 * x.nbytes, 0, peer, [x]
     )
     gate, up = (make(tokens, bench.size(9728, 32)) for _ in range(2))
-    yield _plain("swiglu", f"{tokens} rows", gate, up, trained=[gate, up])
+    yield _memory_bound("swiglu", f"{tokens} rows", gate, up, trained=[gate, up])
     x, gate = (make(tokens, bench.size(16, 1), 256) for _ in range(2))
-    yield _plain("output_gate", f"{tokens} rows", x, gate, trained=[x, gate])
+    yield _memory_bound("output_gate", f"{tokens} rows", x, gate, trained=[x, gate])
     q, k, angles = make(tokens, bench.size(32, 2), 128), make(tokens, bench.size(8, 1), 128), make(tokens, 64).float()
-    yield _plain(
+    yield _memory_bound(
         "rotary",
         f"{tokens} rows",
         q,
@@ -64,23 +66,23 @@ def _small_ops(bench: Bench) -> Iterator[Workload]:
         trained=[q, k],
     )
     logits = make(tokens, 256)
-    yield _plain("route", f"{tokens} rows, 8 of 256", logits, 8, trained=[logits])
+    yield _memory_bound("route", f"{tokens} rows, 8 of 256", logits, 8, trained=[logits])
     x, taps = make(tokens, channels := bench.size(8192, 32)), make(channels, 1, 4)
     peer = {"F.conv1d": lambda: F.silu(F.conv1d(x.T[None], taps, padding=3, groups=channels))}
-    ours = partial(OURS.causal_conv, x, taps, Segments.of([tokens], device=bench.device))
-    yield Workload("causal_conv", f"{tokens} rows", ours, 2 * x.nbytes, 0, peer, [x, taps])
+    call = partial(TRITON.causal_conv, x, taps, Segments.of([tokens], device=bench.device))
+    yield Workload("causal_conv", f"{tokens} rows", call, 2 * x.nbytes, 0, peer, [x, taps])
 
 
 def _projections(bench: Bench) -> Iterator[Workload]:
     depth, width = bench.size(2560, 32), bench.size(9728, 32)
     weight = bench.random(width, depth, scale=0.02)
     for format in ("bf16", "int8", "int4"):
-        own = weight if format == "bf16" else quantize(weight, format)
-        size = own.nbytes if isinstance(own, Tensor) else own.values.nbytes + own.scales.nbytes
+        stored = weight if format == "bf16" else quantize(weight, format)
+        size = stored.nbytes if isinstance(stored, Tensor) else stored.values.nbytes + stored.scales.nbytes
         for rows in (1, bench.size(16, 2), bench.size(4096, 17)):
             x, flops = bench.random(rows, depth), 2 * rows * weight.numel()
-            ours, peers = partial(OURS.project, x, [own]), {"F.linear, unquantised": partial(F.linear, x, weight)}
-            yield Workload("project", f"{rows} rows, {format}", ours, size, flops, peers, [x] * (rows > 16), rows <= 16)
+            call, peers = partial(TRITON.project, x, [stored]), {"F.linear, unquantised": partial(F.linear, x, weight)}
+            yield Workload("project", f"{rows} rows, {format}", call, size, flops, peers, [x] * (rows > 16), rows <= 16)
     count, side, width = bench.size(4800, 4), bench.size(16, 2), bench.size(1024, 16)
     patches, filters, bias = (
         bench.random(count, 6 * side**2),
@@ -91,7 +93,10 @@ def _projections(bench: Bench) -> Iterator[Workload]:
         "F.linear": partial(lambda: F.linear(patches, filters.flatten(1), bias)),
         "Conv3d": partial(lambda: F.conv3d(patches.view(-1, *filters.shape[1:]), filters, bias, filters.shape[2:])),
     }
-    embed, size = partial(OURS.patch_embed, patches, filters, bias), patches.nbytes + filters.nbytes + 2 * count * width
+    embed, size = (
+        partial(TRITON.patch_embed, patches, filters, bias),
+        patches.nbytes + filters.nbytes + 2 * count * width,
+    )
     yield Workload("patch_embed", f"{count} patches", embed, size, 2 * count * filters.numel(), peers, [filters], True)
 
 
@@ -103,13 +108,13 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
 def attention(bench: Bench) -> Iterator[Workload]:
     tokens = bench.size(8192, 16)
     for heads, kv_heads, dim, causal in ((32, 8, 128, True), (16, 2, 256, True), (16, 16, 64, False)):
-        q, k, v = (bench.random(tokens, bench.size(own, 1), dim) for own in (heads, kv_heads, kv_heads))
-        ours = partial(OURS.attention, q, k, v, Segments.of([tokens], device=bench.device), causal=causal)
+        q, k, v = (bench.random(tokens, bench.size(count, 1), dim) for count in (heads, kv_heads, kv_heads))
+        call = partial(TRITON.attention, q, k, v, Segments.of([tokens], device=bench.device), causal=causal)
         size, flops = 2 * (q.nbytes + k.nbytes), (2 if causal else 4) * tokens * q.numel()
         yield Workload(
             "attention",
             f"{tokens} rows, D {dim}",
-            ours,
+            call,
             size,
             flops,
             {"SDPA": partial(_sdpa, q, k, v, causal)},
@@ -119,9 +124,9 @@ def attention(bench: Bench) -> Iterator[Workload]:
             pages = Pages(*(x.view(-1, 16, *x.shape[1:]).transpose(1, 2).contiguous().detach() for x in (k, v)))
             order = torch.arange(tokens // 16, dtype=torch.int32, device=bench.device)
             table, query = PageTable(order[None], order.new_full((1,), tokens)), q[:1].detach()
-            ours = partial(OURS.paged_attention, query, pages, table, Segments.of([1], device=bench.device))
+            call = partial(TRITON.paged_attention, query, pages, table, Segments.of([1], device=bench.device))
             peers = {"SDPA": partial(_sdpa, query, k.detach(), v.detach(), False)}
-            yield Workload("paged_attention", f"1 row on {tokens}, D {dim}", ours, 2 * k.nbytes, 0, peers, brief=True)
+            yield Workload("paged_attention", f"1 row on {tokens}, D {dim}", call, 2 * k.nbytes, 0, peers, brief=True)
 
 
 def _grouped_experts(x: Tensor, gate_up: Tensor, down: Tensor, shares: Tensor, chosen: Tensor) -> Tensor:
@@ -137,19 +142,17 @@ def _experts(bench: Bench) -> Iterator[Workload]:
     gate_up, down = bench.random(count, 2 * inner, width, scale=0.02), bench.random(count, width, inner, scale=0.02)
     weights = ExpertWeights(gate_up[:, :inner], gate_up[:, inner:], down)
     for tokens in (1, bench.size(16, 2), bench.size(4096, 17)):
-        x, routing = bench.random(tokens, width), OURS.route(bench.random(tokens, count), top_k)
+        x, routing = bench.random(tokens, width), TRITON.route(bench.random(tokens, count), top_k)
         size, flops = len(routing[1].unique()) * 3 * down[0].nbytes, 6 * tokens * top_k * inner * width
-        ours, peers = (
-            partial(OURS.experts, x, weights, *routing),
-            {"F.grouped_mm": partial(_grouped_experts, x, gate_up, down, *routing)},
-        )
-        yield Workload("experts", f"{tokens} rows", ours, size, flops, peers, [x] * (tokens > 16), tokens <= 16)
-    rows = bench.random(count * (each := bench.size(128, 4)), inner)
-    counts = torch.full((count,), each, dtype=torch.int32, device=bench.device)
+        call = partial(TRITON.experts, x, weights, *routing)
+        peers = {"F.grouped_mm": partial(_grouped_experts, x, gate_up, down, *routing)}
+        yield Workload("experts", f"{tokens} rows", call, size, flops, peers, [x] * (tokens > 16), tokens <= 16)
+    rows = bench.random(count * (rows_per_expert := bench.size(128, 4)), inner)
+    counts = torch.full((count,), rows_per_expert, dtype=torch.int32, device=bench.device)
     peers = {"F.grouped_mm": partial(lambda: F.grouped_mm(rows, down.mT, offs=counts.cumsum(0).int()))}
-    ours = partial(OURS.grouped_project, rows, down, counts)
+    call = partial(TRITON.grouped_project, rows, down, counts)
     yield Workload(
-        "grouped_project", f"{len(rows)} rows", ours, down.nbytes, 2 * rows.numel() * width, peers, [rows, down]
+        "grouped_project", f"{len(rows)} rows", call, down.nbytes, 2 * rows.numel() * width, peers, [rows, down]
     )
 
 
@@ -165,13 +168,11 @@ def _delta_rule(bench: Bench) -> Iterator[Workload]:
     pool = torch.zeros(2, heads, dim, dim, device=bench.device)
     states = States(pool, pool, *torch.arange(2, dtype=torch.int32, device=bench.device).chunk(2))
     for tokens in (1, bench.size(8192, 17)):
-        q, k, v = (bench.random(tokens, own, dim) for own in (heads // 2, heads // 2, heads))
-        inputs, brief = (
-            [q, k, v, -bench.random(tokens, heads).float().abs(), bench.random(tokens, heads).sigmoid()],
-            tokens == 1,
-        )
-        ours = partial(
-            OURS.delta_rule, *inputs, Segments.of([tokens], device=bench.device), states=states if brief else None
+        q, k, v = (bench.random(tokens, count, dim) for count in (heads // 2, heads // 2, heads))
+        inputs = [q, k, v, -bench.random(tokens, heads).float().abs(), bench.random(tokens, heads).sigmoid()]
+        brief = tokens == 1
+        call = partial(
+            TRITON.delta_rule, *inputs, Segments.of([tokens], device=bench.device), states=states if brief else None
         )
         peer = partial(_fla, "chunk_gated_delta_rule", inputs)
         if brief:
@@ -181,10 +182,11 @@ def _delta_rule(bench: Bench) -> Iterator[Workload]:
         peers = {"flash-linear-attention, q and k repeated first": peer} if importlib.util.find_spec("fla") else {}
         size = 2 * (q.nbytes + v.nbytes) + pool.nbytes * brief
         yield Workload(
-            "delta_rule", f"{tokens} rows", ours, size, 6 * v.numel() * dim, peers, inputs * (not brief), brief
+            "delta_rule", f"{tokens} rows", call, size, 6 * v.numel() * dim, peers, inputs * (not brief), brief
         )
 
 
 def workloads(bench: Bench) -> Iterator[Workload]:
-    for make in (_projections, attention, _experts, _small_ops, _delta_rule):  # The last one's peer tunes itself.
+    # The delta rule comes last, since flash-linear-attention's autotuning may use up the section's time.
+    for make in (_projections, attention, _experts, _small_ops, _delta_rule):
         yield from make(bench)

@@ -1,7 +1,4 @@
-"""Features of 8-frame clips on the CPU, beside transformers in bf16 and fp32; and the patch embedding alone.
-
-python -m scripts.benchmark_features weights/Qwen3-VL-2B
-"""
+"""Features of 8-frame clips on the CPU, beside transformers in bf16 and fp32; and the patch embedding alone."""
 
 import json
 import tempfile
@@ -16,17 +13,20 @@ import torch
 import torch.nn.functional as F
 
 import zoo
-from scripts.contenders import PEER_BF16, PEER_FP32, ZOO, load_peer
-from scripts.measure import Figures, alternate, compete, machine, medians, peak_memory, seconds
+from benchmarks.common.contenders import TRANSFORMERS_BF16, TRANSFORMERS_FP32, ZOO
+from benchmarks.common.measure import Figures, describe_machine, run_contenders, seconds, time_in_turns
+from benchmarks.common.options import contender_option, count_option, folder_argument
+from tests.oracle import load_transformers
+from tests.process_memory import peak_memory
 
 FRAMES, SIDE, TEXT = 8, 224, "Describe this clip."
 
-# Gives the last token's final hidden state for each of these files.
+# Video files -> the last token's final hidden state for each.
 Extract = Callable[[Sequence[str]], torch.Tensor]
 
 
 def _write_clip(path: Path, seed: int) -> str:
-    """Two seconds of H.264."""
+    """Write two seconds of a moving random texture as H.264, and return the path."""
     texture = (
         np.random.default_rng(seed).integers(0, 256, (SIDE // 8, SIDE // 8, 3), np.uint8).repeat(8, 0).repeat(8, 1)
     )
@@ -44,22 +44,25 @@ def _chats(files: Sequence[str], **options: int) -> list[list[dict[str, object]]
     return [[{"role": "user", "content": content}] for content in parts]
 
 
-def _zoo(folder: Path) -> Extract:
+def _zoo_extractor(folder: Path) -> Extract:
     model = zoo.load(folder, device="cpu")
     return lambda files: model.features(_chats(files, num_frames=FRAMES))["final"]
 
 
-def _peer(folder: Path, dtype: torch.dtype) -> Extract:
+def _transformers_extractor(folder: Path, dtype: torch.dtype) -> Extract:
     import transformers
     from transformers.video_utils import load_video
 
-    model, processor = load_peer(folder, dtype).model, transformers.AutoProcessor.from_pretrained(folder)  # No head.
+    model = load_transformers(folder, dtype).model  # Without the LM head, which zoo does not run either.
+    processor = transformers.AutoProcessor.from_pretrained(folder)
 
     def sample(metadata: object, **_: object) -> object:
         return processor.video_processor.sample_frames(metadata, num_frames=FRAMES)
 
     def extract(files: Sequence[str]) -> torch.Tensor:
-        videos, metadata = zip(*(load_video(f, backend="pyav", sample_indices_fn=sample) for f in files), strict=True)
+        videos, metadata = zip(
+            *(load_video(file, backend="pyav", sample_indices_fn=sample) for file in files), strict=True
+        )
         text = processor.apply_chat_template(_chats(files), add_generation_prompt=True, tokenize=False)
         options = {"do_sample_frames": False, "cap_pixels_per_frame": False, "return_tensors": "pt"}
         inputs = processor(text=text, videos=list(videos), video_metadata=list(metadata), **options)
@@ -69,19 +72,21 @@ def _peer(folder: Path, dtype: torch.dtype) -> Extract:
 
 
 def _measure(contender: str, folder: Path, clips: int) -> Figures:
-    extract = (
-        _zoo(folder) if contender == ZOO else _peer(folder, torch.bfloat16 if contender == PEER_BF16 else torch.float32)
-    )
-    clips = 1 if contender == PEER_BF16 else clips  # It can take a minute a clip, and gains nothing from a batch.
+    if contender == ZOO:
+        extract = _zoo_extractor(folder)
+    else:
+        extract = _transformers_extractor(folder, torch.bfloat16 if contender == TRANSFORMERS_BF16 else torch.float32)
+    if contender == TRANSFORMERS_BF16:
+        clips = 1  # In bf16 a clip can take a minute, and a batch is no faster.
     with tempfile.TemporaryDirectory() as scratch:
         files = [_write_clip(Path(scratch, f"{index}.mp4"), index) for index in range(clips)]
-        if contender != PEER_BF16:
+        if contender != TRANSFORMERS_BF16:
             extract(files[:1])  # Touches the weights and compiles the kernels.
         return {"clips": clips / seconds(partial(extract, files)), "memory": peak_memory()}
 
 
 def _patch_embedding(folder: Path) -> dict[str, float]:
-    """Seconds for the patches of one clip."""
+    """Seconds to embed the patches of one clip: in zoo, as a convolution and as a matrix product."""
     tower = zoo.load(folder, device="cpu").network.require_tower()
     layer, config = tower.patch_embed["proj"], tower.config
     patches = torch.randn(FRAMES // config.temporal_patch_size * (SIDE // config.patch_size) ** 2, config.patch_values)
@@ -90,35 +95,28 @@ def _patch_embedding(folder: Path) -> dict[str, float]:
         x, weight, bias = (tensor.to(dtype) for tensor in (patches, *layer.parameters()))
         works[f"Conv3d {name}"] = partial(F.conv3d, x.view(-1, *weight.shape[1:]), weight, bias, weight.shape[2:])
         works[f"F.linear {name}"] = partial(F.linear, x, weight.flatten(1), bias)
-    return dict(zip(works, alternate(list(works.values()), rounds=5), strict=True))
+    return dict(zip(works, time_in_turns(list(works.values()), rounds=5), strict=True))
 
 
 @click.command()
-@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--rounds", default=3, type=click.IntRange(1), show_default=True)
-@click.option("--clips", default=4, type=click.IntRange(1), show_default=True)
-@click.option("--contender", hidden=True)
+@folder_argument
+@count_option("--rounds", 3)
+@count_option("--clips", 4)
+@contender_option
 @torch.no_grad()
 def main(folder: Path, rounds: int, clips: int, contender: str | None) -> None:
-    """Benchmark the vision checkpoint in FOLDER. Figures are medians over the rounds, and include decoding."""
+    """Benchmark the vision checkpoint in FOLDER. Figures are medians over the rounds, with video decoding."""
     if contender:
         click.echo(json.dumps(_measure(contender, folder, clips)))
         return
-    try:
-        embedding = _patch_embedding(folder)
-    except zoo.ZooError as error:
-        raise click.ClickException(str(error)) from error
+    embedding = _patch_embedding(folder)
     arguments = [str(folder), f"--clips={clips}"]
-    figures = medians(compete("scripts.benchmark_features", arguments, [ZOO, PEER_BF16, PEER_FP32], rounds))
-    click.echo(f"{folder.name} on {machine()}\n\n| | Clips/s | Peak memory, GB |\n| --- | --- | --- |")
+    figures = run_contenders("features", arguments, [ZOO, TRANSFORMERS_BF16, TRANSFORMERS_FP32], rounds)
+    click.echo(f"{folder.name} on {describe_machine()}\n\n| | Clips/s | Peak memory, GB |\n| --- | --- | --- |")
     for name, row in figures.items():
         click.echo(f"| {name} | {row['clips']:.3f} | {row['memory'] / 1e9:.2f} |")
     click.echo()
-    for name in (PEER_BF16, PEER_FP32):
+    for name in (TRANSFORMERS_BF16, TRANSFORMERS_FP32):
         speed, memory = (figures[ZOO][key] / figures[name][key] for key in ("clips", "memory"))
         click.echo(f"{speed:.2f}x the speed of {name}, in {memory:.0%} of its memory")
     click.echo("Patch embedding, ms: " + ", ".join(f"{name} {time * 1e3:.1f}" for name, time in embedding.items()))
-
-
-if __name__ == "__main__":
-    main()

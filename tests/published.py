@@ -58,11 +58,9 @@ def _qwen3_tokenizer() -> str:
 
 
 def _tokenizer_for(settings: Path) -> str:
-    """Qwen3's words, with the control tokens of these settings at their own ids: for Qwen3.5, a stand-in."""
-    added, qwen3 = (
-        json.loads(settings.read_bytes()).get("added_tokens_decoder"),
-        json.loads(_qwen3_tokenizer())["model"],
-    )
+    """A tokenizer.json with Qwen3's vocabulary and the control tokens of `settings`. For Qwen3.5 it is a stand-in."""
+    added = json.loads(settings.read_bytes()).get("added_tokens_decoder")
+    qwen3 = json.loads(_qwen3_tokenizer())["model"]
     if not added or (first := min(map(int, added))) == len(qwen3["vocab"]):
         return _qwen3_tokenizer()
     filler = {f"<unused{index}>": index for index in range(len(qwen3["vocab"]), first)}
@@ -70,7 +68,7 @@ def _tokenizer_for(settings: Path) -> str:
 
 
 def copy_metadata(source: Path, target: Path) -> None:
-    """Everything but the index. A source that has tokenizer settings and no tokenizer.json is given one."""
+    """Copy the small files but the weights' index, and add a tokenizer.json if there are only settings for one."""
     target.mkdir(parents=True, exist_ok=True)
     for path in source.iterdir():
         if path.suffix in (".json", ".jinja") and not path.name.startswith(("model.", "tensors.")):

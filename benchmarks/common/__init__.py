@@ -1,0 +1,1 @@
+"""What several benchmarks use: timing, and one interface to zoo, transformers and llama.cpp."""

@@ -1,0 +1,1 @@
+"""`python -m benchmarks gpu`: `report.py` is the command, and `kernels.py` and `models.py` write its sections."""

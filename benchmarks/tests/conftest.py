@@ -1,0 +1,3 @@
+from tests.conftest import checkpoint, isolated, metadata
+
+__all__ = ["checkpoint", "isolated", "metadata"]

@@ -1,1 +1,0 @@
-"""The sections of `scripts/benchmark_gpu.py`."""
