@@ -16,6 +16,7 @@ from benchmarks.common.options import count_option, folder_argument
 from zoo import kernels
 from zoo.cache.pool import CachedSequence, Pool
 from zoo.kernels.cpu.tape import Tape
+from zoo.models.layers.state import declared_states
 
 Work = Callable[[], object]
 _STEPS = 64
@@ -27,7 +28,7 @@ def _decode_blocks(network: Any) -> float:
 
     Each replay draws a new hidden state, which is routed to other experts, so that their weights are not in the cache.
     """
-    pool = Pool(network.config, network.device, network.dtype, None)
+    pool = Pool(declared_states(network), network.device, network.dtype, None)
     sequence = CachedSequence()
     tape = Tape()
 

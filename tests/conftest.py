@@ -12,6 +12,7 @@ if not torch.cuda.is_available():
 
 import zoo
 from tests import hub_server, published, tiny
+from tests.distributed.processes import processes
 
 pytest_plugins = ["tests.skips"]
 
@@ -118,3 +119,10 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
         yield server
+
+
+@pytest.fixture(scope="session")
+def pair(tmp_path_factory):
+    """Two processes on a mesh."""
+    with processes(2, tmp_path_factory.mktemp("pair")) as running:
+        yield running

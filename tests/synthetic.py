@@ -17,7 +17,7 @@ from tqdm import tqdm
 import zoo
 from tests.published import config_of, copy_metadata
 from zoo.checkpoint.tensors import INDEX, SINGLE
-from zoo.models.layers.weights import LayerNorm, RMSNorm
+from zoo.models.layers.norms import LayerNorm, RMSNorm
 from zoo.sizes import format_size
 
 MARKER = "SYNTHETIC.txt"

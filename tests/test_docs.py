@@ -15,9 +15,9 @@ import zoo
 from tests import clips, fp8, tiny
 from tests.server import running
 from zoo.cli import main
-from zoo.hub.names import MODELS
+from zoo.hub.names import short_names
 from zoo.memory.meters import ProcessMeter
-from zoo.models import config, families
+from zoo.models.config.family import FAMILIES
 from zoo.sampling import settings
 
 ROOT = Path(__file__).parents[1]
@@ -57,7 +57,7 @@ def weights(tmp_path_factory, checkpoint):
         deeper = {"text_config": text | {"num_hidden_layers": DEPTH}} if text else {"num_hidden_layers": DEPTH}
         folders[name] = tiny.write(family, tmp_path_factory.mktemp(family), **deeper)
     for name, folder in folders.items():
-        (tiny.Copy(folder, root / MODELS[name]).folder / "chat_template.jinja").write_text(tiny.TEMPLATE)
+        (tiny.Copy(folder, root / short_names()[name]).folder / "chat_template.jinja").write_text(tiny.TEMPLATE)
     return root
 
 
@@ -75,8 +75,8 @@ def reader(weights, hub, tmp_path, monkeypatch):
     Path("clips").mkdir()
     for name in ("clip.mp4", "clips/17.mp4"):
         clips.write(name, 16, size=(16, 16))
-    tiny.Copy(weights / MODELS["Qwen3-0.6B"], Path("path/to/checkpoint"))
-    policy = tiny.Copy(weights / MODELS["Qwen3-1.7B"], Path("policy"))
+    tiny.Copy(weights / short_names()["Qwen3-0.6B"], Path("path/to/checkpoint"))
+    policy = tiny.Copy(weights / short_names()["Qwen3-1.7B"], Path("policy"))
     policy.store({f"model.backbone.lm.{name}": tensor for name, tensor in policy.tensors().items()})
     (policy.folder / "config.json").unlink()
 
@@ -90,7 +90,7 @@ def setting_of(page, model):
             for words in commands(page):
                 main(words, standalone_mode=False)
         if page.name == "adding-a-model.md":
-            for table in (families.FAMILIES, config._DEFAULTS, tiny.CONFIGS):
+            for table in (FAMILIES, tiny.CONFIGS):
                 stack.enter_context(mock.patch.dict(table))
         yield stack.enter_context(running.thread(model)) if page.name == "serving.md" else SERVER
 

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import enum
 import functools
 import inspect
 import textwrap
@@ -71,9 +72,11 @@ def signature(function):
 def describe_class(name, kind):
     bases = [base.__name__ for base in kind.__mro__[1:] if not is_zoos(base) or base in exports().values()]
     promised = [base for base in bases if base in ("Module", "Mapping") or base.endswith("Error")]
-    constructed = kind not in MADE_BY_ZOO and inspect.isfunction(kind.__init__)
+    constructed = kind not in MADE_BY_ZOO and inspect.isfunction(kind.__init__) and is_zoos(kind.__init__)
     yield f"class {name}{signature(kind) if constructed else ''}" + "".join(f" < {base}" for base in promised)
-    if not dataclasses.is_dataclass(kind):
+    if issubclass(kind, enum.Enum):
+        yield from (f"{name}.{member.name}" for member in kind)
+    elif not dataclasses.is_dataclass(kind):
         yield from (f"{name}.{own}" for own in attributes(kind))
     for own, member in members(kind).items():
         yield f"{name}.{own}{'' if is_property(member) else signature(getattr(kind, own))}"

@@ -9,9 +9,12 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+import zoo
 from tests.oracle import load_transformers
 from zoo.inputs.byte_pairs import BYTE_OF_CHARACTER, byte_pair_definition
 from zoo.kernels.compare import relative_error
+from zoo.loading.quantization import format_for
+from zoo.models.layers.weights import declared_weights, set_weight
 
 CONTROL = [
     "<|endoftext|>",
@@ -120,7 +123,10 @@ def write(family, folder, **changes):
         else:
             parameter.data = noise / math.sqrt(parameter.shape[2 if "experts" in name else 1 :].numel())
     model.save_pretrained(folder)
+    return write_input_files(folder, vision)
 
+
+def write_input_files(folder, vision=False):
     added = {
         str(index): {"content": token, "special": token in CONTROL, "normalized": False} for token, index in ID.items()
     }
@@ -147,6 +153,17 @@ def write(family, folder, **changes):
 
 def load_oracle(folder):
     return load_transformers(folder, torch.float32).requires_grad_(False)
+
+
+def dequantised(source, format):
+    """The plain model, with each weight that `quantize` narrows rounded through the public function."""
+    model = zoo.load(source, device="cpu", kernels="reference")
+    for _, owner, name, declaration in declared_weights(model.network):
+        if chosen := format_for(declaration, format):
+            weight = getattr(owner, name)
+            turn = torch.transpose if getattr(owner, "transposed", False) else lambda tensor, *axes: tensor
+            set_weight(owner, name, turn(zoo.kernels.quantize(turn(weight, 1, 2), chosen).dequantize(), 1, 2))
+    return model
 
 
 class Copy:
@@ -264,7 +281,7 @@ def saying(model, text):
 
 def assert_nothing_held(model):
     model.clear_prefix_cache()
-    scheduler = model._engine.scheduler
-    pools = [pool for pool in (model._engine.pool, scheduler.prefixes.head_pool) if pool]
-    assert scheduler.idle
+    engine = model._driver.engine
+    pools = [pool for pool in (engine.pool, engine.prefixes.draft_pool) if pool]
+    assert model._driver.idle
     assert [store.in_use for pool in pools for store in (pool.pages, pool.states)] == [0, 0] * len(pools)

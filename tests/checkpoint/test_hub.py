@@ -54,7 +54,7 @@ def test_a_file_that_the_cache_lacks_is_warned_of_offline_and_else_fetched_once(
         zoo.load("a/b")
     hub.downloads.clear()
     hub.requests.clear()
-    assert zoo.load("a/b")._engine.defaults.sampling.temperature == 0.5
+    assert zoo.load("a/b")._admission.defaults.sampling.temperature == 0.5
     assert hub.downloads == [name]
     assert all(COMMIT in path for path in hub.requests)  # A branch that has moved must not bring other weights.
     hub.requests.clear()
@@ -165,7 +165,7 @@ def test_an_adapter_on_the_hub_finds_its_base(hub, adapted, has_config):
         hub.requests.clear()
         model = zoo.load(source, device="cpu", **options)
         tiny.assert_equal(model(IDS).logits, adapted(IDS).logits)
-        assert model._engine.defaults.sampling.temperature == 0.3
+        assert model._admission.defaults.sampling.temperature == 0.3
         assert bool(hub.requests) == ("revision" in options)
 
 

@@ -57,14 +57,14 @@ def test_an_adapters_tokenizer_without_a_template_keeps_the_bases(checkpoint, te
     adapter = adapt(checkpoint("qwen3")).edit("tokenizer_config.json", eos_token="<|endoftext|>")
     for model in with_its_saved_forms(adapter, tmp_path):
         assert prompt_of(model) == prompt_of(text_model)
-        assert model._engine.reader.eos_ids == (tiny.ID["<|endoftext|>"],)
+        assert model._reader.eos_ids == (tiny.ID["<|endoftext|>"],)
 
 
 def test_the_adapters_sampling_comes_first(copy_of, adapt, tmp_path):
     base = copy_of("qwen3").edit("generation_config.json", do_sample=True, temperature=0.9)
     adapter = adapt(base).edit("generation_config.json", do_sample=True, temperature=0.3)
     for model in with_its_saved_forms(adapter, tmp_path):
-        assert model._engine.defaults.sampling.temperature == 0.3
+        assert model._admission.defaults.sampling.temperature == 0.3
 
 
 def test_the_adapters_image_settings_beat_the_bases_combined_file_and_its_video_settings_stay(copy_of, adapt, tmp_path):

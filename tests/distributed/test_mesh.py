@@ -14,7 +14,9 @@ from tests import fp8, tiny
 from tests.distributed.processes import processes, torchrun
 from tests.drafting import Oracle
 from tests.tiny import assert_equal, assert_same_gradients, conversation, gradients, picture, random_ids, turn
-from zoo.parallel.sharding import narrowed
+from zoo.loading.plan import with_fused_experts
+from zoo.models.network import build_on_meta
+from zoo.parallel.sharding import cut_of, require_divisible
 
 pytestmark = pytest.mark.slow
 
@@ -51,9 +53,8 @@ def same_gradients(mesh, folder, again=False):
         gradients(model, model(**batch).loss - model.score("Hi", ["a", "bcd"]).mean()) for model in (ours, whole)
     )
     for name in expected:
-        if ".layers." in name:
-            cut, part = ours._engine.ranks.cut(name)
-            expected[name] = cut.take(expected[name], part)
+        path, _, attribute = name.rpartition(".")
+        expected[name] = cut_of(whole.get_submodule(path), attribute, mesh.size()).take(expected[name], dist.get_rank())
     assert_same_gradients(actual, expected, 1e-4)
 
 
@@ -141,11 +142,10 @@ def test_only_its_slices_stay_in_a_rank_s_memory(pair, tmp_path):
     assert all(share < 0.65 for share in pair.run(resident_share, tmp_path / "wide"))
 
 
-def refusals(mesh, folder, narrow, biased, vision):
+def refusals(mesh, folder, narrow, vision):
     model, rank = zoo.load(folder, mesh=mesh), dist.get_rank()
     for message, call in {
         "delta rule do not divide among 2 ranks; a mesh of 1 would": lambda: zoo.load(narrow, mesh=mesh),
-        "biases": lambda: zoo.load(biased, mesh=mesh),
         "DeviceMesh": lambda: zoo.load(folder, mesh=2),
         "one dimension": lambda: zoo.load(folder, mesh=dist.init_device_mesh("cpu", (1, 2))),
         "max_memory": lambda: zoo.load(folder, mesh=mesh, max_memory="4GB"),
@@ -175,7 +175,7 @@ def refusals(mesh, folder, narrow, biased, vision):
 
 
 def test_what_cannot_work_is_refused_and_the_model_goes_on(pair, checkpoint, text_model):
-    replies = pair.run(refusals, *map(checkpoint, ["qwen3", "qwen3_5", "llama", "qwen3_vl"]))
+    replies = pair.run(refusals, *map(checkpoint, ["qwen3", "qwen3_5", "qwen3_vl"]))
     assert replies == [text_model.generate("Hi", **GREEDY).tokens] * 2
 
 
@@ -185,7 +185,7 @@ def test_what_cannot_work_is_refused_and_the_model_goes_on(pair, checkpoint, tex
 def test_an_impossible_split_names_the_sizes_that_work(metadata, name, most):
     sizes = ", ".join(str(2**power) for power in range(most + 1))
     with pytest.raises(zoo.InputError, match=f"among 3 ranks; a mesh of {sizes} would work"):
-        narrowed(zoo.models.Config.read(metadata(name)), 3)
+        require_divisible(build_on_meta(with_fused_experts(zoo.models.Config.read(metadata(name))), "auto"), 3)
 
 
 def dies_midway(mesh, folder):

@@ -9,23 +9,22 @@ import torch
 import zoo
 from tests.server import running
 from tests.tiny import assert_nothing_held, picture, random_ids, turn
-from zoo.engine import admission as engine
-from zoo.engine import limits as allowance
-from zoo.engine import model_runner as step
-from zoo.engine.layout import Layout
+from zoo.engine import admission, limits, model_runner
+from zoo.engine.layout import PromptLayout
 from zoo.inputs.pictures import PictureReader
 from zoo.sampling.sampler import Sampler
 
 
 @pytest.fixture
 def four_at_a_time(monkeypatch):
-    for module in (allowance, engine):
-        monkeypatch.setattr(module, "MAX_RUNNING", 4)
+    monkeypatch.setattr(limits, "MAX_RUNNING", 4)
 
 
 def before_each_step(monkeypatch, note):
-    run = step.ModelRunner.run
-    monkeypatch.setattr(step.ModelRunner, "run", lambda stepper, rows, fixed: note(rows) or run(stepper, rows, fixed))
+    run = model_runner.ModelRunner.run
+    monkeypatch.setattr(
+        model_runner.ModelRunner, "run", lambda stepper, rows, fixed: note(rows) or run(stepper, rows, fixed)
+    )
 
 
 @pytest.mark.parametrize("options", [{"repetition_penalty": 1.2}, {"json_schema": {"type": "boolean"}}])
@@ -45,7 +44,7 @@ def test_pictures_penalties_and_grammars_are_held_only_for_requests_that_run(
         return chooser
 
     monkeypatch.setattr(PictureReader, "read", read_and_note)
-    monkeypatch.setattr(engine, "Sampler", new_chooser)
+    monkeypatch.setattr(admission, "Sampler", new_chooser)
     before_each_step(monkeypatch, lambda rows: held.extend([len(pixels), len(choosers)]))
     prompts = [[turn(picture(8, 8, seed))] for seed in range(14)]
     assert len(vision_model.generate_batch(prompts, max_tokens=3, **options)) == 14
@@ -82,8 +81,8 @@ def test_a_prompt_that_fails_while_it_runs_is_named(text_model, four_at_a_time):
 @pytest.mark.parametrize("prefix_memory", [None, 0])
 def test_sixteen_choices_run_the_tower_once_and_share_the_prompt(checkpoint, monkeypatch, family, prefix_memory):
     model, looks, tokens_read = zoo.load(checkpoint(family), prefix_memory=prefix_memory), [], []
-    encode, image = Layout._encode, picture(64, 64)
-    monkeypatch.setattr(Layout, "_encode", lambda layout, index: looks.append(index) or encode(layout, index))
+    encode, image = PromptLayout._encode, picture(64, 64)
+    monkeypatch.setattr(PromptLayout, "_encode", lambda layout, index: looks.append(index) or encode(layout, index))
     before_each_step(monkeypatch, lambda rows: tokens_read.extend(len(row.ids) for row in rows))
     messages, options = running.asking(running.image_part(running.data_url(image))), {"max_tokens": 3, "temperature": 1}
     with running.thread(model) as url:

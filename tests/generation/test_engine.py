@@ -9,7 +9,7 @@ from PIL import Image
 
 import zoo
 from tests.tiny import FAMILIES, ID, TOKENS, VISION_FAMILIES, assert_nothing_held, picture, random_ids, saying, turn
-from zoo.engine import limits as allowance
+from zoo.engine import limits
 
 
 def test_thinking_is_split_from_the_answer_and_the_message_is_ready(text_model):
@@ -65,7 +65,7 @@ def test_nan_logits_raise_and_free_the_cache(text_model):
     text_model.layers[0].mlp.down_proj.weight[0, 0] = math.nan
     with pytest.raises(zoo.NumericalError, match="NaN"):
         text_model.generate("Hi")
-    assert text_model._engine.pool.pages.in_use == 0
+    assert text_model._driver.engine.pool.pages.in_use == 0
 
 
 def test_generation_ends_when_the_context_is_full(text_model):
@@ -94,8 +94,8 @@ def test_a_batch_equals_its_solo_runs_in_any_chunking(checkpoint, monkeypatch, f
     if model.config.vision:
         prompts[2:2] = [[turn(picture(16, 40), "a", picture(24, 8))], [turn("b", picture(8, 8))]]
     solo = [model.generate(prompt, max_tokens=10, **options) for prompt in prompts]
-    monkeypatch.setattr(allowance, "PREFILL_CHUNK", {"cpu": 7})
-    monkeypatch.setattr(allowance, "MAX_RUNNING", 3)
+    monkeypatch.setattr(limits, "PREFILL_CHUNK", {"cpu": 7})
+    monkeypatch.setattr(limits, "MAX_RUNNING", 3)
     assert model.generate_batch(prompts, max_tokens=10, **options) == solo
     assert_nothing_held(model)
 
@@ -141,7 +141,7 @@ def test_a_dropped_stream_frees_its_cache_and_leaves_autograd_on(text_model):
     stream = text_model.requires_grad_().stream("Hi", ignore_eos=True)
     next(stream)
     assert torch.is_grad_enabled()
-    assert text_model._engine.pool.pages.in_use
+    assert text_model._driver.engine.pool.pages.in_use
     del stream
     assert_nothing_held(text_model)
 

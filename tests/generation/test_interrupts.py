@@ -12,7 +12,17 @@ from tests.interrupts import in_time, interrupted, places
 from zoo.engine.step_lock import StepLock
 
 STEM = [1, 2, 3, 4, 5, 6, 7] * 3
-SHARED = ["engine/scheduler", "engine/prefix_cache", "engine/mtp", "cache/pool", "cache/store"]
+SHARED = [
+    "engine/driver",
+    "engine/scheduler",
+    "engine/engine",
+    "engine/job",
+    "engine/prefix_cache",
+    "engine/mtp",
+    "cache/pool",
+    "cache/store",
+    "models/revision",
+]
 
 
 def test_wherever_an_interrupt_comes_the_turn_ends_and_those_who_wait_go_on():
@@ -21,7 +31,7 @@ def test_wherever_an_interrupt_comes_the_turn_ends_and_those_who_wait_go_on():
     def work():
         waiters.append(waiter := threading.Thread(target=turns.wait, daemon=True))
         waiter.start()
-        assert turns.mine
+        assert turns.is_mine
         assert not turns.attempt(pytest.fail)
 
     attempt = partial(turns.attempt, work)
@@ -36,7 +46,19 @@ def test_wherever_an_interrupt_comes_the_turn_ends_and_those_who_wait_go_on():
 @pytest.mark.parametrize(
     ("family", "speculate", "files"),
     [
-        ("qwen3", None, ["engine/scheduler", "engine/step_lock", "sampling/sampler"]),
+        (
+            "qwen3",
+            None,
+            [
+                "engine/driver",
+                "engine/scheduler",
+                "engine/engine",
+                "engine/job",
+                "engine/step_lock",
+                "engine/prefix_cache",
+                "sampling/sampler",
+            ],
+        ),
         pytest.param("qwen3_5", "mtp", SHARED, marks=pytest.mark.slow),
     ],
 )
@@ -67,7 +89,7 @@ def test_wherever_an_interrupt_comes_later_replies_are_right_and_another_threads
         drain(model)
         if not isinstance(other.events[-1], KeyboardInterrupt):
             assert other.events[-1][1].reply.tokens == others_reply, place
-        for store in (model._engine.pool.pages, model._engine.pool.states):
+        for store in (model._driver.engine.pool.pages, model._driver.engine.pool.states):
             assert min(store._users, default=0) >= 0, place
             assert not any(store._users[row] for row in store._free), place
     assert reached > 0.9 * len(everywhere) > 50
@@ -93,6 +115,6 @@ def test_an_interrupt_while_a_job_is_told_of_its_failure_does_not_strand_it(text
     job = submit(text_model, STEM)
     job.tell = interrupt
     with pytest.raises(KeyboardInterrupt):
-        text_model._engine.scheduler.step()
+        text_model._driver.step()
     drain(text_model)
     assert [type(event) for event in job.events] == [ZeroDivisionError]

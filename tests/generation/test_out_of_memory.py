@@ -10,8 +10,8 @@ import zoo
 from tests.generation.test_scheduler import drain, submit
 from tests.tiny import assert_equal, assert_nothing_held, random_ids
 from zoo.cache.pool import CachedSequence, Pool, free_gpu_memory
-from zoo.engine import limits as allowance
-from zoo.engine import model_runner as step
+from zoo.engine import limits, model_runner
+from zoo.models.layers.state import declared_states
 
 OPTIONS = {"max_tokens": 8, "ignore_eos": True}
 OUT_OF_MEMORY = torch.OutOfMemoryError("CUDA out of memory")
@@ -23,7 +23,7 @@ class Card:
     def __init__(self, pool, monkeypatch, free, activations=0, error=OUT_OF_MEMORY):
         self.tensors, self.refusals = [*pool.pages.tensors, *pool.states.tensors], 0
         self.size = self.used + free
-        new_empty, run = torch.Tensor.new_empty, step.ModelRunner.run
+        new_empty, run = torch.Tensor.new_empty, model_runner.ModelRunner.run
 
         def require(count):
             if self.used + count > self.size:
@@ -36,7 +36,7 @@ class Card:
             return new_empty(tensor, *shape, **options)
 
         monkeypatch.setattr(torch.Tensor, "new_empty", allocate)
-        monkeypatch.setattr(step.ModelRunner, "run", lambda *args: require(activations) or run(*args))
+        monkeypatch.setattr(model_runner.ModelRunner, "run", lambda *args: require(activations) or run(*args))
 
     @property
     def used(self):
@@ -47,7 +47,7 @@ def grown(checkpoint, family="qwen3"):
     """A model whose pool has room for 320 tokens, the pool, and the bytes of its pages."""
     model = zoo.load(checkpoint(family), device="cpu")
     model(random_ids(1, 320), cache=model.new_cache())
-    pool = model._engine.pool
+    pool = model._driver.engine.pool
     return model, pool, pool.pages.size * pool.pages.row_bytes
 
 
@@ -86,7 +86,7 @@ def test_a_request_that_runs_alone_gets_a_smaller_growth(checkpoint, monkeypatch
 @pytest.mark.parametrize("chunk", [16, 1024])
 @pytest.mark.parametrize("activations", [0, 0.5])
 def test_a_prompt_too_long_for_the_card_fails_alone_and_leaves_room(checkpoint, monkeypatch, chunk, activations):
-    monkeypatch.setattr(allowance, "PREFILL_CHUNK", {"cpu": chunk})
+    monkeypatch.setattr(limits, "PREFILL_CHUNK", {"cpu": chunk})
     model, pool, size = grown(checkpoint)
     expected = model.generate([1, 2, 3], **OPTIONS)
     card = Card(pool, monkeypatch, 0.9 * size, activations * size)
@@ -99,7 +99,7 @@ def test_a_prompt_too_long_for_the_card_fails_alone_and_leaves_room(checkpoint, 
 
 
 def test_a_step_that_runs_out_of_memory_is_tried_again_smaller(text_model, monkeypatch):
-    prompts, run = list(random_ids(6, 150)), step.ModelRunner.run
+    prompts, run = list(random_ids(6, 150)), model_runner.ModelRunner.run
     expected = text_model.generate_batch(prompts, **OPTIONS)
     text_model.clear_prefix_cache()
 
@@ -108,12 +108,12 @@ def test_a_step_that_runs_out_of_memory_is_tried_again_smaller(text_model, monke
             raise OUT_OF_MEMORY
         return run(stepper, rows, fixed)
 
-    monkeypatch.setattr(step.ModelRunner, "run", within_200_tokens)
+    monkeypatch.setattr(model_runner.ModelRunner, "run", within_200_tokens)
     assert text_model.generate_batch(prompts, **OPTIONS) == expected
 
 
 def test_on_a_mesh_no_rank_waits_alone(text_model, monkeypatch):
-    pool = Pool(text_model.config, torch.device("cpu"), torch.float32, None, lockstep=True)
+    pool = Pool(declared_states(text_model), torch.device("cpu"), torch.float32, None, lockstep=True)
     Card(pool, monkeypatch, 0)
     with pytest.raises(torch.OutOfMemoryError):
         pool.reserve(CachedSequence(), 1, can_wait=True)
@@ -123,8 +123,12 @@ def test_on_a_mesh_no_rank_waits_alone(text_model, monkeypatch):
 def test_the_default_limit_follows_free_memory(checkpoint, monkeypatch, family):
     model, prompts = zoo.load(checkpoint(family), device="cpu"), list(random_ids(12, 90))
     expected, card = model.generate_batch(prompts, **OPTIONS), None
-    pool = model._engine._pool = Pool(
-        model.config, model.device, model.dtype, None, free_memory=lambda: card.size - card.used if card else 0
+    pool = model._runtime._pool = Pool(
+        declared_states(model),
+        model.device,
+        model.dtype,
+        None,
+        free_memory=lambda: card.size - card.used if card else 0,
     )
     card = Card(pool, monkeypatch, 250_000, activations=0.14 * 250_000)
     assert model.generate_batch(prompts, **OPTIONS) == expected
@@ -143,5 +147,5 @@ def test_a_model_on_a_gpu_asks_the_card_unless_it_is_given_a_limit(checkpoint, m
     monkeypatch.setattr(type(model.network), "device", gpu)
     monkeypatch.setattr(torch, "empty", lambda *shape, device, dtype: empty(*shape, dtype=dtype))
     assert free_gpu_memory(gpu) == 1e7
-    pages = model._engine.pool.pages
-    assert pages.most == limit // pages.row_bytes
+    pages = model._runtime.pool(model.network).pages
+    assert pages.max_size == limit // pages.row_bytes

@@ -51,7 +51,7 @@ def test_pixels_are_part_of_the_key_and_a_known_picture_is_not_looked_at(checkpo
     before = model.processor([red])["mm_token_type_ids"][0].argmax()
     model.generate(red, **OPTIONS)
     assert assert_as_cold(model, blue) <= before
-    monkeypatch.setattr(model._engine.reader.pictures, "patches", looks.append)
+    monkeypatch.setattr(model._reader.pictures, "patches", looks.append)
     assert model.generate(blue, **OPTIONS).cached_tokens > before
     assert not looks
 
@@ -102,19 +102,19 @@ def test_nothing_is_kept_from_a_disabled_adapter_a_hook_or_a_change_in_midstream
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
 def test_memory_is_bounded_and_yields_to_a_users_cache(checkpoint, family):
     model = zoo.load(checkpoint(family), prefix_memory="150kB", cache_memory="400kB")
-    pool = model._engine.pool
+    pool = model._driver.engine.pool
     for seed in range(12):
         model.generate(random_ids(50, seed=seed), **OPTIONS)
         assert 0 < sum(store.in_use * store.row_bytes for store in (pool.pages, pool.states)) <= 150_000
     assert model.generate(random_ids(50, seed=11), **OPTIONS).cached_tokens == 49
-    model(random_ids(1, int(pool.most_tokens)), cache=model.new_cache())
+    model(random_ids(1, int(pool.max_tokens)), cache=model.new_cache())
     off = zoo.load(checkpoint(family), prefix_memory=0)
     assert [off.generate(PROMPT, **OPTIONS).cached_tokens for _ in range(2)] == [0, 0]
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
 def test_a_prompt_past_the_limit_is_kept_in_part_or_leaves_the_others_alone(checkpoint, family):
-    pool, long = zoo.load(checkpoint(family))._engine.pool, random_ids(400, seed=1).tolist()
+    pool, long = zoo.load(checkpoint(family))._driver.engine.pool, random_ids(400, seed=1).tolist()
     model = zoo.load(checkpoint(family), prefix_memory=20 * pool.pages.row_bytes + 3 * pool.states.row_bytes // 2)
     if pool.states.tensors:
         model.generate(PROMPT, max_tokens=1)

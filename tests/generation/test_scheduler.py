@@ -9,8 +9,7 @@ import torch
 import zoo
 from tests import drafting
 from tests.tiny import assert_nothing_held, picture, random_ids, turn
-from zoo.engine import limits as allowance
-from zoo.engine import step as runner
+from zoo.engine import limits, step
 from zoo.inputs.prompts import Rendering
 from zoo.sampling.settings import Sampling
 
@@ -18,25 +17,28 @@ from zoo.sampling.settings import Sampling
 @pytest.fixture
 def rows(monkeypatch):
     """For each step, the tokens that each request read."""
-    plans, advance = [], runner.Runner.advance
+    plans, run = [], step.run
     monkeypatch.setattr(
-        runner.Runner, "advance", lambda self, plan: plans.append(list(plan.values())) or advance(self, plan)
+        step, "run", lambda engine, plan: plans.append([*plan.token_counts.values()]) or run(engine, plan)
     )
     return plans
 
 
+def job_for(model, prompt, **settings):
+    prepared = model._reader.prepare(prompt, Rendering())
+    return model._admission.job(model._driver.engine, [prepared], [Sampling(**settings)])
+
+
 def submit(model, prompt, **settings):
-    engine = model._engine
-    job = engine.job([engine.reader.prepare(prompt, Rendering())], [Sampling(**settings)])
-    engine.scheduler.submit(job)
+    model._driver.submit(job := job_for(model, prompt, **settings))
     return job
 
 
 def drain(model):
     for _ in range(3000):
-        if model._engine.scheduler.idle:
+        if model._driver.idle:
             return
-        model._engine.scheduler.step()
+        model._driver.step()
     pytest.fail("the scheduler makes no progress")
 
 
@@ -50,7 +52,7 @@ def test_random_arrivals_and_cancellations_in_a_tiny_cache_change_no_reply_and_l
     model, plain = zoo.load(folder, cache_memory=memory), zoo.load(folder, prefix_memory=0)
     stems = ["", "All of these begin alike. ", "So do these, for a while."]
     with monkeypatch.context() as patch:
-        patch.setattr(allowance, "PREFILL_CHUNK", dict.fromkeys(["cpu", "gpu"], rng.choice([7, 24, 512])))
+        patch.setattr(limits, "PREFILL_CHUNK", dict.fromkeys(["cpu", "gpu"], rng.choice([7, 24, 512])))
         for _ in range(150):
             if rng.random() < 0.2:
                 parts = [picture(8, 16, rng.randrange(2))] * (rng.random() < 0.3)
@@ -59,8 +61,8 @@ def test_random_arrivals_and_cancellations_in_a_tiny_cache_change_no_reply_and_l
                 settings["presence_penalty"] = rng.choice([0, 0, 0.5])
                 jobs.append((submit(model, prompt, speculate=rng.choice(kinds), **settings), prompt, settings))
             if jobs and rng.random() < 0.04:
-                model._engine.scheduler.cancel(rng.choice(jobs)[0])
-            model._engine.scheduler.step()
+                model._driver.cancel(rng.choice(jobs)[0])
+            model._driver.step()
         drain(model)
     for job, prompt, settings in jobs:
         tokens, expected = [piece.token for _, piece in job.events], plain.generate(prompt, **settings).tokens
@@ -69,9 +71,9 @@ def test_random_arrivals_and_cancellations_in_a_tiny_cache_change_no_reply_and_l
 
 
 def test_a_newcomers_chunks_run_beside_decoding(text_model, rows, monkeypatch):
-    monkeypatch.setattr(allowance, "PREFILL_CHUNK", {"cpu": 10})
+    monkeypatch.setattr(limits, "PREFILL_CHUNK", {"cpu": 10})
     submit(text_model, [1, 2], max_tokens=6, ignore_eos=True)
-    text_model._engine.scheduler.step()
+    text_model._driver.step()
     submit(text_model, random_ids(25), max_tokens=2, ignore_eos=True)
     drain(text_model)
     assert rows == [[2], [1, 10], [1, 10], [1, 5], [1, 1], [1]]

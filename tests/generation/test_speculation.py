@@ -5,9 +5,7 @@ import torch.nn.functional as F
 import zoo
 from tests import drafting
 from tests.tiny import FAMILIES, ID, assert_nothing_held, picture, random_ids, turn
-from zoo.engine import limits as allowance
-from zoo.engine import mtp, ngram
-from zoo.engine import step as runner
+from zoo.engine import limits, mtp, ngram, step
 
 PROMPTS = ["Say something.", [turn("See", picture(24, 32), "this.")]]
 SAMPLED = {"temperature": 0.8, "top_k": 9, "seed": 3, "repetition_penalty": 1.3, "presence_penalty": 0.4}
@@ -62,7 +60,7 @@ def test_a_reply_that_ends_among_its_drafts_leaves_the_right_state(checkpoint, m
     whole = model.generate(prompt, max_tokens=9, logprobs=True)
     script_drafts(monkeypatch, prompt, whole, 4)
     model.clear_prefix_cache()
-    monkeypatch.setattr(model._engine.reader, "eos_ids", (whole.tokens[2],))
+    monkeypatch.setattr(model._reader, "eos_ids", (whole.tokens[2],))
     assert model.generate(prompt, speculate="ngram").tokens == whole.tokens[:3]
     rest = model.generate(prompt + whole.tokens[:3], max_tokens=6, ignore_eos=True, logprobs=True)
     assert rest.cached_tokens == 22
@@ -89,12 +87,12 @@ def test_the_heads_drafts_equal_the_oracles_cold_warm_and_after_an_image(copy_of
         """Two of the drafts are replaced by the right tokens in turn, so that the head falls behind by each amount."""
         (request,), (own,) = requests, draft(self, requests, 3)
         seen.append((len(request.writer.tokens), own))
-        request.depth, right = 3, len(seen) % 4
+        request.draft_depth, right = 3, len(seen) % 4
         return [(expected.tokens[len(request.writer.tokens) :][:right] + own[right:])[:3]]
 
     monkeypatch.setattr(mtp.MtpDrafter, "draft", spy)
-    monkeypatch.setattr(runner, "adapt_depth", lambda *_: None)
-    monkeypatch.setattr(allowance, "PREFILL_CHUNK", {"cpu": chunk})
+    monkeypatch.setattr(step, "adapt_depth", lambda *_: None)
+    monkeypatch.setattr(limits, "PREFILL_CHUNK", {"cpu": chunk})
     for prompt in PROMPTS:
         expected = model.generate(prompt, max_tokens=16, ignore_eos=True)
         for warm in (False, True):
@@ -113,7 +111,7 @@ def test_the_layer_equals_the_oracle(copy_of, backend, device, family):
     oracle = drafting.add_head(folder := copy_of(family))
     model = zoo.load(folder, kernels=backend, device=device, dtype="float32")
     embeddings, hidden = torch.randn(2, 1, 9, 48)
-    head = model._engine.load_head(model.network)
+    head = model._runtime.load_draft_head(model.network)
     ours = head(embeddings[0].to(device), hidden[0].to(device), zoo.models.Batch.pack([9], device=device))
     torch.testing.assert_close(
         ours.cpu(), oracle(embeddings, hidden, torch.arange(9).expand(3, 1, -1))[0], rtol=1e-4, atol=1e-4

@@ -10,10 +10,9 @@ import torch
 
 import zoo
 from tests.tiny import FAMILIES, picture, random_ids, turn
-from zoo.engine import model_runner as step
-from zoo.engine import recordings
+from zoo.engine import model_runner, recordings
 from zoo.kernels.cpu.tape import Tape, on_host
-from zoo.models.families import FAMILIES as CLASSES
+from zoo.models.config.family import FAMILIES as REGISTERED
 
 PROMPT = random_ids(9).tolist()
 
@@ -27,7 +26,7 @@ def replays(monkeypatch):
 
 def logits_of(generate, *, replayed):
     """The chosen tokens, and the final hidden states that they were chosen from."""
-    seen, run = [], step.ModelRunner.run
+    seen, run = [], model_runner.ModelRunner.run
 
     def spy(*args):
         result = run(*args)
@@ -36,9 +35,9 @@ def logits_of(generate, *, replayed):
         return result
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(step.ModelRunner, "run", spy)
+        patch.setattr(model_runner.ModelRunner, "run", spy)
         if not replayed:
-            patch.setattr(recordings, "_MOST_TAPED_TOKENS", 0)
+            patch.setattr(recordings, "_MAX_TAPED_TOKENS", 0)
         generate()
     return torch.cat(seen)
 
@@ -139,7 +138,7 @@ def test_three_rows_in_a_bucket_of_four_after_warm_ups_equal_plain_decoding(load
         shapes.append(key[0])
         return (work(), work())[1]
 
-    monkeypatch.setattr(step, "BUCKETS", {"cpu": (4,), "gpu": (4,)})
+    monkeypatch.setattr(model_runner, "BUCKETS", {"cpu": (4,), "gpu": (4,)})
     monkeypatch.setattr(recordings.Recordings, "active", True)
     monkeypatch.setattr(recordings.Recordings, "run", warmed)
     assert load(family).generate_batch(prompts, speculate=speculate, **options) == expected
@@ -148,7 +147,7 @@ def test_three_rows_in_a_bucket_of_four_after_warm_ups_equal_plain_decoding(load
 
 def test_graphs_are_warmed_up_captured_once_for_a_shape_and_then_only_replayed(checkpoint, monkeypatch):
     """CUDA's graph is played by a tape. Every run of a step's Python is noted, with where it ran."""
-    events, scopes, prepare = [], [], step.ModelRunner.prepare
+    events, scopes, prepare = [], [], model_runner.ModelRunner.prepare
 
     @contextlib.contextmanager
     def within(name):
@@ -183,7 +182,7 @@ def test_graphs_are_warmed_up_captured_once_for_a_shape_and_then_only_replayed(c
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", capture)
     monkeypatch.setattr(recordings.Recordings, "_blank", lambda _: recordings.Graph("cpu", None, torch.cuda.Stream()))
-    monkeypatch.setattr(step.ModelRunner, "prepare", prepare_and_note)
+    monkeypatch.setattr(model_runner.ModelRunner, "prepare", prepare_and_note)
     recording = ["warm-up on a side stream", "capture"]
     for rows, first_steps in [(1, recording), (1, []), (2, recording), (2, []), (1, [])]:
         assert generate(rows) == expected[rows]
@@ -215,10 +214,6 @@ class Streams(zoo.models.Qwen3VL):
 
 
 class Echo(torch.nn.Module):
-    def __init__(self, config):
-        super().__init__()
-        self.config = config
-
     def forward(self, embeddings, hidden, batch):
         return hidden + (last_stream(embeddings) if embeddings.dim() == 3 else embeddings)
 
@@ -229,10 +224,10 @@ def test_embeddings_keep_their_streams_and_their_address_over_text_image_and_dra
 ):
     prompts = ["Hi", [turn(picture(16, 16), "Hi")]]
     expected, seen = [vision_model.generate(prompt, max_tokens=8) for prompt in prompts], {}
-    monkeypatch.setitem(CLASSES, "qwen3_vl", kind)
+    monkeypatch.setitem(REGISTERED, "qwen3_vl", dataclasses.replace(REGISTERED["qwen3_vl"], network=kind))
     model = zoo.load(checkpoint("qwen3_vl"), device="cpu")
-    head = Echo(model.config)
-    model._engine.load_head = lambda network: head
+    head = Echo()
+    model._runtime.load_draft_head = lambda network: head
 
     def note(module, args):
         step = "draft" if module is head else "image" if args[1].visual else "text"

@@ -12,16 +12,19 @@ from triton.runtime.jit import JITFunction
 import zoo
 from tests.published import config_of
 from zoo.cache.pool import CachedSequence, Pool
-from zoo.engine import limits as allowance
+from zoo.engine import limits
 from zoo.engine.model_runner import ModelRunner, Row
 from zoo.engine.mtp import MtpDrafter
 from zoo.engine.request import DraftState
 from zoo.kernels.gpu import launch
 from zoo.kernels.library import IMPLEMENTATIONS
 from zoo.kernels.quantized import allocate
-from zoo.loading.quantization import block_matrices
+from zoo.loading.draft_head import draft_head_config
+from zoo.loading.quantization import format_for
 from zoo.lora.targets import add_lora
-from zoo.models.families.qwen3_5_mtp import MtpHead, head_config
+from zoo.models.families.qwen3_5 import MtpHead
+from zoo.models.layers.state import declared_states
+from zoo.models.layers.weights import declared_weights, set_weight, weight_of
 from zoo.models.positions import Cursor, Placement
 from zoo.sampling.sampler import Sampler
 from zoo.sampling.settings import Sampling
@@ -124,32 +127,32 @@ def one_of_each_block(folder, dtype=torch.bfloat16):
 
 
 def _stepper(network):
-    pool = Pool(network.config, network.device, network.dtype, None)
+    pool = Pool(declared_states(network), network.device, network.dtype, None)
     return ModelRunner(network, pool, network.config.vocab_size - 9, record=False)
 
 
 def step(network, counts, past=0, sampling=None, verify=False):
     """The device's part of an engine step that adds `counts` tokens to sequences of `past`, ready to be called."""
-    with mock.patch.object(allowance, "PREFILL_CHUNK", dict.fromkeys(["cpu", "gpu"], sum(counts))):
+    with mock.patch.object(limits, "PREFILL_CHUNK", dict.fromkeys(["cpu", "gpu"], sum(counts))):
         stepper, rows = _stepper(network), []
     stepper.buffers._rows = max(stepper.buffers._rows, len(counts))
     for count in counts:
-        stepper.pool.reserve(history := CachedSequence(), past + count)
-        history.length = past
-        choices = Sampler(sampling or Sampling(), [1], stepper.size, None).choices([0] * (count - 1) * verify)
-        rows.append(Row(history, [0] * count, Placement(np.zeros((3, count), np.int64), [], Cursor()), choices))
-    return stepper.prepare(rows, fixed=verify or max(counts) == 1)[1]
+        stepper.pool.reserve(sequence := CachedSequence(), past + count)
+        sequence.length = past
+        choices = Sampler(sampling or Sampling(), [1], stepper.vocab_size, None).choices([0] * (count - 1) * verify)
+        rows.append(Row(sequence, [0] * count, Placement(np.zeros((3, count), np.int64), [], Cursor()), choices))
+    return stepper.prepare(rows, decodes_only=verify or max(counts) == 1)[1]
 
 
 def draft(network, rows, depth):
     """The same for a step of the drafting head."""
-    config = head_config(network.config)
+    config = draft_head_config(network.config)
     with torch.device("meta"):
         head = MtpHead(config, network.kernels).to(network.dtype)
     drafter, layout = MtpDrafter(_emptied(head, network.device), _stepper(network)), mock.Mock()
     layout.positions = lambda start, end: np.zeros((3, end - start))
     hidden = torch.empty(2, config.hidden_size, device=network.device, dtype=network.dtype)
-    requests = [mock.Mock(tokens=[1, 2, 3], layout=layout, trail=DraftState(hidden=hidden)) for _ in range(rows)]
+    requests = [mock.Mock(tokens=[1, 2, 3], layout=layout, draft_state=DraftState(hidden=hidden)) for _ in range(rows)]
     return drafter.prepare(requests, rows, depth)[1]
 
 
@@ -167,8 +170,9 @@ def look(network, rows, columns):
 
 def narrow(network, format):
     """The blocks' matrices become codes and scales, with no values in them."""
-    for owner, name in list(block_matrices(network)):
-        owner.hold(name, allocate(owner.matrix(name).shape, format, network.device))
+    for _, owner, name, declaration in list(declared_weights(network.decoder.layers)):
+        if format_for(declaration, format):
+            set_weight(owner, name, allocate(weight_of(owner, name).shape, format, network.device))
     return network
 
 

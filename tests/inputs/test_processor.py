@@ -139,6 +139,6 @@ def test_an_image_for_a_text_model_raises(text_model):
 
 
 def test_tokens_that_split_characters_know_their_bytes(text_model):
-    vocabulary, text = text_model._engine.reader.vocabulary, "".join(map(chr, range(1, 300))) + "\N{CAT}"
+    vocabulary, text = text_model._reader.vocabulary, "".join(map(chr, range(1, 300))) + "\N{CAT}"
     assert b"".join(map(vocabulary.bytes_of, vocabulary.encode(text))) == text.encode()
     assert vocabulary.encode("ab " * 40_000) == vocabulary.encode("ab ") * 40_000

@@ -97,7 +97,7 @@ def write(folder, files, family="qwen3"):
 
 
 def reader_of(folder):
-    return zoo.from_config(folder, device="meta")._engine.reader
+    return zoo.from_config(folder, device="meta")._reader
 
 
 def assert_same_ids(folder, texts=TEXTS):

@@ -7,7 +7,7 @@ import torch
 
 import zoo
 from tests.tiny import FAMILIES, assert_equal, random_ids
-from zoo.cache.pool import PAGE_SIZE
+from zoo.models.layers.state import PAGE_SIZE
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -42,14 +42,14 @@ def test_random_forks_extensions_and_drops_stay_right_and_leak_nothing(checkpoin
             live[index] = live[index][0], torch.cat([live[index][1], new], dim=1)
             assert_equal(model(new, cache=live[index][0]).logits, model(live[index][1]).logits[:, -new.shape[1] :])
     live.clear()
-    assert model._engine.pool.pages.in_use == model._engine.pool.states.in_use == 0
+    assert model._driver.engine.pool.pages.in_use == model._driver.engine.pool.states.in_use == 0
 
 
 def test_a_fork_shares_its_pages(text_model):
     cache = text_model.new_cache()
     text_model(random_ids(1, 4 * PAGE_SIZE), cache=cache)
     forks = [cache.fork() for _ in range(10)]
-    assert (text_model._engine.pool.pages.in_use, forks[9].lengths) == (4, [4 * PAGE_SIZE])
+    assert (text_model._driver.engine.pool.pages.in_use, forks[9].lengths) == (4, [4 * PAGE_SIZE])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -119,7 +119,7 @@ def test_a_hybrid_keeps_states_and_pages_within_cache_memory(checkpoint):
     prompts = [random_ids(5 + i, seed=i).tolist() for i in range(5)]
     unlimited = zoo.load(checkpoint("qwen3_5"), device="cpu").generate_batch(prompts, max_tokens=4)
     assert model.generate_batch(prompts, max_tokens=4) == unlimited
-    pool = model._engine.pool
+    pool = model._driver.engine.pool
     assert sum(tensor.nbytes for tensor in (*pool.pages.tensors, *pool.states.tensors)) <= 16 * state_bytes
     refused, held = model.new_cache(), model.new_cache()
     with pytest.raises(zoo.CacheFullError, match=r"5 recurrent states.*cache_memory of 161\.3 kB"):
@@ -132,6 +132,6 @@ def test_a_hybrid_keeps_states_and_pages_within_cache_memory(checkpoint):
 def test_the_recurrent_state_of_a_16_bit_model_is_fp32(checkpoint):
     model = zoo.load(checkpoint("qwen3_5"), device="cpu").bfloat16()
     model.generate([1, 2, 3], max_tokens=2)
-    pool = model._engine.pool
+    pool = model._driver.engine.pool
     assert {tensor.dtype for tensor in pool.pages.tensors} == {torch.bfloat16}
     assert {tensor.dtype for tensor in pool.states.tensors} == {torch.float32}

@@ -94,9 +94,9 @@ def test_a_key_that_is_not_applied_is_warned_of(changes, key):
 
 def test_sampling_in_config_json_applies_without_a_generation_config(copy_of):
     copy = copy_of("qwen3").edit(do_sample=True, temperature=0.5)
-    assert zoo.load(copy)._engine.defaults.sampling.temperature == 0
+    assert zoo.load(copy)._admission.defaults.sampling.temperature == 0
     (copy.folder / "generation_config.json").unlink()
-    assert zoo.load(copy)._engine.defaults.sampling.temperature == 0.5
+    assert zoo.load(copy)._admission.defaults.sampling.temperature == 0.5
 
 
 def test_broken_json_names_the_line(tmp_path):

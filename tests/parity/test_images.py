@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from tests.tiny import ID, TOKENS, VISION_FAMILIES, assert_equal, picture, turn
-from zoo.engine import limits as allowance
+from zoo.engine import limits
 
 pytestmark = pytest.mark.parametrize("family", VISION_FAMILIES)
 
@@ -55,7 +55,7 @@ def test_chunks_that_cut_through_images_equal_one_pass(load, oracle, family, siz
 
 @pytest.mark.slow_interpreted
 def test_generation_prefilled_in_chunks_of_five_equals_transformers(load, oracle, monkeypatch, family):
-    monkeypatch.setattr(allowance, "PREFILL_CHUNK", {"cpu": 5, "gpu": 5})
+    monkeypatch.setattr(limits, "PREFILL_CHUNK", {"cpu": 5, "gpu": 5})
     model, seen, sizes = load(family), [], []
     model.network.lm_head.register_forward_hook(lambda module, args, out: seen.append(out))
     model.layers[0].register_forward_hook(lambda module, args, out: sizes.append(len(out)))

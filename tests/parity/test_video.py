@@ -7,7 +7,7 @@ from tests import clips, published
 from tests.clips import video
 from tests.tiny import ID, TOKENS, VISION_FAMILIES, assert_equal, picture, turn
 from zoo import from_config
-from zoo.engine import limits as allowance
+from zoo.engine import limits
 from zoo.models.layers import vision
 
 every_family = pytest.mark.parametrize("family", VISION_FAMILIES)
@@ -79,7 +79,7 @@ def test_a_video_goes_on_across_chunks_on_a_cache(load, oracle, chats, family):
 @every_family
 @pytest.mark.slow_interpreted
 def test_generation_about_a_video_equals_transformers(load, oracle, chats, monkeypatch, family):
-    monkeypatch.setattr(allowance, "PREFILL_CHUNK", {"cpu": 23, "gpu": 23})
+    monkeypatch.setattr(limits, "PREFILL_CHUNK", {"cpu": 23, "gpu": 23})
     model, seen = load(family), []
     model.network.lm_head.register_forward_hook(lambda module, args, out: seen.append(out))
     model.generate(chats[0], max_tokens=3, ignore_eos=True)

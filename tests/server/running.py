@@ -54,7 +54,7 @@ def process(folder, *flags):
 @contextlib.contextmanager
 def thread(model, **policy):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(build(model._engine, "tiny", Policy(**policy), {}), log_level="error"))
+        server = uvicorn.Server(uvicorn.Config(build(model, "tiny", Policy(**policy), {}), log_level="error"))
         (running := threading.Thread(target=server.run, args=([listener],))).start()
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}/v1"

@@ -108,9 +108,9 @@ def test_a_full_queue_answers_429_and_a_client_that_leaves_frees_its_cache(text_
             connection.sendall(
                 b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
             )
-            until(lambda: text_model._engine.pool.pages.in_use)
+            until(lambda: text_model._driver.engine.pool.pages.in_use)
             assert refusal(httpx.post(f"{url}/chat/completions", json=CHAT))[0] == 429
-        until(lambda: not text_model._engine.pool.pages.in_use)
+        until(lambda: not text_model._driver.engine.pool.pages.in_use)
         assert httpx.post(f"{url}/chat/completions", json=CHAT).is_success
 
 

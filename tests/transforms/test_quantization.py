@@ -5,20 +5,12 @@ import torch
 
 import zoo
 from tests import tiny
-from tests.tiny import CONFIGS, assert_equal, random_ids
+from tests.tiny import CONFIGS, assert_equal, dequantised, random_ids
 from zoo.cli.info import weight_bytes
 from zoo.kernels.compare import relative_error
 from zoo.loading import quantization
 
 IDS = random_ids(1, 20)
-
-
-def dequantised(source, format):
-    """The plain model, with each weight that `quantize` narrows rounded through the public function."""
-    model = zoo.load(source, device="cpu", kernels="reference")
-    for (module, name), own in quantization.formats(model.network, format).items():
-        module.hold(name, zoo.kernels.quantize(module.matrix(name), own).dequantize())
-    return model
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_moe"])
@@ -66,6 +58,4 @@ def test_only_gates_norms_and_the_tower_stay_wide_and_info_counts_the_bytes(form
     wide = {name.split(".")[-2] for name, own in model.network.decoder.named_parameters() if own.dim() > 1}
     assert wide == {"conv1d", "gate", "shared_expert_gate", "in_proj_a", "in_proj_b"}
     assert model.network.lm_head.weight.dtype == torch.int8
-    assert sum(t.nbytes for t in model.state_dict().values()) == weight_bytes(
-        plain, quantization.formats(plain, format)
-    )
+    assert sum(t.nbytes for t in model.state_dict().values()) == weight_bytes(plain, format)

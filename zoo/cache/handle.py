@@ -15,18 +15,18 @@ class Cache:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._histories: list[CachedSequence] = []
-        weakref.finalize(self, pool.release, self._histories).atexit = False
+        self._sequences: list[CachedSequence] = []
+        weakref.finalize(self, pool.release, self._sequences).atexit = False
 
     @property
     def lengths(self) -> list[int]:
         """The tokens held for each row, padding not counted."""
-        return [history.length for history in self._histories]
+        return [sequence.length for sequence in self._sequences]
 
     def fork(self) -> "Cache":
         """An independent cache with the same contents. They share memory up to the point where they diverge."""
         twin = Cache(self._pool)
-        twin._histories += map(self._pool.fork, self._histories)
+        twin._sequences += map(self._pool.fork, self._sequences)
         return twin
 
     def __copy__(self) -> "Cache":
@@ -36,15 +36,15 @@ class Cache:
         return self.fork()
 
 
-def histories_of(cache: Cache, rows: int, pool: Pool) -> list[CachedSequence]:
+def sequences_in(cache: Cache, rows: int, pool: Pool) -> list[CachedSequence]:
     """The cache's sequences, for a pass over this many rows."""
     if not isinstance(cache, Cache):
         raise InputError(f"cache must come from model.new_cache(), and is a {type(cache).__name__}")
     if pool is not cache._pool:
         raise InputError("this cache is another model's, or from before the model was moved; call model.new_cache()")
     if not any(cache.lengths):
-        pool.release(cache._histories)
-        cache._histories[:] = [CachedSequence() for _ in range(rows)]
-    if rows != len(cache._histories):
-        raise InputError(f"the cache holds {len(cache._histories)} rows and the input has {rows}")
-    return cache._histories
+        pool.release(cache._sequences)
+        cache._sequences[:] = [CachedSequence() for _ in range(rows)]
+    if rows != len(cache._sequences):
+        raise InputError(f"the cache holds {len(cache._sequences)} rows and the input has {rows}")
+    return cache._sequences

@@ -25,19 +25,19 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 class Store:
-    """Row n is index n of every one of `tensors`. They double when they run out, up to `most` rows.
+    """Row n is index n of every one of `tensors`. They double when they run out, up to `max_size` rows.
 
     A `frugal` store grows by an eighth, and takes from the system exactly what it has room for.
     """
 
-    def __init__(
-        self, shapes: Sequence[tuple[int, ...]], device: torch.device, dtype: torch.dtype, frugal: bool
-    ) -> None:
-        self._frugal, self._growth = frugal, _SMALL_GROWTH if frugal else 2
+    def __init__(self, rows: Sequence[tuple[tuple[int, ...], torch.dtype]], device: torch.device, frugal: bool) -> None:
+        """`rows` has the shape and the dtype of a row of each tensor."""
+        self._frugal = frugal
+        self._growth = _SMALL_GROWTH if frugal else 2
         with torch.inference_mode(False):
-            self.tensors = [torch.empty(0, *shape, device=device, dtype=dtype) for shape in shapes]
-        self.row_bytes = sum(map(math.prod, shapes)) * dtype.itemsize
-        self.most = math.inf
+            self.tensors = [torch.empty(0, *shape, device=device, dtype=dtype) for shape, dtype in rows]
+        self.row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in rows)
+        self.max_size = math.inf
         self.moves = 0  # Counts the times that any of the tensors may have changed its address.
         self._users: list[int] = []
         self._free: list[int] = []
@@ -69,14 +69,14 @@ class Store:
         return self._users[row] > 1
 
     def take(self, count: int, *, insist: bool = False) -> list[int]:
-        """Rows that may hold anything. The caller has checked that they are within `most`.
+        """Allocate rows, which may hold anything. The caller has checked that they are within `max_size`.
 
         If memory runs out, the store is as it was. With `insist`, smaller growths are tried before that is raised.
         """
         if count > len(self._free):
             needed = self.in_use + count
             growths = (self._growth, _SMALL_GROWTH, 1) if insist else (self._growth,)
-            self._grow_to_any({max(needed, int(min(self.most, growth * self.size))) for growth in growths})
+            self._grow_to_any({max(needed, int(min(self.max_size, growth * self.size))) for growth in growths})
         rows = [self._free.pop() for _ in range(count)]
         self.share(rows)
         return rows
@@ -92,7 +92,7 @@ class Store:
                 self._free.append(row)
 
     def _grow_to_any(self, sizes: Iterable[int]) -> None:
-        """The largest of them that there is memory for."""
+        """Grow to the largest of these sizes that there is memory for."""
         *larger, smallest = sorted(sizes, reverse=True)
         for size in larger:
             try:
@@ -112,11 +112,11 @@ class Store:
             self._cut(old)
             raise
         if old and any(tensor.is_cpu for tensor in self.tensors):
-            trim_heap()  # Or what was freed would stay resident beside the larger tensors.
+            trim_heap()  # Otherwise the old tensors would stay resident beside the larger ones.
         self._free, self._users = [*reversed(range(old, size)), *self._free], self._users + [0] * (size - old)
 
     def _cut(self, size: int) -> None:
-        """Last tensor first: after a failed growth, each then fits into the memory that it has just left."""
+        """Shrink to `size` rows, the last tensor first: after a failed growth, each then fits where it was before."""
         self.moves += 1
         for tensor in reversed(self.tensors):
             if len(tensor) > size:
@@ -138,6 +138,6 @@ class Store:
 
 
 def _from_system(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Resident at once, and returned at once when it is dropped. The allocator would keep it for later."""
+    """A tensor that is resident at once, and goes back to the system when dropped. The allocator would keep it."""
     memory = mmap.mmap(-1, math.prod(shape) * like.itemsize, flags=mmap.MAP_PRIVATE)
     return torch.frombuffer(memory, dtype=like.dtype).view(shape).zero_()

@@ -8,100 +8,115 @@ from torch import Tensor, nn
 
 from zoo.checkpoint.experts import Piece, pieces
 from zoo.checkpoint.selection import EMBEDDING, HEAD, bare
-from zoo.checkpoint.tensors import StoredTensor
+from zoo.checkpoint.tensors import StoredTensor, format_in_checkpoint
 from zoo.errors import CheckpointError, UnsupportedError
-from zoo.kernels.format import FORMATS
-from zoo.kernels.quantized import Matrix, Quantized, parts
-from zoo.models.layers.decoder import Network
-from zoo.models.layers.experts import StackedExperts
-from zoo.models.layers.weights import SCALES, Linear, WeightOwner
+from zoo.kernels.format import Format
+from zoo.kernels.quantized import Matrix, Quantized, allocate, parts
+from zoo.models.layers.weights import Declaration, Role, WeightOwner, declared_weights
+from zoo.models.network import Network
 
 
 @dataclass(frozen=True)
-class Slot:
-    """One parameter, and the mapped tensors that fill it."""
+class Source:
+    """A mapped tensor that fills a whole weight, or some rows of one expert in a stack."""
+
+    matrix: Matrix
+    expert: int | None = None
+    first_row: int = 0
+
+    def place_in(self, weight: Matrix) -> Matrix:
+        return weight if self.expert is None else weight[self.expert].narrow(-2, self.first_row, self.matrix.shape[0])
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One weight of the network, and the mapped tensors that fill it."""
 
     owner: WeightOwner
     attribute: str
+    declaration: Declaration
     shape: tuple[int, ...]
-    # All of it; or each of the matrices that make up a stack, with its expert and its rows there.
-    sources: list[tuple[tuple[int, slice] | None, Matrix]]
+    sources: list[Source]
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        return parts(self.sources[0][1])[0].dtype
+        return parts(self.sources[0].matrix)[0].dtype
 
     def gather(self, device: torch.device, dtype: torch.dtype) -> Matrix:
-        """On a CPU, a whole tensor that keeps its dtype stays mapped. FP8 keeps its own in any case."""
-        place, first = self.sources[0]
-        if place is None:
+        """The weight on a device. On a CPU, a whole tensor that keeps its dtype stays mapped. Codes are never cast."""
+        first = self.sources[0].matrix
+        if self.sources[0].expert is None:
             return first.to(device, dtype) if isinstance(first, Tensor) else first.to(device)
         if isinstance(first, Tensor):
             stack: Matrix = torch.empty(self.shape, device=device, dtype=dtype)
         else:
-            shapes = zip(FORMATS["fp8"].shapes(self.shape), (first.values, first.scales), strict=True)
-            values, scales = (torch.empty(shape, device=device, dtype=like.dtype) for shape, like in shapes)
-            stack = Quantized(values, scales, self.shape[-1])
-        for place, source in self.sources:
-            assert place is not None
-            target = stack[place[0]].narrow(-2, place[1].start, source.shape[0])
-            for into, part in zip(parts(target), parts(source), strict=True):
-                if into is not None and part is not None:
-                    into.copy_(part)
+            stack = allocate(self.shape, first.format, device, first.scales.dtype)
+        for source in self.sources:
+            for target, part in zip(parts(source.place_in(stack)), parts(source.matrix), strict=True):
+                if target is not None and part is not None:
+                    target.copy_(part)
         return stack
 
 
-def match(network: Network, tensors: Mapping[str, StoredTensor], turned: bool = False) -> list[Slot]:
-    """All names and shapes are checked, and no data moves. A head or embedding that is not stored is removed.
+def match(network: Network, tensors: Mapping[str, StoredTensor], transposed: bool = False) -> list[Assignment]:
+    """Check all names and shapes, and move no data. A head or embedding that is not stored is removed.
 
-    `turned` says that the stacks of experts are stored transposed, and the network's are not.
+    `transposed` says that the stacks of experts are stored transposed, and the network's are not.
     """
     if HEAD not in tensors:
         network.lm_head = None
     if EMBEDDING not in tensors:
         network.decoder.embed_tokens.register_parameter("weight", None)
-    return match_module(network, tensors, turned)
+    return match_module(network, tensors, transposed)
 
 
-def match_module(network: nn.Module, tensors: Mapping[str, StoredTensor], turned: bool = False) -> list[Slot]:
-    slots: list[tuple[WeightOwner, str, tuple[int, ...], list[Piece]]] = []
+def match_module(root: nn.Module, tensors: Mapping[str, StoredTensor], transposed: bool = False) -> list[Assignment]:
+    unfilled: list[tuple[Assignment, list[Piece], Format | None]] = []
     wanted: dict[str, tuple[int, ...]] = {}
-    for path, owner in network.named_modules():
-        for attribute, parameter in owner.named_parameters(recurse=False):
-            assert isinstance(owner, WeightOwner)
-            found = pieces(bare(f"{path}.{attribute}"), tuple(parameter.shape), tensors, turned)
-            slots.append((owner, attribute, tuple(parameter.shape), found))
-            wanted |= {piece.name: piece.shape for piece in found} | _scales(owner, found, tensors)
+    for name, owner, attribute, declaration in declared_weights(root):
+        assignment = Assignment(owner, attribute, declaration, tuple(getattr(owner, attribute).shape), [])
+        needed = pieces(bare(name), assignment.shape, tensors, transposed)
+        format = _stored_format(assignment, needed, tensors)
+        for piece in needed:
+            wanted[piece.name] = piece.shape
+            if format:
+                wanted[piece.name], wanted[f"{piece.name}{format.scales_suffix}"] = format.shapes(piece.shape)
+        unfilled.append((assignment, needed, format))
     _check(wanted, tensors)
-
-    def mapped(piece: Piece) -> Matrix:
-        matrix: Matrix = tensors[piece.name].map()
-        if piece.name + SCALES in wanted:
-            matrix = Quantized(parts(matrix)[0], tensors[piece.name + SCALES].map(), piece.shape[-1])
-        return matrix.mT if piece.turned else matrix
-
-    return [
-        Slot(owner, attribute, shape, [(piece.place, mapped(piece)) for piece in found])
-        for owner, attribute, shape, found in slots
-    ]
+    for assignment, needed, format in unfilled:
+        assignment.sources.extend(_map(piece, format, tensors) for piece in needed)
+    return [assignment for assignment, _, _ in unfilled]
 
 
-def _scales(owner: WeightOwner, found: list[Piece], tensors: Mapping[str, StoredTensor]) -> dict[str, tuple[int, ...]]:
-    """A tensor's own dtype says whether it has scales. The config's lists of modules are not needed."""
-    stored = [piece for piece in found if piece.name in tensors]
-    narrow = [piece for piece in stored if tensors[piece.name].dtype == torch.float8_e4m3fn]
-    if not narrow:
-        return {}
-    name = tensors[narrow[0].name].name
-    if not isinstance(owner, (Linear, StackedExperts)) or len(narrow[0].shape) < 2:
-        raise UnsupportedError(f"{name} is stored in FP8, which zoo takes only for projections and experts")
-    if len(narrow) < len(stored):
-        raise UnsupportedError(f"{name} is stored in FP8 and other experts of its block are not; store them alike")
-    if isinstance(owner, StackedExperts) and owner.inner % 128:
+def _map(piece: Piece, format: Format | None, tensors: Mapping[str, StoredTensor]) -> Source:
+    values = tensors[piece.name].map()
+    matrix: Matrix = values
+    if format:
+        scales = tensors[f"{piece.name}{format.scales_suffix}"]
+        if scales.dtype.itemsize == 1:
+            raise UnsupportedError(f"{scales.name} is stored in 8 bits; scales must have 16 or 32")
+        matrix = Quantized(values, scales.map(), piece.shape[-1], format.name)
+    return Source(matrix.mT if piece.transposed else matrix, piece.expert, piece.first_row)
+
+
+def _stored_format(assignment: Assignment, needed: list[Piece], tensors: Mapping[str, StoredTensor]) -> Format | None:
+    """The tensors themselves say whether a weight is quantised, so the config's lists of modules are not needed."""
+    formats = {piece.name: format_in_checkpoint(piece.name, tensors) for piece in needed if piece.name in tensors}
+    name, format = next(((name, format) for name, format in formats.items() if format), ("", None))
+    if format is None:
+        return None
+    stored_as = f"{tensors[name].name} is stored in {format.name.upper()}"
+    role, block_rows = assignment.declaration.role, format.block[0]
+    if role is None or (role == Role.EMBEDDING and block_rows > 1):  # An embedding is read one row at a time.
+        raise UnsupportedError(f"{stored_as}, which zoo takes only for projections and experts")
+    if len(set(formats.values())) > 1:
+        raise UnsupportedError(f"{stored_as} and other experts of its block are not; store them alike")
+    split = assignment.declaration.split
+    if len(assignment.shape) == 3 and split and split.count % block_rows:  # Gate and up must part between blocks.
         raise UnsupportedError(
-            f"{name} is one of a stack of FP8 experts, whose width must be a multiple of 128, not {owner.inner}"
+            f"{stored_as} for stacked experts, whose width must be a multiple of {block_rows}, not {split.count}"
         )
-    return {piece.name + SCALES: FORMATS["fp8"].shapes(piece.shape)[1] for piece in narrow}
+    return format
 
 
 def _check(wanted: Mapping[str, tuple[int, ...]], tensors: Mapping[str, StoredTensor]) -> None:
@@ -118,8 +133,6 @@ def _check(wanted: Mapping[str, tuple[int, ...]], tensors: Mapping[str, StoredTe
                 f"{tensors[name].name} has shape {list(tensors[name].shape)}, and config.json makes it {list(shape)}; "
                 "is that the checkpoint's own config?"
             )
-        if name.endswith(SCALES) and tensors[name].dtype.itemsize == 1:
-            raise UnsupportedError(f"{tensors[name].name} is stored in 8 bits; scales must have 16 or 32")
 
 
 def _some(names: list[str]) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from zoo.checkpoint.tensors import StoredTensor
 from zoo.errors import CheckpointError
 from zoo.models.config import Config, ExpertLayout
-from zoo.models.layers.experts import stack_shapes
+from zoo.models.layers.experts import STACKS, stack_shapes
 
 _STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 _SEPARATE = re.compile(r".*\.experts\.\d+\.\w+\.weight")
@@ -16,7 +16,7 @@ _STACKED: tuple[ExpertLayout, ...] = ("fused", "transposed")
 
 
 def settle_layout(config: Config, tensors: Mapping[str, StoredTensor]) -> Config:
-    """By names and shapes, whatever the family. A square stack fits either way round, and its partner then decides."""
+    """The config with the layout that names and shapes show. If one stack is square, the other one decides."""
     if config.moe is None:
         return config
     possible: set[ExpertLayout] = {"separate", *_STACKED}
@@ -51,25 +51,24 @@ class Piece:
 
     name: str
     shape: tuple[int, ...]
-    place: tuple[int, slice] | None = None  # where in the parameter it goes; None for all of it
-    turned: bool = False  # whether it has to be transposed
+    expert: int | None = None  # for a matrix that goes into a stack: which expert it belongs to, and where it begins
+    first_row: int = 0
+    transposed: bool = False
 
 
-def pieces(name: str, shape: tuple[int, ...], tensors: Mapping[str, StoredTensor], turned: bool) -> list[Piece]:
-    """Usually the tensor of the same name. A fused stack can also be made of separate experts, or of a `turned` one."""
+def pieces(name: str, shape: tuple[int, ...], tensors: Mapping[str, StoredTensor], transposed: bool) -> list[Piece]:
+    """Usually the tensor of the same name. A fused stack can also be made of separate experts, or a transposed one."""
     stack = _STACK.fullmatch(name)
-    if stack and turned:
-        return [Piece(name, (shape[0], shape[2], shape[1]), turned=True)]
-    if (
-        not stack
-        or name in tensors
-        or not any(f"{stack[1]}.{expert}.up_proj.weight" in tensors for expert in range(shape[0]))
-    ):
+    if stack and transposed:
+        return [Piece(name, (shape[0], shape[2], shape[1]), transposed=True)]
+    if not stack or name in tensors:
         return [Piece(name, shape)]
-    parts = ["gate_proj", "up_proj"] if stack[2] == "gate_up_proj" else ["down_proj"]
-    rows = shape[1] // len(parts)
+    if not any(f"{stack[1]}.{expert}.up_proj.weight" in tensors for expert in range(shape[0])):
+        return [Piece(name, shape)]
+    projections = STACKS[stack[2]]
+    rows = shape[1] // len(projections)
     return [
-        Piece(f"{stack[1]}.{expert}.{part}.weight", (rows, shape[2]), (expert, slice(i * rows, (i + 1) * rows)))
+        Piece(f"{stack[1]}.{expert}.{projection}.weight", (rows, shape[2]), expert, index * rows)
         for expert in range(shape[0])
-        for i, part in enumerate(parts)
+        for index, projection in enumerate(projections)
     ]

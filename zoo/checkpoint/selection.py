@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from zoo.checkpoint.tensors import StoredTensor
 from zoo.errors import CheckpointError
 from zoo.models.config import Config
+from zoo.models.config.family import Family, family_of
 
 HEAD, EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 
@@ -16,7 +17,6 @@ _WRAPPERS = r"(?:(?:model|language_model)\.)*"
 _PUBLISHED = ("", "model.", "model.language_model.")
 # Older transformers saved the rotary frequencies, which the config gives. Qwen3.5's `mtp` head only drafts tokens.
 _IGNORED = re.compile(r"(^|\.)(rotary_emb|rotary_pos_emb)\.inv_freq$|^mtp\.")
-_FIRST_BLOCK = re.compile(r"((?:.*\.)?)(?<!mtp\.)layers\.0\.input_layernorm\.weight")
 
 
 def bare(name: str) -> str:
@@ -26,35 +26,41 @@ def bare(name: str) -> str:
 def select(
     tensors: Sequence[StoredTensor], key_prefix: str | None, config: Config, foreign: bool
 ) -> dict[str, StoredTensor]:
-    """Every tensor of a checkpoint as published. Of another model's, only the decoder with its head and tower."""
-    prefix = _find_decoder(tensors, key_prefix)
+    """The model's tensors: all of a published checkpoint; of a larger model, the decoder with its head and tower.
+
+    `foreign` says that the config came from elsewhere, so the checkpoint may be a larger model's.
+    """
+    family = family_of(config.model_type)
+    prefix = _find_decoder(tensors, key_prefix, family.landmark)
     if prefix is None or (prefix in _PUBLISHED and key_prefix is None and not foreign):
-        return _by_name((bare(tensor.name), tensor) for tensor in tensors)
+        return _by_name(((bare(tensor.name), tensor) for tensor in tensors), family)
     root = re.sub(rf"(?:^|(?<=\.)){_WRAPPERS}$", "", prefix)
-    blocks = re.compile(rf"{re.escape(prefix)}((?:layers|embed_tokens|norm)\..*)")
-    found = [(match[1], tensor) for tensor in tensors if (match := blocks.fullmatch(tensor.name))]
+    in_decoder = re.compile(rf"{re.escape(prefix)}((?:{'|'.join(family.decoder_parts)})\..*)")
+    found = [(match[1], tensor) for tensor in tensors if (match := in_decoder.fullmatch(tensor.name))]
     for part in ("lm_head", "visual") if config.vision else ("lm_head",):
         pattern = re.compile(rf"({re.escape(root)}{_WRAPPERS})({part}\..*)")
         matches = [(match, tensor) for tensor in tensors if (match := pattern.fullmatch(tensor.name))]
         homes = {match[1] for match, _ in matches}
-        home = min(homes, key=lambda own: (not prefix.startswith(own), abs(len(prefix) - len(own))), default=None)
+        home = min(homes, key=lambda path: (not prefix.startswith(path), abs(len(prefix) - len(path))), default=None)
         # A tied decoder needs no head, so one that stands further out than a published model's is another module's.
-        if part != "lm_head" or not config.tie_word_embeddings or any(f"{home}{own}" == prefix for own in _PUBLISHED):
+        if part != "lm_head" or not config.tie_word_embeddings or any(f"{home}{end}" == prefix for end in _PUBLISHED):
             found += [(match[2], tensor) for match, tensor in matches if match[1] == home]
     if others := len(tensors) - len(found):
         logging.getLogger("zoo").info(f'using the decoder under "{prefix}", and none of the {others:,} other tensors')
-    return _by_name(found)
+    return _by_name(found, family)
 
 
-def _find_decoder(tensors: Sequence[StoredTensor], key_prefix: str | None) -> str | None:
-    every = sorted({match[1] for tensor in tensors if (match := _FIRST_BLOCK.fullmatch(tensor.name))})
-    found = every
+def _find_decoder(tensors: Sequence[StoredTensor], key_prefix: str | None, landmark: str) -> str | None:
+    """The prefix of the one decoder that is meant, or None if there is none."""
+    pattern = re.compile(rf"((?:.*\.)?)(?<!mtp\.){re.escape(landmark)}")
+    prefixes = sorted({match[1] for tensor in tensors if (match := pattern.fullmatch(tensor.name))})
+    found = prefixes
     if key_prefix is not None:
         wanted = key_prefix.removesuffix(".") + "." if key_prefix else ""
-        found = [wanted] if wanted in every else [prefix for prefix in every if prefix.startswith(wanted)]
+        found = [wanted] if wanted in prefixes else [prefix for prefix in prefixes if prefix.startswith(wanted)]
         if not found:
-            there = f"the checkpoint has {_quoted(every)}" if every else "no tensor's name ends that way"
-            raise CheckpointError(f'key_prefix="{key_prefix}" leads to no layers.0.input_layernorm.weight; {there}')
+            there = f"the checkpoint has {_quoted(prefixes)}" if prefixes else "no tensor's name ends that way"
+            raise CheckpointError(f'key_prefix="{key_prefix}" leads to no {landmark}; {there}')
     if len(found) > 1:
         raise CheckpointError(f"the checkpoint has decoders under {_quoted(found)}; name one with key_prefix=")
     return found[0] if found else None
@@ -64,10 +70,12 @@ def _quoted(prefixes: Sequence[str]) -> str:
     return " and ".join(f'"{prefix}"' for prefix in prefixes)
 
 
-def _by_name(tensors: Iterable[tuple[str, StoredTensor]]) -> dict[str, StoredTensor]:
+def _by_name(tensors: Iterable[tuple[str, StoredTensor]], family: Family) -> dict[str, StoredTensor]:
     found: dict[str, StoredTensor] = {}
     for name, tensor in tensors:
-        if not _IGNORED.search(name) and (first := found.setdefault(name, tensor)) is not tensor:
+        if _IGNORED.search(name) or any(re.match(pattern, name) for pattern in family.ignored_tensors):
+            continue
+        if (first := found.setdefault(name, tensor)) is not tensor:
             raise CheckpointError(
                 f"{first.name} in {first.shard.path.name} and {tensor.name} in {tensor.shard.path.name} "
                 "are the same parameter; remove one"
@@ -94,7 +102,7 @@ def settle_head(config: Config, tensors: dict[str, StoredTensor]) -> Config:
 def settle_tower(config: Config, tensors: dict[str, StoredTensor], vision: bool) -> Config:
     """There is no tower if it is not wanted, or if a text-only fine-tune kept the config and none of its tensors."""
     tower = [name for name in tensors if name.startswith("visual.")]
-    if vision and tower and (config.vision or not config.model_type.endswith("_text")):
+    if vision and tower:
         return config
     for name in tower:
         del tensors[name]

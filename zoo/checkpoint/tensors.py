@@ -6,6 +6,7 @@ file, which fails for one larger than RAM.
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,10 +18,12 @@ from zoo.checkpoint.file_names import INDEX, SINGLE
 from zoo.checkpoint.other_formats import refuse_other_contents, refuse_other_formats
 from zoo.errors import CheckpointError, UnsupportedError
 from zoo.fields import OPENING_BYTES, Fields, refuse_dangling_link, refuse_stand_in
+from zoo.kernels.format import FORMATS, Format
 from zoo.memory.mapped import MappedFile
 from zoo.sizes import format_size
 
-_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_CODE_DTYPES = {"F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "U8": torch.uint8}  # read only for a known format
 _LARGEST_HEADER = 100_000_000  # The format's own limit.
 
 
@@ -35,9 +38,16 @@ class StoredTensor:
 
     @property
     def dtype(self) -> torch.dtype:
-        if self.format not in _DTYPES:
-            raise UnsupportedError(f"{self.name} is stored as {self.format}; use a checkpoint in {', '.join(_DTYPES)}")
-        return _DTYPES[self.format]
+        if self.format in _DTYPES:
+            return _DTYPES[self.format]
+        readable = [*_DTYPES, *(name for name, dtype in _CODE_DTYPES.items() if _stored_formats(dtype))]
+        if self.format not in readable:
+            raise UnsupportedError(f"{self.name} is stored as {self.format}; use a checkpoint in {', '.join(readable)}")
+        return _CODE_DTYPES[self.format]
+
+    @property
+    def holds_codes(self) -> bool:
+        return self.format in _CODE_DTYPES
 
     @property
     def aligned(self) -> bool:
@@ -56,6 +66,17 @@ class StoredTensor:
             theirs.seek(other.start)
             steps = (min(1 << 18, self.size - done) for done in range(0, self.size, 1 << 18))
             return all(ours.read(step) == theirs.read(step) for step in steps)
+
+
+def _stored_formats(value_dtype: torch.dtype) -> list[Format]:
+    return [format for format in FORMATS.values() if format.scales_suffix and format.value_dtype == value_dtype]
+
+
+def format_in_checkpoint(name: str, tensors: Mapping[str, StoredTensor]) -> Format | None:
+    """The format whose scales lie beside this tensor; or for codes without any, the first format that they could be."""
+    possible = _stored_formats(tensors[name].dtype)
+    with_scales = [format for format in possible if f"{name}{format.scales_suffix}" in tensors]
+    return next(iter(with_scales + possible), None)
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -146,7 +167,8 @@ def _check_layout(path: Path, tensors: list[StoredTensor], start: int, length: i
     for tensor in sorted(tensors, key=lambda tensor: (tensor.start, tensor.size)):
         if tensor.start != position:
             raise damaged(f"{tensor.name} {'follows a gap' if tensor.start > position else 'overlaps another tensor'}")
-        if tensor.format in _DTYPES and tensor.size != math.prod(tensor.shape) * tensor.dtype.itemsize:
+        dtype = _DTYPES.get(tensor.format) or _CODE_DTYPES.get(tensor.format)
+        if dtype and tensor.size != math.prod(tensor.shape) * dtype.itemsize:
             raise damaged(f"{tensor.name} has {tensor.size} bytes, too few or many for its shape")
         position += tensor.size
     if position != length:

@@ -80,8 +80,9 @@ def _job(name: str, source: Path, layers: list[Any], options: dict[str, Any], fl
     path = check_config(name, loading, lambda config: resolve_layers(layers, config.num_hidden_layers))
     model = load(name, **loading)
     peft = find_base(name, None, flags["adapter"])[2]
-    pool, reader = None if flags["pool"] == "none" else flags["pool"], model._engine.reader
-    extractor = Extractor.of(model, model.network, model._engine.room, layers, pool, flags["batch_tokens"])
+    pool = None if flags["pool"] == "none" else flags["pool"]
+    reader = model._reader
+    extractor = Extractor.of(model, model.network, model._runtime.room, layers, pool, flags["batch_tokens"])
     reader.prepare("Hello", Rendering(flags["thinking"], raw=flags["raw"]))  # What fails here would fail every row.
     prompting = {key: flags[key] for key in ("system", "thinking", "raw", "add_generation_prompt")}
     dtype = dtype_name(model.dtype)

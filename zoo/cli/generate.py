@@ -12,7 +12,7 @@ from zoo.cli.console import show
 from zoo.cli.settings import Settings
 from zoo.errors import InputError, suggestion
 from zoo.hub.locate import find_local, is_checkpoint, local_adapter, local_models
-from zoo.hub.names import MODELS, hub_id_of
+from zoo.hub.names import hub_id_of, short_names
 from zoo.inputs.image_files import read_image
 
 _LIKE_A_MODEL = re.compile(
@@ -31,7 +31,7 @@ def run(words: tuple[str, ...], images: tuple[str, ...], videos: tuple[str, ...]
     if not words or (len(words) == 1 and _names_a_model(words[0])):
         raise click.UsageError("Give a prompt, or - to read it from standard input.")
     if len(words) == 1 and _looks_like_a_model(words[0]):
-        nearest = suggestion(Path(words[0]).name, [*MODELS, *local_models()])
+        nearest = suggestion(Path(words[0]).name, [*short_names(), *local_models()])
         raise click.UsageError(
             f'"{words[0]}" looks like the name of a model{nearest}, and there is no prompt. Give both; '
             f"to send this word to the default model, name that first: zoo generate {DEFAULT_MODEL} {words[0]}"

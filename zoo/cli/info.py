@@ -1,22 +1,23 @@
 """`zoo info`."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator
 
 import torch
 
 from zoo.cache.pool import PAGE_SIZE, Pool
-from zoo.choices import QUANTIZATIONS
 from zoo.cli.table import column_widths, print_row
 from zoo.devices import dtype_name
 from zoo.hub.locate import Source, locate_config
 from zoo.kernels.format import FORMATS
-from zoo.loading import quantization
+from zoo.kernels.quantized import encodable_formats
 from zoo.loading.adapters import find_base, naming_the_base
 from zoo.loading.from_config import from_config
+from zoo.loading.plan import with_fused_experts
+from zoo.loading.quantization import format_for
 from zoo.models.config import Config
-from zoo.models.layers.decoder import Network
-from zoo.models.layers.weights import WeightOwner
+from zoo.models.layers.state import declared_states
+from zoo.models.layers.weights import declared_weights
+from zoo.models.network import Network
 from zoo.peft_format.config import PeftConfig
 from zoo.sizes import format_size
 
@@ -25,13 +26,12 @@ def run(name: str, revision: str | None) -> None:
     base, revision, adapter = find_base(name, revision, None, config_only=True)
     with naming_the_base(name, base):
         config = Config.read(locate_config(base, revision, inputs=False))
-    stacked = replace(config, moe=config.moe and replace(config.moe, layout="fused"))
-    network = from_config(stacked, device="meta").network
+    network = from_config(with_fused_experts(config), device="meta").network  # Separate ones take seconds to build.
     rows = [
         *(_adapter(adapter, base) if adapter else ()),
         *_architecture(config, network),
         *_weights(network),
-        *_cache(config),
+        *_cache(network),
     ]
     widths = column_widths(rows)
     for row in rows:
@@ -67,31 +67,28 @@ def _count(parameters: int) -> str:
 
 
 def _weights(network: Network) -> Iterator[tuple[str, str]]:
-    plain = weight_bytes(network, {})
+    plain = weight_bytes(network, None)
     yield "Weights in float32", format_size(2 * plain)
     yield "  bfloat16 or float16", format_size(plain)
-    yield (
-        "  an FP8 checkpoint",
-        format_size(weight_bytes(network, dict.fromkeys(quantization.block_matrices(network), "fp8"))),
-    )
-    for format in QUANTIZATIONS:
-        yield f"  --quantize {format}", format_size(weight_bytes(network, quantization.formats(network, format)))
+    yield "  an FP8 checkpoint", format_size(weight_bytes(network, "fp8"))
+    for format in encodable_formats():
+        yield f"  --quantize {format}", format_size(weight_bytes(network, format))
 
 
-def weight_bytes(network: Network, formats: Mapping[tuple[WeightOwner, str], str]) -> int:
-    """With the weights that `formats` does not name in 16 bits."""
+def weight_bytes(network: Network, chosen: str | None) -> int:
+    """The size with this format, and with the weights that it leaves alone in 16 bits."""
     total = 0
-    for module in network.modules():
-        for name, weight in module.named_parameters(recurse=False):
-            if isinstance(module, WeightOwner) and (format := formats.get((module, name))):
-                total += FORMATS[format].nbytes(weight.shape)
-            else:
-                total += 2 * weight.numel()
+    for _, owner, attribute, declaration in declared_weights(network):
+        shape = getattr(owner, attribute).shape
+        format = format_for(declaration, chosen)
+        if chosen == "fp8" and format != chosen:  # The published checkpoints leave the head and the embedding alone.
+            format = None
+        total += FORMATS[format].nbytes(shape) if format else 2 * shape.numel()
     return total
 
 
-def _cache(config: Config) -> Iterator[tuple[str, str]]:
-    pool = Pool(config, torch.device("meta"), torch.bfloat16, None)
+def _cache(network: Network) -> Iterator[tuple[str, str]]:
+    pool = Pool(declared_states(network), torch.device("meta"), torch.bfloat16, None)
     token = pool.pages.row_bytes // PAGE_SIZE
     yield "Cache for a token", f"{token:,} bytes in 16 bits (on a GPU); {2 * token:,} in float32 (on a CPU)"
     if pool.states.row_bytes:

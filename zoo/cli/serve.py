@@ -31,7 +31,7 @@ def run(source: str, host: str, port: int, **flags: Any) -> None:
     with _bind(host, port) as listener:
         model = load(source, **load_options(flags))
         name = flags["name"] or (Path(source).resolve().name if Path(source).exists() else source)
-        app = build(model._engine, name, policy, defaults)
+        app = build(model, name, policy, defaults)
         # Warm up, so that the first client need not wait for the compiler.
         model.generate([0], max_tokens=2, speculate=flags["speculate"])
         if flags["thinking"]:

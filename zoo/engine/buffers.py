@@ -8,22 +8,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from zoo.cache.pool import PAGE_SIZE
-from zoo.engine import limits as allowance
-from zoo.models.layers.decoder import Network
+from zoo.engine import limits
+from zoo.models.layers.state import PAGE_SIZE
+from zoo.models.network import Network
 
-MOST_VERIFIED = 64  # tokens in a step of fixed shape
+MAX_VERIFIED = 64  # tokens in a step of fixed shape
 
 
 class Buffers:
     def __init__(self, network: Network) -> None:
-        self._device, self._memory = network.device, dict[str, Tensor]()
-        self._tokens = allowance.prefill_chunk(network) + 8 * allowance.MAX_RUNNING + MOST_VERIFIED
-        self._rows = max(MOST_VERIFIED, 2 * allowance.MAX_RUNNING)
+        self._device = network.device
+        self._memory: dict[str, Tensor] = {}
+        self._tokens = limits.prefill_chunk(network) + 8 * limits.MAX_RUNNING + MAX_VERIFIED
+        self._rows = max(MAX_VERIFIED, 2 * limits.MAX_RUNNING)
         self._pages = max(1024, 4 * math.ceil(network.config.context_length / PAGE_SIZE))
         # Text, pictures and drafts all enter the blocks from here, in whatever shape the model gives a token.
         self.embeddings = self._allocate((self._tokens, *network.embedding_shape), network.dtype)
-        self.hidden = self._allocate((4 * MOST_VERIFIED, network.config.hidden_size), network.dtype)
+        self.hidden = self._allocate((4 * MAX_VERIFIED, network.config.hidden_size), network.dtype)
 
     def by_token(self, name: str, values: NDArray[Any]) -> Tensor:
         """Up to three values for each token of the largest step."""
@@ -34,7 +35,7 @@ class Buffers:
         return self._put(name, values, self._rows * math.prod(values.shape[1:]))
 
     def indices(self, name: str, arrays: list[NDArray[np.int32]]) -> list[Tensor]:
-        """Those of `pool.locate`."""
+        """The arrays that `pool.locate` gives, on the device."""
         slots, table, *by_sequence = arrays
         rest = self.by_token(f"{name} sequences", np.stack(by_sequence))
         return [

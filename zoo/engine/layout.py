@@ -1,4 +1,4 @@
-"""Where a prompt's tokens and pictures lie, so that any stretch of it can be read, in any order and again."""
+"""Where a prompt's tokens and pictures lie, so that any part of it can be read, in any order and again."""
 
 import hashlib
 import itertools
@@ -13,7 +13,7 @@ from torch import Tensor
 from zoo.inputs.patches import Picture
 from zoo.inputs.prompts import Prepared, PromptReader
 from zoo.memory import footprint
-from zoo.models.layers.decoder import Network
+from zoo.models.network import Network
 from zoo.models.positions import NOUNS, Cursor, Placement, place, split_features, token_kinds
 
 
@@ -33,8 +33,8 @@ def digest_of(picture: Picture) -> bytes:
     return digest.digest()
 
 
-class Layout:
-    """Tokens past the prompt are text, whatever their ids."""
+class PromptLayout:
+    """The places of one prompt's tokens. Those of the reply that follows are text, whatever their ids."""
 
     def __init__(self, prompt: Prepared, network: Network, reader: PromptReader, shared: SharedFeatures) -> None:
         self._prompt, self._network, self._reader = prompt, network, reader
@@ -57,8 +57,8 @@ class Layout:
         later = np.arange(max(start, length), end) + self._next - length
         return np.concatenate([self._positions[:, start:end], np.broadcast_to(later, (3, len(later)))], axis=1)
 
-    def stretch(self, start: int, end: int) -> Placement:
-        """Runs the tower for each picture that no request of the call has reached before."""
+    def placement(self, start: int, end: int) -> Placement:
+        """The positions and image features of these tokens. The tower runs for a picture that is new to the call."""
         visual = []
         for index, places in enumerate(self._places if start < len(self.keys) or self._features else ()):
             first, last = places.searchsorted([start, end]).tolist()

@@ -1,22 +1,23 @@
-"""How much one call of the engine may do at a time, within `max_memory` or the memory that there is."""
+"""How much one call may do in a step, within the memory that it has."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from zoo.cache.pool import PAGE_SIZE, Pool
+from zoo.cache.pool import Pool
 from zoo.devices import kind_of
 from zoo.memory import footprint
 from zoo.memory.room import Room
-from zoo.models.layers.decoder import Network
+from zoo.models.layers.state import PAGE_SIZE
 from zoo.models.layers.vision import Grid
+from zoo.models.network import Network
 
 MAX_RUNNING = 32
 # Prompt tokens in one step. Enough to keep the matrix products efficient; activations grow with it.
 PREFILL_CHUNK = {"cpu": 512, "gpu": 4096}
-SHORT_REPLY = 64  # A reply with no `max_tokens` is cut to what fits, but not below this.
+_SHORT_REPLY = 64  # A reply with no `max_tokens` is cut to what fits, but not below this.
 _SMALLEST_CHUNK = 128
-_SAMPLING = 12  # Rows of logits that choosing a token can take.
+_LOGIT_COPIES = 14  # that computing and sampling from one row can take
 
 
 def prefill_chunk(network: Network) -> int:
@@ -24,7 +25,7 @@ def prefill_chunk(network: Network) -> int:
 
 
 def step_bytes(network: Network, tokens: int, context: int, sampled: int) -> int:
-    logits = footprint.of_rows(network, (2 + _SAMPLING) * max(1, sampled), network.config.vocab_size)
+    logits = footprint.of_rows(network, _LOGIT_COPIES * max(1, sampled), network.config.vocab_size)
     return footprint.of_blocks(network, tokens, context) + logits
 
 
@@ -38,51 +39,50 @@ class PromptSize:
 
 @dataclass(frozen=True)
 class StepLimits:
-    chunk: int  # prompt tokens in a step
+    prefill_tokens: int  # in a step
     running: int  # requests at a time
-    longest: float  # tokens that any one may come to hold
+    max_length: float  # tokens that any one may come to hold
 
     @classmethod
     def of(
-        cls, network: Network, pool: Pool, room: Room, prompts: Sequence[PromptSize], reply: int, exactly: bool
-    ) -> Self:
-        """For replies of up to `reply` tokens. If they must be able to reach `exactly` that and cannot, it raises."""
+        cls, network: Network, pool: Pool, room: Room, prompts: Sequence[PromptSize], reply_tokens: int,
+        *, may_cut_replies: bool,
+    ) -> Self:  # fmt: skip
+        """The largest limits that fit. Raises if not even one request at a time would."""
         chunk = prefill_chunk(network)
-        if not room.limited or not prompts:
-            return cls(chunk, MAX_RUNNING, pool.most_tokens)
+        if not (room.limited and prompts):
+            return cls(chunk, MAX_RUNNING, pool.max_tokens)
         pool.shrink()
-        prompt = max(prompt.tokens for prompt in prompts)
+        prompt_tokens = max(prompt.tokens for prompt in prompts)
         grids = [grid for prompt in prompts for grid in prompt.grids]
-        tower = max((footprint.of_tower(network, [grid]) for grid in grids), default=0)
-        visual = max(footprint.of_visual_tokens(network, prompt.grids) for prompt in prompts)
-        token_room = int(min(network.config.context_length, pool.most_tokens))
+        tower_bytes = max((footprint.of_tower(network, [grid]) for grid in grids), default=0)
+        visual_bytes = max(footprint.of_visual_tokens(network, prompt.grids) for prompt in prompts)
 
-        def need(chunk: int, running: int, longest: int) -> int:
-            step = step_bytes(network, min(chunk, running * prompt) + running, longest, running)
-            return pool.bytes_to_add([longest] * running) + max(step, tower) + running * visual
+        def needed(chunk: int, running: int, length: int) -> int:
+            step = step_bytes(network, min(chunk, running * prompt_tokens) + running, length, running)
+            return pool.bytes_to_add([length] * running) + max(step, tower_bytes) + running * visual_bytes
 
-        longest, running = min(token_room, prompt + reply), min(MAX_RUNNING, len(prompts))
-        shortest = longest if exactly else min(longest, prompt + SHORT_REPLY)
-        room.require(need(_SMALLEST_CHUNK, 1, shortest), _describe(prompt, shortest - prompt, bool(grids)))
-        spare = room.spare(need(chunk, running, longest))
-        while running > 1 and need(chunk, running, longest) > spare:
+        running = min(MAX_RUNNING, len(prompts))
+        length = int(min(network.config.context_length, pool.max_tokens, prompt_tokens + reply_tokens))
+        shortest = min(length, prompt_tokens + _SHORT_REPLY) if may_cut_replies else length
+        pictures = ", with its pictures," if grids else ""
+        job = f"a prompt of {prompt_tokens:,} tokens{pictures} and a reply of {shortest - prompt_tokens:,}"
+        room.require(needed(_SMALLEST_CHUNK, 1, shortest), job)
+        spare = room.spare(needed(chunk, running, length))
+        while running > 1 and needed(chunk, running, length) > spare:
             running -= 1
-        while chunk > _SMALLEST_CHUNK and need(chunk, running, longest) > spare:
+        while chunk > _SMALLEST_CHUNK and needed(chunk, running, length) > spare:
             chunk //= 2
-        while longest > shortest and need(chunk, running, longest) > spare:
-            longest = max(shortest, longest - max(PAGE_SIZE, longest // 64))
-        return cls(chunk, running, longest)
+        while length > shortest and needed(chunk, running, length) > spare:
+            length = max(shortest, length - max(PAGE_SIZE, length // 64))
+        return cls(chunk, running, length)
 
     def halved(self) -> Self:
-        """For another try after a step ran out of memory. The smallest allowance gives itself."""
-        chunk = max(self.chunk // 2, min(self.chunk, _SMALLEST_CHUNK))
-        return replace(self, chunk=chunk, running=max(1, self.running // 2))
+        """The limits for another try after a step ran out of memory. The smallest stay as they are."""
+        prefill_tokens = max(self.prefill_tokens // 2, min(self.prefill_tokens, _SMALLEST_CHUNK))
+        return replace(self, prefill_tokens=prefill_tokens, running=max(1, self.running // 2))
 
 
 def require_a_short_exchange(network: Network, pool: Pool, room: Room) -> None:
-    tokens = _SMALLEST_CHUNK + SHORT_REPLY
+    tokens = _SMALLEST_CHUNK + _SHORT_REPLY
     room.require(pool.bytes_to_add([tokens]) + step_bytes(network, _SMALLEST_CHUNK + 1, tokens, 1), "this model")
-
-
-def _describe(prompt: int, reply: int, pictures: bool) -> str:
-    return f"a prompt of {prompt:,} tokens{', with its pictures,' if pictures else ''} and a reply of {reply:,}"

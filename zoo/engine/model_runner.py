@@ -10,11 +10,11 @@ from torch import Tensor
 
 from zoo.cache.pool import CachedSequence, Pool, locate
 from zoo.devices import kind_of
-from zoo.engine.buffers import MOST_VERIFIED, Buffers
+from zoo.engine.buffers import MAX_VERIFIED, Buffers
 from zoo.engine.recordings import Recordings, Work
 from zoo.kernels import Segments
 from zoo.models.batch import Batch
-from zoo.models.layers.decoder import Network
+from zoo.models.network import Network
 from zoo.models.positions import Cursor, Placement, visual_tokens
 from zoo.sampling.choose import Choice, Chosen, Mode, choose, read
 from zoo.sampling.settings import Sampling
@@ -29,15 +29,15 @@ _IDLE = Choice(Sampling())
 class Row:
     """What one sequence adds in a step. The pool has room for it."""
 
-    history: CachedSequence | None  # None for a row that only fills a shape
+    sequence: CachedSequence | None  # None for a row that only fills a shape
     ids: list[int]
     placement: Placement
     choices: list[Choice]  # for its last tokens
 
 
 @dataclass(frozen=True)
-class Result:
-    """The tensors last until the next step."""
+class RunResult:
+    """What one pass gave for each row. The tensors last until the next step."""
 
     chosen: list[list[Chosen]]  # by row
     embeddings: Sequence[Tensor]
@@ -45,68 +45,81 @@ class Result:
 
 
 class ModelRunner:
-    def __init__(self, network: Network, pool: Pool, size: int, record: bool) -> None:
-        """Only the first `size` ids can be chosen."""
-        self.network, self.pool, self.size = network, pool, size
-        self.buffers, self.recordings = Buffers(network), Recordings(network, record)
+    def __init__(self, network: Network, pool: Pool, vocab_size: int, record: bool) -> None:
+        """Only the first `vocab_size` ids can be sampled. The head may have more rows than the tokenizer has tokens."""
+        self.network = network
+        self.pool = pool
+        self.vocab_size = vocab_size
+        self.buffers = Buffers(network)
+        self.recordings = Recordings(network, record)
         self._kind = kind_of(network.device)
         self.narrowest_table = _NARROWEST_TABLE[self._kind]
         self._snapshots: list[Tensor] = []
-        self.segments = functools.cache(functools.partial(_even_segments, network.device))
+        self.even_segments = functools.cache(functools.partial(_even_segments, network.device))
 
     @property
-    def most_verified(self) -> int:
-        """Tokens in a step that checks drafts. Past this they cost a CPU more than they save, and a hybrid memory."""
-        return 16 if self._kind == "cpu" or self.pool.states.tensors else MOST_VERIFIED
+    def max_verified(self) -> int:
+        """The most tokens in a step that checks drafts. More would slow a CPU, and each needs a snapshot of slots."""
+        return 16 if self._kind == "cpu" or self.pool.has_slots else MAX_VERIFIED
 
     def bucket(self, rows: int, width: int) -> int:
+        """The number of rows that a step is padded to, so that few recordings serve every size of batch."""
         sizes = BUCKETS[self._kind] if self.recordings.active else ()
         return next(
-            (size for size in sizes if size >= rows and (width == 1 or size * width <= self.most_verified)), rows
+            (size for size in sizes if size >= rows and (width == 1 or size * width <= self.max_verified)), rows
         )
 
-    def run(self, rows: Sequence[Row], fixed: bool) -> Result:
-        """The rows of a `fixed` step have one length, and a choice for every token."""
+    def run(self, rows: Sequence[Row], decodes_only: bool) -> RunResult:
+        """The rows of a step that `decodes_only` have one length, and a choice for every token."""
         live = len(rows)
-        if fixed:
+        if decodes_only:
             width = len(rows[0].ids)
             idle = Row(None, [0] * width, Placement(np.zeros((3, width), np.int64), [], Cursor()), [_IDLE] * width)
             rows = [*rows, *[idle] * (self.bucket(live, width) - live)]
-        key, work = self.prepare(rows, fixed)
+        shape, work = self.prepare(rows, decodes_only)
         counts = [len(row.ids) for row in rows]
-        hidden, *results = self.recordings.run(key, sum(counts), work) if fixed else work()
+        hidden, *results = self.recordings.run(shape, sum(counts), work) if decodes_only else work()
         chosen = iter(read(results) if results else ())
-        return Result(
+        return RunResult(
             [[next(chosen) for _ in row.choices] for row in rows[:live]],
             self.buffers.embeddings[: sum(counts)].split(counts)[:live],
             hidden.split(counts)[:live],
         )
 
-    def prepare(self, rows: Sequence[Row], fixed: bool) -> tuple[Hashable, Work]:
-        """Fill the buffers. Returns the step's shape, and its work: the final hidden states, then those of `choose`."""
+    def prepare(self, rows: Sequence[Row], decodes_only: bool) -> tuple[Hashable, Work]:
+        """Fill the buffers. Returns the step's shape, and its work, which gives the hidden states and the tokens."""
         network, buffers, counts = self.network, self.buffers, [len(row.ids) for row in rows]
         choices = [choice for row in rows for choice in row.choices]
-        mode = Mode.of(choices, self.size)
+        mode = Mode.of(choices, self.vocab_size)
         ids = buffers.by_token("ids", np.array([token for row in rows for token in row.ids], np.int64))
         placements, embeddings = [row.placement for row in rows], buffers.embeddings[: len(ids)]
-        positions = buffers.by_token("positions", np.concatenate([own.positions for own in placements], axis=1))
+        positions = buffers.by_token(
+            "positions", np.concatenate([placement.positions for placement in placements], axis=1)
+        )
         visual = visual_tokens(placements, network.device)
-        indices = buffers.indices("model", locate([row.history for row in rows], counts, self.narrowest_table))
-        stored = self.pool.describe(indices, self._room_for_snapshots(len(ids)) if fixed and counts[0] > 1 else ())
+        indices = buffers.indices("model", locate([row.sequence for row in rows], counts, self.narrowest_table))
+        stored = self.pool.describe(
+            indices, self._room_for_snapshots(len(ids)) if decodes_only and counts[0] > 1 else ()
+        )
         numbers = marks = picked = None
         if mode.draws or mode.marked:
-            numbers = buffers.by_row("numbers", np.array([choice.numbers(self.size) for choice in choices], np.float64))
+            numbers = buffers.by_row(
+                "numbers", np.array([choice.numbers(self.vocab_size) for choice in choices], np.float64)
+            )
         if mode.marked:
-            blank = np.zeros(self.size, np.uint8)
-            marks = buffers.by_row("marks", np.stack([blank if own.marks is None else own.marks for own in choices]))
-        if fixed:
-            segments = self.segments(len(rows), counts[0])
+            blank = np.zeros(self.vocab_size, np.uint8)
+            marks = buffers.by_row(
+                "marks", np.stack([blank if choice.marks is None else choice.marks for choice in choices])
+            )
+        if decodes_only:
+            segments = self.even_segments(len(rows), counts[0])
         else:
             segments, ends = Segments.of(counts, device=network.device), np.cumsum(counts) - 1
             picked = buffers.by_row("picked", ends[[bool(row.choices) for row in rows]])
 
         def work() -> list[Tensor]:
-            hidden = network(embeddings.copy_(network.embed(ids, visual)), Batch(segments, positions, stored, visual))
+            batch = Batch(segments, positions, stored, visual, ids=ids)
+            hidden = network(embeddings.copy_(network.embed(ids, visual)), batch)
             if not choices:
                 return [hidden]
             logits = network.logits(hidden if picked is None else hidden.index_select(0, picked))
@@ -115,17 +128,19 @@ class ModelRunner:
         memory = self.pool.pages.moves, self.pool.states.moves
         return (len(rows), counts[0], indices[1].shape[1], mode, *memory), work
 
-    def roll_back(self, history: CachedSequence, token: int) -> None:
-        """After a step that checked drafts: its state becomes the one after this token of the step."""
+    def roll_back(self, sequence: CachedSequence, token: int) -> None:
+        """After a step that checked drafts, set a sequence's slot to its snapshot after this token of the step."""
         if self._snapshots:
-            targets = [states[history.next_state] for states in self.pool.states.tensors]
+            targets = [states[sequence.next_state] for states in self.pool.states.tensors]
             torch._foreach_copy_(targets, [snapshots[token] for snapshots in self._snapshots])
 
     @torch.inference_mode(False)
     def _room_for_snapshots(self, tokens: int) -> list[Tensor]:
         if not self._snapshots:
-            self._snapshots = [own.new_empty(self.most_verified, *own.shape[1:]) for own in self.pool.states.tensors]
-        return [own[:tokens] for own in self._snapshots]
+            self._snapshots = [
+                slots.new_empty(self.max_verified, *slots.shape[1:]) for slots in self.pool.states.tensors
+            ]
+        return [snapshots[:tokens] for snapshots in self._snapshots]
 
 
 def _even_segments(device: torch.device, rows: int, width: int) -> Segments:

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.cpu.tape import Tape
-from zoo.models.layers.decoder import Network
+from zoo.models.network import Network
+from zoo.models.revision import Revision
 
 Work = Callable[[], list[Tensor]]
 
 # A tape holds the activations of every block, and a step of more tokens takes long enough to hide Python.
-_MOST_TAPES, _MOST_TAPED_TOKENS = 8, 16
-_MOST_GRAPHS = 128
+_MAX_TAPES, _MAX_TAPED_TOKENS = 8, 16
+_MAX_GRAPHS = 128
 
 
 class Graph:
@@ -23,7 +24,7 @@ class Graph:
         self._device, self._memory, self._stream, self._graph = device, memory, stream, torch.cuda.CUDAGraph()
 
     def record(self, work: Work) -> list[Tensor]:
-        """A step reads nothing that it writes, so the run that compiles its kernels changes no result."""
+        """Run the work once to compile its kernels, then capture it. A step never reads what it writes over."""
         with torch.cuda.device(self._device):
             stream = self._stream
             stream.wait_stream(torch.cuda.current_stream())
@@ -43,41 +44,37 @@ class Graph:
 class Recordings:
     def __init__(self, network: Network, enabled: bool) -> None:
         self._device = network.device
-        own = {"cpu": "cpu", "cuda": "triton"}.get(self._device.type)
-        self._possible = (
-            enabled and own is not None and all(how in ("auto", own) for how in network.kernels.choices.values())
-        )
+        tuned = {"cpu": "cpu", "cuda": "triton"}.get(self._device.type)
+        all_tuned = tuned is not None and all(choice in ("auto", tuned) for choice in network.kernels.choices.values())
+        self._possible = enabled and all_tuned
         self._kept: dict[Hashable, tuple[Tape | Graph, list[Tensor], Work]] = {}
-        self._structure: object = None
+        self._revision = Revision()
         self._memory: Any = None
 
     @property
     def active(self) -> bool:
-        return self._possible and self._structure is not None
+        return self._possible and self._revision.can_record
 
-    def follow(self, structure: object) -> None:
-        """Everything that recordings depend on besides their keys, or None if steps have to run in Python."""
-        if structure is not self._structure and structure != self._structure:
-            self.clear()
-            self._structure = structure
+    def follow(self, revision: Revision) -> None:
+        """Drop all recordings, unless the network's structure is the one that they were made with."""
+        if revision.structure != self._revision.structure:
+            self._kept, self._memory = {}, None
+        self._revision = revision
 
-    def clear(self) -> None:
-        """A recording holds the settings that it was made with, such as a norm's `eps`, and cannot see them change."""
-        self._kept, self._memory = {}, None
-
-    def run(self, key: Hashable, tokens: int, work: Work) -> list[Tensor]:
+    def run(self, shape: Hashable, tokens: int, work: Work) -> list[Tensor]:
+        """Do the work of a step of this shape: by a replay if there is a recording, and else in Python."""
         on_cpu = self._device.type == "cpu"
-        if not self.active or (on_cpu and tokens > _MOST_TAPED_TOKENS):
+        if not self.active or (on_cpu and tokens > _MAX_TAPED_TOKENS):
             return work()
-        if key in self._kept:
-            self._kept[key] = recording, results, _ = self._kept.pop(key)
+        if shape in self._kept:
+            self._kept[shape] = recording, results, _ = self._kept.pop(shape)
             recording.replay()
             return results
-        if len(self._kept) >= (_MOST_TAPES if on_cpu else _MOST_GRAPHS):
+        if len(self._kept) >= (_MAX_TAPES if on_cpu else _MAX_GRAPHS):
             del self._kept[next(iter(self._kept))]
         recording = self._blank()
         results = recording.record(work)
-        self._kept[key] = recording, results, work  # The function keeps alive the tensors that it reads.
+        self._kept[shape] = recording, results, work  # The function keeps alive the tensors that it reads.
         return results
 
     def _blank(self) -> Tape | Graph:

@@ -1,116 +1,147 @@
-"""Takes requests that have room one step further: a chunk of a prompt, a token, or a token with its drafts.
+"""The second and third parts of a step: running the network on a plan, and committing what it gave to the requests.
 
 A draft stands if it is the token that sampling chooses at its place. That is rejection sampling for a drafter that is
 sure of itself, so the distribution is the model's, and a seed gives the same tokens with drafts as without.
 """
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 
+from zoo.engine.engine import Engine
 from zoo.engine.limits import step_bytes
-from zoo.engine.model_runner import ModelRunner, Result, Row
-from zoo.engine.mtp import MtpDrafter, adapt_depth
+from zoo.engine.model_runner import Row, RunResult
+from zoo.engine.mtp import adapt_depth
 from zoo.engine.request import Request
+from zoo.engine.scheduler import Plan
 from zoo.errors import CacheFullError, NumericalError
-from zoo.memory.room import Room
 from zoo.replies.reply import Piece
-from zoo.sampling.choose import NOT_FINITE, Chosen
+from zoo.sampling.choose import NOT_FINITE
 
-Outcome = tuple[Request, list[Piece] | Exception]
-_WIDTHS = (1, 2, 3, 4, 8)  # of a row in a step of fixed shape
+_ROW_WIDTHS = (1, 2, 3, 4, 8)  # A decode step pads each request's token and drafts to one of these.
 
 
-class Runner:
-    def __init__(self, stepper: ModelRunner, room: Room) -> None:
-        self.stepper, self._pool, self._room = stepper, stepper.pool, room
-        self.drafter: MtpDrafter | None = None
+@dataclass(frozen=True)
+class StepOutput:
+    """Everything is in the order of the plan."""
 
-    def advance(self, plan: Mapping[Request, int]) -> Iterator[Outcome]:
-        """Each request reads its count of tokens. If this raises, none has changed; they do as they are yielded."""
-        requests, fixed = list(plan), all(request.decoding for request in plan)
-        drafts = self._drafts(requests) if fixed else [[] for _ in requests]
-        width = next(own for own in _WIDTHS if own > max(map(len, drafts)))
-        rows = [_row(request, plan[request], own, width) for request, own in zip(requests, drafts, strict=True)]
-        tokens, context = sum(len(row.ids) for row in rows), max(len(request.tokens) for request in requests)
-        need = step_bytes(self.stepper.network, tokens, context, sum(len(row.choices) for row in rows))
-        with self._room.hold(need, "the next step"):
-            result = self.stepper.run(rows, fixed)
-        following = [index for index, request in enumerate(requests) if request.uses_head and width == 1]
-        if self.drafter and following:
-            inputs, hidden = ([own[index] for index in following] for own in (result.embeddings, result.hidden))
-            self.drafter.follow([requests[index] for index in following], inputs, hidden)
+    result: RunResult
+    drafts: list[list[int]]
+    row_width: int  # 1 if no drafts were checked
 
-        def outcomes() -> Iterator[Outcome]:
-            for index, request in enumerate(requests):
-                outcome: list[Piece] | Exception
-                try:
-                    outcome = self._commit(request, plan[request], drafts[index], result, index, width)
-                except Exception as error:  # It concerns this request alone.
-                    outcome = error
-                yield request, outcome
 
-        return outcomes()
+def run(engine: Engine, plan: Plan) -> StepOutput:
+    """Draft, run the network and sample. No request advances, so after an error the same plan can be made again."""
+    requests = list(plan.token_counts)
+    decodes_only = all(request.is_decoding for request in requests)
+    drafts = _draft(engine, requests) if decodes_only else [[] for _ in requests]
+    width = _row_width(drafts)
+    rows = [
+        _row(request, plan.token_counts[request], ids, width) for request, ids in zip(requests, drafts, strict=True)
+    ]
+    with engine.room.hold(_bytes_for(engine, requests, rows) if engine.room.limited else 0, "the next step"):
+        result = engine.runner.run(rows, decodes_only)
+    followed = [index for index, request in enumerate(requests) if request.uses_draft_head and width == 1]
+    if engine.drafter and followed:
+        engine.drafter.follow(
+            [requests[index] for index in followed],
+            [result.embeddings[index] for index in followed],
+            [result.hidden[index] for index in followed],
+        )
+    return StepOutput(result, drafts, width)
 
-    def _drafts(self, requests: Sequence[Request]) -> list[list[int]]:
-        """With room in the pool for the widest. Drafts never push out another request."""
-        most = max(own for own in _WIDTHS if own == 1 or own * len(requests) <= self.stepper.most_verified) - 1
-        drafts = {
-            request: request.ngrams.draft(request.tokens)[:most] for request in requests if request.ngrams and most
-        }
-        if self.drafter and most and (headed := [request for request in requests if request.uses_head]):
-            depth = min(most, max(int(request.depth) for request in headed))
-            for request, own in zip(headed, self.drafter.draft(headed, depth), strict=True):
-                drafts[request] = own[: int(request.depth)]
-        each = [drafts.get(request, [])[: request.writer.room - 1] for request in requests]
-        width = next(own for own in _WIDTHS if own > max(map(len, each)))
+
+def commit(engine: Engine, plan: Plan, output: StepOutput) -> Iterator[tuple[Request, list[Piece] | Exception]]:
+    """Advance each request in turn, and yield its new pieces or the error that ends it. A finished one is released."""
+    for index, (request, count) in enumerate(plan.token_counts.items()):
+        outcome: list[Piece] | Exception
         try:
-            for request in requests if width > 1 else ():
-                assert request.history
-                self._pool.reserve(request.history, width, can_wait=True)
+            outcome = _advance(engine, request, count, output, index)
+            if outcome and outcome[-1].reply:
+                engine.release(request, keep_prefix=True)
+            elif request.cached_length in request.lengths_to_keep:
+                engine.prefixes.keep(request)
+        except Exception as error:  # It concerns this request alone, whose cache may be half advanced.
+            request.revision = None
+            outcome = error
+        yield request, outcome
+
+
+def _row_width(drafts: Iterable[Sequence[int]]) -> int:
+    longest = max(map(len, drafts))
+    return next(width for width in _ROW_WIDTHS if width > longest)
+
+
+def _draft(engine: Engine, requests: Sequence[Request]) -> list[list[int]]:
+    """Each request's drafts, with cache reserved for them. There are none if that would push out another request."""
+    widest = max(width for width in _ROW_WIDTHS if width == 1 or width * len(requests) <= engine.runner.max_verified)
+    drafted: dict[Request, list[int]] = {}
+    if widest > 1:
+        drafted = {
+            request: request.ngrams.draft(request.tokens)[: widest - 1] for request in requests if request.ngrams
+        }
+        with_head = [request for request in requests if request.uses_draft_head]
+        if engine.drafter and with_head:
+            depth = min(widest - 1, max(int(request.draft_depth) for request in with_head))
+            for request, ids in zip(with_head, engine.drafter.draft(with_head, depth), strict=True):
+                drafted[request] = ids[: int(request.draft_depth)]
+    drafts = [drafted.get(request, [])[: request.writer.tokens_left - 1] for request in requests]
+    if (width := _row_width(drafts)) > 1:
+        try:
+            for request in requests:
+                assert request.sequence
+                engine.pool.reserve(request.sequence, width, can_wait=True)
         except CacheFullError:
             return [[] for _ in requests]
-        return each
-
-    def _commit(
-        self, request: Request, count: int, drafts: list[int], result: Result, index: int, width: int
-    ) -> list[Piece]:
-        assert request.history
-        writer, pieces = request.writer, list[Piece]()
-        chosen: Sequence[Chosen] = result.chosen[index][: 1 + len(drafts)]
-        writer.drafted += len(drafts)
-        for own, draft in zip(chosen, [*drafts, None], strict=False):
-            if own.token == NOT_FINITE:
-                raise self._not_finite()
-            writer.accepted += own.token == draft
-            request.tokens.append(own.token)
-            request.chooser.accept(own.token)
-            pieces.append(writer.add(own))
-            if pieces[-1].reply or own.token != draft:
-                break
-        if width > 1:
-            count = len(pieces)
-            if count < width:
-                self.stepper.roll_back(request.history, index * width + count - 1)
-            if request.ngrams:
-                request.ngrams.learn(len(drafts), count - 1)
-            if request.uses_head and self.drafter:
-                self.drafter.settle(request, result.hidden[index][:count])
-                adapt_depth(request, len(drafts), count - 1)
-        self._pool.advance(request.history, count)
-        if not pieces:
-            logging.getLogger("zoo").info(f"read {request.stored:,} of {len(request.tokens):,} prompt tokens")
-        return pieces
-
-    def _not_finite(self) -> NumericalError:
-        narrow = torch.float16 in (self.stepper.network.dtype, self._pool.dtype)
-        cure = "try dtype=torch.bfloat16 or torch.float32" if narrow else "check the weights and any hooks"
-        return NumericalError(f"the model's logits are NaN or infinite; {cure}")
+    return drafts
 
 
 def _row(request: Request, count: int, drafts: list[int], width: int) -> Row:
-    start, padding = request.stored, width - 1 - len(drafts)
+    start = request.cached_length
+    padding = width - 1 - len(drafts)
     ids = request.tokens[start : start + count] + drafts + [0] * padding
-    choices = request.chooser.choices(drafts) if count == request.unread else []
-    return Row(request.history, ids, request.layout.stretch(start, start + len(ids)), choices + choices[-1:] * padding)
+    choices = request.sampler.choices(drafts) if count == request.pending_tokens else []
+    placement = request.layout.placement(start, start + len(ids))
+    return Row(request.sequence, ids, placement, choices + choices[-1:] * padding)
+
+
+def _bytes_for(engine: Engine, requests: Sequence[Request], rows: Sequence[Row]) -> int:
+    context = max(len(request.tokens) for request in requests)
+    return step_bytes(engine.network, sum(len(row.ids) for row in rows), context, sum(len(row.choices) for row in rows))
+
+
+def _advance(engine: Engine, request: Request, count: int, output: StepOutput, index: int) -> list[Piece]:
+    assert request.sequence
+    drafts = output.drafts[index]
+    pieces = []
+    request.writer.drafted += len(drafts)
+    for chosen, draft in zip(output.result.chosen[index], [*drafts, None], strict=False):
+        if chosen.token == NOT_FINITE:
+            raise _not_finite(engine)
+        request.writer.accepted += chosen.token == draft
+        request.tokens.append(chosen.token)
+        request.sampler.accept(chosen.token)
+        pieces.append(request.writer.add(chosen))
+        if pieces[-1].reply or chosen.token != draft:
+            break
+    if output.row_width > 1:
+        count = len(pieces)  # The cache keeps the request's last token, and the drafts that stood.
+        if count < output.row_width:
+            engine.runner.roll_back(request.sequence, index * output.row_width + count - 1)
+        if request.ngrams:
+            request.ngrams.learn(len(drafts), count - 1)
+        if request.uses_draft_head and engine.drafter:
+            engine.drafter.settle(request, output.result.hidden[index][:count])
+            adapt_depth(request, len(drafts), count - 1)
+    engine.pool.advance(request.sequence, count)
+    if not pieces:
+        logging.getLogger("zoo").info(f"read {request.cached_length:,} of {len(request.tokens):,} prompt tokens")
+    return pieces
+
+
+def _not_finite(engine: Engine) -> NumericalError:
+    can_overflow = torch.float16 in (engine.network.dtype, engine.pool.dtype)
+    cure = "try dtype=torch.bfloat16 or torch.float32" if can_overflow else "check the weights and any hooks"
+    return NumericalError(f"the model's logits are NaN or infinite; {cure}")

@@ -1,4 +1,4 @@
-"""Threads take turns, and Ctrl-C at any moment ends the turn of the thread that gets it.
+"""The lock by which threads take turns at steps. Ctrl-C at any moment ends the turn of the thread that gets it.
 
 Locks are only ever held by `with`, which takes and releases them in C. A `threading.Condition` does so in Python, where
 an interrupt can leave its lock held, or its waiters asleep.
@@ -19,12 +19,12 @@ class StepLock:
         self._choosing = threading.RLock()  # The collector may close a stream, which asks for a turn, at any point.
 
     @property
-    def mine(self) -> bool:
+    def is_mine(self) -> bool:
         turn = self._current
         return turn is not None and turn.thread == threading.get_ident()
 
     def attempt(self, work: Callable[[], object]) -> bool:
-        """Do the work, unless a turn is running."""
+        """Do the work and return True, unless some thread's turn is running."""
         turn = _Turn()
         with turn.running:
             try:
@@ -39,7 +39,7 @@ class StepLock:
                     self._current = None
 
     def wait(self) -> None:
-        """For the end of the turn that is running, if any is."""
+        """Wait for the end of the turn that is running, if any is."""
         if turn := self._current:
             with turn.running:
                 pass

@@ -20,7 +20,7 @@ from zoo.extraction.recipe import Recipe
 from zoo.extraction.writer import Writer
 from zoo.inputs.prompts import Prepared, PromptReader, Rendering
 from zoo.inputs.rows import Row
-from zoo.tasks.features import Extractor
+from zoo.tasks.features import RAGGED, Extractor
 from zoo.tasks.layers import Layer
 
 # A string is the reason why the row failed.
@@ -137,7 +137,8 @@ class Job:
             return str(error)
 
     def _finite_on_host(self, origin: Origin, features: Mapping[Layer, Tensor]) -> _Result:
-        features = {layer: tensor.to("cpu", copy=True) for layer, tensor in features.items()}
+        first_axis = 1 if self.extractor.pool in RAGGED else 0  # Several streams are stored side by side.
+        features = {layer: tensor.flatten(first_axis).to("cpu", copy=True) for layer, tensor in features.items()}
         try:
             self.extractor.require_finite(features, "its features")
         except NumericalError as error:

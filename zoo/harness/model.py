@@ -64,12 +64,13 @@ class ZooLM(TemplateLM):
         if not isinstance(think_end_token, (str, type(None))):
             raise InputError(f'think_end_token must be text such as "{END_THINK}", not {think_end_token!r}')
         self._model = model = _load_model(pretrained, loading)
-        context, reader = model.config.context_length, model._engine.reader
+        context = model.config.context_length
+        reader = model._reader
         if (max_length or 0) > context:
             raise InputError(f"max_length is {max_length:,}, and the model's context holds {context:,}; lower it")
         self._max_length = max_length or context
         self._device = model.device
-        self._batch_tokens = read_batch_tokens(batch_tokens, model.network, model._engine.room, 0)
+        self._batch_tokens = read_batch_tokens(batch_tokens, model.network, model._runtime.room, 0)
         self._vocabulary, self._template = reader.require_vocabulary(), reader.template
         self._thinking = enable_thinking
         self._think_end = think_end_token or (END_THINK if enable_thinking else None)

@@ -10,7 +10,7 @@ from torch import Tensor
 from zoo.errors import InputError
 from zoo.model import Model
 from zoo.models.batch import Batch
-from zoo.models.layers.decoder import Network
+from zoo.models.network import Network
 from zoo.tasks.loss import head_rows
 
 Pair = tuple[list[int], list[int]]  # a context and its continuation

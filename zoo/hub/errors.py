@@ -11,7 +11,7 @@ import huggingface_hub.constants
 import huggingface_hub.errors
 
 from zoo.errors import CheckpointError, HubRefusedError, HubUnreachableError, ModelNotFoundError, ZooError, suggestion
-from zoo.hub.names import MODELS
+from zoo.hub.names import short_names
 
 Result = TypeVar("Result")
 
@@ -86,7 +86,7 @@ def _explain_answer(error: huggingface_hub.errors.HfHubHTTPError, hub_id: str, b
 
     reason = " ".join((error.server_message or "").split())[:300]
     answer = f"HTTP {status}" + (f' ("{reason}")' if reason else "")
-    nearest = "" if hub_id in MODELS.values() else suggestion(hub_id, MODELS.values())
+    nearest = "" if hub_id in short_names().values() else suggestion(hub_id, short_names().values())
     if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.REQUEST_TIMEOUT:
         return HubUnreachableError(f"the hub is failing with {answer} for {hub_id}; try again later, or {by_hand}")
     if isinstance(error, errors.GatedRepoError):

@@ -18,7 +18,7 @@ from zoo.errors import (
 )
 from zoo.fields import refuse_dangling_link
 from zoo.hub import download as hub
-from zoo.hub.names import MODELS, hub_id_of
+from zoo.hub.names import hub_id_of, short_names
 from zoo.models.config import Config
 
 Source = str | os.PathLike[str]
@@ -189,5 +189,5 @@ def _resolve(source: Source, revision: str | None, *, needs_config: bool) -> Pat
     refuse_dangling_link(path)
     if page := re.match(r"(?:https?://)?(?:huggingface|hf)\.co/([^/]+/[^/?#]+)", name):
         raise ModelNotFoundError(f'{name} is the address of a web page; give the model\'s id, "{page[1]}"')
-    nearest = suggestion(path.name, [*MODELS, *local_models()])
+    nearest = suggestion(path.name, [*short_names(), *local_models()])
     raise ModelNotFoundError(f'no model or folder is called "{name}"{nearest}; `zoo list` shows the names')

@@ -15,6 +15,7 @@ from zoo.fields import Fields, Folder, read_text
 from zoo.inputs.byte_pairs import QWEN3_5_WORDS, QWEN_WORDS, added_token, byte_level_pipeline, byte_pair_definition
 from zoo.inputs.tokenizer_json import TokenizerJson
 from zoo.inputs.warn import warn
+from zoo.models.config.family import family_of
 
 _END = "<|endoftext|>"
 # The byte-level classes, each with the tokens that it names unless the settings do.
@@ -23,8 +24,6 @@ _CLASS_TOKENS = {
     "Qwen3_5Tokenizer": {"eos_token": _END, "unk_token": _END, "pad_token": _END},
     "GPT2Tokenizer": {"bos_token": _END, "eos_token": _END, "unk_token": _END},
 }
-# Qwen3.5 was published with the name of Qwen2's class, so transformers goes by the model's type for these.
-_MISNAMED = ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
 # Named tokens that the vocabulary lacks get their ids in this order.
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
@@ -92,11 +91,10 @@ def _warn_of_unapplied(settings: Fields) -> None:
 
 
 def _class_name(settings: Fields, model_type: str) -> str:
-    if model_type in _MISNAMED:
-        return "Qwen3_5Tokenizer"
-    usual = "Qwen3_5Tokenizer" if model_type.startswith("qwen3_5") else "Qwen2Tokenizer"
-    name = settings.text("tokenizer_class", "TokenizersBackend" if model_type == "llama" else usual)
-    return name.removesuffix("Fast")
+    family = family_of(model_type)
+    if family.tokenizer_is_misnamed:
+        return family.tokenizer_class
+    return settings.text("tokenizer_class", family.tokenizer_class).removesuffix("Fast")
 
 
 def _word_pattern(tokenizer_class: str, settings: Fields) -> str | None:

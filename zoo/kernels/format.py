@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zoo.fields import Fields
+
 
 @dataclass(frozen=True)
 class CpuDecoder:
@@ -37,7 +39,10 @@ class Format:
     # Whether blocks are squares of 64 or more, and a weight is its value times its scale. Rows are then not padded.
     transposable: bool = False
     encode: Callable[[Tensor, Tensor, Tensor], None] | None = None  # fills values and scales from a matrix on the CPU
-    scales_suffix: str | None = None  # if checkpoints come in this format: what follows a weight's name for its scales
+    # For a format that checkpoints come in, under its name as their `quant_method`: what follows a weight's name for
+    # its scales, and a function that says what is wrong with a `quantization_config`, if anything is.
+    scales_suffix: str | None = None
+    objection: Callable[[Fields], str | None] | None = None
 
     def shapes(self, shape: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shapes of the values and of the scales, for a matrix or a stack of this shape."""

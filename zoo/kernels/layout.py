@@ -55,19 +55,7 @@ class Segments:
 
     @functools.cached_property
     def _generations(self) -> "Generations":
-        device = self.starts.device
-        roots = [index for index, parent in enumerate(self.lineage) if parent is None]
-        children = [index for index, parent in enumerate(self.lineage) if parent is not None]
-        place: dict[int | None, int] = {root: index for index, root in enumerate(roots)}
-        order = None
-        if roots[-1] >= len(roots):
-            rows = torch.arange(self.tokens, device="cpu").split(self.lengths)
-            order = torch.cat([rows[index] for index in roots + children]).to(device)
-        first, second = (
-            Segments.of([self.lengths[index] for index in own], device=device) for own in (roots, children)
-        )
-        parents = torch.tensor([place[self.lineage[child]] for child in children], device=device)
-        return Generations(first, second, parents, order)
+        return _split_generations(self)
 
 
 @dataclass(frozen=True)
@@ -125,7 +113,25 @@ class ExpertWeights:
 
 
 def generations(segments: Segments) -> Generations:
-    return segments._generations
+    """Computed once for all layers, except under torch.compile, which cannot trace the cache's lock."""
+    return _split_generations(segments) if torch.compiler.is_compiling() else segments._generations
+
+
+def _split_generations(segments: Segments) -> Generations:
+    device = segments.starts.device
+    roots = [index for index, parent in enumerate(segments.lineage) if parent is None]
+    children = [index for index, parent in enumerate(segments.lineage) if parent is not None]
+    place_among_roots: dict[int | None, int] = {root: index for index, root in enumerate(roots)}
+    order = None
+    if roots[-1] >= len(roots):
+        rows = torch.arange(segments.tokens, device="cpu").split(segments.lengths)
+        order = torch.cat([rows[index] for index in roots + children]).to(device)
+    return Generations(
+        Segments.of([segments.lengths[index] for index in roots], device=device),
+        Segments.of([segments.lengths[index] for index in children], device=device),
+        torch.tensor([place_among_roots[segments.lineage[child]] for child in children], device=device),
+        order,
+    )
 
 
 def block_slots(segments: Segments, size: int) -> int:

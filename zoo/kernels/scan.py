@@ -67,7 +67,7 @@ def chain(
     return out
 
 
-def own_slots(initial: Tensor) -> States:
+def slot_for_each_segment(initial: Tensor) -> States:
     """Segment s starts from `initial[s]`, and leaves its last state at the same place of a new tensor."""
     slots = torch.arange(len(initial), dtype=torch.int32, device=initial.device)
     return States(initial.contiguous(), initial.new_empty(initial.shape), slots, slots)

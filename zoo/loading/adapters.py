@@ -9,9 +9,11 @@ from zoo.checkpoint.tensors import StoredTensor
 from zoo.errors import CheckpointError, InputError, ZooError
 from zoo.fields import refuse_dangling_link
 from zoo.hub.locate import Source, adapter_named, is_checkpoint, local_adapter, locate_adapter
-from zoo.loading.options import Setup
-from zoo.lora.adapter import Adapter
-from zoo.models.layers.decoder import Network
+from zoo.loading.options import LoadOptions
+from zoo.lora.adapter import Adapter, sites
+from zoo.memory.room import Room
+from zoo.models.layers.weights import Role
+from zoo.models.network import Network
 from zoo.peft_format.config import PeftConfig
 from zoo.peft_format.reader import read_adapter
 
@@ -51,15 +53,20 @@ def naming_the_base(source: Source, base: Source) -> Iterator[None]:
         ) from error
 
 
-def apply(config: PeftConfig, tensors: Sequence[StoredTensor], network: Network, tied: bool, setup: Setup) -> Adapter:
-    """Frozen, like the rest of a loaded model. `tied` says whether the base's head is its embedding."""
+def apply(
+    config: PeftConfig, tensors: Sequence[StoredTensor], network: Network, tied: bool, options: LoadOptions, room: Room
+) -> Adapter:
+    """Attach the adapter, frozen like the rest. `tied` says whether the base's head is its embedding."""
 
     def left_out(name: str) -> bool:
         block = re.match(r"layers\.(\d+)\.", name)
-        cut = bool(block and setup.num_layers is not None and int(block[1]) >= setup.num_layers)
-        return cut or (name.startswith("visual.") and not setup.vision)
+        cut = bool(block and options.num_layers is not None and int(block[1]) >= options.num_layers)
+        return cut or (name.startswith("visual.") and not options.vision)
 
     adapter, replacements = read_adapter(config, tensors, network, tied, left_out)
-    adapter.attach(replacements, streamed=setup.max_memory is not None)
+    available = sites(network)
+    if any(available[name].role == Role.EXPERTS for name in adapter.terms):
+        room.refuse_if_limited("an adapter on the experts", "merge and save it first")
+    adapter.attach(replacements)
     network.requires_grad_(False)
     return adapter

@@ -13,11 +13,15 @@ from zoo.checkpoint.origin import Origin
 from zoo.checkpoint.overlay import overlaid
 from zoo.hub.locate import Source
 from zoo.kernels.table import KernelChoice
-from zoo.loading import quantization
-from zoo.loading.options import Setup, read_config
+from zoo.loading.build import empty_network, read_inputs
+from zoo.loading.options import LoadOptions, read_config
+from zoo.loading.plan import activation_dtype, wanted_part, weight_dtype, with_layout_for_kernels
+from zoo.loading.quantization import format_for
+from zoo.memory.room import UNLIMITED
 from zoo.model import Model
+from zoo.model.runtime import Runtime
 from zoo.models.config import Config
-from zoo.models.layers.weights import WeightOwner
+from zoo.models.layers.weights import declared_weights, set_weight
 
 
 def from_config(
@@ -39,19 +43,23 @@ def from_config(
     `config` is a config.json as a mapping, a file or a folder, a model's name, or another model's `config`. The
     tokenizer and template beside a file are used; without them the model takes token ids.
     """
-    setup = Setup.of(
-        device, dtype, kernels, vision, num_layers, max_pixels, None, cache_memory, cache_dtype, quantize, prefix_memory
-    )
-    parsed, folder = read_config(config)
-    network, stored = setup.skeleton(replace(setup.trim(parsed), fp8=False)), parsed.dtype or torch.float32
+    options = LoadOptions.parse(
+        device=device, dtype=dtype, kernels=kernels, vision=vision, num_layers=num_layers, max_pixels=max_pixels,
+        cache_memory=cache_memory, cache_dtype=cache_dtype, prefix_memory=prefix_memory, quantize=quantize,
+    )  # fmt: skip
+    given, folder = read_config(config)
+    built = with_layout_for_kernels(replace(wanted_part(given, options), fp8=False), options)
+    stored_dtype = given.dtype or torch.float32
+    network = empty_network(built, activation_dtype(stored_dtype, options), options)
     with overlaid(folder) if folder else contextlib.nullcontext() as inputs:
-        engine = setup.engine(network, inputs, setup.activations(stored))
+        admission = read_inputs(built, inputs, options, UNLIMITED, None)
         origin = Origin(files=read_files(inputs.paths) if inputs else {})
-    formats = quantization.formats(network, setup.quantize) if setup.quantize else {}
-    for module in network.modules():
-        if isinstance(module, WeightOwner):
-            module.allocate(setup.device, setup.weights(stored, 2, network.dtype), parsed.initializer_range)
-            for name, weight in list(module.named_parameters(recurse=False)):
-                if format := formats.get((module, name)):
-                    module.hold(name, zoo.kernels.quantize(weight, format))
-    return Model(engine, origin).eval()
+    values_dtype = weight_dtype(stored_dtype, 2, network.dtype, options)
+    for _, owner, attribute, declaration in declared_weights(network):
+        values = torch.empty(getattr(owner, attribute).shape, device=options.device, dtype=values_dtype)
+        if not values.is_meta:
+            owner.initialize(attribute, values, given.initializer_range)
+        format = format_for(declaration, options.quantize)
+        set_weight(owner, attribute, zoo.kernels.quantize(values, format) if format else values)
+    runtime = Runtime(network, admission.reader, options.cache, UNLIMITED, None)
+    return Model(network, admission, runtime, origin).eval()

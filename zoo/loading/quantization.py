@@ -1,49 +1,44 @@
 """Which weights `quantize=` narrows, and narrowing one a few megabytes at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from zoo.kernels.quantized import Matrix, Quantized, allocate, quantize
-from zoo.models.layers.decoder import Network
-from zoo.models.layers.experts import STACKS, StackedExperts
-from zoo.models.layers.weights import Linear, WeightOwner
+from zoo.checkpoint.assign import Assignment
+from zoo.kernels.format import FORMATS
+from zoo.kernels.quantized import Quantized, allocate, quantize
+from zoo.models.layers.weights import Declaration, Role
 
-# Small, and their errors would change which experts run or how fast a state fades.
-_GATES = ("gate", "shared_expert_gate", "in_proj_a", "in_proj_b")
 _CHUNK = 1 << 23  # values
 
 
-def block_matrices(network: Network) -> Iterator[tuple[WeightOwner, str]]:
-    for path, module in network.decoder.layers.named_modules():
-        if isinstance(module, StackedExperts):
-            yield from ((module, name) for name in STACKS)
-        elif isinstance(module, Linear) and path.rpartition(".")[2] not in _GATES:
-            yield module, "weight"
+def format_for(declaration: Declaration, chosen: str | None) -> str | None:
+    """The format that `quantize=chosen` gives a weight, or None if it stays as it is."""
+    # A router's errors would change which experts run.
+    if chosen is None or declaration.precise or declaration.role in (None, Role.VISION, Role.ROUTER):
+        return None
+    # The head's errors reach the logits directly, and the embedding may serve as the head.
+    return "int8" if declaration.role in (Role.HEAD, Role.EMBEDDING) else chosen
 
 
-def formats(network: Network, format: str) -> dict[tuple[WeightOwner, str], str]:
-    """The head, whose errors reach the logits directly, and the embedding keep 8 bits. The tower is left alone."""
-    ends = [module for module in (network.decoder.embed_tokens, network.lm_head) if module is not None]
-    return dict.fromkeys(block_matrices(network), format) | {(module, "weight"): "int8" for module in ends}
-
-
-def narrow(
-    shape: Sequence[int], sources: Sequence[tuple[tuple[int, slice] | None, Matrix]],
-    format: str, device: torch.device, release: Callable[[Tensor], None],
-) -> Quantized:  # fmt: skip
-    """A weight from its mapped sources, each part of which is given to `release` when it has been read."""
-    result = allocate(shape, format, device)
-    for place, source in sources:
-        assert isinstance(source, Tensor)
-        target = result if place is None else result[place[0]].narrow(-2, place[1].start, len(source))
-        matrices = [(target, source)] if source.dim() == 2 else [(target[i], own) for i, own in enumerate(source)]
-        for into, matrix in matrices:
-            step = max(1, _CHUNK // matrix.shape[1])
+def quantize_in_chunks(
+    assignment: Assignment, format: str, device: torch.device, release: Callable[[Tensor], None]
+) -> Quantized:
+    """Quantise a weight from its mapped sources. Each chunk of them is given to `release` when it has been read."""
+    result = allocate(assignment.shape, format, device)
+    block_rows = FORMATS[format].block[0]
+    for source in assignment.sources:
+        stored: Any = source.matrix
+        place: Any = source.place_in(result)
+        pairs = [(place, stored)] if stored.dim() == 2 else [(place[i], matrix) for i, matrix in enumerate(stored)]
+        for target, matrix in pairs:
+            step = max(1, _CHUNK // matrix.shape[1] // block_rows) * block_rows
             for start in range(0, len(matrix), step):
-                rows = slice(start, start + step)
-                codes = quantize(matrix[rows], format)
-                into.values[rows], into.scales[rows] = codes.values, codes.scales
-                release(matrix[rows])
+                chunk = matrix[start : start + step]
+                codes, rows = quantize(chunk, format), target.narrow(-2, start, len(chunk))
+                rows.values.copy_(codes.values)
+                rows.scales.copy_(codes.scales)
+                release(chunk)
     return result

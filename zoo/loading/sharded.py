@@ -1,48 +1,29 @@
-"""`load(mesh=)`: this rank's blocks, and its slices of the stored tensors."""
+"""`load(mesh=)`: this rank's slices of the stored tensors."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
 
-from torch import Tensor
-
-from zoo.checkpoint.assign import Slot
-from zoo.kernels.quantized import Matrix, parts
-from zoo.loading.options import Setup
+from zoo.checkpoint.assign import Assignment, Source
+from zoo.kernels.quantized import parts
 from zoo.memory.mapped import MappedFiles
-from zoo.models.layers.decoder import Network
 from zoo.parallel.mesh import Ranks
-from zoo.parallel.sharding import Cut, narrowed
+from zoo.parallel.sharding import Cut, cut_of
 
 
-def shard(network: Network, slots: Sequence[Slot], files: MappedFiles, setup: Setup, ranks: Ranks) -> Iterator[Slot]:
-    """Narrow a network that is still on the meta device. Each slot's slices are read when it is taken."""
-    paths = {module: path for path, module in network.decoder.layers.named_modules()}
-    network.config = narrowed(network.config, ranks.count)
-    layers = network.decoder.layers = setup.skeleton(network.config).decoder.layers
-    ranks.connect(layers)
-
-    def own(slot: Slot) -> Slot:
-        owner: Any = layers.get_submodule(paths[slot.owner])
-        cut, part = ranks.cut(f"{paths[slot.owner]}.{slot.attribute}")
-        sources: list[tuple[tuple[int, slice] | None, Matrix]] = []
-        for place, source in slot.sources:
-            if place is None:
-                sources.append((None, _take(source, cut, part, files)))
-            else:  # One matrix of one expert, on its way into a stack.
-                rows = slice(place[1].start // cut.parts, place[1].stop // cut.parts) if cut.axis == 1 else place[1]
-                sources.append(((place[0], rows), _take(source, Cut(cut.parts, cut.axis - 1), part, files)))
-        return Slot(owner, slot.attribute, tuple(getattr(owner, slot.attribute).shape), sources)
-
-    return (own(slot) if slot.owner in paths else slot for slot in slots)
+def slices_for_rank(assignments: Iterable[Assignment], files: MappedFiles, ranks: Ranks) -> Iterator[Assignment]:
+    """Each weight is read only when its assignment is taken."""
+    for assignment in assignments:
+        cut = cut_of(assignment.owner, assignment.attribute, ranks.count)
+        sources = [_slice(source, cut, ranks.rank, files) for source in assignment.sources]
+        yield dataclasses.replace(assignment, shape=cut.shape_of_part(assignment.shape), sources=sources)
 
 
-def _take(whole: Matrix, cut: Cut, part: int, files: MappedFiles) -> Matrix:
-    if isinstance(whole, Tensor):
-        taken: Matrix = cut.take(whole, part)
-    else:
-        values = cut.take(whole.values, part)
-        taken = dataclasses.replace(whole, values=values, scales=cut.take(whole.scales, part), depth=values.shape[-1])
-    if not files.holding(parts(taken)[0]):  # It was copied, so the pages that it came from are not needed again.
-        files.release(parts(whole)[0])
-    return taken
+def _slice(source: Source, cut: Cut, rank: int, files: MappedFiles) -> Source:
+    first_row = source.first_row
+    if source.expert is not None:  # It is one section of one matrix of the stack that the cut describes.
+        first_row //= cut.parts if cut.split.axis == 1 else 1
+        cut = Cut(dataclasses.replace(cut.split, axis=cut.split.axis - 1, sections=(1,)), cut.ranks)
+    part = cut.take(source.matrix, rank)
+    if not files.holding(parts(part)[0]):  # It was copied, so the pages that it came from are not needed again.
+        files.release(parts(source.matrix)[0])
+    return Source(part, source.expert, first_row)

@@ -2,10 +2,9 @@
 
 import contextlib
 import dataclasses
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +12,19 @@ from torch import Tensor, nn
 from zoo.errors import InputError
 from zoo.kernels.quantized import Matrix, Quantized
 from zoo.lora.terms import EmbeddingLowRank, ExpertsLowRank, LowRank, Term, TokenRows
-from zoo.models.layers.decoder import Network
-from zoo.models.layers.experts import STACKS, Experts, stack_shapes
-from zoo.models.layers.weights import Embedding, Linear, PatchProjection, WeightOwner
+from zoo.models.layers.experts import Experts, stack_shapes
+from zoo.models.layers.linear import Linear
+from zoo.models.layers.vision import PatchProjection
+from zoo.models.layers.weights import (
+    Role,
+    WeightOwner,
+    active_adapter,
+    declarations_of,
+    declared_weights,
+    set_weight,
+    weight_of,
+)
+from zoo.models.network import Network
 
 HEAD = "lm_head"
 
@@ -26,37 +35,41 @@ class Site:
 
     module: Any  # None for a head that is tied
     shape: tuple[int, ...]  # [out, in], or for experts [E, out, in]
+    role: Role
 
     @property
     def kind(self) -> type[LowRank]:
-        return EmbeddingLowRank if isinstance(self.module, Embedding) else LowRank
+        return EmbeddingLowRank if self.role == Role.EMBEDDING else LowRank
 
 
 def sites(network: Network) -> dict[str, Site]:
-    """By the layer's name. In any layout, experts count as `experts.gate_up_proj` and `experts.down_proj`."""
-    config, found = network.config, dict[str, Site]()
+    """By their layers' names. In any layout, experts count as `experts.gate_up_proj` and `experts.down_proj`."""
+    config = network.config
+    found: dict[str, Site] = {}
     for path, module in network.named_modules():
+        declaration = declarations_of(module).get("weight")
         if isinstance(module, Experts):
-            found |= {f"{path}.{name}": Site(module, shape) for name, shape in stack_shapes(config, "fused").items()}
-        elif isinstance(module, (Linear, PatchProjection, Embedding)) and ".experts." not in path:
-            if (matrix := module.matrix()) is None:
-                continue
-            rows, *rest = matrix.shape
-            found[path] = Site(module, (rows, math.prod(rest))[:: -1 if isinstance(module, Embedding) else 1])
+            shapes = stack_shapes(config, "fused")
+            found |= {f"{path}.{name}": Site(module, shape, Role.EXPERTS) for name, shape in shapes.items()}
+        elif isinstance(module, PatchProjection):
+            found[path] = Site(module, (module.weight.shape[0], module.weight.shape[1:].numel()), Role.OTHER)
+        elif declaration and declaration.role and declaration.role != Role.EXPERTS and module.weight is not None:
+            shape = tuple(weight_of(cast(WeightOwner, module)).shape)
+            found[path] = Site(module, shape[::-1] if declaration.role == Role.EMBEDDING else shape, declaration.role)
     if network.lm_head is None and config.tie_word_embeddings and network.decoder.embed_tokens.weight is not None:
-        found[HEAD] = Site(None, (config.vocab_size, config.hidden_size))
+        found[HEAD] = Site(None, (config.vocab_size, config.hidden_size), Role.HEAD)
     return found
 
 
-def weights(network: Network) -> dict[str, Matrix]:
-    """All that an adapter can replace, by their names in a checkpoint. Experts are left out."""
-    found: dict[str, Matrix] = {}
-    for path, module in network.named_modules():
-        if isinstance(module, WeightOwner) and ".experts" not in path:
-            names = [*(name for name, _ in module.named_parameters(recurse=False)), *module._depths]
-            found |= {f"{path}.{name}": module.matrix(name) for name in names}
+def replaceable_weights(network: Network) -> dict[str, Matrix]:
+    """All that an adapter can replace whole, by their names in a checkpoint. Experts are left out."""
+    found = {
+        name: weight_of(owner, attribute)
+        for name, owner, attribute, declaration in declared_weights(network)
+        if declaration.role != Role.EXPERTS
+    }
     if HEAD in sites(network):
-        found.setdefault(f"{HEAD}.weight", network.decoder.embed_tokens.matrix())
+        found.setdefault(f"{HEAD}.weight", weight_of(network.decoder.embed_tokens))
     return found
 
 
@@ -71,10 +84,8 @@ class Adapter:
     enabled: bool = True
 
     @torch.inference_mode(False)
-    def attach(self, replacements: Mapping[str, Tensor], streamed: bool) -> None:
+    def attach(self, replacements: Mapping[str, Tensor]) -> None:
         network = self.network
-        if streamed and any(name.rpartition(".")[2] in STACKS and ".experts." in name for name in self.terms):
-            raise InputError("max_memory cannot be combined with an adapter on the experts; merge and save it first")
         changed = (*self.terms, *self.token_rows, *replacements)
         if not self.keeps_tie and any(HEAD in name or "embed_tokens" in name for name in changed):
             _untie(network)
@@ -82,12 +93,12 @@ class Adapter:
         for name, term in {**self.terms, **self.token_rows}.items():
             module = found[name].module
             if isinstance(module, Experts):
-                if module.active_adapter is None:
+                if active_adapter(module) is None:
                     module.adapter = ExpertsLowRank()
-                module.active_adapter[name.rpartition(".")[2]] = term
+                active_adapter(module)[name.rpartition(".")[2]] = term
             else:
                 module.adapter = term
-            module.active_adapter.train(module.training)
+            active_adapter(module).train(module.training)
         copies = {name: value.to(network.device, torch.float32, copy=True) for name, value in replacements.items()}
         self.originals = self._swap({name: nn.Parameter(value) for name, value in copies.items()})
 
@@ -102,15 +113,17 @@ class Adapter:
         ]
 
     @contextlib.contextmanager
-    def disabled(self) -> Iterator[None]:
-        was = self.enabled
-        own = self._swap(self.originals) if was else {}
+    def disabled(self, after_change: Callable[[], None]) -> Iterator[None]:
+        was_enabled = self.enabled
+        trained = self._swap(self.originals) if was_enabled else {}
         self._switch(False)
         try:
+            after_change()
             yield
         finally:
-            self._swap(own)
-            self._switch(was)
+            self._swap(trained)
+            self._switch(was_enabled)
+            after_change()
 
     def merged(self, name: str, weight: Tensor) -> Tensor:
         """A tensor of the network's `state_dict`, in fp32 with its term added, or as it is if it has none."""
@@ -135,7 +148,7 @@ class Adapter:
 
     @torch.inference_mode(False)
     def merge(self) -> None:
-        """Weights are replaced, never edited, since a head may share its tensor with the embedding."""
+        """Add the terms into new weights. The old ones are not edited, since the head may share the embedding's."""
         found = sites(self.network)
         for name in (*self.terms, *self.token_rows):
             if any(buffer.itemsize == 1 for buffer in found[name].module.buffers()):
@@ -157,9 +170,9 @@ class Adapter:
         for name, value in values.items():
             path, _, attribute = name.rpartition(".")
             owner: Any = self.network.get_submodule(path)
-            before[name] = owner.matrix(attribute)
+            before[name] = weight_of(owner, attribute)
             moved = (value.values if isinstance(value, Quantized) else value).device != self.network.device
-            owner.hold(attribute, value.to(self.network.device) if moved else value)
+            set_weight(owner, attribute, value.to(self.network.device) if moved else value)
         return before
 
     def _switch(self, enabled: bool) -> None:
@@ -170,11 +183,12 @@ class Adapter:
 
 
 def _untie(network: Network) -> None:
-    """As in peft, what an adapter does to the embedding does not reach the head, nor the reverse."""
-    config, table = network.config, network.decoder.embed_tokens.matrix()
-    if network.lm_head is None and config.tie_word_embeddings and table is not None:
-        kernels: Any = network.decoder.norm.kernels  # Those of the layers, in front of which streaming may stand.
+    """Give a tied model a head of its own: as in peft, an adapter on the one does not reach the other."""
+    config, embedding = network.config, network.decoder.embed_tokens
+    if network.lm_head is None and config.tie_word_embeddings and embedding.weight is not None:
         with torch.device("meta"):
-            network.lm_head = Linear(config.hidden_size, config.vocab_size, kernels).train(network.training)
-        network.lm_head.hold("weight", table)
+            head = Linear(config.hidden_size, config.vocab_size, network.kernels, role=Role.HEAD)
+        set_weight(head, "weight", weight_of(embedding))
+        head.place = embedding.place
+        network.lm_head = head.train(network.training)
         network.config = dataclasses.replace(config, tie_word_embeddings=False)

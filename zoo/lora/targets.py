@@ -10,17 +10,13 @@ import torch
 from torch import Tensor
 
 from zoo.errors import InputError, suggestion
-from zoo.lora.adapter import Adapter, sites, weights
-from zoo.models.layers.decoder import Network
+from zoo.lora.adapter import Adapter, Site, replaceable_weights, sites
+from zoo.models.layers.experts import Experts
+from zoo.models.layers.weights import Role
+from zoo.models.network import Network
 
-_GROUPS = {
-    "attention": r".*\.self_attn\..*",
-    "delta_rule": r".*\.linear_attn\..*",
-    "feed_forward": r".*layers\.\d+\.mlp\.(shared_expert\.)?\w+_proj",
-    "experts": r".*\.experts\..*",
-    "vision": r".*\.visual\.(?!patch_embed).*",
-}
-_DEFAULT = ("attention", "delta_rule", "feed_forward")
+_DEFAULT_GROUPS = (Role.ATTENTION, Role.DELTA_RULE, Role.FEED_FORWARD)
+_GROUPS = (*_DEFAULT_GROUPS, Role.EXPERTS, Role.VISION)
 
 
 def scale_of(alpha: float, rank: int, rslora: bool) -> float:
@@ -42,32 +38,35 @@ def _names(option: str, given: Any) -> list[str]:
     return names
 
 
-def _choose(every: Sequence[str], target: str) -> list[str]:
+def _sites_named(target: str, available: Mapping[str, Site]) -> list[str]:
+    """The sites that a target means: a group, or the end of a name."""
     if target in _GROUPS:
-        found = [name for name in every if re.fullmatch(_GROUPS[target], name)]
+        names = [name for name, site in available.items() if site.role == target]
     else:
-        found = [name for name in every if f".{name}".endswith(f".{target}")]
-        if "experts." not in target:  # "down_proj" means the experts' only where there is no other.
-            found = [name for name in found if ".experts." not in name] or found * (target == "gate_up_proj")
-    if not found:
-        known = {name.rpartition(".")[2] for name in every}
-        groups = [group for group, pattern in _GROUPS.items() if any(re.fullmatch(pattern, name) for name in every)]
+        names = [name for name in available if f".{name}".endswith(f".{target}")]
+        if "experts." not in target and target != "gate_up_proj":  # A plain "down_proj" does not mean the experts'.
+            names = [name for name in names if available[name].role != Role.EXPERTS]
+    if not names:
+        endings = {name.rpartition(".")[2] for name in available}
+        groups = [str(group) for group in _GROUPS if any(site.role == group for site in available.values())]
         raise InputError(
-            f"this model has no {target!r} to adapt{suggestion(target, [*known, *groups])}; "
+            f"this model has no {target!r} to adapt{suggestion(target, [*endings, *groups])}; "
             f"name one of {', '.join(groups)}, or the end of a layer's name, such as q_proj"
         )
-    return found
+    return names
 
 
-def _whole(network: Network, modules: Sequence[str]) -> dict[str, Tensor]:
-    chosen, every = dict[str, Tensor](), weights(network)
-    for module in modules:
-        if not (own := {name: weight for name, weight in every.items() if f".{module}." in f".{name}"}):
-            raise InputError(f"modules_to_save names {module!r}, and no module but experts has a name that ends so")
-        for path, _ in network.named_modules():
-            if path.endswith(".experts") and f".{module}." in f".{path}.":
+def _weights_to_train_whole(network: Network, modules_to_save: Sequence[str]) -> dict[str, Tensor]:
+    available = replaceable_weights(network)
+    chosen: dict[str, Tensor] = {}
+    for wanted in modules_to_save:
+        matching = {name: weight for name, weight in available.items() if f".{wanted}." in f".{name}"}
+        if not matching:
+            raise InputError(f"modules_to_save names {wanted!r}, and no module but experts has a name that ends so")
+        for path, module in network.named_modules():
+            if isinstance(module, Experts) and f".{wanted}." in f".{path}.":
                 raise InputError(f'modules_to_save cannot hold experts such as {path}; use targets=["experts"]')
-        chosen |= {name: x.detach() if isinstance(x, Tensor) else x.dequantize() for name, x in own.items()}
+        chosen |= {name: x.detach() if isinstance(x, Tensor) else x.dequantize() for name, x in matching.items()}
     return chosen
 
 
@@ -91,12 +90,13 @@ def add_lora(
         raise InputError(f"dropout must be at least 0 and below 1, not {dropout!r}")
     if rslora not in (True, False):
         raise InputError(f"use_rslora must be True or False, not {rslora!r}")
-    every, replacements = sites(network), _whole(network, _names("modules_to_save", modules_to_save or ()))
+    available = sites(network)
+    replacements = _weights_to_train_whole(network, _names("modules_to_save", modules_to_save or ()))
     if targets is None:
-        chosen = {name for name in every if any(re.fullmatch(_GROUPS[group], name) for group in _DEFAULT)}
+        chosen = {name for name, site in available.items() if site.role in _DEFAULT_GROUPS}
     else:
-        chosen = {name for target in _names("targets", targets) for name in _choose(list(every), target)}
-    if not (names := [name for name in every if name in chosen and f"{name}.weight" not in replacements]):
+        chosen = {name for target in _names("targets", targets) for name in _sites_named(target, available)}
+    if not (names := [name for name in available if name in chosen and f"{name}.weight" not in replacements]):
         raise InputError("targets leaves no layer to adapt, besides those of modules_to_save")
     for option, patterns in (("rank_pattern", rank_pattern), ("alpha_pattern", alpha_pattern)):
         if not isinstance(patterns or {}, Mapping):
@@ -107,11 +107,13 @@ def add_lora(
 
     terms = {}
     for name in names:
-        own = _positive("a rank in rank_pattern", by_pattern(rank_pattern or {}, name, rank), numbers.Integral)
-        strength = _positive("an alpha in alpha_pattern", by_pattern(alpha_pattern or {}, name, alpha), numbers.Real)
-        scale = scale_of(strength, own, rslora)
-        terms[name] = every[name].kind.fresh(every[name].shape, own, scale, float(dropout), network.device)
+        site_rank = _positive("a rank in rank_pattern", by_pattern(rank_pattern or {}, name, rank), numbers.Integral)
+        site_alpha = _positive("an alpha in alpha_pattern", by_pattern(alpha_pattern or {}, name, alpha), numbers.Real)
+        scale = scale_of(site_alpha, site_rank, rslora)
+        terms[name] = available[name].kind.fresh(
+            available[name].shape, site_rank, scale, float(dropout), network.device
+        )
     network.requires_grad_(False)
     adapter = Adapter(network, terms, bool(rslora))
-    adapter.attach(replacements, streamed=False)
+    adapter.attach(replacements)
     return adapter

@@ -116,9 +116,9 @@ class ExpertsLowRank(nn.ModuleDict):
     ) -> Tensor:
         def run(rows: Tensor, counts: Tensor) -> Tensor:
             def term(name: str, inputs: Tensor) -> Tensor:
-                own: Any = self[name]
-                narrow = kernels.grouped_project(own.drop(inputs), own.lora_A, counts)
-                return kernels.grouped_project(narrow * own.scale, own.lora_B, counts)
+                factors: Any = self[name]
+                narrow = kernels.grouped_project(factors.drop(inputs), factors.lora_A, counts)
+                return kernels.grouped_project(narrow * factors.scale, factors.lora_B, counts)
 
             gate, up = (kernels.grouped_project(rows, matrices, counts) for matrices in (weights.gate, weights.up))
             if "gate_up_proj" in self:

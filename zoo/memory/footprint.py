@@ -3,8 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from zoo.models.layers.decoder import Network
+from torch import nn
+
+from zoo.models.layers.branch import Branch
+from zoo.models.layers.linear import Linear
 from zoo.models.layers.vision import Grid, patches_per_pass
+from zoo.models.network import Network
 
 
 def _value_bytes(network: Network) -> int:
@@ -12,24 +16,31 @@ def _value_bytes(network: Network) -> int:
 
 
 def _scores(network: Network, op: str, heads: int, queries: int, keys: int) -> int:
-    """Only the tuned kernels never form the attention scores."""
+    """The attention scores, which the tuned kernels never form."""
     return 0 if network.kernels.choices[op] in ("auto", "cpu", "triton") else 12 * heads * queries * keys
 
 
+def _working_width(module: nn.Module) -> int:
+    """What a branch has declared, or else a generous guess from its projections."""
+    if isinstance(module, Branch) and module.working_width is not None:
+        return module.working_width
+    if isinstance(module, Linear):
+        return 6 * module.weight.shape[0]
+    return sum(map(_working_width, module.children()))
+
+
 def of_blocks(network: Network, tokens: int, context: int) -> int:
-    """The residual stream and its copies, and the widest step within a block."""
+    """The residual stream with its copies, and the widest part of any block."""
     config = network.config
-    heads, hidden = config.num_attention_heads, config.hidden_size
-    widths = [(6 * heads + 4 * config.num_key_value_heads) * config.head_dim, 4 * config.intermediate_size]
-    if moe := config.moe:
-        routed = moe.num_experts_per_tok * 3 * (hidden + moe.moe_intermediate_size)
-        widths.append(routed + 4 * moe.shared_expert_intermediate_size + 3 * moe.num_experts)
-    if config.delta:
-        widths.append(6 * config.delta.conv_channels)
-    scores = max(
-        _scores(network, op, heads, tokens + 2 * config.head_dim, context) for op in ("attention", "paged_attention")
-    )
-    return tokens * (8 * hidden + max(widths)) * _value_bytes(network) + scores
+    widest = max((_working_width(part) for block in network.decoder.layers for part in block.children()), default=0)
+    heads, queries = config.num_attention_heads, tokens + 2 * config.head_dim
+    scores = max(_scores(network, op, heads, queries, context) for op in ("attention", "paged_attention"))
+    return of_streams(network, 8 * tokens) + of_rows(network, tokens, widest) + scores
+
+
+def of_streams(network: Network, tokens: int) -> int:
+    """One copy of the residual stream."""
+    return of_rows(network, tokens, math.prod(network.embedding_shape))
 
 
 def of_rows(network: Network, rows: int, width: int) -> int:
@@ -46,7 +57,7 @@ def of_visual_tokens(network: Network, grids: Sequence[Grid]) -> int:
 
 
 def of_tower(network: Network, grids: Sequence[Grid]) -> int:
-    """Its input and its largest pass. The output is counted apart."""
+    """The tower's input and its largest pass. The output is counted apart."""
     if not (vision := network.config.vision) or not grids:
         return 0
     patches, largest = sum(map(math.prod, grids)), max(rows * columns for _, rows, columns in grids)

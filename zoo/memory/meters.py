@@ -1,25 +1,21 @@
-"""How much of the memory that `max_memory` limits is in use."""
+"""Measuring how much memory is in use: by this process, or on one GPU."""
 
 import gc
 import mmap
-import sys
 from pathlib import Path
 
 import torch
 
-from zoo.errors import UnsupportedError
 from zoo.memory.mapped import trim_heap
 
 
 class ProcessMeter:
-    """This process's resident size, mapped pages included."""
+    """This process's resident size, mapped pages included. It needs Linux."""
 
     # The most that one kernel takes to compile, and that all of them with their libraries' pages leave behind.
     headroom, warm_up = 96 << 20, 224 << 20
 
     def __init__(self) -> None:
-        if sys.platform != "linux":
-            raise UnsupportedError('on a CPU, max_memory needs Linux; use quantize="int8" or "int4"')
         self._start: int | None = None
 
     def used(self) -> int:

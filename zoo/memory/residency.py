@@ -12,13 +12,13 @@ import heapq
 import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from zoo.kernels.quantized import Matrix, Quantized, parts
+from zoo.kernels.quantized import Matrix, parts
 from zoo.memory.mapped import MappedFiles, span_of
 
 _LEAD = 2  # Uses by which a newcomer must be ahead. Within one pass, equally hot units differ by one.
@@ -92,7 +92,9 @@ class Residency:
         moved = self._upload(values, dtype) if self._upload else values.to(self._device, dtype)
         if moved is not values and moved.is_cpu:
             self._files.release(values)
-        return moved if isinstance(matrix, Tensor) else Quantized(moved, matrix.scales.to(self._device), matrix.depth)
+        if isinstance(matrix, Tensor):
+            return moved
+        return replace(matrix, values=moved, scales=matrix.scales.to(self._device))
 
     def _fade(self) -> None:
         self._uses //= 2

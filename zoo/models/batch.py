@@ -1,7 +1,7 @@
 """The one description of a packed forward pass: prefill, decode and a shared prefix differ only in this."""
 
 from collections import UserDict
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -9,19 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import InputError
-from zoo.kernels import Pages, PageTable, Segments, States
+from zoo.kernels import PageTable, Segments
 from zoo.models.layers.rope import Rope
 
 
 @dataclass(frozen=True)
 class Stored:
-    """Where the sequences of a batch keep what they have read, by block."""
+    """Where the sequences of a batch keep what they have read. Layers reach it through the states that they declare."""
 
-    pages: Mapping[int, Pages]
+    tensors: Mapping[Hashable, Tensor]  # the pool's memory for each declared state
     table: PageTable
-    slots: Tensor  # int32 [T]: where each new token goes
-    states: Mapping[int, tuple[States, States]]  # of the convolution and of the delta rule
-    snapshots: Mapping[int, Sequence[Tensor]] | None = None  # for both states after each token, when checking drafts
+    slots: Tensor  # int32 [T]: each new token's page times the page size, plus its row there
+    read: Tensor  # int32 [S]: the slot that holds each sequence's state, or -1 for a new one
+    write: Tensor  # int32 [S]: the slot for its state after this pass
+    snapshots: Mapping[Hashable, Tensor]  # while drafts are checked: room for each slot state after every token
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Batch:
     visual: VisualTokens | None = None
     # If given, each block with experts leaves its router's logits here. FSDP2 would copy a dict, and cast its tensors.
     routing: MutableMapping[nn.Module, Tensor] | None = None
+    ids: Tensor | None = field(default=None, kw_only=True)  # int64 [T]; None if the caller gave only embeddings
     _angles: UserDict[object, tuple[Tensor, Tensor]] = field(
         default_factory=UserDict, repr=False, compare=False, kw_only=True
     )
@@ -65,6 +67,8 @@ class Batch:
 
     def angles(self, rope: Rope) -> tuple[Tensor, Tensor]:
         """Cosines and sines at these positions, computed for the first layer that asks."""
-        if (key := (rope, self.positions)) not in self._angles:
+        if torch.compiler.is_compiling():  # A graph cannot look up a tensor by its identity.
+            return rope.angles(self.positions)
+        if (key := (rope.config, self.positions)) not in self._angles:
             self._angles[key] = rope.angles(self.positions)
         return self._angles[key]

@@ -7,7 +7,6 @@ of whatever more than one rank read: the input, and the parameters that were not
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,15 +14,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from zoo.errors import InputError
 from zoo.kernels.cpu.tape import on_host
-from zoo.models.config import Config
-from zoo.models.layers.decoder import Network
-from zoo.parallel.sharding import Cut, cut_of
-
-_BRANCHES = ("self_attn", "linear_attn", "mlp")
+from zoo.models.layers.branch import Branch
+from zoo.models.network import Network
+from zoo.models.revision import is_under_fsdp
+from zoo.parallel.sharding import cut_of
 
 
 def check_mesh(mesh: Any) -> None:
@@ -36,8 +34,8 @@ def check_mesh(mesh: Any) -> None:
 
 
 def refuse_under_fsdp(network: Network, action: str, cure: str) -> None:
-    """FSDP2 has the parameters whole only during a call of the model, and puts its own back at each."""
-    if any(vars(module).get("_is_fsdp_managed_module") for module in (network, *network.decoder.layers)):
+    """Raise under FSDP2, which has the parameters whole only during a call, and puts its own back at each."""
+    if any(map(is_under_fsdp, (network, *network.decoder.layers))):
         raise InputError(f"{action} cannot be used under FSDP2; {cure}")
 
 
@@ -45,31 +43,46 @@ def refuse_under_fsdp(network: Network, action: str, cure: str) -> None:
 class Ranks:
     group: Any
     device: torch.device
-    config: Config  # of the whole model
 
     @property
     def count(self) -> int:
         return self.group.size()
 
-    def cut(self, name: str) -> tuple[Cut, int]:
-        """Of a block's parameter, with the part that this rank has."""
-        cut = cut_of(name, self.config, self.count)
-        return cut, cut.part_of(self.group.rank(), self.count)
+    @property
+    def rank(self) -> int:
+        return self.group.rank()
 
-    def connect(self, layers: nn.ModuleList) -> None:
-        """Make narrowed blocks give the results of whole ones."""
-        for layer in layers:
-            for name in layer._modules.keys() & _BRANCHES:
-                branch: Any = layer.get_submodule(name)
-                branch.__class__, branch.ranks = _summed(branch.__class__), self
+    def sum_terms(self, branch: Branch, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """The whole output of a divided branch."""
+        if not torch.is_grad_enabled():
+            return _total(branch.compute(x, *args, **kwargs), self.group)
+        with self._summing_gradients(branch):
+            term = branch.compute(_SumGradient.apply(x, self.group, 0, 1), *args, **kwargs)
+        return _SumOutput.apply(term, self.group)
+
+    @contextlib.contextmanager
+    def _summing_gradients(self, branch: Branch) -> Iterator[None]:
+        """Within `with`, the branch reads each parameter that several ranks hold through a sum of their gradients.
+
+        A hook on the parameter would not do: the balance loss reads the router too, and its gradient is whole already.
+        """
+        with contextlib.ExitStack() as restoring:
+            for module in branch.modules():
+                parameters: Any = module._parameters
+                for name, parameter in list(module.named_parameters(recurse=False)):
+                    cut = cut_of(module, name, self.count)
+                    if parameter.requires_grad and cut.parts < self.count:
+                        restoring.callback(parameters.__setitem__, name, parameter)
+                        parameters[name] = _SumGradient.apply(parameter, self.group, cut.part_of(self.rank), cut.parts)
+            yield
 
     def agree(self, *inputs: object) -> int:
         """Raises unless every rank was given the same. Returns a random number that they all share."""
         digest = int.from_bytes(hashlib.sha256(repr(_summary(inputs)).encode()).digest()[:7])
-        own = torch.tensor([digest, int(torch.randint(2**56, (), device="cpu"))], device=self.device)
-        every = [torch.empty_like(own) for _ in range(self.count)]
-        dist.all_gather(every, own, self.group)
-        digests, numbers = torch.stack(every).T.tolist()
+        local = torch.tensor([digest, int(torch.randint(2**56, (), device="cpu"))], device=self.device)
+        by_rank = [torch.empty_like(local) for _ in range(self.count)]
+        dist.all_gather(by_rank, local, self.group)
+        digests, numbers = torch.stack(by_rank).T.tolist()
         if len(set(digests)) > 1:
             raise InputError(
                 "the ranks of a mesh must make the same calls with the same inputs and hooks; these differ"
@@ -81,7 +94,7 @@ class Ranks:
 
 
 def _summary(value: Any) -> object:
-    """Integers in full. Of pixels and embeddings, the sum of each row's bytes, which is exact on any device."""
+    """A value to compare between ranks. Large tensors become sums of their bytes, which are exact on any device."""
     if isinstance(value, Tensor) and value.numel() and (value.is_floating_point() or value.dtype == torch.uint8):
         rows = torch.atleast_1d(value.detach()).contiguous().view(torch.uint8)
         return value.shape, [part.sum(-1).tolist() for part in rows.reshape(-1, rows.shape[-1]).split(1024)]
@@ -114,7 +127,7 @@ class _SumOutput(torch.autograd.Function):
 
 
 class _SumGradient(torch.autograd.Function):
-    """Over the ranks that hold the same one of `parts`."""
+    """Passes x on, and sums its gradient over the ranks that hold the same one of `parts`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Any, part: int, parts: int) -> Tensor:
@@ -124,40 +137,7 @@ class _SumGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         group, part, parts = ctx.place
-        every = grad.new_zeros(parts, *grad.shape)
-        every[part] = grad
-        dist.all_reduce(every, group=group)
-        return every[part], None, None, None
-
-
-class _Summed(nn.Module):
-    """Stands before a branch's own class, so its parameters keep their names."""
-
-    ranks: Ranks
-
-    def forward(self, x: Tensor, *args: Any, residual: Tensor | None = None) -> Tensor:
-        group = self.ranks.group
-        if torch.is_grad_enabled():
-            with self._summing_gradients():
-                total = _SumOutput.apply(super().forward(_SumGradient.apply(x, group, 0, 1), *args), group)
-        else:
-            total = _total(super().forward(x, *args), group)
-        return total if residual is None else residual + total
-
-    @contextlib.contextmanager
-    def _summing_gradients(self) -> Iterator[None]:
-        """Only for uses within the branch: the balance loss reads the router too, and its gradient is whole."""
-        with contextlib.ExitStack() as restoring:
-            for name, parameter in [(name, own) for name, own in self.named_parameters() if own.requires_grad]:
-                cut, part = self.ranks.cut(name)
-                if cut.parts < self.ranks.count:
-                    path, _, attribute = name.rpartition(".")
-                    held: Any = self.get_submodule(path)._parameters
-                    restoring.callback(held.__setitem__, attribute, parameter)
-                    held[attribute] = _SumGradient.apply(parameter, self.ranks.group, part, cut.parts)
-            yield
-
-
-@functools.cache
-def _summed(branch: type) -> type:
-    return type(f"Summed{branch.__name__}", (_Summed, branch), {})
+        by_part = grad.new_zeros(parts, *grad.shape)
+        by_part[part] = grad
+        dist.all_reduce(by_part, group=group)
+        return by_part[part], None, None, None

@@ -1,97 +1,136 @@
-"""How the blocks divide among the ranks of a mesh. Each rank's blocks are those of a narrower model."""
+"""Dividing a network among the ranks of a mesh, as its layers have declared."""
 
 import dataclasses
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zoo.errors import InputError, UnsupportedError
-from zoo.models.config import Config
-
-_BY_OUTPUTS = ("q_proj", "gate_proj", "up_proj", "in_proj_z", "in_proj_a", "in_proj_b", "A_log", "dt_bias")
-_BY_INPUTS = ("o_proj", "out_proj", "down_proj")
+from zoo.kernels.format import FORMATS
+from zoo.kernels.quantized import Matrix, concatenate, contiguous
+from zoo.models.layers.branch import Branch
+from zoo.models.layers.linear import Linear
+from zoo.models.layers.split import WHOLE, Split
+from zoo.models.layers.state import states_of
+from zoo.models.layers.weights import Role, declarations_of
+from zoo.models.network import Network
 
 
 @dataclass(frozen=True)
 class Cut:
-    """One tensor in `parts` along `axis`. With fewer parts than ranks, neighbouring ranks hold the same one."""
+    """A split, among a given number of ranks."""
 
-    parts: int
-    axis: int = 0
-    sections: tuple[int, ...] = (1,)  # the proportions of what lies end to end along the axis; each is divided
+    split: Split
+    ranks: int
 
-    def part_of(self, rank: int, ranks: int) -> int:
-        return rank * self.parts // ranks
+    @property
+    def parts(self) -> int:
+        """With fewer parts than ranks, neighbouring ranks hold the same one."""
+        return min(self.ranks, self.split.count) if self.split.repeated else self.ranks
 
-    def take(self, whole: Tensor, part: int) -> Tensor:
-        """A view if the part is contiguous, and else a copy."""
-        pieces = [section.chunk(self.parts, self.axis)[part] for section in self._split(whole)]
-        return (torch.cat(pieces, self.axis) if pieces[1:] else pieces[0]).contiguous()
+    def part_of(self, rank: int) -> int:
+        return rank * self.parts // self.ranks
+
+    def shape_of_part(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(size // self.parts if axis == self.split.axis else size for axis, size in enumerate(shape))
+
+    def take(self, whole: Matrix, rank: int) -> Matrix:
+        """This rank's part: a view if it is contiguous, and else a copy."""
+        if self.parts == 1:
+            return whole
+        axis = self.split.axis - len(whole.shape)
+        pieces, start = [], 0
+        for length in self.section_lengths(whole.shape):
+            pieces.append(whole.narrow(axis, start + self.part_of(rank) * length // self.parts, length // self.parts))
+            start += length
+        return contiguous(concatenate(pieces, axis) if len(pieces) > 1 else pieces[0])
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
-        return torch.cat([piece for own in zip(*map(self._split, parts), strict=True) for piece in own], self.axis)
+        by_part = [part.split(self.section_lengths(part.shape), self.split.axis) for part in parts]
+        return torch.cat([piece for section in zip(*by_part, strict=True) for piece in section], self.split.axis)
 
-    def _split(self, tensor: Tensor) -> Sequence[Tensor]:
-        return tensor.split([tensor.shape[self.axis] * own // sum(self.sections) for own in self.sections], self.axis)
-
-
-def cut_of(name: str, config: Config, ranks: int) -> Cut:
-    """For a parameter of a block, by its name. `config` is the whole model's."""
-    leaf = name.removesuffix(".weight").rpartition(".")[2]
-    if config.moe and name.endswith(("experts.gate_up_proj", "experts.down_proj")):
-        by_outputs = leaf == "gate_up_proj"
-        return Cut(ranks, 2 if by_outputs == (config.moe.layout == "transposed") else 1, (1,) * (1 + by_outputs))
-    if config.delta and leaf in ("in_proj_qkv", "conv1d"):
-        keys = config.delta.num_key_heads * config.delta.key_head_dim
-        return Cut(ranks, 0, (keys, keys, config.delta.conv_channels - 2 * keys))
-    if leaf in ("k_proj", "v_proj"):
-        return Cut(min(ranks, config.num_key_value_heads))
-    return Cut(ranks) if leaf in _BY_OUTPUTS else Cut(ranks, 1) if leaf in _BY_INPUTS else Cut(1)
+    def section_lengths(self, shape: Sequence[int]) -> list[int]:
+        return [shape[self.split.axis] * share // sum(self.split.sections) for share in self.split.sections]
 
 
-def narrowed(config: Config, ranks: int) -> Config:
-    """The sizes that one rank has. Raises if they do not divide."""
-    if config.attention_bias or config.mlp_bias:
-        raise UnsupportedError("mesh does not divide blocks whose projections have biases; load the model without it")
-    if obstacle := _obstacle(config, ranks):
-        working = [str(size) for size in range(1, config.num_attention_heads + 1) if not _obstacle(config, size)]
-        raise InputError(f"{obstacle} do not divide among {ranks} ranks; a mesh of {', '.join(working)} would work")
-    moe, delta = config.moe, config.delta
-    return dataclasses.replace(
-        config,
-        num_attention_heads=config.num_attention_heads // ranks,
-        num_key_value_heads=math.ceil(config.num_key_value_heads / ranks),
-        intermediate_size=config.intermediate_size // ranks,
-        moe=moe and dataclasses.replace(
-            moe,
-            moe_intermediate_size=moe.moe_intermediate_size // ranks,
-            shared_expert_intermediate_size=moe.shared_expert_intermediate_size // ranks,
-        ),
-        delta=delta and dataclasses.replace(
-            delta, num_key_heads=delta.num_key_heads // ranks, num_value_heads=delta.num_value_heads // ranks
-        ),
-    )  # fmt: skip
+def cut_of(module: nn.Module, attribute: str, ranks: int) -> Cut:
+    declaration = declarations_of(module).get(attribute)
+    return Cut((declaration and declaration.split) or WHOLE, ranks)
 
 
-def _obstacle(config: Config, ranks: int) -> str | None:
-    # What is counted, how many there are, the channels of each, and the parts that they must make.
-    sizes = [
-        ("attention heads", config.num_attention_heads, config.head_dim, ranks),
-        ("key and value heads", config.num_key_value_heads, config.head_dim, min(ranks, config.num_key_value_heads)),
-        ("feed-forward channels", config.intermediate_size, 1, ranks),
-    ]
-    if moe := config.moe:
-        sizes.append(("channels of an expert", moe.moe_intermediate_size, 1, ranks))
-        sizes.append(("channels of the shared expert", moe.shared_expert_intermediate_size, 1, ranks))
-    if delta := config.delta:
-        sizes.append(("key heads of the delta rule", delta.num_key_heads, delta.key_head_dim, ranks))
-        sizes.append(("value heads of the delta rule", delta.num_value_heads, delta.value_head_dim, ranks))
-    for noun, count, width, parts in sizes:
-        if count % parts or ranks % parts:
-            return f"the {count} {noun}"
-        if config.fp8 and parts > 1 and count // parts * width % 128:
-            return f"the {count} {noun}, in FP8's blocks of 128,"
+def require_divisible(network: Network, ranks: int) -> None:
+    """Raise unless every layer has said how it divides, and the sizes divide among this many ranks."""
+    _require_declarations(network)
+    if obstacle := _obstacle(network, ranks):
+        sizes = range(1, network.config.num_attention_heads + 1)
+        working = ", ".join(str(size) for size in sizes if not _obstacle(network, size))
+        raise InputError(f"{obstacle} do not divide among {ranks} ranks; a mesh of {working} would work")
+
+
+def divide(network: Network, ranks: int) -> list[Branch]:
+    """Give the states and biases their shares, and return the branches whose terms have to be summed."""
+    for module in network.modules():
+        for attribute, state in states_of(module).items():
+            shape = Cut(state.split or WHOLE, ranks).shape_of_part(state.shape)
+            setattr(module, attribute, dataclasses.replace(state, shape=shape))
+        if isinstance(module, Linear) and cut_of(module, "weight", ranks).split.gives_term:
+            module.bias_share = 1 / ranks
+    return [part for _, part in _parts(network) if isinstance(part, Branch) and _is_divided(part)]
+
+
+def _parts(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The outermost branches, and the modules that are in none."""
+    yield path, module
+    if not isinstance(module, Branch):
+        for name, child in module.named_children():
+            yield from _parts(child, f"{path}.{name}".lstrip("."))
+
+
+def _splits(module: nn.Module) -> dict[str, Split | None]:
+    """What this one module has declared of its weights and states, by their attributes."""
+    declared = {**declarations_of(module), **states_of(module)}
+    return {attribute: declaration.split for attribute, declaration in declared.items()}
+
+
+def _is_divided(branch: nn.Module) -> bool:
+    return any(split not in (None, WHOLE) for module in branch.modules() for split in _splits(module).values())
+
+
+def _require_declarations(network: Network) -> None:
+    def refuse(reason: str) -> UnsupportedError:
+        return UnsupportedError(f"{type(network).__name__} cannot be loaded on a mesh: {reason}")
+
+    in_blocks = set(network.decoder.layers.modules())
+    for path, module in network.named_modules():
+        for attribute, split in _splits(module).items():
+            if split is None and module in in_blocks:
+                raise refuse(f"{path}.{attribute} does not say how it is divided; give it split=, or Split.whole()")
+    for path, part in _parts(network):
+        if not isinstance(part, Branch):
+            for attribute, split in _splits(part).items():
+                if split not in (None, WHOLE):
+                    raise refuse(f"{path}.{attribute} is divided, and is in no Branch that would sum the ranks' terms")
+            continue
+        splits = [split for module in part.modules() for split in _splits(module).values() if split]
+        if _is_divided(part) and not any(split.gives_term for split in splits):
+            raise refuse(f"{path} is divided, and none of its projections is split by inputs")
+
+
+def _obstacle(network: Network, ranks: int) -> str | None:
+    """Describes the first units that do not divide."""
+    block = FORMATS["fp8"].block[0]
+    for module in network.modules():
+        for attribute, split in _splits(module).items():
+            cut = Cut(split or WHOLE, ranks)
+            units = f"the {cut.split.count} {cut.split.noun}"
+            if cut.split.count % cut.parts or ranks % cut.parts:
+                return units
+            declaration = declarations_of(module).get(attribute)
+            is_quantized = declaration and declaration.role not in (None, Role.ROUTER) and not declaration.precise
+            if network.config.fp8 and is_quantized and cut.parts > 1:
+                lengths = cut.section_lengths(getattr(module, attribute).shape)
+                if any(length // cut.parts % block for length in lengths):
+                    return f"{units}, in FP8's blocks of {block},"
     return None

@@ -34,7 +34,7 @@ def compare(peer: Peer, loading: Mapping[str, Any], texts: Sequence[str], images
     _logger.info("Running zoo")
     model = load(peer.folder, **loading)
     config, device, dtype = model.config, model.device, model.dtype
-    samples = choose(config, model._engine.reader, texts, images)
+    samples = choose(config, model._reader, texts, images)
     inputs = [model.processor([sample.prompt], raw=isinstance(sample.prompt, str)) for sample in samples]
     traces = [_trace(model, keywords) for keywords in inputs]
     del model

@@ -14,10 +14,11 @@ from zoo.checkpoint.file_names import ADAPTER_CONFIG
 from zoo.checkpoint.selection import EMBEDDING, HEAD, bare
 from zoo.checkpoint.tensors import StoredTensor
 from zoo.errors import CheckpointError, UnsupportedError
-from zoo.lora.adapter import Adapter, Site, sites, weights
+from zoo.lora.adapter import Adapter, Site, replaceable_weights, sites
 from zoo.lora.terms import EmbeddingRows, HeadRows, LowRank, TokenRows
-from zoo.models.layers.decoder import Network
 from zoo.models.layers.experts import STACKS
+from zoo.models.layers.weights import Role
+from zoo.models.network import Network
 from zoo.peft_format.config import PeftConfig
 from zoo.peft_format.tables import PREFIX, is_base_table, unwrapped
 
@@ -32,22 +33,22 @@ def read_adapter(
     config: PeftConfig, tensors: Sequence[StoredTensor], network: Network, tied: bool, left_out: Callable[[str], bool]
 ) -> tuple[Adapter, dict[str, Tensor]]:
     """With the weights that it replaces. `left_out` knows the names that were not loaded."""
-    halves: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
     whole, rows = dict[str, StoredTensor](), dict[str, StoredTensor]()
     for tensor in tensors:
         if left_out(bare(name := tensor.name.removeprefix(PREFIX))) or is_base_table(name, config, tied):
             continue
         if factor := _FACTOR.fullmatch(name):
-            halves[factor[1]][factor[2]] = tensor.map().to(network.device, torch.float32, copy=True)
+            factors[factor[1]][factor[2]] = tensor.map().to(network.device, torch.float32, copy=True)
         elif trained := _TOKEN_ROWS.fullmatch(unwrapped(name)):
             rows[f"{trained[1]}.weight"] = tensor
         else:
             whole[name] = tensor
-    for name, found in halves.items():
+    for name, found in factors.items():
         if len(found) < 2 or min(factor.dim() for factor in found.values()) < 2:
             raise CheckpointError(f"the adapter lacks a matrix lora_A or lora_B for {name}; download it again")
 
-    terms = _terms(_chosen(halves, config, network), config, network)
+    terms = _terms(_chosen(factors, config, network), config, network)
     token_rows = _token_rows(rows, terms, config, network, tied)
     replacements = _replacements(whole, config, network)
     if not terms and not token_rows and not replacements:
@@ -71,12 +72,15 @@ def _tie(adapter: Adapter, terms: dict[str, LowRank], replacements: dict[str, Te
             del replacements[HEAD]
 
 
-def _chosen(halves: Mapping[str, Mapping[str, Tensor]], config: PeftConfig, network: Network) -> list[Pair]:
+def _chosen(factors: Mapping[str, Mapping[str, Tensor]], config: PeftConfig, network: Network) -> list[Pair]:
     """The factors of the layers that the config chooses. peft renames experts and routers, so all of those count."""
-    ours, pairs, unused = {bare(name): name for name in sites(network)}, [], {}
-    for name, found in halves.items():
-        site = ours.get(bare(name))
-        exempt = ".experts" in name or name.endswith("mlp.gate") or (config.keeps_tie and site == "lm_head")
+    available = sites(network)
+    full_names = {bare(name): name for name in available}
+    pairs, unused = [], {}
+    for name, found in factors.items():
+        site = full_names.get(bare(name))
+        role = site and available[site].role
+        exempt = role in (Role.EXPERTS, Role.ROUTER) or (config.keeps_tie and role == Role.HEAD)
         if site and not exempt and (key := config.targets.key_against((name, site))):
             unused[name] = key
         else:
@@ -127,11 +131,11 @@ def _no_place(name: str) -> CheckpointError:
 
 
 def _terms(pairs: list[Pair], config: PeftConfig, network: Network) -> dict[str, LowRank]:
-    every, terms = sites(network), dict[str, LowRank]()
-    ours, stacked, separate = {bare(name): name for name in every}, defaultdict(list), defaultdict(list)
+    available, terms = sites(network), dict[str, LowRank]()
+    full_names, stacked, separate = {bare(name): name for name in available}, defaultdict(list), defaultdict(list)
 
     def add(site: str, A: Tensor, B: Tensor, scale: float) -> None:
-        *stack, outputs, inputs = shape = every[site].shape
+        *stack, outputs, inputs = shape = available[site].shape
         if (A.shape, B.shape) != ((*stack, A.shape[-2], inputs), (*stack, outputs, A.shape[-2])):
             raise CheckpointError(
                 f"the adapter's factors for {site} are {list(B.shape)} and {list(A.shape)}, and its weight is "
@@ -139,25 +143,29 @@ def _terms(pairs: list[Pair], config: PeftConfig, network: Network) -> dict[str,
             )
         if site in terms:
             raise CheckpointError(f"the adapter has two pairs of factors for {site}; remove one")
-        terms[site] = every[site].kind(A, B, scale, config.dropout)
+        terms[site] = available[site].kind(A, B, scale, config.dropout)
 
     for name, A, B in pairs:
-        own = bare(name).replace(".base_layer", "")
-        if own in ours and ".experts." not in own:
-            is_router = own.endswith("mlp.gate") and config.has_parameters
+        layer = bare(name).replace(".base_layer", "")
+        if layer in full_names and available[full_names[layer]].role != Role.EXPERTS:
+            is_router = available[full_names[layer]].role == Role.ROUTER and config.has_parameters
             known = f"{name}.weight" if is_router or config.targets.chooses_weight(name) else name
-            add(ours[own], A.flatten(1), B.flatten(1), config.scale(known, len(A)))
-        elif f"{own}.down_proj" in ours and own.endswith(".experts"):
-            stacked[ours[f"{own}.down_proj"].rpartition(".")[0]].append((name.replace(".base_layer", ""), A, B))
-        elif (expert := _ONE_EXPERT.fullmatch(own)) and f"{expert[1]}.down_proj" in ours:
-            separate[ours[f"{expert[1]}.{STACKS[expert[3] == 'down']}"]].append((name, A, B))
+            add(full_names[layer], A.flatten(1), B.flatten(1), config.scale(known, len(A)))
+        elif f"{layer}.down_proj" in full_names and layer.endswith(".experts"):
+            stacked[full_names[f"{layer}.down_proj"].rpartition(".")[0]].append((name.replace(".base_layer", ""), A, B))
+        elif (expert := _ONE_EXPERT.fullmatch(layer)) and f"{expert[1]}.down_proj" in full_names:
+            separate[full_names[f"{expert[1]}.{'down_proj' if expert[3] == 'down' else 'gate_up_proj'}"]].append(
+                (name, A, B)
+            )
         else:
             raise _no_place(name)
-    for block, own_pairs in stacked.items():
-        for stack, name, A, B in _unstack(own_pairs, {stack: every[f"{block}.{stack}"] for stack in STACKS}, config):
+    for block, site_pairs in stacked.items():
+        for stack, name, A, B in _unstack(
+            site_pairs, {stack: available[f"{block}.{stack}"] for stack in STACKS}, config
+        ):
             add(f"{block}.{stack}", A, B, config.scale(f"{name}.{stack}", A.shape[1]))
-    for site, own_pairs in separate.items():
-        add(site, *_stack(own_pairs, every[site], config), 1.0)
+    for site, site_pairs in separate.items():
+        add(site, *_stack(site_pairs, available[site], config), 1.0)
     return terms
 
 
@@ -168,22 +176,22 @@ def _unstack(
 
     Before 0.19 it took a fused stack's outputs for its inputs. The sizes show that too, unless the stack is square.
     """
-    found, turned = [], set()
+    found, transposed = [], set()
     for name, A, B in pairs:
         sides = len(B), A.shape[1]
         stack = next((stack for stack, site in stacks.items() if sides in (site.shape[1:], site.shape[:0:-1])), None)
         if stack is None or A.dim() > 2 or B.shape[1:] != A.shape[:1] or len(A) % (count := stacks[stack].shape[0]):
             raise _no_place(f"{name}, with factors of {list(B.shape)} and {list(A.shape)}")
         if sides[0] != sides[1]:
-            turned.add(sides != stacks[stack].shape[1:])
+            transposed.add(sides != stacks[stack].shape[1:])
         A, B = rearrange(A, "(e r) i -> e r i", e=count), rearrange(B, "o (r e) -> e o r", e=count)
         found.append((stack, name, A, B))
-    if not turned and [int(part) for part in re.findall(r"\d+", config.version)[:2]] < [0, 19]:
+    if not transposed and [int(part) for part in re.findall(r"\d+", config.version)[:2]] < [0, 19]:
         raise UnsupportedError(
             f"the adapter's factors for {pairs[0][0]} fit either way round, and peft before 0.19 used both; "
             "merge it with the peft that wrote it"
         )
-    return [(stack, name, B.mT, A.mT) if True in turned else (stack, name, A, B) for stack, name, A, B in found]
+    return [(stack, name, B.mT, A.mT) if True in transposed else (stack, name, A, B) for stack, name, A, B in found]
 
 
 def _stack(pairs: list[Pair], site: Site, config: PeftConfig) -> tuple[Tensor, Tensor]:
@@ -204,18 +212,22 @@ def _stack(pairs: list[Pair], site: Site, config: PeftConfig) -> tuple[Tensor, T
 
 
 def _replacements(whole: Mapping[str, StoredTensor], config: PeftConfig, network: Network) -> dict[str, Tensor]:
-    every, replacements = weights(network), {}
-    ours = {bare(name): name for name in every}
+    available, replacements = replaceable_weights(network), {}
+    full_names = {bare(name): name for name in available}
     for name, tensor in whole.items():
         plain = unwrapped(name)
         if config.saves(name) and ".experts." in plain:
             raise UnsupportedError(f"the adapter's modules_to_save holds experts ({name}); merge it with peft")
-        if plain not in ours or ".original_module." in name or not (config.saves(name) or plain in (HEAD, EMBEDDING)):
+        if (
+            plain not in full_names
+            or ".original_module." in name
+            or not (config.saves(name) or plain in (HEAD, EMBEDDING))
+        ):
             raise _no_place(name)
-        if tensor.shape != every[ours[plain]].shape:
+        if tensor.shape != (shape := available[full_names[plain]].shape):
             raise CheckpointError(
-                f"the adapter's {name} is {list(tensor.shape)}, and the model's {list(every[ours[plain]].shape)}; "
+                f"the adapter's {name} is {list(tensor.shape)}, and the model's {list(shape)}; "
                 "was the adapter made for this model?"
             )
-        replacements[ours[plain]] = tensor.map()
+        replacements[full_names[plain]] = tensor.map()
     return replacements

@@ -21,8 +21,9 @@ from zoo.errors import InputError, StorageError
 from zoo.lora.adapter import Adapter, sites
 from zoo.lora.targets import scale_of
 from zoo.lora.terms import EmbeddingLowRank
-from zoo.models.config import architecture_of
-from zoo.models.layers.weights import PatchProjection
+from zoo.models.config.family import family_of
+from zoo.models.layers.vision import PatchProjection
+from zoo.models.layers.weights import Role
 from zoo.peft_format.tables import PREFIX
 
 _FORMAT = "0.19.0"  # The peft whose layout of experts' factors this is.
@@ -33,8 +34,8 @@ def write_adapter(adapter: Adapter, origin: Origin, target: Path) -> None:
         raise StorageError(f"{target} holds a model, which would then always load with the adapter; use another folder")
     if origin.adapter_files and any((target / name).exists() for name in (SINGLE, INDEX)):
         raise StorageError(f"{target} holds a model, whose tokenizer the adapter's would replace; use another folder")
-    every = sites(adapter.network)
-    if removed := [name for name in adapter.terms if name not in every]:
+    available = sites(adapter.network)
+    if removed := [name for name in adapter.terms if name not in available]:
         raise InputError(f"the model no longer has {removed[0]}, which the adapter changes; put it back")
     tensors = adapter.replacements() | _base_tables(adapter, origin)
     if adapter.keeps_tie:  # peft looks for the table under both names.
@@ -48,13 +49,13 @@ def write_adapter(adapter: Adapter, origin: Origin, target: Path) -> None:
     modules, parameters, ranks, alphas = list[str](), list[str](), dict[str, int](), dict[str, float]()
     for name, term in adapter.terms.items():
         A, B, path, known = term.lora_A.data, term.lora_B.data, name, name
-        if ".experts." in name:  # peft wraps the experts once for each stack, the first innermost.
+        if available[name].role == Role.EXPERTS:  # peft wraps the experts once for each stack, the first innermost.
             path, _, stack = name.rpartition(".")
             path += ".base_layer" * (stack == "gate_up_proj" and f"{path}.down_proj" in adapter.terms)
             A, B = rearrange(A, "e r i -> (e r) i"), rearrange(B, "e o r -> o (r e)")
-        elif name.endswith("mlp.gate"):
+        elif available[name].role == Role.ROUTER:
             known = f"{name}.weight"
-        elif isinstance(module := every[name].module, PatchProjection):
+        elif isinstance(module := available[name].module, PatchProjection):
             A, B = A.view(term.rank, *module.weight.shape[1:]), B[..., None, None, None]
         form = "{}.lora_embedding_{}" if isinstance(term, EmbeddingLowRank) else "{}.lora_{}.weight"
         tensors |= {form.format(path, "A"): A, form.format(path, "B"): B}
@@ -62,15 +63,17 @@ def write_adapter(adapter: Adapter, origin: Origin, target: Path) -> None:
         alpha = round(term.scale / scale_of(1, term.rank, adapter.rslora), 10)
         ranks[known], alphas[known] = term.rank, int(alpha) if alpha.is_integer() else alpha
 
-    rank, alpha = (collections.Counter(own.values() or [8]).most_common(1)[0][0] for own in (ranks, alphas))
+    rank, alpha = (collections.Counter(by_site.values() or [8]).most_common(1)[0][0] for by_site in (ranks, alphas))
     owners = dict.fromkeys(name.rpartition(".")[0] for name in adapter.originals)
-    multimodal = (kind := architecture_of(adapter.network.config)).endswith("ConditionalGeneration")
+    family = family_of(adapter.network.config.model_type)
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "peft_version": _FORMAT,
         # peft's loader for causal models would build the text class, whose layers have other names.
-        "task_type": None if multimodal else "CAUSAL_LM",
-        "auto_mapping": {"base_model_class": kind, "parent_library": "transformers"} if multimodal else None,
+        "task_type": None if family.vision else "CAUSAL_LM",
+        "auto_mapping": {"base_model_class": family.architecture, "parent_library": "transformers"}
+        if family.vision
+        else None,
         "base_model_name_or_path": origin.name,
         "revision": origin.revision,
         "inference_mode": True,
@@ -79,11 +82,12 @@ def write_adapter(adapter: Adapter, origin: Origin, target: Path) -> None:
         # peft refuses dropout where it adapts bare parameters.
         "lora_dropout": 0.0 if parameters else max((term.dropout for term in adapter.terms.values()), default=0.0),
         "use_rslora": adapter.rslora,
-        "rank_pattern": {re.escape(name): own for name, own in ranks.items() if own != rank},
-        "alpha_pattern": {re.escape(name): own for name, own in alphas.items() if own != alpha},
+        "rank_pattern": {re.escape(name): other for name, other in ranks.items() if other != rank},
+        "alpha_pattern": {re.escape(name): other for name, other in alphas.items() if other != alpha},
         "target_modules": modules,
         "target_parameters": parameters or None,
-        "modules_to_save": [path for path in owners if not any(path.startswith(f"{own}.") for own in owners)] or None,
+        "modules_to_save": [path for path in owners if not any(path.startswith(f"{outer}.") for outer in owners)]
+        or None,
         "bias": "none",
     }
     if adapter.keeps_tie:
@@ -96,7 +100,7 @@ def write_adapter(adapter: Adapter, origin: Origin, target: Path) -> None:
         stage.obsolete += superseded(input_files_in(target), stage.folder)
         if (target / ADAPTER_CONFIG).exists():
             _warn_of_other_inputs(target, {*origin.adapter_files, *stage.obsolete}, origin)
-        stage.write(ADAPTER_WEIGHTS, {PREFIX + name: own.detach().cpu().contiguous() for name, own in tensors.items()})
+        stage.write(ADAPTER_WEIGHTS, {PREFIX + name: x.detach().cpu().contiguous() for name, x in tensors.items()})
         stage.write(ADAPTER_CONFIG, json.dumps(config, indent=2).encode() + b"\n")
 
 

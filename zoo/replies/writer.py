@@ -43,14 +43,14 @@ class ReplyWriter:
         self._top_logprobs: list[dict[int, float]] = []
 
     @property
-    def room(self) -> int:
+    def tokens_left(self) -> int:
         return self._max_tokens - len(self.tokens)
 
     def add(self, chosen: Chosen) -> Piece:
         self.tokens.append(chosen.token)
         eos = chosen.token in self._eos_ids
         ended = eos and not self._settings.ignore_eos
-        last = ended or not self.room
+        last = ended or not self.tokens_left
         decoded = self._detokenizer.add([] if eos else [chosen.token], last) if self._detokenizer else ""
         decoded, self._opening = self._opening + decoded, ""
         reasoning, text = self._splitter.add(decoded, last) if self._splitter else ("", decoded)

@@ -23,12 +23,13 @@ from zoo.errors import CheckpointError, InputError, StorageError
 from zoo.kernels.quantized import parts
 from zoo.lora.adapter import Adapter
 from zoo.lora.terms import Term
-from zoo.models.config import Config, ExpertLayout, architecture_of
-from zoo.models.layers.decoder import Network
+from zoo.models.config import Config, ExpertLayout
+from zoo.models.config.family import family_of
 from zoo.models.layers.experts import STACKS
+from zoo.models.layers.weights import declared_weights
+from zoo.models.network import Network
 
 SHARD_BYTES = 2 * 10**9  # A shard that is merged, cast or on a GPU is held in memory while it is written.
-_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 def save(network: Network, adapter: Adapter | None, origin: Origin, target: Path, dtype: torch.dtype | None) -> None:
@@ -43,11 +44,13 @@ def save(network: Network, adapter: Adapter | None, origin: Origin, target: Path
             f"{target} has tensors that this model left out, and that saving would lose; use another folder"
         )
     base = dict[str, Any](network.named_parameters()) | (adapter.originals if adapter else {})
-    settings = _settings(network.config, dtype or parts(max(base.values(), key=lambda own: own.shape.numel()))[0].dtype)
+    settings = _settings(
+        network.config, dtype or parts(max(base.values(), key=lambda weight: weight.shape.numel()))[0].dtype
+    )
     moe = Config.read(settings).moe
     tensors = itertools.chain(
         _published(network, adapter, moe.layout if moe else None, dtype),
-        ((name, own.map()) for name, own in origin.untouched.items()),
+        ((name, kept.map()) for name, kept in origin.untouched.items()),
     )
     with staged(target) as stage:
         with contextlib.suppress(CheckpointError):  # A damaged index names no shards.
@@ -56,7 +59,7 @@ def save(network: Network, adapter: Adapter | None, origin: Origin, target: Path
         stage.obsolete += input_files_in(target) if origin.files.keys() & {"tokenizer.json", "vocab.json"} else []
         # Shards take names that are free, so that one rename, of the index or the single file, changes all weights.
         marks = ("" if not count else f"-{count}" for count in itertools.count())
-        mark = next(own for own in marks if not any(target.glob(f"model{own}-{'[0-9]' * 5}.safetensors")))
+        mark = next(mark for mark in marks if not any(target.glob(f"model{mark}-{'[0-9]' * 5}.safetensors")))
         where, size, single = dict[str, str](), 0, None
         for index, (shard, last) in enumerate(_shards(tensors)):
             if last and not index:
@@ -94,7 +97,7 @@ def _settings(config: Config, dtype: torch.dtype) -> dict[str, Any]:
             level.pop(key, None)
         level["dtype"] = dtype_name(dtype)
     top["tie_word_embeddings"] = text["tie_word_embeddings"] = config.tie_word_embeddings
-    top["architectures"] = top.get("architectures") or [architecture_of(config)]
+    top["architectures"] = top.get("architectures") or [family_of(config.model_type).architecture]
 
     read = Config.read(top)
     moe = config.moe and read.moe and dataclasses.replace(config.moe, layout=read.moe.layout)
@@ -127,13 +130,14 @@ def _published(
     network: Network, adapter: Adapter | None, layout: ExpertLayout | None, dtype: torch.dtype | None
 ) -> Iterator[tuple[str, Tensor]]:
     state = _checked_state(network)
+    precise = {name for name, _, _, declaration in declared_weights(network) if declaration.precise}
 
     def value(name: str) -> Tensor:
         weight = state[name]
         merged = weight if adapter is None else adapter.merged(name, weight)
-        stays = weight.dim() == 1 and name.endswith(("A_log", "dt_bias"))
-        own = parts(adapter.originals.get(name, weight) if adapter else weight)[0].dtype
-        return merged.to("cpu", own if stays else dtype or own)
+        stays = weight.dim() == 1 and name in precise
+        present_dtype = parts(adapter.originals.get(name, weight) if adapter else weight)[0].dtype
+        return merged.to("cpu", present_dtype if stays else dtype or present_dtype)
 
     moe = network.config.moe
     for name in state:
@@ -141,28 +145,32 @@ def _published(
         if not marker or not moe or moe.layout == layout:
             yield name, value(name)
         elif rest in STACKS:
-            yield from _laid(
+            yield from _stack_in_layout(
                 block + marker, rest, value(name).mT if moe.layout == "transposed" else value(name), layout
             )
         elif rest in ("0.gate_proj.weight", "0.down_proj.weight"):
             stack = "down_proj" if "down" in rest else "gate_up_proj"
-            each = ([f"{block}{marker}{i}.{part}.weight" for part in _PARTS[stack]] for i in range(moe.num_experts))
-            yield from _laid(
-                block + marker, stack, torch.stack([torch.cat([*map(value, own)]) for own in each]), layout
+            by_expert = (
+                [f"{block}{marker}{i}.{part}.weight" for part in STACKS[stack]] for i in range(moe.num_experts)
+            )
+            yield from _stack_in_layout(
+                block + marker, stack, torch.stack([torch.cat([*map(value, names)]) for names in by_expert]), layout
             )
 
 
-def _laid(prefix: str, stack: str, fused: Tensor, layout: ExpertLayout | None) -> Iterator[tuple[str, Tensor]]:
+def _stack_in_layout(
+    prefix: str, stack: str, fused: Tensor, layout: ExpertLayout | None
+) -> Iterator[tuple[str, Tensor]]:
     if layout != "separate":
         yield prefix + stack, fused.mT if layout == "transposed" else fused
         return
     for index, expert in enumerate(fused):
-        for part, rows in zip(_PARTS[stack], expert.chunk(len(_PARTS[stack])), strict=True):
+        for part, rows in zip(STACKS[stack], expert.chunk(len(STACKS[stack])), strict=True):
             yield f"{prefix}{index}.{part}.weight", rows.clone()
 
 
 def _shards(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[dict[str, Tensor], bool]]:
-    """Each with whether it is the last."""
+    """The tensors in groups of up to SHARD_BYTES, each with whether it is the last."""
     shard, size, addresses = dict[str, Tensor](), 0, set[int]()
     for name, tensor in tensors:
         if shard and size + tensor.nbytes > SHARD_BYTES:

@@ -12,7 +12,8 @@ from zoo.checkpoint.selection import EMBEDDING, HEAD, bare
 from zoo.errors import InputError
 from zoo.lora.adapter import Adapter
 from zoo.lora.terms import Term
-from zoo.models.layers.decoder import Network
+from zoo.models.network import Network
+from zoo.models.revision import edit_count, sample_of
 
 _MARK = "_zoo_stored"
 _SAMPLES = 16
@@ -39,15 +40,9 @@ def _parameters(network: Network) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in state.items() if isinstance(tensor, nn.Parameter)}
 
 
-def _edit_count(parameter: Tensor) -> int:
-    return 0 if parameter.is_inference() else parameter._version
-
-
 def _sample(parameter: Tensor) -> Tensor | None:
-    """A few of its values. None if they are not at hand, as under FSDP2."""
-    if parameter.is_meta or hasattr(parameter, "full_tensor") or not parameter.is_contiguous():
-        return None
-    return parameter.detach().view(-1)[:: parameter.numel() // _SAMPLES + 1].to("cpu", copy=True)
+    view = sample_of(parameter, _SAMPLES)
+    return None if view is None else view.to("cpu", copy=True)
 
 
 def _settings(network: Network) -> dict[str, object]:
@@ -88,12 +83,12 @@ class Snapshot:
                 self._mark(parameter, edits)
 
     def _mark(self, parameter: Tensor, edits: int) -> None:
-        vars(parameter)[_MARK] = self._token, _edit_count(parameter) - edits
+        vars(parameter)[_MARK] = self._token, edit_count(parameter) - edits
 
     def _edits_of(self, parameter: Tensor) -> int | None:
         """None for a parameter that the network did not have."""
         token, count = vars(parameter).get(_MARK, (None, 0))
-        return _edit_count(parameter) - count if token == self._token else None
+        return edit_count(parameter) - count if token == self._token else None
 
     def accept_replacements(self) -> None:
         """Take the parameters that now have the known names as the stored ones, as after merging an adapter."""
@@ -112,7 +107,7 @@ class Snapshot:
         if self._samples is None:
             parameters = _parameters(self._network)
             self._samples = {name: _sample(parameter) for name, parameter in parameters.items()}
-            self._trained_unseen = {name for name, own in parameters.items() if own.requires_grad and not as_stored}
+            self._trained_unseen = {name for name, x in parameters.items() if x.requires_grad and not as_stored}
 
     def _has_other_values(self, name: str, parameter: Tensor) -> bool:
         before, now = (self._samples or {}).get(name), _sample(parameter)
@@ -124,11 +119,11 @@ class Snapshot:
 
     def edited_beside(self, adapter: Adapter) -> list[str]:
         """What has changed in the base, or is being trained there. A parameter that was added or replaced raises."""
-        adapters, every = set(map(id, adapter.parameters())), _parameters(self._network)
-        base = {name: tensor for name, tensor in every.items() if id(tensor) not in adapters}
+        adapters, present = set(map(id, adapter.parameters())), _parameters(self._network)
+        base = {name: tensor for name, tensor in present.items() if id(tensor) not in adapters}
         # FSDP2, some moves between devices and load_state_dict(assign=True) make new objects of the same parameters.
         all_renewed = all(self._edits_of(tensor) is None for tensor in base.values())
-        removed = (name for name in sorted(self._names - every.keys()) if not _may_be_removed(name))
+        removed = (name for name in sorted(self._names - present.keys()) if not _may_be_removed(name))
         edited = [*self.changed_settings(), *removed]
         for name, tensor in base.items():
             edits = self._edits_of(tensor)

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from zoo.errors import StorageError
-from zoo.models.layers.decoder import Network
+from zoo.models.network import Network
 from zoo.parallel.mesh import Ranks
+from zoo.parallel.sharding import Cut, cut_of
 from zoo.saving.edits import refuse_attachments
 
 
@@ -25,21 +26,22 @@ def write_whole(
     refuse_attachments(root, network)
     if not (ranks or wrapped):
         return write()
-    group, chosen = ranks.group if ranks else None, set(map(id, wanted()))
-    first, failure = dist.get_rank(group) == 0, list[Any]([None])
+    group = ranks.group if ranks else None
+    wanted_ids = set(map(id, wanted()))
+    first = dist.get_rank(group) == 0
+    failure = list[Any]([None])
     with contextlib.ExitStack() as restoring, torch.no_grad():
-        blocks = set(network.decoder.layers.modules())
-        for path, module in network.named_modules():
-            held: Any = module._parameters
-            for name, own in [(name, own) for name, own in held.items() if id(own) in chosen]:
-                whole = own.full_tensor() if hasattr(own, "full_tensor") else own
-                whole = _joined(whole, f"{path}.{name}", ranks) if ranks and module in blocks else whole
+        for module in network.modules():
+            parameters: Any = module._parameters
+            for name, parameter in list(parameters.items()):
+                if id(parameter) not in wanted_ids:
+                    continue
+                whole = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
+                if ranks:
+                    whole = _joined(whole, cut_of(module, name, ranks.count), ranks)
                 if first:
-                    restoring.callback(held.__setitem__, name, own)
-                    held[name] = nn.Parameter(whole.cpu(), requires_grad=False)
-        if ranks:
-            restoring.callback(setattr, network, "config", network.config)
-            network.config = ranks.config
+                    restoring.callback(parameters.__setitem__, name, parameter)
+                    parameters[name] = nn.Parameter(whole.cpu(), requires_grad=False)
         try:
             if first:
                 write()
@@ -53,10 +55,9 @@ def write_whole(
     return None
 
 
-def _joined(part: Tensor, name: str, ranks: Ranks) -> Tensor:
-    cut, _ = ranks.cut(name)
+def _joined(part: Tensor, cut: Cut, ranks: Ranks) -> Tensor:
     if cut.parts == 1:
         return part
-    every = [torch.empty_like(part) for _ in range(ranks.count)]
-    dist.all_gather(every, part.contiguous(), ranks.group)
-    return cut.join(every[:: ranks.count // cut.parts])
+    by_rank = [torch.empty_like(part) for _ in range(ranks.count)]
+    dist.all_gather(by_rank, part.contiguous(), ranks.group)
+    return cut.join(by_rank[:: ranks.count // cut.parts])

@@ -9,7 +9,7 @@ import torch
 from zoo.checkpoint.origin import Origin
 from zoo.errors import InputError
 from zoo.lora.adapter import Adapter
-from zoo.models.layers.decoder import Network
+from zoo.models.network import Network
 from zoo.peft_format.writer import write_adapter
 from zoo.saving import checkpoint as saving
 from zoo.saving.edits import Snapshot
@@ -17,7 +17,16 @@ from zoo.saving.edits import Snapshot
 
 class Saver:
     def __init__(self, network: Network, origin: Origin) -> None:
-        self._network, self._origin, self._stored = network, origin, Snapshot(network)
+        self.network = network
+        self._origin = origin
+        self._stored = Snapshot(network)
+
+    def follow(self, network: Network) -> None:
+        """Save this network from now on, unless it is the known one or a wrapper around it, as from torch.compile."""
+        if self.network not in network.modules():
+            self.network = network
+            self._origin = Origin(folder=self._origin.folder, whole=False, files=self._origin.files)
+            self._stored = Snapshot(network)
 
     def forget_base(self) -> None:
         self._origin = dataclasses.replace(self._origin, name=None, revision=None, adapter_tables={})
@@ -33,12 +42,12 @@ class Saver:
                 f"{changed[0]} was changed on the layer, and a checkpoint has only the config's value; "
                 "put it back, save, and then edit config.json"
             )
-        saving.save(self._network, adapter, self._origin, target, dtype)
+        saving.save(self.network, adapter, self._origin, target, dtype)
         if adapter is None and dtype is None:
             self._origin = Origin(
                 str(target), folder=target, files=self._origin.files, untouched=self._origin.untouched
             )
-            self._stored = Snapshot(self._network)
+            self._stored = Snapshot(self.network)
             self.watch_base(as_stored=True)
         elif adapter and target == self._origin.folder:
             self.forget_base()

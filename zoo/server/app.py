@@ -14,22 +14,25 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from zoo.engine.admission import Engine
+from zoo.model import Model
 from zoo.server.policy import Policy
 from zoo.server.problems import Problem
 from zoo.server.requests import ChatBody, TextBody
 from zoo.server.responses import Answer, ChatAnswer
-from zoo.server.worker import Worker
 
 _READERS = 4  # Threads that tokenise and decode. Each may hold a request's pixels.
 _BODY_SECONDS = 60
 
 
 class Service:
-    def __init__(self, engine: Engine, name: str, policy: Policy, defaults: Mapping[str, Any]) -> None:
-        self.engine, self.name, self.policy, self.defaults = engine, name, policy, defaults
-        self.vocabulary = engine.reader.require_vocabulary()
-        self.worker, self.readers = Worker(engine.scheduler), ThreadPoolExecutor(_READERS, "zoo-reader")
+    def __init__(self, model: Model, name: str, policy: Policy, defaults: Mapping[str, Any]) -> None:
+        self.model = model
+        self.name = name
+        self.policy = policy
+        self.defaults = defaults
+        self.vocabulary = model._reader.require_vocabulary()
+        self.driver = model._driver
+        self.readers = ThreadPoolExecutor(_READERS, "zoo-reader")
         self.open = 0  # requests that have been let in and have not ended
 
 
@@ -75,9 +78,9 @@ class Exchange(Response):
 
     async def _serve(self, body: ChatBody | TextBody, scope: Scope, receive: Receive, send: Send) -> None:
         service, loop = self._service, asyncio.get_running_loop()
-        job = await loop.run_in_executor(service.readers, body.job, service.engine, service.policy, service.defaults)
+        job = await loop.run_in_executor(service.readers, body.job, service.model, service.policy, service.defaults)
         answer = self._answer(service.name, service.vocabulary, body.n or 1)
-        async with contextlib.aclosing(service.worker.pieces(job)) as pieces:
+        async with contextlib.aclosing(service.driver.async_pieces(job)) as pieces:
             if not body.stream:
                 replies = {index: piece.reply async for index, piece in pieces if piece.reply}
                 return await JSONResponse(answer.whole(replies))(scope, receive, send)
@@ -96,16 +99,16 @@ class Exchange(Response):
         await send({"type": "http.response.body", "body": f"data: {text}\n\n".encode(), "more_body": not last})
 
 
-def build(engine: Engine, name: str, policy: Policy, defaults: Mapping[str, Any]) -> FastAPI:
-    service = Service(engine, name, policy, defaults)
+def build(model: Model, name: str, policy: Policy, defaults: Mapping[str, Any]) -> FastAPI:
+    service = Service(model, name, policy, defaults)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "zoo"}
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        service.worker.start()
+        service.driver.start_thread()
         yield
         service.readers.shutdown(wait=False, cancel_futures=True)
-        await asyncio.to_thread(service.worker.stop)
+        await asyncio.to_thread(service.driver.stop_thread)
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
 
@@ -119,7 +122,7 @@ def build(engine: Engine, name: str, policy: Policy, defaults: Mapping[str, Any]
 
     @app.get("/health")
     async def health() -> Response:
-        if not service.worker.alive:
+        if not service.driver.thread_is_alive:
             raise Problem(500, "the engine has stopped")
         return JSONResponse({"status": "ok", "requests": service.open})
 
@@ -129,7 +132,7 @@ def build(engine: Engine, name: str, policy: Policy, defaults: Mapping[str, Any]
         return JSONResponse({"object": "list", "data": [card]})
 
     @app.get("/v1/models/{wanted:path}")
-    async def model(request: Request, wanted: str) -> Response:
+    async def one_model(request: Request, wanted: str) -> Response:
         policy.admit(request)
         if wanted != name:
             raise Problem(404, f"this server has only {name}", "model_not_found")

@@ -9,11 +9,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from zoo.engine.admission import Engine
-from zoo.engine.request import Job
+from zoo.engine.job import Job
 from zoo.inputs.messages import normalise
 from zoo.inputs.prompts import Prepared, as_prompts
 from zoo.inputs.rendering import ReasoningEffort, Rendering
+from zoo.model import Model
 from zoo.replies.call_syntax import OPEN
 from zoo.sampling.options import parse_options
 from zoo.sampling.settings import Sampling
@@ -87,10 +87,11 @@ class _Body(BaseModel):
         names = set(_Body.model_fields) - {"model", "stream", "stream_options", "n"}
         return {**defaults, **self.model_dump(include=names, exclude_none=True)}
 
-    def _job(self, engine: Engine, prompts: list[Prepared], settings: Sampling) -> Job:
+    def _job(self, model: Model, prompts: list[Prepared], settings: Sampling) -> Job:
         seeds = [None if settings.seed is None else settings.seed + index for index in range(self.n or 1)]
-        each = [settings if seed is None else dataclasses.replace(settings, seed=seed) for seed in seeds]
-        return engine.job([prompt for prompt in prompts for _ in each], each * len(prompts))
+        per_choice = [settings if seed is None else dataclasses.replace(settings, seed=seed) for seed in seeds]
+        repeated = [prompt for prompt in prompts for _ in per_choice]
+        return model._admission.job(model._driver.engine, repeated, per_choice * len(prompts))
 
 
 class ChatBody(_Body):
@@ -116,20 +117,20 @@ class ChatBody(_Body):
     structured_outputs: dict[str, Any] | None = None
     guided_json: dict[str, Any] | None = None
 
-    def job(self, engine: Engine, policy: Policy, defaults: Mapping[str, Any]) -> Job:
-        reader = copy.copy(engine.reader)
-        settings, rendering = self._parse_options(defaults, engine.defaults.sampling)
+    def job(self, model: Model, policy: Policy, defaults: Mapping[str, Any]) -> Job:
+        reader = copy.copy(model._reader)
+        settings, rendering = self._parse_options(defaults, model._admission.defaults.sampling)
         if opening := self._forced_call_opening("<function=" in reader.template_for(rendering).source):
             rendering = _before_forced_call(rendering)
 
         normalised, media = normalise(self.messages)
         policy.check_media(media)
-        _check_length(_text_in([normalised, self.tools, rendering.variables]), engine)
+        _check_length(_text_in([normalised, self.tools, rendering.variables]), model)
         reader.most_pixels = policy.max_request_pixels
         prompt = reader.prepare(self.messages, rendering)
         ids = prompt.ids + reader.require_vocabulary().encode(opening)
         prompt = dataclasses.replace(prompt, ids=ids, opening=opening, one_call=self.parallel_tool_calls is False)
-        return self._job(engine, [prompt], settings)
+        return self._job(model, [prompt], settings)
 
     def _parse_options(self, defaults: Mapping[str, Any], sampling: Sampling) -> tuple[Sampling, Rendering]:
         options = self._options(defaults)
@@ -187,16 +188,19 @@ class TextBody(_Body):
     prompt: str | list[str] | list[int] | list[list[int]]
     logprobs: _Integer | None = None
 
-    def job(self, engine: Engine, policy: Policy, defaults: Mapping[str, Any]) -> Job:
+    def job(self, model: Model, policy: Policy, defaults: Mapping[str, Any]) -> Job:
         options = self._options({"max_tokens": 16, **defaults})
         options |= {"raw": True, "thinking": None, "logprobs": self.logprobs}
-        (settings, rendering), given = parse_options(options, engine.defaults.sampling), as_prompts(self.prompt)
+        settings, rendering = parse_options(options, model._admission.defaults.sampling)
+        given = as_prompts(self.prompt)
         if not 0 < len(given) * (self.n or 1) <= MAX_CHOICES:
             raise Problem(400, f"prompts times n must be from 1 to {MAX_CHOICES}", param="prompt")
         for prompt in given:
-            _check_length(prompt, engine)
-        prompts = [dataclasses.replace(own, verbatim=True) for own in engine.reader.prepare_each(given, rendering)]
-        return self._job(engine, prompts, settings)
+            _check_length(prompt, model)
+        prompts = [
+            dataclasses.replace(prompt, verbatim=True) for prompt in model._reader.prepare_each(given, rendering)
+        ]
+        return self._job(model, prompts, settings)
 
 
 def _refuse_unsupported(
@@ -249,11 +253,11 @@ def _function_name(tool: Any) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def _check_length(prompt: Sequence[Any], engine: Engine) -> None:
+def _check_length(prompt: Sequence[Any], model: Model) -> None:
     """Refuse what is far too long, without tokenising more of it than that takes."""
-    context, count = engine.network.config.context_length, len(prompt)
+    context, count = model.config.context_length, len(prompt)
     if isinstance(prompt, str) and 2 * context < count <= _LONGEST_TOKEN * context:
-        encode = engine.reader.require_vocabulary().encode
+        encode = model._reader.require_vocabulary().encode
         chunks = (prompt[start : start + _CHUNK_CHARACTERS] for start in range(0, count, _CHUNK_CHARACTERS))
         counts = itertools.accumulate(len(encode(chunk)) for chunk in chunks)
         count = next((total for total in counts if total > 2 * context), 0)

@@ -18,7 +18,7 @@ from zoo.errors import InputError
 from zoo.inputs.rows import KEYWORDS, Patches, Row, collate
 from zoo.memory import footprint
 from zoo.memory.room import Room
-from zoo.models.layers.decoder import Network
+from zoo.models.network import Network
 from zoo.models.positions import token_kinds
 from zoo.tasks.capture import Copies
 from zoo.tasks.finite import not_finite
@@ -84,7 +84,9 @@ class Extractor:
         gathered: dict[Layer, Any] = {layer: [features[layer] for features in each] for layer in self.layers}
         if self.pool in RAGGED:
             return gathered
-        return {layer: torch.stack(own) if own else self._no_vectors() for layer, own in gathered.items()}
+        return {
+            layer: torch.stack(vectors) if vectors else self._no_vectors(layer) for layer, vectors in gathered.items()
+        }
 
     def require_finite(self, features: Mapping[Layer, Tensor], name: str) -> None:
         if any(tensor.requires_grad for tensor in features.values()):
@@ -143,10 +145,11 @@ class Extractor:
             math.prod(item.grid[1:]) // vision.spatial_merge_size**2 for item in row.media for _ in range(item.grid[0])
         ]
         places = torch.from_numpy(np.flatnonzero(token_kinds(row.ids.numpy(), vision))).to(hidden.device)
-        return torch.stack([_mean(part) for part in hidden[places].split(sizes)]) if sizes else self._no_vectors()
+        return torch.stack([_mean(part) for part in hidden[places].split(sizes)]) if sizes else hidden[:0].clone()
 
-    def _no_vectors(self) -> Tensor:
-        return torch.empty(0, self.network.config.hidden_size, device=self.network.device, dtype=self.network.dtype)
+    def _no_vectors(self, layer: Layer) -> Tensor:
+        shape = (self.network.config.hidden_size,) if layer == "final" else self.network.embedding_shape
+        return torch.empty(0, *shape, device=self.network.device, dtype=self.network.dtype)
 
 
 def read_batch_tokens(tokens: Any, network: Network, room: Room, layers: int) -> int:
@@ -164,7 +167,7 @@ def _footprint(network: Network, tokens: int, layers: int) -> int:
     side = network.config.vision.spatial_merge_size if network.config.vision else 1
     grids = [(1, side, side * tokens)]
     pixels = footprint.of_tower(network, grids) + footprint.of_visual_tokens(network, grids)
-    results = footprint.of_rows(network, _PADDING * tokens * (layers + 3), network.config.hidden_size)
+    results = footprint.of_streams(network, _PADDING * tokens * (layers + 3))
     return footprint.of_blocks(network, tokens, tokens) + 2 * pixels + results
 
 

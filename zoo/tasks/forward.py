@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import register_pytree_node
 
-from zoo.cache.handle import Cache, histories_of
+from zoo.cache.handle import Cache, sequences_in
 from zoo.cache.pool import CachedSequence, Pool
 from zoo.errors import InputError
 from zoo.kernels import Segments
@@ -20,7 +20,7 @@ from zoo.memory import footprint
 from zoo.memory.room import Room
 from zoo.memory.streaming import WINDOW
 from zoo.models.batch import Batch
-from zoo.models.layers.decoder import Network
+from zoo.models.network import Network
 from zoo.models.positions import join
 from zoo.tasks.capture import Capture, Copies
 from zoo.tasks.keywords import read_keywords
@@ -85,10 +85,10 @@ def forward(network: Network, pool: Pool, room: Room, inputs: Inputs, cache: Cac
     if logits:
         network.require_head()
     _check_sharing(inputs, share, cache, network)
-    histories = None if cache is None else histories_of(cache, shape[0], pool)
+    cached = None if cache is None else sequences_in(cache, shape[0], pool)
     mask = read_mask(inputs.attention_mask, shape, None if cache is None else cache.lengths)
     packing = pack(mask, inputs.position_ids, inputs.boundaries)
-    sequences = sequences_of(packing, histories, network.config.context_length)
+    sequences = sequences_of(packing, cached, network.config.context_length)
     objective = Objective.read(request.labels, request.num_items_in_batch, request.balance_loss, packing, network)
     until: Layer = "final"
     if not (request.hidden or logits or objective or cache is not None):
@@ -105,12 +105,17 @@ def forward(network: Network, pool: Pool, room: Room, inputs: Inputs, cache: Cac
     tokens, (positions, visual) = laid.tokens, join(laid.placements, network.device)
     routing = UserDict[Any, Tensor]() if objective and objective.balance is not None else None
     with contextlib.nullcontext() if cache is None else pool.extending(sequences, packing.lengths) as stored:
-        batch = unshared = Batch(Segments.of(packing.lengths, None, network.device), positions, stored, visual, routing)
+        batch = unshared = Batch(
+            Segments.of(packing.lengths, None, network.device), positions, stored, visual, routing, ids=laid.ids
+        )
         if share:
             sharing = _share(laid, None if ids is None else ids[packing.mask], packing.lengths, share)
             tokens, packing = sharing.keep(tokens), dataclasses.replace(packing, source=sharing.source)
             segments = Segments.of(sharing.lengths, sharing.parents, network.device)
-            batch = Batch(segments, sharing.keep(positions, 1), None, sharing.keep_visual(visual), routing)
+            shared_ids = None if laid.ids is None else sharing.keep(laid.ids)
+            batch = Batch(
+                segments, sharing.keep(positions, 1), None, sharing.keep_visual(visual), routing, ids=shared_ids
+            )
         capture = Capture(wanted.values(), packing, None if isinstance(request.capture, Copies) else unshared)
         hidden = network(tokens, batch, capture.observe, until)
         out = Output(None, None, {name: capture.padded[layer] for name, layer in wanted.items()})
@@ -174,7 +179,7 @@ def pass_bytes(
     grids, copies = given_grids(inputs.media, config.vision), 1 if packing.mask.all() else 3
     logits = footprint.of_rows(network, scored, config.vocab_size) * copies
     logits += footprint.of_rows(network, scored, min(config.vocab_size, WINDOW // config.hidden_size))
-    results = footprint.of_rows(network, rows * width, config.hidden_size) * (layers + copies)
+    results = footprint.of_streams(network, rows * width) * (layers + copies)
     work = max(footprint.of_tower(network, grids), footprint.of_blocks(network, tokens, context) + logits)
     return work + results + footprint.of_visual_tokens(network, grids)
 

@@ -15,8 +15,8 @@ from zoo.devices import kind_of
 from zoo.errors import InputError
 from zoo.inputs.rows import IGNORED
 from zoo.models.config import MoeConfig
-from zoo.models.layers.checkpointing import run
-from zoo.models.layers.decoder import Network
+from zoo.models.layers import checkpointing
+from zoo.models.network import Network
 from zoo.tasks.packing import Integers, Packing, integers
 
 _LOGITS = {"cpu": 1 << 24, "gpu": 1 << 27}  # held at once
@@ -29,24 +29,28 @@ def head_rows(network: Network) -> int:
     return max(1, min(_MOST_ROWS[kind], _LOGITS[kind] // network.config.vocab_size))
 
 
-def _piece(network: Network, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+def _chunk_logprobs(network: Network, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
     return network.logits(hidden).log_softmax(1, dtype=torch.float32)[rows, targets]
 
 
 def log_probabilities(network: Network, hidden: Tensor, rows: Integers, targets: Integers) -> Tensor:
-    """Of each target after its row of `hidden`. The head runs on a few rows at a time, and again in backward."""
+    """Each target's log-probability after its row of `hidden`. The head runs in chunks, and again in backward."""
     if not len(rows):  # The head stays in the graph, as DDP needs it to.
         return network.logits(hidden[:1])[:0, 0].float()
-    order, step = rows.argsort(kind="stable"), head_rows(network)
+    order = rows.argsort(kind="stable")
+    step = head_rows(network)
     distinct, places = np.unique(rows[order], return_inverse=True)
     counts = np.bincount(places // step).tolist()
-    read, own, wanted, back = (
+    rows_to_run, row_in_chunk, sorted_targets, original_order = (
         torch.from_numpy(x).to(hidden.device) for x in (distinct, places % step, targets[order], order.argsort())
     )
-    pieces = zip(hidden.index_select(0, read).split(step), own.split(counts), wanted.split(counts), strict=True)
-    again = hidden.requires_grad or any(parameter.requires_grad for parameter in network.parameters())
-    head, function = network.lm_head or network.decoder.embed_tokens, functools.partial(_piece, network)
-    return torch.cat([run(head, *piece, again=again, function=function) for piece in pieces])[back]
+    states = hidden.index_select(0, rows_to_run).split(step)
+    chunks = zip(states, row_in_chunk.split(counts), sorted_targets.split(counts), strict=True)
+    recompute = hidden.requires_grad or any(parameter.requires_grad for parameter in network.parameters())
+    head = network.lm_head or network.decoder.embed_tokens
+    function = functools.partial(_chunk_logprobs, network)
+    results = [checkpointing.call(head, *chunk, recompute=recompute, function=function) for chunk in chunks]
+    return torch.cat(results)[original_order]
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from torch import Tensor
 from zoo.errors import InputError
 from zoo.inputs.rows import KEYWORDS
 from zoo.models.config import VisionConfig
-from zoo.models.layers.decoder import Network
 from zoo.models.layers.vision import Grid
+from zoo.models.network import Network
 from zoo.models.positions import IMAGE, Encoded, split_features
 from zoo.tasks.packing import integers
 

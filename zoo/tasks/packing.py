@@ -78,11 +78,11 @@ class Packing:
         mask = self.mask if columns is None else self.mask[:, columns]
         if not mask.all():
             places = torch.from_numpy(np.flatnonzero(mask)).to(packed.device)
-            packed = packed.new_zeros(mask.size, packed.shape[1]).index_copy(0, places, packed)
-        return packed.reshape(*mask.shape, packed.shape[1])
+            packed = packed.new_zeros(mask.size, *packed.shape[1:]).index_copy(0, places, packed)
+        return packed.reshape(*mask.shape, *packed.shape[1:])
 
     def real(self, padded: Tensor) -> Tensor:
-        """[B, T, H] to a copy of its real tokens."""
+        """[B, T, ...] to a copy of its real tokens."""
         return _rows(padded.flatten(0, 1), np.flatnonzero(self.mask))
 
     def select(self, packed: Tensor, columns: Integers, function: Callable[[Tensor], Tensor]) -> Tensor:

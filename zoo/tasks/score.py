@@ -15,7 +15,7 @@ from zoo.kernels import Segments
 from zoo.memory import footprint
 from zoo.memory.room import Room
 from zoo.models.batch import Batch
-from zoo.models.layers.decoder import Network
+from zoo.models.network import Network
 from zoo.models.positions import join
 from zoo.tasks.finite import not_finite
 from zoo.tasks.forward import Output, pass_bytes
@@ -114,21 +114,25 @@ def run(network: Network, room: Room, job: Continuations) -> Output:
     laid = lay_out(job.prompts, ids, packing, sequences, network)
     positions, visual = join(laid.placements, network.device)
 
-    lengths, parents = list(packing.lengths), list[int | None]([None] * len(sequences))
-    tokens, steps, rows, start = list[int](), list[int](), list[int](), sum(lengths)
+    lengths = list(packing.lengths)
+    parents = list[int | None]([None] * len(sequences))
+    prompt_tokens = sum(lengths)
+    added_ids, added_positions = list[int](), list[int]()
+    scoring_rows = list[int]()  # for each token of each candidate: the row whose logits predict it
     for parent, (end, placement) in enumerate(zip(np.cumsum(lengths).tolist(), laid.placements, strict=True)):
-        for *read, _ in job.candidates[parent]:
-            rows += end - 1, *range(start + len(tokens), start + len(tokens) + len(read))
-            steps += range(placement.after.position, placement.after.position + len(read))
-            tokens += read
-            if read:
-                lengths.append(len(read))
+        for *fed, _ in job.candidates[parent]:
+            start = prompt_tokens + len(added_ids)
+            scoring_rows += end - 1, *range(start, start + len(fed))
+            added_positions += range(placement.after.position, placement.after.position + len(fed))
+            added_ids += fed
+            if fed:
+                lengths.append(len(fed))
                 parents.append(parent)
-    added = torch.tensor([tokens, steps], dtype=torch.int64, device=network.device)
+    added = torch.tensor([added_ids, added_positions], dtype=torch.int64, device=network.device)
     positions = torch.cat([positions, added[1].expand(3, -1)], dim=1)
     batch = Batch(Segments.of(lengths, parents, network.device), positions, visual=visual)
     hidden = network(torch.cat([laid.tokens, added[0]]), batch)
-    each = log_probabilities(network, hidden, np.array(rows), np.concatenate(every))
+    each = log_probabilities(network, hidden, np.array(scoring_rows), np.concatenate(every))
     # A score of -inf is left alone: a hook that bans a token gives it. Every other fault ends in NaN.
     if not (each.requires_grad or each.is_meta) and each.isnan().any():
         ends = np.cumsum([sum(map(len, candidates)) for candidates in job.candidates])

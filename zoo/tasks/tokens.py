@@ -12,7 +12,7 @@ from torch import Tensor
 
 from zoo.cache.pool import CachedSequence
 from zoo.errors import InputError
-from zoo.models.layers.decoder import Network
+from zoo.models.network import Network
 from zoo.models.positions import NOUNS, TEXT, Placement, place, token_kinds
 from zoo.tasks.media import encode
 from zoo.tasks.packing import Integers, Packing, integers
@@ -39,6 +39,7 @@ class Laid:
     """Whole sequences, end to end."""
 
     tokens: Tensor  # ids [T] or embeddings [T, H]
+    ids: Tensor | None  # [T], unless the caller gave only embeddings
     placements: list[Placement]
     pictures: Integers | None  # [T], if asked for: equal for the tokens of equal pictures
 
@@ -60,12 +61,12 @@ def read_ids(inputs: Inputs, network: Network) -> tuple[Integers | None, tuple[i
     return ids, (shape[0], shape[1])
 
 
-def sequences_of(packing: Packing, histories: list[CachedSequence] | None, context: int) -> list[CachedSequence]:
-    if not packing.rows or (histories is None and not packing.mask.any(1).all()):
+def sequences_of(packing: Packing, cached: list[CachedSequence] | None, context: int) -> list[CachedSequence]:
+    if not packing.rows or (cached is None and not packing.mask.any(1).all()):
         raise InputError("a row is empty: its attention_mask is all 0")
-    if histories is not None and len(set(packing.rows)) < len(packing.rows):
+    if cached is not None and len(set(packing.rows)) < len(packing.rows):
         raise InputError("a row holds several sequences, as where position_ids restart, and a cache holds one a row")
-    sequences = [CachedSequence() if histories is None else histories[row] for row in packing.rows]
+    sequences = [CachedSequence() if cached is None else cached[row] for row in packing.rows]
     longest = max(sequence.length + length for sequence, length in zip(sequences, packing.lengths, strict=True))
     if longest > context:
         raise InputError(f"a sequence reaches {longest:,} tokens, and the model's context holds {context:,}")
@@ -152,4 +153,7 @@ def lay_out(
     for kind, own in origins.items():
         assert pictures is not None
         pictures[kinds == kind] = np.array(own, np.int64) * len(NOUNS) + kind
-    return Laid(tokens, placements, pictures)
+    packed_ids = tokens if inputs.inputs_embeds is None else None
+    if packed_ids is None and ids is not None:
+        packed_ids = torch.from_numpy(ids[packing.mask]).to(network.device)
+    return Laid(tokens, packed_ids, placements, pictures)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zoo.fields import Fields
 from zoo.kernels.format import CpuDecoder, Format, apply_scales, register_format
 
 BLOCK = (128, 128)
@@ -12,6 +13,12 @@ BLOCK = (128, 128)
 
 def decode(values: Tensor, scales: Tensor) -> Tensor:
     return apply_scales(values, scales, BLOCK)
+
+
+def objection(settings: Fields) -> str | None:
+    if settings.integers("weight_block_size") != BLOCK or settings.text("fmt", "e4m3") != "e4m3":
+        return "is in FP8, but not e4m3 with a weight_block_size of [128, 128]"
+    return None
 
 
 def cpu_decoder() -> CpuDecoder:
@@ -51,5 +58,6 @@ register_format(
         gpu_decoder,
         transposable=True,
         scales_suffix="_scale_inv",
+        objection=objection,
     )
 )

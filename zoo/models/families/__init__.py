@@ -1,14 +1,7 @@
-"""Which class runs which `model_type`."""
+"""One file for each family. Importing this package registers them all."""
 
-from zoo.models.families.llama import Llama
-from zoo.models.families.qwen3 import Qwen3
-from zoo.models.families.qwen3_5 import Qwen3_5
-from zoo.models.families.qwen3_vl import Qwen3VL
-from zoo.models.layers.decoder import Network
+import importlib
+import pkgutil
 
-FAMILIES: dict[str, type[Network]] = {
-    "llama": Llama,
-    **dict.fromkeys(["qwen3", "qwen3_moe"], Qwen3),
-    **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe"], Qwen3VL),
-    **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"], Qwen3_5),
-}
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

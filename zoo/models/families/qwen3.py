@@ -4,62 +4,67 @@ Qwen3-MoE is the same with experts for its feed-forward block (`layers/feed_forw
 Activations are packed, [T, H]; `Batch` says which tokens belong together and where their cache is.
 """
 
+from functools import partial
+
 from torch import Tensor, nn
 
 from zoo.kernels.table import KernelChoice, Kernels
 from zoo.models.batch import Batch
 from zoo.models.config import Config
-from zoo.models.layers.attend import attend, attention_weights
-from zoo.models.layers.decoder import Decoder, Network
-from zoo.models.layers.feed_forward import feed, feed_forward
-from zoo.models.layers.rope import Rope
-from zoo.models.layers.weights import Linear, RMSNorm, add, project
+from zoo.models.config.family import Family, hub_ids, register
+from zoo.models.layers.attention import AttentionBranch, Norms
+from zoo.models.layers.branch import add_residual
+from zoo.models.layers.decoder import Decoder
+from zoo.models.layers.feed_forward import add_feed_forward, feed_forward
+from zoo.models.layers.linear import Linear, project
+from zoo.models.layers.norms import RMSNorm
+from zoo.models.layers.weights import Role
+from zoo.models.network import Network
 
 
-class Attention(nn.Module):
-    def __init__(self, config: Config, kernels: Kernels, rope: Rope, index: int, qk_norm: bool) -> None:
-        super().__init__()
-        self.kernels, self.rope, self.index, self.head_dim = kernels, rope, index, config.head_dim
-        width, kv_width = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
-        self.q_proj = Linear(config.hidden_size, width, kernels, config.attention_bias)
-        self.k_proj = Linear(config.hidden_size, kv_width, kernels, config.attention_bias)
-        self.v_proj = Linear(config.hidden_size, kv_width, kernels, config.attention_bias)
-        self.o_proj = Linear(width, config.hidden_size, kernels, config.attention_bias)
+class Attention(AttentionBranch):
+    def __init__(self, config: Config, kernels: Kernels, index: int, qk_norm: bool) -> None:
+        super().__init__(config, kernels, index)
+        width = config.hidden_size
+        q_width = config.num_attention_heads * config.head_dim
+        kv_width = config.num_key_value_heads * config.head_dim
+        linear = partial(Linear, kernels=kernels, role=Role.ATTENTION, bias=config.attention_bias)
+        self.q_proj = linear(width, q_width, split=self.query_split)
+        self.k_proj = linear(width, kv_width, split=self.key_split)
+        self.v_proj = linear(width, kv_width, split=self.key_split)
+        self.o_proj = linear(q_width, width, split=self.output_split)
         self.qk_norm = qk_norm
         if qk_norm:
             self.q_norm = RMSNorm(config.head_dim, config.rms_norm_eps, kernels)
             self.k_norm = RMSNorm(config.head_dim, config.rms_norm_eps, kernels)
 
-    def forward(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
-        projected = project(x, [self.q_proj, self.k_proj, self.v_proj], self.kernels)
-        q, k, v = (part.view(x.shape[0], -1, self.head_dim) for part in projected)
-        norms = (self.q_norm, self.k_norm) if self.qk_norm else None
-        mixed = attend(q, k, v, norms, self.rope, batch, self.index, self.kernels)
-        return add(residual, self.o_proj, mixed.flatten(1))
+    def compute(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
+        q, k, v = project(x, [self.q_proj, self.k_proj, self.v_proj])
+        return add_residual(residual, self.o_proj, self.attend(q, k, v, batch, self._norms()))
 
     def attention_weights(self, x: Tensor, batch: Batch) -> list[Tensor]:
         """[heads, queries, keys] for each sequence. A hook calls this with the arguments of `forward`."""
-        q, k = (layer(x).view(x.shape[0], -1, self.head_dim) for layer in (self.q_proj, self.k_proj))
-        norms = (self.q_norm, self.k_norm) if self.qk_norm else None
-        return attention_weights(q, k, norms, self.rope, batch, self.kernels)
+        return self._weights(self.q_proj(x), self.k_proj(x), batch, self._norms())
+
+    def _norms(self) -> Norms | None:
+        return (self.q_norm, self.k_norm) if self.qk_norm else None
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, config: Config, kernels: Kernels, rope: Rope, index: int, qk_norm: bool) -> None:
+    def __init__(self, config: Config, kernels: Kernels, index: int, qk_norm: bool) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, kernels)
-        self.self_attn = Attention(config, kernels, rope, index, qk_norm)
+        self.self_attn = Attention(config, kernels, index, qk_norm)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, kernels)
         self.mlp = feed_forward(config, kernels, index)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        hidden = add(hidden, self.self_attn, self.input_layernorm(hidden), batch)
-        return feed(hidden, self.mlp, self.post_attention_layernorm(hidden), batch)
+        hidden = add_residual(hidden, self.self_attn, self.input_layernorm(hidden), batch)
+        return add_feed_forward(hidden, self.mlp, self.post_attention_layernorm(hidden), batch)
 
 
 def build_decoder(config: Config, kernels: Kernels, qk_norm: bool = True) -> Decoder:
-    rope = Rope(config.rope)
-    layers = (DecoderLayer(config, kernels, rope, index, qk_norm) for index in range(config.num_hidden_layers))
+    layers = (DecoderLayer(config, kernels, index, qk_norm) for index in range(config.num_hidden_layers))
     return Decoder(config, layers, RMSNorm(config.hidden_size, config.rms_norm_eps, kernels))
 
 
@@ -74,3 +79,17 @@ class Qwen3(Network):
     def __init__(self, config: Config, kernels: KernelChoice = "auto") -> None:
         super().__init__(config, kernels)
         self.model = build_decoder(config, self.kernels, self.qk_norm)
+
+
+_SIZES = ["0.6B", "1.7B", "4B", "8B", "14B", "32B", "30B-A3B", "235B-A22B"]
+_NAMES = [
+    *(f"Qwen3-{size}" for size in _SIZES),
+    *(f"Qwen3-{size}-{kind}-2507" for size in ("4B", "30B-A3B", "235B-A22B") for kind in ("Instruct", "Thinking")),
+    *(f"Qwen3-{size}-Base" for size in ("0.6B", "1.7B", "4B", "8B", "14B", "30B-A3B")),
+    *(f"Qwen3-Embedding-{size}" for size in ("0.6B", "4B", "8B")),
+    *(f"Qwen3-{size}-FP8" for size in _SIZES),
+]
+register(Family("qwen3", Qwen3, "Qwen3ForCausalLM", short_names=hub_ids("Qwen", _NAMES), defaults={"head_dim": 128}))
+register(
+    Family("qwen3_moe", Qwen3, "Qwen3MoeForCausalLM", experts="separate", fixed={"shared_expert_intermediate_size": 0})
+)

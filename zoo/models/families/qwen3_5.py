@@ -4,97 +4,72 @@ A delta block keeps a state of fixed size where attention keeps every key. Norms
 each attention head is rotated, and the vision tower is Qwen3-VL's without deepstack.
 """
 
+from functools import partial
+
+import torch
 from torch import Tensor, nn
 
 from zoo.kernels.table import KernelChoice, Kernels
 from zoo.models.batch import Batch
-from zoo.models.config import Config, DeltaConfig
-from zoo.models.layers.attend import attend, attention_weights
-from zoo.models.layers.decoder import Decoder, Network, VisionLanguageModel
-from zoo.models.layers.feed_forward import feed, feed_forward
-from zoo.models.layers.rope import Rope
-from zoo.models.layers.weights import Convolution, Linear, RMSNorm, WeightOwner, ZeroCenteredRMSNorm, add, project
+from zoo.models.config import Config
+from zoo.models.config.family import Family, family_of, hub_ids, register
+from zoo.models.layers.attention import AttentionBranch
+from zoo.models.layers.branch import add_residual
+from zoo.models.layers.decoder import Decoder, VisionLanguageModel
+from zoo.models.layers.delta_net import GatedDeltaNet
+from zoo.models.layers.feed_forward import add_feed_forward, feed_forward
+from zoo.models.layers.linear import Linear, project
+from zoo.models.layers.norms import RMSNorm
+from zoo.models.layers.weights import Role
+from zoo.models.network import Network
 
 
-class GatedAttention(nn.Module):
-    def __init__(self, config: Config, kernels: Kernels, rope: Rope, index: int) -> None:
-        super().__init__()
-        self.kernels, self.rope, self.index, self.head_dim = kernels, rope, index, config.head_dim
-        width, kv_width = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
-        self.q_proj = Linear(config.hidden_size, 2 * width, kernels, config.attention_bias)  # Each head, then its gate.
-        self.k_proj = Linear(config.hidden_size, kv_width, kernels, config.attention_bias)
-        self.v_proj = Linear(config.hidden_size, kv_width, kernels, config.attention_bias)
-        self.o_proj = Linear(width, config.hidden_size, kernels, config.attention_bias)
-        self.q_norm = ZeroCenteredRMSNorm(config.head_dim, config.rms_norm_eps, kernels)
-        self.k_norm = ZeroCenteredRMSNorm(config.head_dim, config.rms_norm_eps, kernels)
+def norm(width: int, config: Config, kernels: Kernels) -> RMSNorm:
+    return RMSNorm(width, config.rms_norm_eps, kernels, zero_centered=True)
 
-    def forward(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
-        q, k, v = project(x, [self.q_proj, self.k_proj, self.v_proj], self.kernels)
+
+class GatedAttention(AttentionBranch):
+    def __init__(self, config: Config, kernels: Kernels, index: int) -> None:
+        super().__init__(config, kernels, index)
+        width = config.hidden_size
+        q_width = config.num_attention_heads * config.head_dim
+        kv_width = config.num_key_value_heads * config.head_dim
+        linear = partial(Linear, kernels=kernels, role=Role.ATTENTION, bias=config.attention_bias)
+        self.q_proj = linear(width, 2 * q_width, split=self.query_split)  # Each head is followed by its gate.
+        self.k_proj = linear(width, kv_width, split=self.key_split)
+        self.v_proj = linear(width, kv_width, split=self.key_split)
+        self.o_proj = linear(q_width, width, split=self.output_split)
+        self.q_norm = norm(config.head_dim, config, kernels)
+        self.k_norm = norm(config.head_dim, config, kernels)
+
+    def compute(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
+        q, k, v = project(x, [self.q_proj, self.k_proj, self.v_proj])
         q, gate = q.view(x.shape[0], -1, 2, self.head_dim).unbind(2)
-        k, v = (part.view(x.shape[0], -1, self.head_dim) for part in (k, v))
-        mixed = attend(q, k, v, (self.q_norm, self.k_norm), self.rope, batch, self.index, self.kernels)
-        return add(residual, self.o_proj, self.kernels.output_gate(mixed, gate).flatten(1))
+        mixed = self.attend(q, k, v, batch, (self.q_norm, self.k_norm)).view(gate.shape)
+        return add_residual(residual, self.o_proj, self.kernels.output_gate(mixed, gate).flatten(1))
 
     def attention_weights(self, x: Tensor, batch: Batch) -> list[Tensor]:
         """[heads, queries, keys] for each sequence. A hook calls this with the arguments of `forward`."""
         q = self.q_proj(x).view(x.shape[0], -1, 2, self.head_dim)[:, :, 0]
-        k = self.k_proj(x).view(x.shape[0], -1, self.head_dim)
-        return attention_weights(q, k, (self.q_norm, self.k_norm), self.rope, batch, self.kernels)
-
-
-class GatedDeltaNet(WeightOwner):
-    A_log: nn.Parameter
-    dt_bias: nn.Parameter
-
-    def __init__(self, config: Config, delta: DeltaConfig, kernels: Kernels, index: int) -> None:
-        super().__init__()
-        self.delta, self.kernels, self.index = delta, kernels, index
-        heads, key_width = delta.num_value_heads, delta.num_key_heads * delta.key_head_dim
-        self.widths = [key_width, key_width, heads * delta.value_head_dim]
-        self.in_proj_qkv = Linear(config.hidden_size, delta.conv_channels, kernels)
-        self.in_proj_z = Linear(config.hidden_size, self.widths[2], kernels)
-        self.in_proj_b = Linear(config.hidden_size, heads, kernels)
-        self.in_proj_a = Linear(config.hidden_size, heads, kernels)
-        self.conv1d = Convolution(delta.conv_channels, delta.conv_kernel_dim, kernels)
-        self.own(A_log=(heads,), dt_bias=(heads,))
-        self.norm = RMSNorm(delta.value_head_dim, config.rms_norm_eps, kernels)
-        self.out_proj = Linear(self.widths[2], config.hidden_size, kernels)
-
-    def fill(self, name: str, parameter: Tensor, std: float) -> None:
-        """Memories from about one token to about a thousand."""
-        parameter.uniform_(*(0, 2.77) if name == "A_log" else (-6.9, -2.3))
-
-    def forward(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
-        tokens, key_dim, value_dim = x.shape[0], self.delta.key_head_dim, self.delta.value_head_dim
-        window, state = batch.stored.states[self.index] if batch.stored else (None, None)
-        windows, snapshots = (
-            batch.stored.snapshots[self.index] if batch.stored and batch.stored.snapshots else (None, None)
-        )
-        qkv, z, b, a = project(x, [self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a], self.kernels)
-        q, k, v = self.conv1d(qkv, batch.segments, window, windows).split_with_sizes(self.widths, dim=1)
-        q, k, v = q.view(tokens, -1, key_dim), k.view(tokens, -1, key_dim), v.view(tokens, -1, value_dim)
-        mixed = self.kernels.delta_rule(
-            q, k, v, a, b, batch.segments, A_log=self.A_log, dt_bias=self.dt_bias, states=state, snapshots=snapshots
-        )
-        gated = self.norm(mixed.reshape(-1, value_dim), z.reshape(-1, value_dim))
-        return add(residual, self.out_proj, gated.view(tokens, -1))
+        return self._weights(q, self.k_proj(x), batch, (self.q_norm, self.k_norm))
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, config: Config, kernels: Kernels, rope: Rope, index: int) -> None:
+    def __init__(self, config: Config, kernels: Kernels, index: int) -> None:
         super().__init__()
-        self.input_layernorm = ZeroCenteredRMSNorm(config.hidden_size, config.rms_norm_eps, kernels)
+        self.input_layernorm = norm(config.hidden_size, config, kernels)
         self.linear = config.delta is not None and index in config.delta.layers
         if config.delta and self.linear:
             self.linear_attn = GatedDeltaNet(config, config.delta, kernels, index)
         else:
-            self.self_attn = GatedAttention(config, kernels, rope, index)
-        self.post_attention_layernorm = ZeroCenteredRMSNorm(config.hidden_size, config.rms_norm_eps, kernels)
+            self.self_attn = GatedAttention(config, kernels, index)
+        self.post_attention_layernorm = norm(config.hidden_size, config, kernels)
         self.mlp = feed_forward(config, kernels, index)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        hidden = add(hidden, self.linear_attn if self.linear else self.self_attn, self.input_layernorm(hidden), batch)
-        return feed(hidden, self.mlp, self.post_attention_layernorm(hidden), batch)
+        mixer = self.linear_attn if self.linear else self.self_attn
+        hidden = add_residual(hidden, mixer, self.input_layernorm(hidden), batch)
+        return add_feed_forward(hidden, self.mlp, self.post_attention_layernorm(hidden), batch)
 
 
 class Qwen3_5(Network):
@@ -102,8 +77,50 @@ class Qwen3_5(Network):
 
     def __init__(self, config: Config, kernels: KernelChoice = "auto") -> None:
         super().__init__(config, kernels)
-        rope = Rope(config.rope)
-        layers = (DecoderLayer(config, self.kernels, rope, index) for index in range(config.num_hidden_layers))
-        decoder = Decoder(config, layers, ZeroCenteredRMSNorm(config.hidden_size, config.rms_norm_eps, self.kernels))
-        text_only = config.model_type.endswith("_text")
-        self.model = decoder if text_only else VisionLanguageModel(config, self.kernels, decoder)
+        layers = (DecoderLayer(config, self.kernels, index) for index in range(config.num_hidden_layers))
+        decoder = Decoder(config, layers, norm(config.hidden_size, config, self.kernels))
+        is_multimodal = family_of(config.model_type).vision
+        self.model = VisionLanguageModel(config, self.kernels, decoder) if is_multimodal else decoder
+
+
+class MtpHead(nn.Module):
+    """The draft head: from hidden state i and the embedding of token i + 1, a state that predicts token i + 2.
+
+    It has its own cache, and shares the model's embedding and output head. Its config has one block of attention.
+    """
+
+    def __init__(self, config: Config, kernels: Kernels) -> None:
+        super().__init__()
+        width = config.hidden_size
+        self.pre_fc_norm_embedding = norm(width, config, kernels)
+        self.pre_fc_norm_hidden = norm(width, config, kernels)
+        self.fc = Linear(2 * width, width, kernels, role=Role.OTHER)
+        self.layers = nn.ModuleList([DecoderLayer(config, kernels, 0)])
+        self.norm = norm(width, config, kernels)
+
+    def forward(self, embeddings: Tensor, hidden: Tensor, batch: Batch) -> Tensor:
+        """`hidden` is from after the model's final norm, or this head's own output. Row i has position i."""
+        joined = torch.cat([self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(hidden)], dim=1)
+        return self.norm(self.layers[0](self.fc(joined), batch))
+
+
+_NAMES = [
+    *(f"Qwen3.5-{size}" for size in ("0.8B", "2B", "4B", "9B", "27B", "35B-A3B", "122B-A10B", "397B-A17B")),
+    *("Qwen3.6-35B-A3B", "Qwen3.5-27B-FP8", "Qwen3.5-35B-A3B-FP8"),
+]
+_family = partial(
+    Family,
+    network=Qwen3_5,
+    defaults={"head_dim": 256, "mrope_section": (11, 11, 10), "partial_rotary_factor": 0.25},
+    fixed={"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": ()},
+    delta_rule=True,
+    tokenizer_class="Qwen3_5Tokenizer",
+    tokenizer_is_misnamed=True,  # It was published with the name of Qwen2's class.
+    draft_head=MtpHead,
+)
+_multimodal = partial(_family, vision=True)
+_text_only = partial(_family, ignored_tensors=(r"visual\.",))  # transformers can leave the tower in such a checkpoint.
+register(_multimodal("qwen3_5", architecture="Qwen3_5ForConditionalGeneration", short_names=hub_ids("Qwen", _NAMES)))
+register(_multimodal("qwen3_5_moe", architecture="Qwen3_5MoeForConditionalGeneration", experts="fused"))
+register(_text_only("qwen3_5_text", architecture="Qwen3_5ForCausalLM", tokenizer_is_misnamed=False))
+register(_text_only("qwen3_5_moe_text", architecture="Qwen3_5MoeForCausalLM", experts="fused"))

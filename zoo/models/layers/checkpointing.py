@@ -8,36 +8,25 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from zoo.errors import InputError
+from zoo.models.revision import Survey
 
 
-def _arrangement(root: nn.Module) -> list[object]:
-    found: list[object] = []
-    for module in root.modules():
-        own = vars(module)
-        found += (
-            *module._forward_hooks,
-            *module._forward_pre_hooks,
-            own.get("enabled"),
-            own.get("dropout") and module.training,
-        )
-        if not own.get("_is_fsdp_managed_module"):  # FSDP swaps the parameters itself, and puts them back in time.
-            found += map(id, module._parameters.values())
-    return found
+def call(module: nn.Module, *args: Any, recompute: bool, function: Callable[..., Any] | None = None) -> Any:
+    """Call the module, or a function that uses it. With `recompute`, the backward pass calls it again."""
+    function = function or module
+    if not (recompute and torch.is_grad_enabled()):
+        return function(*args)
+    if torch.compiler.is_compiling():  # The compiler recomputes from its own graph, which cannot change.
+        return checkpoint(function, *args, use_reentrant=False)
+    survey = Survey(module)
+    wiring = survey.wiring()
 
-
-def run(module: nn.Module, *args: Any, again: bool, function: Callable[..., Any] | None = None) -> Any:
-    """Call the module, or a function that uses it."""
-    call = function or module
-    if not (again and torch.is_grad_enabled()):
-        return call(*args)
-    first = _arrangement(module)
-
-    def unchanged(*args: Any) -> Any:
-        if _arrangement(module) != first:
+    def call_unchanged(*args: Any) -> Any:
+        if survey.wiring() != wiring:
             raise InputError(
                 "backward runs the head and checkpointed blocks again, and their hooks, parameters or adapter have "
                 "changed since the forward pass; call backward before they do"
             )
-        return call(*args)
+        return function(*args)
 
-    return checkpoint(unchanged, *args, use_reentrant=False)
+    return checkpoint(call_unchanged, *args, use_reentrant=False)

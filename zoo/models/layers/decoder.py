@@ -1,23 +1,22 @@
-"""The stack of blocks that every family has, and what the rest of zoo asks of a family."""
+"""The stack of blocks that every family has."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor, nn
 
-from zoo.errors import CheckpointError, InputError
-from zoo.kernels.table import KernelChoice, Kernels
+from zoo.errors import InputError
+from zoo.kernels.table import Kernels
 from zoo.models.batch import Batch, VisualTokens
 from zoo.models.config import Config
-from zoo.models.layers.checkpointing import run
+from zoo.models.layers import checkpointing
+from zoo.models.layers.linear import Embedding
 from zoo.models.layers.vision import VisionTower
-from zoo.models.layers.weights import Embedding, Linear, RMSNorm
 
 
 @dataclass(frozen=True)
 class Detour:
-    """What an observer returns to have the pass go on from other hidden states, which this batch describes."""
+    """An observer's answer that makes the pass go on from other hidden states, which `batch` describes."""
 
     hidden: Tensor
     batch: Batch
@@ -32,23 +31,49 @@ def _observed(observe: Observer, layer: int | str, hidden: Tensor, batch: Batch)
 
 
 class Decoder(nn.Module):
+    """The token embedding, the blocks and the final norm. Each block is called as `(hidden, batch)`.
+
+    A family with several residual streams subclasses it: it sets `stream_shape`, and overrides `to_streams` and
+    `from_streams`. `norm` may then be None.
+    """
+
     checkpointing = False
 
-    def __init__(self, config: Config, layers: Iterable[nn.Module], norm: RMSNorm) -> None:
+    def __init__(self, config: Config, layers: Iterable[nn.Module], norm: nn.Module | None) -> None:
         super().__init__()
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(layers)
         self.norm = norm
+        self.stream_shape: tuple[int, ...] = (config.hidden_size,)
+        self._width = config.hidden_size
+
+    def to_streams(self, embeddings: Tensor) -> Tensor:
+        """Embeddings [T, H] to the residual stream that the first block reads, [T, *stream_shape]."""
+        return embeddings
+
+    def from_streams(self, hidden: Tensor) -> Tensor:
+        """The last block's residual stream to the final hidden states that the head reads, [T, H]."""
+        return hidden if self.norm is None else self.norm(hidden)
+
+    def _embed(self, tokens: Tensor, visual: VisualTokens | None) -> Tensor:
+        embeddings = tokens if tokens.is_floating_point() else self.embed_tokens(tokens)
+        if embeddings.shape[1:] != (self._width,):  # They are several streams already.
+            return embeddings
+        if visual:
+            embeddings = embeddings.index_copy(0, visual.rows, visual.features[:, 0])
+        return self.to_streams(embeddings)
 
     def forward(self, tokens: Tensor, batch: Batch, observe: Observer, until: int | str = "final") -> Tensor:
-        hidden = tokens if tokens.is_floating_point() else self.embed_tokens(tokens)
-        if visual := batch.visual:
-            hidden = hidden.index_copy(0, visual.rows, visual.features[:, 0])
+        """The work of `Network.forward`."""
+        if batch.ids is None and not tokens.is_floating_point():
+            batch = replace(batch, ids=tokens)
+        hidden = self._embed(tokens, batch.visual)
         hidden, batch = _observed(observe, "embed", hidden, batch)
         if until == "embed":
             return hidden
         for index, layer in enumerate(self.layers):
-            before, hidden = hidden, run(layer, hidden, batch, again=self.checkpointing and not batch.stored)
+            before = hidden
+            hidden = checkpointing.call(layer, hidden, batch, recompute=self.checkpointing and not batch.stored)
             if not isinstance(hidden, Tensor) or hidden.shape != before.shape:
                 raise InputError(
                     f"a hook on block {index} must return one tensor of shape {list(before.shape)}, or None"
@@ -59,8 +84,8 @@ class Decoder(nn.Module):
                 return hidden
             visual = batch.visual
             if visual and index + 1 < visual.features.shape[1]:  # Deepstack: the tower's earlier blocks join in.
-                hidden = hidden.index_add(0, visual.rows, visual.features[:, index + 1])
-        return _observed(observe, "final", self.norm(hidden), batch)[0]
+                hidden = hidden.index_add(0, visual.rows, self.to_streams(visual.features[:, index + 1]))
+        return _observed(observe, "final", self.from_streams(hidden), batch)[0]
 
 
 class VisionLanguageModel(nn.Module):
@@ -70,84 +95,3 @@ class VisionLanguageModel(nn.Module):
         super().__init__()
         self.visual = VisionTower(config.vision, kernels) if config.vision else None
         self.language_model = decoder
-
-
-class Network(nn.Module):
-    """A family's modules under their published names. A subclass sets `model`."""
-
-    model: Decoder | VisionLanguageModel
-    lm_head: Linear | None
-
-    def __init__(self, config: Config, kernels: KernelChoice) -> None:
-        super().__init__()
-        self.config, self.kernels = config, Kernels.choose(kernels)
-        self.lm_head = (
-            None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size, self.kernels)
-        )
-
-    @property
-    def decoder(self) -> Decoder:
-        """The module with `embed_tokens`, `layers` and `norm`."""
-        return self.model.language_model if isinstance(self.model, VisionLanguageModel) else self.model
-
-    @property
-    def tower(self) -> VisionTower | None:
-        """The vision tower, if there is one."""
-        return self.model.visual if isinstance(self.model, VisionLanguageModel) else None
-
-    @property
-    def device(self) -> torch.device:
-        """Where it computes."""
-        return self.decoder.embed_tokens.activations.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The dtype of the activations."""
-        return self.decoder.embed_tokens.activations.dtype
-
-    @property
-    def embedding_shape(self) -> tuple[int, ...]:
-        """Of one token. A family with several residual streams has more than one axis."""
-        return (self.config.hidden_size,)
-
-    def embed(self, ids: Tensor, visual: VisualTokens | None = None) -> Tensor:
-        """Token ids [T] to [T, *embedding_shape], with image features in their places."""
-        embeddings = self.decoder.embed_tokens(ids)
-        return embeddings.index_copy(0, visual.rows, visual.features[:, 0]) if visual else embeddings
-
-    def forward(
-        self, tokens: Tensor, batch: Batch, observe: Observer | None = None, until: int | str = "final"
-    ) -> Tensor:
-        """Token ids [T] or embeddings [T, H] to the final hidden states [T, H].
-
-        `observe(layer, hidden)` is called with "embed", each block's index and "final". The pass ends at the layer
-        `until`, and returns that.
-        """
-        return self.decoder(tokens, batch, observe or (lambda layer, hidden: None), until)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Final hidden states [T, H] to [T, vocabulary]."""
-        self.require_head()
-        if self.lm_head is not None:
-            return self.lm_head(hidden)
-        return self.kernels.project(hidden, [self.decoder.embed_tokens.matrix()])[0]
-
-    def set_checkpointing(self, enabled: bool) -> None:
-        """Whether the blocks of the decoder and the tower run again in the backward pass."""
-        for stack in (self.decoder, self.tower):
-            if stack is not None:
-                stack.checkpointing = enabled
-
-    def require_tower(self) -> VisionTower:
-        """The tower. Raises if there is none."""
-        if self.tower is None:
-            raise InputError("this model has no vision tower, so it takes no pixels")
-        return self.tower
-
-    def require_head(self) -> None:
-        """Raises if the checkpoint gave no weights for `logits`."""
-        if self.lm_head is None and (not self.config.tie_word_embeddings or self.decoder.embed_tokens.weight is None):
-            raise CheckpointError(
-                "the checkpoint has no lm_head.weight and no embedding tied to it, so it gives hidden states "
-                '(logits=False) but no logits; set "tie_word_embeddings" in config.json if it should be tied'
-            )

@@ -17,9 +17,13 @@ from zoo.kernels import ExpertWeights
 from zoo.kernels.quantized import Matrix
 from zoo.kernels.table import Kernels
 from zoo.models.config import Config, ExpertLayout
-from zoo.models.layers.weights import Adaptable, Linear, WeightOwner, changed
+from zoo.models.layers.linear import Linear
+from zoo.models.layers.split import Split
+from zoo.models.layers.weights import Adaptable, Declaration, Role, WeightOwner, active_adapter, weight_of
+from zoo.models.revision import is_intercepted
 
-STACKS = ("gate_up_proj", "down_proj")
+STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}  # and what each is made of
+_NOUN = "channels of an expert"
 
 
 def stack_shapes(config: Config, layout: ExpertLayout) -> dict[str, tuple[int, ...]]:
@@ -39,32 +43,48 @@ class Experts(Adaptable):
         raise NotImplementedError
 
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor, **added: Tensor | None) -> Tensor:
-        if (adapter := self.active_adapter) is not None:
+        if (adapter := active_adapter(self)) is not None:
             return adapter(x, self.weights(), shares, chosen, self.kernels, **added)
-        return self.kernels.experts(x, self.weights(), shares, chosen, **added)
+        return self.place.experts(self.kernels, x, self.weights(), shares, chosen, **added)
 
 
 class StackedExperts(WeightOwner, Experts):
     def __init__(self, config: Config, layout: ExpertLayout, kernels: Kernels) -> None:
         super().__init__()
-        self.transposed, self.kernels = layout == "transposed", kernels
-        self.inner = stack_shapes(config, "fused")["down_proj"][2]
-        self.own(**stack_shapes(config, layout))
+        self.kernels = kernels
+        self.transposed = layout == "transposed"
+        inner = stack_shapes(config, "fused")["down_proj"][2]
+        splits = {
+            "gate_up_proj": Split.by_outputs(inner, _NOUN, sections=(1, 1)).along(2 if self.transposed else 1),
+            "down_proj": Split.by_inputs(inner, _NOUN).along(1 if self.transposed else 2),
+        }
+        for name, shape in stack_shapes(config, layout).items():
+            self._declare(name, shape, Declaration(splits[name], role=Role.EXPERTS))
 
     def weights(self) -> ExpertWeights:
-        gate_up, down = (self.matrix(name).mT if self.transposed else self.matrix(name) for name in STACKS)
-        return ExpertWeights(gate_up.narrow(-2, 0, self.inner), gate_up.narrow(-2, self.inner, self.inner), down)
+        gate_up, down = (weight_of(self, name).mT if self.transposed else weight_of(self, name) for name in STACKS)
+        inner = down.shape[-1]
+        return ExpertWeights(gate_up.narrow(-2, 0, inner), gate_up.narrow(-2, inner, inner), down)
 
 
 class SeparateExperts(Experts):
     """Its children are called "0", "1" and so on, and can be indexed."""
 
+    reads_children_on_demand = True  # Also in a recorded step, so the thousands of them need no watching.
+
     def __init__(self, count: int, width: int, inner: int, kernels: Kernels) -> None:
-        shapes = {"gate_proj": (width, inner), "up_proj": (width, inner), "down_proj": (inner, width)}
         super().__init__()
-        self.kernels, self._count = kernels, count
+        self.kernels = kernels
+        self._count = count
+        by_outputs, by_inputs = Split.by_outputs(inner, _NOUN), Split.by_inputs(inner, _NOUN)
         for index in range(count):
-            self[index] = nn.ModuleDict({name: Linear(*shape, kernels) for name, shape in shapes.items()})
+            self[index] = nn.ModuleDict(
+                {
+                    "gate_proj": Linear(width, inner, kernels, role=Role.EXPERTS, split=by_outputs),
+                    "up_proj": Linear(width, inner, kernels, role=Role.EXPERTS, split=by_outputs),
+                    "down_proj": Linear(inner, width, kernels, role=Role.EXPERTS, split=by_inputs),
+                }
+            )
 
     def __len__(self) -> int:
         return self._count
@@ -90,8 +110,8 @@ class _Matrices(Sequence[Matrix]):
 
     def __getitem__(self, index: Any) -> Any:
         expert = self._experts[index]
-        if changed(expert) or changed(layer := expert[self._name]) or type(layer) is not Linear:
+        if is_intercepted(expert) or is_intercepted(layer := expert[self._name]) or type(layer) is not Linear:
             raise InputError(
                 f"one kernel runs all experts, so expert {index} cannot be hooked or replaced; use mlp.experts"
             )
-        return layer.matrix()
+        return weight_of(layer)

@@ -5,46 +5,59 @@ from torch import Tensor, nn
 from zoo.kernels.table import Kernels
 from zoo.models.batch import Batch
 from zoo.models.config import Config, MoeConfig
+from zoo.models.layers.branch import Branch, add_residual
 from zoo.models.layers.experts import SeparateExperts, StackedExperts
-from zoo.models.layers.weights import Linear, add, project, project_swiglu, untouched
+from zoo.models.layers.linear import Linear, project, project_swiglu
+from zoo.models.layers.split import WHOLE, Split
+from zoo.models.layers.weights import Role
+from zoo.models.revision import is_untouched
 
 
-class MLP(nn.Module):
-    def __init__(self, width: int, inner: int, kernels: Kernels, bias: bool = False) -> None:
+class MLP(Branch):
+    def __init__(
+        self, width: int, inner: int, kernels: Kernels, bias: bool = False, noun: str = "feed-forward channels"
+    ) -> None:
         super().__init__()
         self.kernels = kernels
-        self.gate_proj = Linear(width, inner, kernels, bias)
-        self.up_proj = Linear(width, inner, kernels, bias)
-        self.down_proj = Linear(inner, width, kernels, bias)
+        self.working_width = 4 * inner
+        role, by_outputs, by_inputs = Role.FEED_FORWARD, Split.by_outputs(inner, noun), Split.by_inputs(inner, noun)
+        self.gate_proj = Linear(width, inner, kernels, role=role, split=by_outputs, bias=bias)
+        self.up_proj = Linear(width, inner, kernels, role=role, split=by_outputs, bias=bias)
+        self.down_proj = Linear(inner, width, kernels, role=role, split=by_inputs, bias=bias)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return add(residual, self.down_proj, project_swiglu(x, self.gate_proj, self.up_proj, self.kernels))
+    def compute(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return add_residual(residual, self.down_proj, project_swiglu(x, self.gate_proj, self.up_proj, self.kernels))
 
 
-class SparseMoeBlock(nn.Module):
+class SparseMoeBlock(Branch):
     """Each token goes to its top k experts and, in Qwen3.5, through a gate to one that all tokens share."""
 
     def __init__(self, config: Config, moe: MoeConfig, kernels: Kernels) -> None:
         super().__init__()
-        self.moe, self.kernels, width = moe, kernels, config.hidden_size
-        self.gate = Linear(width, moe.num_experts, kernels)
+        width, shared_width = config.hidden_size, moe.shared_expert_intermediate_size
+        self.moe = moe
+        self.kernels = kernels
+        routed_width = moe.num_experts_per_tok * 3 * (width + moe.moe_intermediate_size)
+        self.working_width = routed_width + 4 * shared_width + 3 * moe.num_experts
+        self.gate = Linear(width, moe.num_experts, kernels, role=Role.ROUTER, split=WHOLE)
         self.experts = (
             SeparateExperts(moe.num_experts, width, moe.moe_intermediate_size, kernels)
             if moe.layout == "separate"
             else StackedExperts(config, moe.layout, kernels)
         )
-        if moe.shared_expert_intermediate_size:
-            self.shared_expert = MLP(width, moe.shared_expert_intermediate_size, kernels)
-            self.shared_expert_gate = Linear(width, 1, kernels)
+        if shared_width:
+            self.shared_expert = MLP(width, shared_width, kernels, noun="channels of the shared expert")
+            self.shared_expert_gate = Linear(width, 1, kernels, role=Role.OTHER, split=WHOLE, precise=True)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def compute(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        shared = shared_gate = None
         if self.moe.shared_expert_intermediate_size:
-            logits, shared_gate = project(x, [self.gate, self.shared_expert_gate], self.kernels)
+            logits, shared_gate = project(x, [self.gate, self.shared_expert_gate])
             shared = self.shared_expert(x)
         else:
-            logits, shared_gate, shared = self.gate(x), None, None
+            logits = self.gate(x)
         shares, chosen = self.kernels.route(logits, self.moe.num_experts_per_tok, renormalize=self.moe.norm_topk_prob)
-        if untouched(self.experts):
+        if is_untouched(self.experts):
             return self.experts(x, chosen, shares, shared=shared, shared_gate=shared_gate, residual=residual)
         out = self.experts(x, chosen, shares)
         if shared is not None and shared_gate is not None:
@@ -52,14 +65,15 @@ class SparseMoeBlock(nn.Module):
         return out if residual is None else out + residual
 
 
-def feed(hidden: Tensor, mlp: nn.Module, x: Tensor, batch: Batch) -> Tensor:
-    """hidden + mlp(x)."""
-    if batch.routing is not None and isinstance(mlp, SparseMoeBlock):
-        batch.routing.setdefault(mlp, mlp.gate(x))  # Under checkpointing, the block runs twice.
-    return add(hidden, mlp, x)
-
-
-def feed_forward(config: Config, kernels: Kernels, index: int) -> nn.Module:
+def feed_forward(config: Config, kernels: Kernels, index: int) -> Branch:
+    """The feed-forward branch of block `index`: experts if the config gives it any, and else a SwiGLU network."""
     if config.moe and index in config.moe.layers:
         return SparseMoeBlock(config, config.moe, kernels)
     return MLP(config.hidden_size, config.intermediate_size, kernels, config.mlp_bias)
+
+
+def add_feed_forward(residual: Tensor | None, mlp: nn.Module, x: Tensor, batch: Batch) -> Tensor:
+    """`add_residual` for a feed-forward branch. It also leaves a router's logits in the batch, for the balance loss."""
+    if batch.routing is not None and isinstance(mlp, SparseMoeBlock):
+        batch.routing.setdefault(mlp, mlp.gate(x))  # Under checkpointing, the block runs twice.
+    return add_residual(residual, mlp, x)

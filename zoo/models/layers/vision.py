@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +14,12 @@ from zoo.devices import kind_of
 from zoo.kernels import Segments
 from zoo.kernels.table import Kernels
 from zoo.models.config import RopeConfig, VisionConfig
-from zoo.models.layers.checkpointing import run
+from zoo.models.layers import checkpointing
+from zoo.models.layers.branch import add_residual
+from zoo.models.layers.linear import Linear
+from zoo.models.layers.norms import LayerNorm
 from zoo.models.layers.rope import frequencies
-from zoo.models.layers.weights import LayerNorm, Linear, PatchProjection, Weighted, add
+from zoo.models.layers.weights import Role, WeightOwner, adapted
 
 Grid = tuple[int, int, int]  # groups of frames, rows and columns of patches
 Size = tuple[int, int]  # of one group
@@ -27,29 +31,48 @@ def patches_per_pass(device: torch.device) -> int:
     return _PASS_PATCHES[kind_of(device)]
 
 
+def _linear(inputs: int, outputs: int, kernels: Kernels) -> Linear:
+    return Linear(inputs, outputs, kernels, role=Role.VISION, bias=True)
+
+
+class PatchProjection(WeightOwner):
+    weight: nn.Parameter
+    bias: nn.Parameter
+
+    def __init__(self, config: VisionConfig, kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels = kernels
+        patch_shape = config.in_channels, config.temporal_patch_size, config.patch_size, config.patch_size
+        self.add_weight("weight", (config.hidden_size, *patch_shape))
+        self.add_weight("bias", (config.hidden_size,))
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return adapted(self, patches, self.kernels.patch_embed(patches, self.weight, self.bias))
+
+
 class VisionAttention(nn.Module):
     def __init__(self, config: VisionConfig, kernels: Kernels) -> None:
         super().__init__()
         self.heads, self.kernels = config.num_heads, kernels
-        self.qkv = Linear(config.hidden_size, 3 * config.hidden_size, kernels, bias=True)
-        self.proj = Linear(config.hidden_size, config.hidden_size, kernels, bias=True)
+        self.qkv = _linear(config.hidden_size, 3 * config.hidden_size, kernels)
+        self.proj = _linear(config.hidden_size, config.hidden_size, kernels)
 
     def forward(
         self, x: Tensor, segments: Segments, cos: Tensor, sin: Tensor, residual: Tensor | None = None
     ) -> Tensor:
         q, k, v = self.qkv(x).unflatten(1, (3, self.heads, -1)).unbind(1)
         q, k = self.kernels.rotary(q, k, cos, sin)
-        return add(residual, self.proj, self.kernels.attention(q, k, v, segments, causal=False).flatten(1))
+        return add_residual(residual, self.proj, self.kernels.attention(q, k, v, segments, causal=False).flatten(1))
 
 
 class VisionMLP(nn.Module):
     def __init__(self, config: VisionConfig, kernels: Kernels) -> None:
         super().__init__()
-        self.linear_fc1 = Linear(config.hidden_size, config.intermediate_size, kernels, bias=True)
-        self.linear_fc2 = Linear(config.intermediate_size, config.hidden_size, kernels, bias=True)
+        self.linear_fc1 = _linear(config.hidden_size, config.intermediate_size, kernels)
+        self.linear_fc2 = _linear(config.intermediate_size, config.hidden_size, kernels)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return add(residual, self.linear_fc2, F.gelu(self.linear_fc1(x), approximate="tanh"))
+        return add_residual(residual, self.linear_fc2, F.gelu(self.linear_fc1(x), approximate="tanh"))
 
 
 class VisionBlock(nn.Module):
@@ -59,8 +82,8 @@ class VisionBlock(nn.Module):
         self.norm2, self.mlp = LayerNorm(config.hidden_size), VisionMLP(config, kernels)
 
     def forward(self, hidden: Tensor, segments: Segments, cos: Tensor, sin: Tensor) -> Tensor:
-        hidden = add(hidden, self.attn, self.norm1(hidden), segments, cos, sin)
-        return add(hidden, self.mlp, self.norm2(hidden))
+        hidden = add_residual(hidden, self.attn, self.norm1(hidden), segments, cos, sin)
+        return add_residual(hidden, self.mlp, self.norm2(hidden))
 
 
 class Merger(nn.Module):
@@ -71,8 +94,8 @@ class Merger(nn.Module):
         self.joined = config.hidden_size * config.spatial_merge_size**2
         self.norm_width = self.joined if norm_joined else config.hidden_size
         self.norm = LayerNorm(self.norm_width)
-        self.linear_fc1 = Linear(self.joined, self.joined, kernels, bias=True)
-        self.linear_fc2 = Linear(self.joined, config.out_hidden_size, kernels, bias=True)
+        self.linear_fc1 = _linear(self.joined, self.joined, kernels)
+        self.linear_fc2 = _linear(self.joined, config.out_hidden_size, kernels)
 
     def forward(self, hidden: Tensor) -> Tensor:
         joined = self.norm(hidden.reshape(-1, self.norm_width)).view(-1, self.joined)
@@ -85,15 +108,9 @@ class VisionTower(nn.Module):
     def __init__(self, config: VisionConfig, kernels: Kernels) -> None:
         super().__init__()
         self.config = config
-        shape = (
-            config.hidden_size,
-            config.in_channels,
-            config.temporal_patch_size,
-            config.patch_size,
-            config.patch_size,
-        )
-        self.patch_embed = nn.ModuleDict({"proj": PatchProjection(shape, kernels)})
-        self.pos_embed = Weighted(config.num_position_embeddings, config.hidden_size)
+        self.patch_embed = nn.ModuleDict({"proj": PatchProjection(config, kernels)})
+        self.pos_embed = WeightOwner()
+        self.pos_embed.add_weight("weight", (config.num_position_embeddings, config.hidden_size))
         self.blocks = nn.ModuleList(VisionBlock(config, kernels) for _ in range(config.depth))
         self.merger = Merger(config, kernels, norm_joined=False)
         self.deepstack_merger_list = nn.ModuleList(
@@ -121,7 +138,7 @@ class VisionTower(nn.Module):
         mergers = dict(zip(self.config.deepstack_visual_indexes, self.deepstack_merger_list, strict=True))
         levels = []
         for index, block in enumerate(self.blocks):
-            hidden = run(block, hidden, segments, cos, sin, again=self.checkpointing)
+            hidden = checkpointing.call(block, hidden, segments, cos, sin, recompute=self.checkpointing)
             if index in mergers:
                 levels.append(mergers[index](hidden))
         return torch.stack([self.merger(hidden), *levels], dim=1)
@@ -129,7 +146,7 @@ class VisionTower(nn.Module):
     def _learned_positions(self, size: Size) -> Tensor:
         """The learned square of position embeddings, stretched over this grid."""
         side = math.isqrt(self.config.num_position_embeddings)
-        square = rearrange(self.pos_embed.weight.float(), "(h w) c -> 1 c h w", h=side)
+        square = rearrange(cast(Tensor, self.pos_embed.weight).float(), "(h w) c -> 1 c h w", h=side)
         return self._in_patch_order(F.interpolate(square, size, mode="bilinear", align_corners=True)[0])
 
     def _turns(self, size: Size) -> Tensor:

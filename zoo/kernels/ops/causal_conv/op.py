@@ -14,7 +14,7 @@ from zoo.kernels.layout import Segments, States, state_tensors
 from zoo.kernels.library import cast_like, empty_like, refuse_gradient, register
 from zoo.kernels.op import Op
 from zoo.kernels.ops.causal_conv import reference
-from zoo.kernels.scan import chain, own_slots
+from zoo.kernels.scan import chain, slot_for_each_segment
 
 
 @register(fake=lambda x, *others: x.new_empty(x.shape), mutates=("initial", "final", "snapshots"))
@@ -53,7 +53,7 @@ def _causal_conv_from(
     backend: str, x: Tensor, weight: Tensor, initial: Tensor, starts: Tensor, parents: Tensor, longest: int
 ) -> tuple[Tensor, Tensor]:
     """The output and each segment's last state, from each segment's first state. No segment has a parent."""
-    states = own_slots(initial)
+    states = slot_for_each_segment(initial)
     segments = segments_from(x, starts, parents, longest, False)
     return forward_kernel("causal_conv", backend)(x, weight, segments, states=states), states.final
 

@@ -28,7 +28,7 @@ from zoo.kernels.gpu.tiles import MIN_DOT, scalar_dots, wide_program
 from zoo.kernels.layout import Segments, block_slots
 from zoo.kernels.ops.delta_rule.gpu import columns_of, prepare, reading_of, scan, sizes_of, state_grid
 from zoo.kernels.ops.delta_rule.reference import EPS
-from zoo.kernels.scan import own_slots
+from zoo.kernels.scan import slot_for_each_segment
 
 _EPS = tl.constexpr(EPS)
 # At 64 the sums of `_chunk_back` would not fit the registers, and Triton before 3.7.1 miscompiles such tiles on Hopper.
@@ -193,7 +193,7 @@ def gradients(
     chunk_states, grad_chunk_states = (q.new_empty(block_slots(segments, chunk), *initial.shape[1:]) for _ in range(2))
     prepared = prepare(q, k, v, (g, beta, None, None), segments, chunk, inverses)
     q_decayed, k_decayed, w, _, scores, decays = prepared
-    v_new = scan(prepared, segments, own_slots(initial), None, chunk_states)
+    v_new = scan(prepared, segments, slot_for_each_segment(initial), None, chunk_states)
 
     grad_initial, grad_v_new, grad_v = (torch.empty_like(x) for x in (initial, v, v))
     constants = {**sizes_of(q, v), "CHUNK": chunk, "num_stages": 1, **wide_program(q)}

@@ -15,7 +15,7 @@ from zoo.kernels.layout import Segments, States, state_tensors
 from zoo.kernels.library import cast_like, empty_like, refuse_gradient, register
 from zoo.kernels.op import Op
 from zoo.kernels.ops.delta_rule import reference
-from zoo.kernels.scan import chain, own_slots
+from zoo.kernels.scan import chain, slot_for_each_segment
 
 
 @register(fake=lambda q, k, v, *others: v.new_empty(v.shape), mutates=("initial", "final", "snapshots"))
@@ -61,7 +61,7 @@ def _delta_rule_from(
     starts: Tensor, parents: Tensor, longest: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output and each segment's last state, from each segment's first state. No segment has a parent."""
-    states = own_slots(initial)
+    states = slot_for_each_segment(initial)
     segments = segments_from(q, starts, parents, longest, False)
     return forward_kernel("delta_rule", backend)(q, k, v, g, beta, segments, states=states), states.final
 

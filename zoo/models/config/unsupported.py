@@ -1,10 +1,13 @@
 """Keys of config.json that ask for something that zoo does not do. Each is refused or warned of by name."""
 
+import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping
 
 from zoo.errors import UnsupportedError
 from zoo.fields import Fields
+from zoo.kernels.format import FORMATS
+from zoo.models.config.family import Family
 
 # The values that zoo implements, for keys whose other values change the result of every call.
 _IMPLEMENTED: dict[str, tuple[object, ...]] = {
@@ -23,11 +26,12 @@ _ROPE_KEYS = {
 }  # fmt: skip
 
 
-def refuse_unsupported(top: Fields, text: Fields, hybrid: bool) -> None:
+def refuse_unsupported(top: Fields, text: Fields, family: Family) -> None:
     """`text` is the decoder's section of the config, or `top` itself if there is none."""
+    read_by_family = {key.name for key in dataclasses.fields(family.settings)} if family.settings else set()
     for level in (text, top):
         for key, values in _IMPLEMENTED.items():
-            if key in level and level.values[key] not in values:
+            if key in level and key not in read_by_family and level.values[key] not in values:
                 given = level.values[key]
                 asked = f'"{given}"' if isinstance(given, str) else given
                 raise UnsupportedError(f"{level.where} asks for {asked} in {key}; zoo implements {values[0]!r}")
@@ -36,7 +40,7 @@ def refuse_unsupported(top: Fields, text: Fields, hybrid: bool) -> None:
         text.refuse("layer_types", "a list")
     if text.flag("use_sliding_window", False) or "sliding_attention" in kinds:
         raise UnsupportedError(f"{text.where} asks for sliding-window attention, which zoo does not implement")
-    if not hybrid and any(kind not in ("full_attention", "attention") for kind in kinds):
+    if not family.delta_rule and any(kind not in ("full_attention", "attention") for kind in kinds):
         raise UnsupportedError(f'{text.where} has layer_types other than "full_attention", which this family lacks')
     for key in _ROPE_SECTIONS:
         if any(isinstance(value, Mapping) for value in text.section(key).values.values()):
@@ -45,6 +49,23 @@ def refuse_unsupported(top: Fields, text: Fields, hybrid: bool) -> None:
             raise UnsupportedError(f"{key} has no effect at the top of {top.where}; move it into text_config")
         if _rope_type(top.section("vision_config").section(key)) not in (None, "axial"):
             raise UnsupportedError(f"{top.where} scales the tower's positions in {key}, which zoo does not implement")
+
+
+def stored_format(level: Fields) -> str | None:
+    """The name of the format that the config says its weights are quantised to. One that zoo cannot read raises."""
+    key = next((key for key in ("quantization_config", "quantization") if key in level), None)
+    if key is None:
+        return None
+    settings = level.section(key)
+    method = settings.text("quant_method", "an unnamed method")
+    format = FORMATS.get(method.lower())
+    cure = 'load the unquantised checkpoint with quantize="int4" or "int8", or Qwen\'s FP8 one'
+    if format is None or format.scales_suffix is None:
+        name = method.upper() if method.lower() in ("awq", "gptq") else method
+        raise UnsupportedError(f"{level.where} is quantised with {name}, which zoo does not read; {cure}")
+    if format.objection and (objection := format.objection(settings)):
+        raise UnsupportedError(f"{level.where} {objection}; {cure}")
+    return format.name
 
 
 def _rope_type(rope: Fields) -> str | None:

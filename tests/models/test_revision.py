@@ -1,0 +1,90 @@
+"""What it costs to notice that a network has changed. tests/generation has what follows from a change."""
+
+import threading
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import zoo
+from tests.adapters import shake
+from tests.tiny import random_ids
+from zoo.engine.model_runner import ModelRunner
+from zoo.models.revision import Survey, Watcher
+
+OPTIONS = {"ignore_eos": True, "logprobs": True}
+PROMPT = random_ids(20).tolist()
+
+
+def count_calls(monkeypatch, method):
+    calls, original = [], getattr(Survey, method)
+    monkeypatch.setattr(Survey, method, lambda *args, **options: calls.append(1) or original(*args, **options))
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("call", "method"), [("generate", "structure"), ("generate", "__init__"), ("stream", "__init__")]
+)
+def test_more_decode_steps_walk_no_more_and_without_a_reader_compare_no_more(text_model, monkeypatch, call, method):
+    text_model.generate(PROMPT, max_tokens=1)
+    calls, counts = count_calls(monkeypatch, method), []
+    for tokens in (2, 20):
+        calls.clear()
+        result = getattr(text_model, call)(PROMPT, max_tokens=tokens, **OPTIONS)
+        assert len(result.tokens if call == "generate" else list(result)) == tokens
+        counts.append(len(calls))
+    assert counts[0] == counts[1]
+
+
+def test_sampling_the_weights_is_one_operation_for_each_dtype(checkpoint):
+    class Work(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            operations.extend([] if operation.is_view else [str(operation)])
+            return operation(*args, **kwargs or {})
+
+    operations, network = [], zoo.load(checkpoint("qwen3_5_moe"), device="cpu", quantize="int4").network
+    with Work():
+        Watcher(network, None).look_closely()
+    assert operations == ["aten.cat.default"] * 3  # fp32 weights, codes, and fp16 scales
+
+
+def test_an_edit_of_values_keeps_recordings_and_clearing_the_cache_does_not(text_model):
+    def revision():
+        text_model.generate(PROMPT, max_tokens=2)
+        return text_model._driver.engine.watcher.revision
+
+    first = revision()
+    assert revision() is first
+    text_model.layers[0].mlp.up_proj.weight.neg_()
+    edited = revision()
+    assert (edited.number > first.number, edited.structure) == (True, first.structure)
+    text_model.clear_prefix_cache()
+    assert revision().structure > edited.structure
+
+
+@pytest.mark.parametrize("change", ["a hook", "an adapter", "a disabled adapter"])
+def test_another_threads_hook_or_adapter_acts_within_a_running_call(checkpoint, monkeypatch, change):
+    def logprobs(run_call):
+        model, steps, run = zoo.load(checkpoint("qwen3"), device="cpu"), [], ModelRunner.run
+        scope = shake(model.add_lora()).disable_adapter() if change == "a disabled adapter" else None
+        edit = {
+            "a hook": lambda: model.layers[0].register_forward_hook(lambda block, args, hidden: -hidden),
+            "an adapter": lambda: shake(model.add_lora()),
+            "a disabled adapter": lambda: scope.__enter__(),
+        }[change]
+
+        def run_and_edit(*args):
+            steps.append(run(*args))
+            if len(steps) == 3:
+                other = threading.Thread(target=edit)
+                other.start()
+                other.join()
+            return steps[-1]
+
+        with monkeypatch.context() as patch:
+            patch.setattr(ModelRunner, "run", run_and_edit)
+            torch.manual_seed(0)
+            return run_call(model).logprobs
+
+    whole = logprobs(lambda model: model.generate(PROMPT, max_tokens=6, **OPTIONS))
+    assert whole == logprobs(lambda model: list(model.stream(PROMPT, max_tokens=6, **OPTIONS))[-1].reply)

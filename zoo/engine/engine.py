@@ -1,0 +1,73 @@
+"""The state that lasts from step to step for one network, and how a request takes and leaves its share."""
+
+from collections.abc import Callable
+
+from torch import nn
+
+from zoo.cache.pool import CachedSequence, Pool
+from zoo.engine.model_runner import ModelRunner
+from zoo.engine.mtp import MtpDrafter
+from zoo.engine.prefix_cache import PrefixCache
+from zoo.engine.request import Request
+from zoo.errors import InputError
+from zoo.memory.room import Room
+from zoo.models.revision import Watcher
+
+
+class Engine:
+    """Whoever uses it holds `pool.lock`, or is the only thread."""
+
+    def __init__(
+        self, runner: ModelRunner, room: Room, prefix_memory: int, load_draft_head: Callable[[], nn.Module] | None
+    ) -> None:
+        self.runner = runner
+        self.network = runner.network
+        self.pool: Pool = runner.pool
+        self.room = room
+        self.prefixes = PrefixCache(runner.pool, prefix_memory)
+        self.watcher = Watcher(runner.network, runner.network.tower)
+        self.drafter: MtpDrafter | None = None
+        self._load_draft_head = load_draft_head
+
+    def notice_changes(self, *, closely: bool = False) -> None:
+        """Drop what was computed from the network, if that has changed. Look `closely` before reusing a prefix."""
+        self.watcher.look()
+        if closely and self.prefixes.limit:
+            self.watcher.look_closely()
+        self._follow_revision()
+
+    def forget(self) -> None:
+        """Drop all remembered prefixes and recorded steps, and keep running requests from leaving prefixes."""
+        self.watcher.raise_revision()
+        self._follow_revision()
+
+    def _follow_revision(self) -> None:
+        self.prefixes.follow(self.watcher.revision)
+        self.runner.recordings.follow(self.watcher.revision)
+
+    def start(self, request: Request) -> None:
+        """Give a waiting request a sequence, with the longest prefix of its tokens that is remembered."""
+        self.prefixes.resume(request)
+        if not request.writer.tokens:
+            request.writer.cached = request.cached_length
+        request.sequence = request.sequence or CachedSequence()
+
+    def release(self, request: Request, *, keep_prefix: bool) -> None:
+        """Take its sequence from a request. If it goes on, it is read again."""
+        if keep_prefix:
+            self.prefixes.keep(request)
+        sequence, draft_state = request.sequence, request.draft_state
+        request.sequence = request.draft_state = None
+        if sequence:
+            self.pool.release([sequence])
+        if draft_state and self.drafter:
+            self.drafter.pool.release([draft_state.sequence])
+
+    def require_drafter(self) -> None:
+        """Load the draft head, the first time that it is asked for."""
+        if self.drafter is None:
+            if self._load_draft_head is None:
+                raise InputError('speculate="mtp" needs a Qwen3.5 checkpoint with its mtp.* tensors; use "ngram"')
+            drafter = MtpDrafter(self._load_draft_head(), self.runner)
+            self.prefixes.draft_pool = drafter.pool
+            self.drafter = drafter

@@ -1,0 +1,93 @@
+"""What every family's causal attention has in common: the rotation, the cache and the attention itself."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from zoo.errors import InputError
+from zoo.kernels import Pages
+from zoo.kernels.table import Kernels
+from zoo.models.batch import Batch
+from zoo.models.config import Config
+from zoo.models.layers.branch import Branch
+from zoo.models.layers.norms import RMSNorm
+from zoo.models.layers.rope import Rope
+from zoo.models.layers.split import Split
+from zoo.models.layers.state import PagedState
+from zoo.models.revision import is_untouched
+
+Norms = tuple[RMSNorm, RMSNorm]  # of each query head and of each key head
+
+
+class AttentionBranch(Branch):
+    """Causal attention in block `index`, with rotary positions and a cache. A subclass adds the projections.
+
+    `query_split`, `key_split` (for values too) and `output_split` divide those by heads.
+    """
+
+    def __init__(self, config: Config, kernels: Kernels, index: int) -> None:
+        super().__init__()
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self.kernels = kernels
+        self.head_dim = config.head_dim
+        self.working_width = (6 * heads + 4 * kv_heads) * config.head_dim
+        self.query_split = Split.by_outputs(heads, "attention heads")
+        self.key_split = Split.by_outputs(kv_heads, "key and value heads", repeated=True)
+        self.output_split = Split.by_inputs(heads, "attention heads")
+        self._rope = Rope(config.rope)
+        self._keys = PagedState("keys", index, (kv_heads, config.head_dim), split=self.key_split)
+        self._values = PagedState("values", index, (kv_heads, config.head_dim), split=self.key_split)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, norms: Norms | None = None) -> Tensor:
+        """Normalise and rotate q and k, store k and v if the batch has a cache, and attend. Returns [T, heads * D].
+
+        q, k and v are [T, heads * D] or [T, heads, D]. `norms` are the `RMSNorm` of a query head and of a key head.
+        """
+        q, k, v = self._by_head(q), self._by_head(k), self._by_head(v)
+        rotary = self.kernels.rotary
+        # The rotary kernel applies the norms without calling them, and takes both weights in one dtype.
+        if norms and all(map(is_untouched, norms)) and norms[0].weight.dtype == norms[1].weight.dtype:
+            q_norm, k_norm = norms
+            rotary = partial(
+                rotary,
+                q_weight=q_norm.weight,
+                k_weight=k_norm.weight,
+                eps=q_norm.eps,
+                zero_centered=q_norm.zero_centered,
+            )
+        elif norms:
+            q, k = _normalised(q, norms[0]), _normalised(k, norms[1])
+        cos, sin = batch.angles(self._rope)
+        if batch.stored is None:
+            q, k = rotary(q, k, cos, sin)
+            return self.kernels.attention(q, k, v, batch.segments).flatten(1)
+        pages = Pages(self._keys.pages(batch), self._values.pages(batch))
+        q, _ = rotary(q, k, cos, sin, v=v, pages=pages, slots=batch.stored.slots)
+        return self.kernels.paged_attention(q, pages, batch.stored.table, batch.segments).flatten(1)
+
+    def _by_head(self, x: Tensor) -> Tensor:
+        return x.view(x.shape[0], -1, self.head_dim)
+
+    def _weights(self, q: Tensor, k: Tensor, batch: Batch, norms: Norms | None) -> list[Tensor]:
+        """The weights with which `attend` mixes the values: fp32 [heads, queries, keys] for each sequence."""
+        if batch.stored is not None or batch.segments.has_parents:
+            raise InputError(
+                "attention weights need whole sequences: call model(...) with no cache and no share_prefix"
+            )
+        q, k = self._by_head(q), self._by_head(k)
+        if norms:
+            q, k = _normalised(q, norms[0]), _normalised(k, norms[1])
+        q, k = self.kernels.rotary(q, k, *batch.angles(self._rope))
+        k = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
+        weights = []
+        for queries, keys in zip(q.split(batch.segments.lengths), k.split(batch.segments.lengths), strict=True):
+            scores = torch.einsum("qhd,khd->hqk", queries.float(), keys.float()) / math.sqrt(self.head_dim)
+            future = torch.ones_like(scores[0], dtype=torch.bool).triu(1)
+            weights.append(scores.masked_fill(future, -math.inf).softmax(-1))
+        return weights
+
+
+def _normalised(heads: Tensor, norm: RMSNorm) -> Tensor:
+    return norm(heads.flatten(0, 1)).view(heads.shape)

@@ -1,0 +1,80 @@
+"""The gated delta rule with its projections and its convolution. It keeps a state of fixed size in place of keys."""
+
+from torch import Tensor, nn
+
+from zoo.kernels import Segments, States
+from zoo.kernels.table import Kernels
+from zoo.models.batch import Batch
+from zoo.models.config import Config, DeltaConfig
+from zoo.models.layers.branch import Branch, add_residual
+from zoo.models.layers.linear import Linear, project
+from zoo.models.layers.norms import RMSNorm
+from zoo.models.layers.split import Split
+from zoo.models.layers.state import SlotState
+from zoo.models.layers.weights import Role, WeightOwner
+
+
+class Convolution(WeightOwner):
+    """A causal convolution of each channel by itself, followed by SiLU."""
+
+    weight: nn.Parameter
+
+    def __init__(self, channels: int, taps: int, kernels: Kernels, split: Split) -> None:
+        super().__init__()
+        self.kernels = kernels
+        self.add_weight("weight", (channels, 1, taps), split=split)
+
+    def forward(self, x: Tensor, segments: Segments, states: States | None, snapshots: Tensor | None = None) -> Tensor:
+        return self.kernels.causal_conv(x, self.weight, segments, states=states, snapshots=snapshots)
+
+
+class GatedDeltaNet(Branch, WeightOwner):
+    A_log: nn.Parameter
+    dt_bias: nn.Parameter
+
+    def __init__(self, config: Config, delta: DeltaConfig, kernels: Kernels, index: int) -> None:
+        super().__init__()
+        self.delta = delta
+        self.kernels = kernels
+        self.working_width = 6 * delta.conv_channels
+        width, heads, role = config.hidden_size, delta.num_value_heads, Role.DELTA_RULE
+        key_width = delta.num_key_heads * delta.key_head_dim
+        value_width = heads * delta.value_head_dim
+        by_head = Split.by_outputs(heads, "value heads of the delta rule")
+        by_key_head = Split.by_outputs(
+            delta.num_key_heads, "key heads of the delta rule", sections=(key_width, key_width, value_width)
+        )
+
+        self.in_proj_qkv = Linear(width, delta.conv_channels, kernels, role=role, split=by_key_head)
+        self.in_proj_z = Linear(width, value_width, kernels, role=role, split=by_head)
+        # These two are small, and their errors would change how fast the state fades.
+        self.in_proj_b = Linear(width, heads, kernels, role=role, split=by_head, precise=True)
+        self.in_proj_a = Linear(width, heads, kernels, role=role, split=by_head, precise=True)
+        self.conv1d = Convolution(delta.conv_channels, delta.conv_kernel_dim, kernels, by_key_head)
+        self.add_weight("A_log", (heads,), split=by_head, precise=True)
+        self.add_weight("dt_bias", (heads,), split=by_head, precise=True)
+        self.norm = RMSNorm(delta.value_head_dim, config.rms_norm_eps, kernels)
+        self.out_proj = Linear(value_width, width, kernels, role=role, split=Split.by_inputs(heads, by_head.noun))
+
+        window_shape = delta.conv_kernel_dim - 1, delta.conv_channels
+        self.window = SlotState("window", index, window_shape, split=by_key_head.along(1))
+        self.state = SlotState("state", index, (heads, delta.key_head_dim, delta.value_head_dim), split=by_head)
+
+    def initialize(self, name: str, parameter: Tensor, std: float) -> None:
+        """Give the heads memories from about one token to about a thousand."""
+        parameter.uniform_(*(0, 2.77) if name == "A_log" else (-6.9, -2.3))
+
+    def compute(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
+        tokens, key_dim, value_dim = x.shape[0], self.delta.key_head_dim, self.delta.value_head_dim
+        qkv, z, b, a = project(x, [self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a])
+        value_width = z.shape[1]  # On a mesh, this rank's share.
+        key_width = (qkv.shape[1] - value_width) // 2
+        qkv = self.conv1d(qkv, batch.segments, *self.window.for_kernel(batch))
+        q, k, v = qkv.split_with_sizes([key_width, key_width, value_width], dim=1)
+        q, k, v = q.view(tokens, -1, key_dim), k.view(tokens, -1, key_dim), v.view(tokens, -1, value_dim)
+        states, snapshots = self.state.for_kernel(batch)
+        mixed = self.kernels.delta_rule(
+            q, k, v, a, b, batch.segments, A_log=self.A_log, dt_bias=self.dt_bias, states=states, snapshots=snapshots
+        )
+        gated = self.norm(mixed.reshape(-1, value_dim), z.reshape(-1, value_dim))
+        return add_residual(residual, self.out_proj, gated.view(tokens, -1))

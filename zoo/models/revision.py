@@ -1,0 +1,189 @@
+"""Whether a network has changed. Recorded steps, remembered prefixes and recomputed blocks all ask here.
+
+PyTorch reports no edit of a module, so this file compares its private attributes, and no other file does.
+"""
+
+import operator
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import chain, repeat
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import _global_backward_hooks, _global_forward_hooks, _global_forward_pre_hooks
+from torch.utils.hooks import RemovableHandle
+
+_GLOBAL_HOOKS = (_global_forward_hooks, _global_forward_pre_hooks, _global_backward_hooks)
+_SWITCHES = ("enabled", "scale", "dropout")  # of an adapter's terms
+_family_forwards = weakref.WeakSet[Any]()
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether this one module has a hook, or a `forward` that was set on the instance."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks) or "forward" in module.__dict__
+
+
+def is_untouched(module: nn.Module) -> bool:
+    """Whether a kernel may do this module's work without calling it: its `forward` is zoo's, and nobody watches it."""
+    return not (any(_GLOBAL_HOOKS) or is_intercepted(module)) and _is_zoos(type(module).forward)
+
+
+def _is_zoos(forward: Any) -> bool:
+    """Decided by the function's globals, since `functools.wraps` gives a patch the `__module__` of the original."""
+    return getattr(forward, "__globals__", {}).get("__name__", "").startswith("zoo.")
+
+
+def trust_as_built(network: nn.Module) -> None:
+    """Take the classes that a family has just built a network from as its own, so that they do not count as patches."""
+    for kind in {base for module in network.modules() for base in type(module).__mro__}:
+        forward = vars(kind).get("forward")
+        if getattr(getattr(forward, "__code__", None), "co_qualname", None) == f"{kind.__qualname__}.forward":
+            _family_forwards.add(forward)
+
+
+def edit_count(tensor: Tensor) -> int:
+    """PyTorch's count of changes in place. It misses edits through `.data` and the steps of fused optimizers."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def sample_of(tensor: Tensor, count: int) -> Tensor | None:
+    """A view of a few values, which show most of the edits that are not counted. None if they are not at hand."""
+    if tensor.is_meta or hasattr(tensor, "full_tensor") or not tensor.is_contiguous():  # FSDP2 has only a shard.
+        return None
+    return tensor.detach().view(-1)[:: tensor.numel() // count + 1]
+
+
+def is_under_fsdp(module: nn.Module) -> bool:
+    return bool(vars(module).get("_is_fsdp_managed_module"))
+
+
+class Survey:
+    """One walk over a module's tree. Its methods then read the present state from flat lists, with no further walk."""
+
+    def __init__(self, root: nn.Module, left_out: nn.Module | None = None, *, with_every_expert: bool = True) -> None:
+        self._modules = modules = [root]
+        for module in modules:
+            children: Iterable[nn.Module | None] = module._modules.values()
+            if not with_every_expert and getattr(type(module), "reads_children_on_demand", False):
+                children = [module._modules.get("adapter")]
+            modules += [child for child in children if child is not None and child is not left_out]
+        self._attributes = list(map(vars, modules))
+        self._switched = [attributes for attributes in self._attributes if not attributes.keys().isdisjoint(_SWITCHES)]
+        # FSDP2 swaps the parameters of its modules itself, and puts them back in time.
+        self._members = [module._parameters for module in modules if not is_under_fsdp(module)]
+        self._members += self._dicts("_modules", "_forward_hooks", "_forward_pre_hooks")
+        self._other_members = [*self._dicts("_buffers", "_backward_hooks", "_backward_pre_hooks"), *_GLOBAL_HOOKS]
+        tensors = chain.from_iterable(map(dict.values, self._dicts("_parameters", "_buffers")))
+        self._tensors = [tensor for tensor in tensors if tensor is not None]
+        self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
+
+    def _dicts(self, *names: str) -> list[Any]:
+        return [attributes[name] for attributes in self._attributes for name in names]
+
+    def wiring(self) -> list[object]:
+        """Which modules, parameters and forward hooks there are, and how adapters are switched."""
+        switches = [
+            (attributes.get("enabled"), attributes.get("scale"), attributes.get("dropout") and attributes["training"])
+            for attributes in self._switched
+        ]
+        return [_identities(self._members), switches]
+
+    def structure(self) -> list[object]:
+        """All that a recorded step depends on: the wiring, the code that runs, and where the tensors lie."""
+        kinds: list[Any] = list(map(type, self._modules))
+        return [
+            self.wiring(),
+            _identities(self._other_members),
+            kinds,
+            {kind: kind.forward for kind in set(kinds)},
+            list(map(operator.contains, self._attributes, repeat("forward"))),
+            list(map(Tensor.data_ptr, self._tensors)),
+            list(map(operator.attrgetter("dtype"), self._tensors)),
+        ]
+
+    def edit_counts(self) -> list[int]:
+        return list(map(operator.attrgetter("_version"), self._counted))
+
+    def is_repeatable(self) -> bool:
+        """False if a hook, a patch, a foreign module or dropout could make two passes over the same tokens differ."""
+        for module in self._modules:
+            forward = type(module).forward
+            is_called = forward is not nn.Module.forward  # A container is not.
+            is_known = _is_zoos(forward) or forward in _family_forwards
+            if is_called and (any(_GLOBAL_HOOKS) or is_intercepted(module) or not is_known):
+                return False
+        return not any(attributes.get("dropout") and attributes["training"] for attributes in self._switched)
+
+    def samples(self) -> list[bytes]:
+        """Four values of every tensor. The device does one gather for each dtype."""
+        views = defaultdict(list)
+        for tensor in self._tensors:
+            if (view := sample_of(tensor, 4)) is not None:
+                views[view.device, view.itemsize == 1 or view.dtype].append(
+                    view.view(torch.uint8) if view.itemsize == 1 else view  # `cat` has no float8.
+                )
+        return [torch.cat(alike).view(torch.uint8).numpy(force=True).tobytes() for alike in views.values()]
+
+
+def _identities(dicts: list[Any]) -> list[int]:
+    return list(map(id, chain.from_iterable(map(dict.values, filter(None, dicts)))))
+
+
+@dataclass(frozen=True)
+class Revision:
+    """What was computed from a network holds for as long as its revision stays equal."""
+
+    number: int = 0  # rises with every change
+    structure: int = 0  # rises only with those that a recorded step would miss; it reads edited weights anew
+    can_record: bool = False
+    can_reuse_prefixes: bool = False
+
+
+class Watcher:
+    """Keeps a network's revision. It looks only when somebody else may have touched the network."""
+
+    def __init__(self, network: nn.Module, not_in_decode: nn.Module | None) -> None:
+        self.revision = Revision()
+        self._network = network
+        self._not_in_decode = not_in_decode
+        self._survey: Survey | None = None  # of what a decode step calls
+        self._structure: object = None
+        self._edit_counts: object = None
+        self._everything: object = None
+        self._hooks_made = -1
+
+    def expect_change(self) -> None:
+        """Have the next `look` compare, since the caller's code or an edit of zoo's own has run. From any thread."""
+        self._hooks_made = -1
+
+    def raise_revision(self, *, structure: bool = True, **abilities: bool) -> None:
+        old = self.revision
+        self.revision = replace(old, number=old.number + 1, structure=old.structure + structure, **abilities)
+
+    def look(self) -> None:
+        """Before each step. Unless a change is expected or some hook has been made, this compares one integer."""
+        if self._hooks_made == RemovableHandle.next_id:
+            return
+        self._hooks_made = RemovableHandle.next_id
+        if self._survey is None or self._survey.structure() != self._structure:
+            survey = Survey(self._network, self._not_in_decode, with_every_expert=False)
+            self.raise_revision(can_record=survey.is_repeatable())
+            self._survey, self._structure, self._edit_counts = survey, survey.structure(), survey.edit_counts()
+        elif (edit_counts := self._survey.edit_counts()) != self._edit_counts:
+            self.raise_revision(structure=False)
+            self._edit_counts = edit_counts
+
+    def look_closely(self) -> None:
+        """Before a prefix is reused: also at the vision tower, at every expert, and at samples of the values."""
+        survey = Survey(self._network)
+        everything = None
+        if survey.is_repeatable():
+            samples = Survey(self._network, with_every_expert=False).samples()
+            everything = survey.structure(), survey.edit_counts(), samples
+        if everything != self._everything:
+            self.raise_revision(structure=False, can_reuse_prefixes=everything is not None)
+            self._everything = everything
