@@ -100,3 +100,9 @@ def test_a_second_derivative_is_refused():
     (first,) = torch.autograd.grad(zoo.kernels.swiglu(x, x).sum(), x, create_graph=True)
     with pytest.raises(zoo.KernelError, match="only first-order"):
         first.sum().backward()
+
+
+def test_the_profiler_sees_an_op_that_needs_no_gradient():
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        zoo.kernels.swiglu(torch.randn(2, 16), torch.randn(2, 16))
+    assert "zoo::swiglu" in {event.name for event in profile.events()}

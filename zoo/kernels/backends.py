@@ -10,18 +10,20 @@ import torch
 from zoo.errors import KernelError
 
 _FILES = {"triton": "gpu", "cpu": "cpu"}
+_CPU = torch.device("cpu")
 
 
 def resolve_backend(backend: str, device: torch.device) -> str:
     """The backend that `backend` means on `device`. Raises if it cannot run there."""
+    on_cpu = device == _CPU or device.type == "cpu"  # The comparison is several times faster than the name.
     if backend == "auto":
-        backend = "cpu" if device.type == "cpu" else "triton"
-    if backend == "cpu" and device.type != "cpu":
+        backend = "cpu" if on_cpu else "triton"
+    if backend == "cpu" and not on_cpu:
         raise KernelError(f'the cpu kernels cannot run on {device}; use kernels="auto"')
     if backend == "triton" and not _triton_launch().launcher.serves(device):
         raise KernelError(
             f"the triton kernels need a GPU (or TRITON_INTERPRET=1 on a CPU), and the tensors are on {device}; "
-            f'use kernels="{"cpu" if device.type == "cpu" else "reference"}"'
+            f'use kernels="{"cpu" if on_cpu else "reference"}"'
         )
     return backend
 

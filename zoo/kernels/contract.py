@@ -18,11 +18,16 @@ def expect(name: str, tensor: Tensor | None, *shape: int | None, dtype: torch.dt
 
 
 def _expect_shape(name: str, actual: torch.Size, shape: tuple[int | None, ...]) -> None:
-    if actual != shape and (
-        len(actual) != len(shape) or any(size not in (None, real) for size, real in zip(shape, actual, strict=True))
-    ):
-        wanted = ", ".join("any" if size is None else str(size) for size in shape)
-        raise KernelError(f"{name} must have shape [{wanted}], not {list(actual)}")
+    if actual == shape:
+        return
+    if len(actual) == len(shape):
+        for axis, size in enumerate(shape):
+            if size is not None and size != actual[axis]:
+                break
+        else:
+            return
+    wanted = ", ".join("any" if size is None else str(size) for size in shape)
+    raise KernelError(f"{name} must have shape [{wanted}], not {list(actual)}")
 
 
 def expect_matrix(name: str, weight: Matrix, *shape: int | None) -> None:

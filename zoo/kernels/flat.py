@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from zoo.kernels.layout import Matrices, Segments, States
-from zoo.kernels.quantized import Matrix, Quantized, parts
+from zoo.kernels.quantized import Matrix, Quantized
 
 _PLAIN = "plain"
 
@@ -29,12 +29,18 @@ def states_from(
 
 def flat_weights(weights: Sequence[Matrix]) -> tuple[list[Tensor], list[Tensor], str, list[int]]:
     """The values of all weights, the scales of the quantised ones, their formats' names, and their depths."""
-    return (
-        [parts(weight)[0] for weight in weights],
-        [weight.scales for weight in weights if isinstance(weight, Quantized)],
-        ",".join([weight.format if isinstance(weight, Quantized) else _PLAIN for weight in weights]),
-        [weight.shape[-1] for weight in weights],
-    )
+    values, scales, formats, depths = [], [], [], []
+    for weight in weights:
+        if isinstance(weight, Quantized):
+            values.append(weight.values)
+            scales.append(weight.scales)
+            formats.append(weight.format)
+            depths.append(weight.depth)
+        else:
+            values.append(weight)
+            formats.append(_PLAIN)
+            depths.append(weight.shape[-1])
+    return values, scales, ",".join(formats), depths
 
 
 def weights_from(values: list[Tensor], scales: list[Tensor], formats: str, depths: list[int]) -> list[Matrix]:

@@ -1,7 +1,8 @@
 """Registering kernels with `torch.library`, as `torch.ops.zoo.*`.
 
 A registered op takes the name of a backend first, and then only tensors and numbers. Its results are new, contiguous
-tensors. Its arguments are not checked: the public functions do that.
+tensors. Its arguments are not checked: the public functions do that. The dispatcher costs as much as a small kernel, so
+a call that nothing differentiates, traces or profiles goes straight to the op's implementation.
 
 `torch.library.custom_op` is not used, because the first call of such an op imports PyTorch's compiler, which takes a
 second and 120 MB.
@@ -41,9 +42,12 @@ def register(
         _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=mutates))
         op = getattr(torch.ops.zoo, name).default
 
-        def run(backend: str, *arguments: Any) -> Any:
+        def launch(backend: str, *arguments: Any) -> Any:
             device = common_device(name, arguments)
-            return _as_new_tensors(without_autocast(device, function, resolve_backend(backend, device), *arguments))
+            return without_autocast(device, function, resolve_backend(backend, device), *arguments)
+
+        def run(*arguments: Any) -> Any:
+            return _as_new_tensors(launch(*arguments))
 
         def run_fake(backend: str, *arguments: Any) -> Any:
             resolve_backend(backend, common_device(name, arguments))
@@ -54,28 +58,37 @@ def register(
         torch.library.register_fake(op, run_fake, lib=_LIBRARY)
         if not mutates:
             torch.library.register_autograd(op, backward or _no_gradient, setup_context=save, lib=_LIBRARY)
-        return op
+        return lambda *arguments: op(*arguments) if _is_observed() else launch(*arguments)
 
     return decorate
 
 
+def _is_observed() -> bool:
+    """Whether autograd, the compiler, a dispatch mode or the profiler may want to see an op that is called now."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch.autograd._profiler_enabled()
+    )
+
+
 def common_device(op: str, arguments: Iterable[Any]) -> torch.device:
     """The one device of all tensors among the arguments, and in their lists."""
-    devices = dict.fromkeys(
-        item.device
-        for argument in arguments
-        for item in (argument if isinstance(argument, list) else (argument,))
-        if isinstance(item, Tensor)
-    )
-    first, *others = devices
-    if others:
-        raise KernelError(f"{op} was given tensors on both {first} and {others[0]}")
+    first = None
+    for argument in arguments:
+        for item in argument if type(argument) is list else (argument,):
+            if isinstance(item, Tensor) and item.device != first:
+                if first is not None:
+                    raise KernelError(f"{op} was given tensors on both {first} and {item.device}")
+                first = item.device
+    assert first is not None
     return first
 
 
 def without_autocast(device: torch.device, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function with autocast off, since an op's dtypes are part of its contract."""
-    if device.type == "meta" or not torch.is_autocast_enabled(device.type):
+    if not torch._C._is_any_autocast_enabled() or device.type == "meta":
         return function(*args, **kwargs)
     with torch.autocast(device.type, enabled=False):
         return function(*args, **kwargs)
@@ -83,7 +96,7 @@ def without_autocast(device: torch.device, function: Function, /, *args: Any, **
 
 def _as_new_tensors(result: Any) -> Any:
     """A kernel may return a view of its scratch memory, which PyTorch would not let the caller edit in place."""
-    if not isinstance(result, Tensor):
+    if isinstance(result, (list, tuple)):
         return type(result)(map(_as_new_tensors, result))
     if result.storage_offset() or not result.is_contiguous():
         return result.clone(memory_format=torch.contiguous_format)

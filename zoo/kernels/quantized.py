@@ -41,7 +41,7 @@ class Quantized:
     @property
     def shape(self) -> torch.Size:
         """The shape of the weight that the codes stand for."""
-        return torch.Size([*self.values.shape[:-1], self.depth])
+        return self.values.shape[:-1] + (self.depth,)  # noqa: RUF005 - This is a `torch.Size`, and is made quickly.
 
     @property
     def block(self) -> tuple[int, int]:
@@ -145,6 +145,8 @@ def map_parts(function: Callable[[Tensor], Tensor], weight: Matrix) -> Matrix:
 
 
 def contiguous(weight: Matrix) -> Matrix:
+    if isinstance(weight, Quantized) and weight.values.is_contiguous() and weight.scales.is_contiguous():
+        return weight
     return map_parts(Tensor.contiguous, weight)
 
 

@@ -206,6 +206,13 @@ def _numba_type(kind: _Kind) -> types.Type:
 
 def fp32(x: torch.Tensor) -> torch.Tensor:
     """`x` in fp32, for arguments whose other formats do not deserve a compiled kernel each."""
+    if x.dtype == torch.float32:
+        return x
     if x.dtype == torch.float64:
         raise KernelError(f'the cpu kernels do not take {x.dtype} tensors; use kernels="reference"')
     return x.float()
+
+
+def from_fp32(result: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`result.to(dtype)`, which takes microseconds even when it has nothing to do."""
+    return result if dtype == torch.float32 else result.to(dtype)

@@ -63,11 +63,7 @@ def _multiply(x: Tensor, layers: Sequence[Linear], **epilogue: Any) -> tuple[Ten
 
 
 def _can_share_a_kernel(layers: Sequence[Linear]) -> bool:
-    first = layers[0]
-    return all(
-        is_untouched(layer) and layer.place is first.place and (layer.bias is None) == (first.bias is None)
-        for layer in layers
-    )
+    return all(map(is_untouched, layers)) and len({(id(layer.place), layer.bias is None) for layer in layers}) == 1
 
 
 def project(x: Tensor, layers: Sequence[Linear]) -> list[Tensor]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from zoo.errors import KernelError
-from zoo.kernels.cpu.launch import kernel
+from zoo.kernels.cpu.launch import from_fp32, kernel
 from zoo.kernels.cpu.simd import (
     LANES,
     WIDE,
@@ -205,4 +205,4 @@ def paged_attention(q: Tensor, pages: Pages, table: PageTable, segments: Segment
             queries.stride(0), table.pages.stride(0), page_size, heads, kv_heads, dim, splits,
         )  # fmt: skip
         _merge[batch](partials, out, segments.starts, heads, dim, splits)
-    return out.to(q.dtype)
+    return from_fp32(out, q.dtype)

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from zoo.kernels.cpu.launch import fp32, kernel
+from zoo.kernels.cpu.launch import fp32, from_fp32, kernel
 from zoo.kernels.cpu.matrix import multiply_rows, pointers, prefetch_column, read, row_of
 from zoo.kernels.cpu.simd import (
     LANES,
@@ -233,16 +233,17 @@ def project(
 
     outs = []
     for i in range(len(weights) - gated):
-        weight, up = contiguous(weights[i]), contiguous(weights[i + gated])
+        weight = pointers(contiguous(weights[i]))
+        up = pointers(contiguous(weights[1])) if gated else weight
         bias = fp32(torch.cat(tuple(biases[i : i + 1 + gated]))) if biases else None
-        width = weight.shape[0]
+        width = weights[i].shape[0]
         out = x.new_empty(rows, width)
-        shared = (*pointers(weight), *pointers(up), bias, residual, out, rows, width, depth, gated)
+        shared = (*weight, *up, bias, residual, out, rows, width, depth, gated)
         if rows > FEW_ROWS:
             programs = math.ceil(rows / row_step) * math.ceil(width / (_MANY_COLUMNS >> gated))
             _many_rows[programs](panels, *shared, panels.shape[1], row_step)
         else:
             step = column_step(width)
             (_one_row if rows == 1 else _few_rows)[math.ceil(width / step)](x, *shared, step)
-        outs.append(out if dtype == torch.float32 else out.to(dtype))
+        outs.append(from_fp32(out, dtype))
     return tuple(outs)

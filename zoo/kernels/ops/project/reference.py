@@ -45,14 +45,15 @@ def check(
     if isinstance(weights, (Tensor, Quantized)) or not weights or (biases is not None and len(biases) != len(weights)):
         raise KernelError("project takes a list of weights, and either no biases or one for each")
     rows, depth = x.shape
+    widths = [weight.shape[0] for weight in weights]
     for i, weight in enumerate(weights):
-        expect_matrix("a weight", weight, weight.shape[0], depth)
+        expect_matrix("a weight", weight, widths[i], depth)
         if biases is not None:
-            expect("a bias", biases[i], weight.shape[0])
-    if activation is not None and (activation != "swiglu" or len(weights) != 2 or weights[0].shape != weights[1].shape):
+            expect("a bias", biases[i], widths[i])
+    if activation is not None and (activation != "swiglu" or len(weights) != 2 or widths[0] != widths[1]):
         raise KernelError('the only activation is "swiglu", and it takes two weights of one shape')
     if activation and storage(weights[0]) != storage(weights[1]):
         raise KernelError("gate and up must be stored in one format")
     if residual is not None and len(weights) > 1 and not activation:
         raise KernelError("a residual can only be added to a single output")
-    expect("residual", residual, rows, weights[0].shape[0], dtype=x.dtype)
+    expect("residual", residual, rows, widths[0], dtype=x.dtype)

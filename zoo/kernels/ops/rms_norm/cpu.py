@@ -8,7 +8,7 @@ import math
 
 from torch import Tensor
 
-from zoo.kernels.cpu.launch import fp32, kernel, real
+from zoo.kernels.cpu.launch import fp32, from_fp32, kernel, real
 from zoo.kernels.cpu.simd import LANES, Pointer, at, fill, given, inline, load, store, total
 from zoo.kernels.layout import unit_stride
 from zoo.kernels.ops.swiglu.cpu import gate_values
@@ -50,4 +50,4 @@ def rms_norm(
         x_fp32, weight.contiguous(), None if gate is None else fp32(gate).contiguous(), out,
         x_fp32.stride(0), rows, width, float(eps), bool(zero_centered),
     )  # fmt: skip
-    return out.to(x.dtype)
+    return from_fp32(out, x.dtype)

@@ -10,7 +10,7 @@ One program owns one token.
 from torch import Tensor
 
 from zoo.kernels.contract import expect_slots
-from zoo.kernels.cpu.launch import fp32, kernel, real
+from zoo.kernels.cpu.launch import fp32, from_fp32, kernel, real
 from zoo.kernels.cpu.simd import LANES, Pointer, at, given, inline, load, store
 from zoo.kernels.cpu.tile import copy
 from zoo.kernels.layout import Pages, unit_stride
@@ -85,4 +85,4 @@ def rotary(
         q.stride(0), q.stride(1), k.stride(0), v.stride(0), heads, k.shape[1],
         dim, cos.shape[1], page_size, float(eps), bool(zero_centered),
     )  # fmt: skip
-    return q_out.to(dtype), k_out.to(dtype)
+    return from_fp32(q_out, dtype), from_fp32(k_out, dtype)
