@@ -1,7 +1,6 @@
 """The choices and defaults that the command's help shows. This imports nothing, so that the help appears at once."""
 
 BACKENDS = ("auto", "triton", "cpu", "reference")
-QUANTIZATIONS = ("int8", "int4")
 SPECULATIONS = ("ngram", "mtp")
 
 DEFAULT_MODEL = "Qwen3-0.6B"

@@ -19,7 +19,7 @@ def test_results_keep_their_order_and_stay_within_the_room():
         return item
 
     for expected, item in zip(
-        range(1500), prefetch(prepare, range(1500), lambda _: 10, budget=50, workers=3), strict=True
+        range(1500), prefetch(prepare, range(1500), lambda _: 10, size_limit=50, workers=3), strict=True
     ):
         assert item == expected
         assert len(begun) <= item + 1 + 5 + 3
@@ -34,7 +34,7 @@ def test_items_are_prepared_while_the_consumer_works_and_not_once_it_has_left():
             third.set()
         return item
 
-    results = prefetch(prepare, range(100), lambda _: 1, budget=2, workers=1)
+    results = prefetch(prepare, range(100), lambda _: 1, size_limit=2, workers=1)
     next(results)
     assert third.wait(30)
     results.close()
@@ -42,14 +42,14 @@ def test_items_are_prepared_while_the_consumer_works_and_not_once_it_has_left():
 
 
 def test_an_error_is_raised_in_its_turn():
-    results = prefetch(lambda item: 6 // item, [1, 2, 0, 3], lambda _: 1, budget=9, workers=4)
+    results = prefetch(lambda item: 6 // item, [1, 2, 0, 3], lambda _: 1, size_limit=9, workers=4)
     assert [next(results), next(results)] == [6, 3]
     with pytest.raises(ZeroDivisionError):
         next(results)
 
 
 def consume():
-    with contextlib.closing(prefetch(str, range(9), len, budget=2, workers=2)) as results:
+    with contextlib.closing(prefetch(str, range(9), len, size_limit=2, workers=2)) as results:
         assert "".join(results) == "012345678"
 
 

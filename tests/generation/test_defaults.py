@@ -9,7 +9,7 @@ import transformers
 
 import zoo
 from tests.tiny import TOKENS, load_oracle, saying
-from zoo.sampling.settings import Defaults
+from zoo.sampling.settings import GenerationConfig
 
 PROMPT = [5, 6, 7, 8] * 3
 FILE = "generation_config.json"
@@ -79,7 +79,7 @@ def test_whole_floats_are_read_as_integers(copy_of):
 def test_a_key_that_is_not_applied_is_named(tmp_path, settings):
     (tmp_path / FILE).write_text(json.dumps(settings))
     with pytest.warns(UserWarning, match=f"{FILE} sets .*{next(iter(settings))}="):
-        Defaults.read(tmp_path)
+        GenerationConfig.read(tmp_path)
 
 
 def test_values_that_change_nothing_are_quiet(tmp_path, metadata):
@@ -89,9 +89,9 @@ def test_values_that_change_nothing_are_quiet(tmp_path, metadata):
     harmless = {"typical_p": 0.5, "length_penalty": 2, "cache_implementation": "static", "frequency_penalty": 0.0}
     (tmp_path / FILE).write_text(json.dumps(every_default | harmless))
     with warnings.catch_warnings(action="error"):
-        defaults = Defaults.read(tmp_path)
-        Defaults.read(metadata("Qwen3-VL-4B-Instruct"))
-    assert defaults == Defaults(defaults.sampling)
+        defaults = GenerationConfig.read(tmp_path)
+        GenerationConfig.read(metadata("Qwen3-VL-4B-Instruct"))
+    assert defaults == GenerationConfig(defaults.sampling)
 
 
 def test_a_max_length_that_the_prompt_has_passed_is_named(copy_of):
@@ -106,13 +106,15 @@ def test_a_max_length_that_the_prompt_has_passed_is_named(copy_of):
 def test_a_malformed_value_is_named_and_the_model_still_loads(tmp_path, settings):
     (tmp_path / FILE).write_text(json.dumps(settings))
     with pytest.warns(UserWarning, match=next(iter(settings))):
-        assert Defaults.read(tmp_path) == Defaults()
+        assert GenerationConfig.read(tmp_path) == GenerationConfig()
 
 
 def test_without_the_file_the_keys_come_from_the_models_config(copy_of):
     copy = copy_of("qwen3").edit(do_sample=True, temperature=0.5)
-    assert Defaults.read(copy.folder).sampling.temperature == 0
+    assert GenerationConfig.read(copy.folder).sampling.temperature == 0
     (copy.folder / FILE).unlink()
     assert (
-        Defaults.read(copy.folder).sampling.temperature == load_oracle(copy.folder).generation_config.temperature == 0.5
+        GenerationConfig.read(copy.folder).sampling.temperature
+        == load_oracle(copy.folder).generation_config.temperature
+        == 0.5
     )

@@ -7,29 +7,33 @@ import torch
 import transformers
 
 import zoo
-from zoo.sampling.choose import NOT_FINITE, Choice, Mode, choose
 from zoo.sampling.options import parse_options
+from zoo.sampling.sample import NOT_FINITE, SamplerInput, SamplerMode, sample
 from zoo.sampling.sampler import Sampler
-from zoo.sampling.settings import Defaults, Sampling
+from zoo.sampling.settings import GenerationConfig, SamplingParams
 
 LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -0.5, -math.inf])
 
 
-def choose_each(logits, choices):
+def sample_each(logits, choices):
     size = logits.shape[1]
     numbers = torch.tensor([choice.numbers(size) for choice in choices], dtype=torch.float64)
-    mode = Mode.of(choices, size)
+    mode = SamplerMode.of(choices, size)
     marks = torch.from_numpy(np.stack([choice.marks for choice in choices])) if mode.marked else None
-    return choose(logits.expand(len(choices), -1), numbers, marks, mode)[0].tolist()
+    return sample(logits.expand(len(choices), -1), numbers, marks, mode)[0].tolist()
 
 
 def test_a_rows_token_does_not_depend_on_what_its_neighbours_need():
     logits = (torch.randn(1, 500) * 2).round() / 2  # With many ties.
-    neighbours = [Sampling(), Sampling(temperature=1, top_k=5), Sampling(temperature=1, top_p=0.5)]
-    for settings in (Sampling(), Sampling(temperature=1), Sampling(temperature=0.7, top_k=40, top_p=0.9, min_p=0.01)):
-        own = [Choice(settings, roll / 200) for roll in range(1, 201)]
+    neighbours = [SamplingParams(), SamplingParams(temperature=1, top_k=5), SamplingParams(temperature=1, top_p=0.5)]
+    for settings in (
+        SamplingParams(),
+        SamplingParams(temperature=1),
+        SamplingParams(temperature=0.7, top_k=40, top_p=0.9, min_p=0.01),
+    ):
+        inputs = [SamplerInput(settings, roll / 200) for roll in range(1, 201)]
         for other in neighbours:
-            assert choose_each(logits, [*own, Choice(other)])[:-1] == choose_each(logits, own)
+            assert sample_each(logits, [*inputs, SamplerInput(other)])[:-1] == sample_each(logits, inputs)
 
 
 @pytest.mark.parametrize(
@@ -45,22 +49,24 @@ def test_a_rows_token_does_not_depend_on_what_its_neighbours_need():
     ids=str,
 )
 def test_draws_follow_the_distribution_that_transformers_filters_give(settings):
-    sampling = Sampling(**{"temperature": 1.0, "seed": 0} | settings)
+    sampling = SamplingParams(**{"temperature": 1.0, "seed": 0} | settings)
     scores = LOGITS[None] / sampling.temperature
     filters = [transformers.TopKLogitsWarper(sampling.top_k or 8), transformers.TopPLogitsWarper(sampling.top_p)]
     for warp in [*filters, transformers.MinPLogitsWarper(sampling.min_p)]:
         scores = warp(None, scores)
     draws = 3000
-    counts = collections.Counter(choose_each(LOGITS[None], Sampler(sampling, [], 8, None).choices([0] * (draws - 1))))
+    counts = collections.Counter(
+        sample_each(LOGITS[None], Sampler(sampling, [], 8, None).sampler_inputs([0] * (draws - 1)))
+    )
     for token, p in enumerate(scores[0].softmax(0).tolist()):
         assert abs(counts[token] - draws * p) <= 4 * math.sqrt(draws * p * (1 - p))
 
 
 def chosen(count, prompt, logits=LOGITS, **settings):
-    chooser, tokens = Sampler(Sampling(**settings), prompt, len(logits), None), []
+    sampler, tokens = Sampler(SamplingParams(**settings), prompt, len(logits), None), []
     for _ in range(count):
-        tokens += choose_each(logits[None], chooser.choices([]))
-        chooser.accept(tokens[-1])
+        tokens += sample_each(logits[None], sampler.sampler_inputs([]))
+        sampler.accept(tokens[-1])
     return tokens
 
 
@@ -85,11 +91,13 @@ def test_logits_that_are_not_finite_give_no_token(settings, bad):
 
 def test_unset_options_come_from_the_checkpoint_and_zero_beats_it(copy_of):
     copy = copy_of("qwen3").edit("generation_config.json", do_sample=True, temperature=0.6, top_k=20)
-    defaults = Defaults.read(copy.folder).sampling
-    assert parse_options({"top_p": 0.5, "top_k": None}, defaults)[0] == Sampling(temperature=0.6, top_k=20, top_p=0.5)
-    assert parse_options({"temperature": 0, "top_k": 0}, defaults)[0] == Sampling()
-    assert Defaults.read(copy.edit("generation_config.json", do_sample=False).folder).sampling.temperature == 0
-    assert parse_options({"top_p": 0.5}, Sampling())[0].temperature == 1
+    defaults = GenerationConfig.read(copy.folder).sampling
+    assert parse_options({"top_p": 0.5, "top_k": None}, defaults)[0] == SamplingParams(
+        temperature=0.6, top_k=20, top_p=0.5
+    )
+    assert parse_options({"temperature": 0, "top_k": 0}, defaults)[0] == SamplingParams()
+    assert GenerationConfig.read(copy.edit("generation_config.json", do_sample=False).folder).sampling.temperature == 0
+    assert parse_options({"top_p": 0.5}, SamplingParams())[0].temperature == 1
     with pytest.raises(zoo.CheckpointError, match=r"generation_config\.json, top_p must be"):
         zoo.load(copy.edit("generation_config.json", top_p=7))
 
@@ -104,7 +112,7 @@ def test_unset_options_come_from_the_checkpoint_and_zero_beats_it(copy_of):
 )  # fmt: skip
 def test_an_option_out_of_range_is_named(name, value):
     with pytest.raises(zoo.InputError, match=f"{name} must be"):
-        parse_options({name: value}, Sampling())
+        parse_options({name: value}, SamplingParams())
 
 
 @pytest.mark.parametrize(
@@ -112,4 +120,4 @@ def test_an_option_out_of_range_is_named(name, value):
 )
 def test_an_unknown_option_points_to_the_right_one(name, message):
     with pytest.raises(zoo.InputError, match=message):
-        parse_options({name: 1}, Sampling())
+        parse_options({name: 1}, SamplingParams())

@@ -10,8 +10,8 @@ import zoo
 from tests import drafting
 from tests.tiny import assert_nothing_held, picture, random_ids, turn
 from zoo.engine import limits, step
-from zoo.inputs.prompts import Rendering
-from zoo.sampling.settings import Sampling
+from zoo.inputs.prompts import TemplateOptions
+from zoo.sampling.settings import SamplingParams
 
 
 @pytest.fixture
@@ -25,8 +25,8 @@ def rows(monkeypatch):
 
 
 def job_for(model, prompt, **settings):
-    prepared = model._reader.prepare(prompt, Rendering())
-    return model._admission.job(model._driver.engine, [prepared], [Sampling(**settings)])
+    prepared = model._reader.prepare(prompt, TemplateOptions())
+    return model._admission.job(model._driver.engine, [prepared], [SamplingParams(**settings)])
 
 
 def submit(model, prompt, **settings):

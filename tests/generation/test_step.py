@@ -31,7 +31,7 @@ def logits_of(generate, *, replayed):
     def spy(*args):
         result = run(*args)
         seen.extend(own[-1:].flatten().float().clone() for own in result.hidden)
-        seen.extend(torch.tensor([own.token for own in row]) for row in result.chosen)
+        seen.extend(torch.tensor([sampled.token for sampled in row]) for row in result.sampled)
         return result
 
     with pytest.MonkeyPatch.context() as patch:

@@ -27,7 +27,7 @@ from zoo.models.layers.state import declared_states
 from zoo.models.layers.weights import declared_weights, set_weight, weight_of
 from zoo.models.positions import Cursor, Placement
 from zoo.sampling.sampler import Sampler
-from zoo.sampling.settings import Sampling
+from zoo.sampling.settings import SamplingParams
 
 H100 = launch.Card(227 * 1024, 132)
 # The smallest and largest dense models, and both vision towers (heads of 64 and 72).
@@ -139,7 +139,9 @@ def step(network, counts, past=0, sampling=None, verify=False):
     for count in counts:
         stepper.pool.reserve(sequence := CachedSequence(), past + count)
         sequence.length = past
-        choices = Sampler(sampling or Sampling(), [1], stepper.vocab_size, None).choices([0] * (count - 1) * verify)
+        choices = Sampler(sampling or SamplingParams(), [1], stepper.vocab_size, None).sampler_inputs(
+            [0] * (count - 1) * verify
+        )
         rows.append(Row(sequence, [0] * count, Placement(np.zeros((3, count), np.int64), [], Cursor()), choices))
     return stepper.prepare(rows, decodes_only=verify or max(counts) == 1)[1]
 

@@ -12,9 +12,9 @@ pytest.importorskip("triton")
 
 from tests.gpu.recording import MODELS, InsideOps, build, draft, recording, step
 from zoo.kernels.gpu.launch import Launcher
-from zoo.sampling.settings import Sampling
+from zoo.sampling.settings import SamplingParams
 
-EVERY_FILTER = Sampling(
+EVERY_FILTER = SamplingParams(
     temperature=0.7, top_k=20, top_p=0.9, min_p=0.1, presence_penalty=1, repetition_penalty=1.1, seed=0
 )
 
@@ -44,7 +44,11 @@ def run_on_the_device_alone(work, launches):
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(
     ("rows", "width", "sampling"),
-    [(1, 1, Sampling()), (3, 4, EVERY_FILTER), (32, 1, Sampling(temperature=1, top_p=0.9, seed=0, logprobs=2))],
+    [
+        (1, 1, SamplingParams()),
+        (3, 4, EVERY_FILTER),
+        (32, 1, SamplingParams(temperature=1, top_p=0.9, seed=0, logprobs=2)),
+    ],
     ids=["decode", "verify", "32 rows"],
 )
 def test_a_step_never_touches_the_host(metadata, name, rows, width, sampling):

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from click.testing import CliRunner
 
 import zoo
 from tests.kernels.test_ops import assert_matches
 from tests.outside import squares
 from tests.tiny import assert_equal, dequantised, random_ids
+from zoo.cli import main
 from zoo.kernels.cases import cases
 from zoo.kernels.compare import relative_error
 from zoo.kernels.format import FORMATS
@@ -46,6 +48,18 @@ def test_two_formats_of_one_dtype_are_told_apart_by_name():
 def test_a_model_is_quantised_to_it(checkpoint, family):
     model = zoo.load(checkpoint(family), device="cpu", quantize="squares")
     assert_equal(model(IDS).logits, dequantised(checkpoint(family), "squares")(IDS).logits)
+
+
+def test_the_command_takes_it(checkpoint):
+    def generate(format):
+        return CliRunner().invoke(
+            main, ["generate", str(checkpoint("qwen3")), "a", "--max-tokens=1", "--quantize", format]
+        )
+
+    assert generate("squares").exit_code == 0
+    refused = generate("int3")
+    assert refused.exit_code == 2
+    assert "'squares', 'int8', 'int4'" in refused.stderr
 
 
 @pytest.mark.parametrize("max_memory", [None, "1TB"])

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from zoo import __version__
-from zoo.choices import BATCH_TOKENS, DEFAULT_MODEL, MAX_TOKENS, PARITY_TOLERANCE, QUANTIZATIONS
+from zoo.choices import BATCH_TOKENS, DEFAULT_MODEL, MAX_TOKENS, PARITY_TOLERANCE
 from zoo.cli import flags
 from zoo.cli.running import run_command
 
@@ -159,7 +159,7 @@ def check(**arguments: Any) -> None:
 @flags.device_flag
 @flags.dtype_flag
 @flags.kernels_flag
-@click.option("--quantize", type=click.Choice(QUANTIZATIONS), help="Narrow zoo's weights, to see what that costs.")
+@flags.quantize_flag
 @click.option("--peer-device", default="cpu", show_default=True, help="Where transformers runs.")
 @click.option("--peer-dtype", default="float32", show_default=True, help="What transformers computes in.")
 @flags.revision_flag

@@ -27,7 +27,7 @@ from zoo.extraction.stored import StoredFeatures
 from zoo.extraction.team import Team
 from zoo.extraction.writer import Writer, claim
 from zoo.hub.locate import locate_config
-from zoo.inputs.prompts import Rendering
+from zoo.inputs.prompts import TemplateOptions
 from zoo.inputs.selection import SELECTORS, Selection
 from zoo.loading.adapters import find_base
 from zoo.loading.load import load
@@ -51,7 +51,7 @@ def run(name: str, manifest: Path, out: Path, **flags: Any) -> None:
 
     with Team.joined() as team:
         job = _job(name, manifest.parent, layers, options, flags | {"device": team.device(flags["device"])})
-        workers = flags["workers"] or min(1 if flags["max_memory"] else 8, max(1, (os.cpu_count() or 1) // 2))
+        workers = flags["workers"] or min(1 if job.reader.room.limited else 8, max(1, (os.cpu_count() or 1) // 2))
         if team.rank:
             with _running(job, team, (), workers) as outcomes:
                 collections.deque(outcomes, maxlen=0)
@@ -83,7 +83,9 @@ def _job(name: str, source: Path, layers: list[Any], options: dict[str, Any], fl
     pool = None if flags["pool"] == "none" else flags["pool"]
     reader = model._reader
     extractor = Extractor.of(model, model.network, model._runtime.room, layers, pool, flags["batch_tokens"])
-    reader.prepare("Hello", Rendering(flags["thinking"], raw=flags["raw"]))  # What fails here would fail every row.
+    reader.prepare(
+        "Hello", TemplateOptions(flags["thinking"], raw=flags["raw"])
+    )  # What fails here would fail every row.
     prompting = {key: flags[key] for key in ("system", "thinking", "raw", "add_generation_prompt")}
     dtype = dtype_name(model.dtype)
     files = path, flags["config"] and locate_config(flags["config"], inputs=True), peft.folder if peft else None

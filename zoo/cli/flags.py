@@ -6,10 +6,23 @@ from typing import Any, TypeVar
 
 import click
 
-from zoo.choices import BACKENDS, MAX_TOKENS, QUANTIZATIONS, SPECULATIONS
+from zoo.choices import BACKENDS, MAX_TOKENS, SPECULATIONS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+
+def _known_format(context: click.Context, flag: click.Parameter, name: str | None) -> str | None:
+    """The formats are looked up only once one is named, because that imports PyTorch."""
+    if name is None:
+        return None
+    from zoo.kernels.quantized import encodable_formats
+
+    return click.Choice(encodable_formats()).convert(name, flag, context)
+
+
+quantize_flag = click.option(
+    "--quantize", metavar="FORMAT", callback=_known_format, help="Narrow the weights as they load, to int8 or int4."
+)
 device_flag = click.option("--device", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")
 kernels_flag = click.option("--kernels", type=click.Choice(BACKENDS), default="auto", show_default=True)
 dtype_flag = click.option("--dtype", help="float32, float16 or bfloat16, for weights and activations.")
@@ -32,7 +45,7 @@ _LOAD_FLAGS = [
     device_flag,
     dtype_flag,
     kernels_flag,
-    click.option("--quantize", type=click.Choice(QUANTIZATIONS), help="Narrow the weights as they load."),
+    quantize_flag,
     click.option("--adapter", help="A LoRA in peft's format: a folder or a hub id."),
     click.option("--max-memory", help="Stay within this much memory, such as 4GB, by streaming the weights."),
     click.option("--num-layers", type=int, help="Load only the first blocks."),

@@ -20,7 +20,7 @@ from zoo.loading.options import read_config
 from zoo.model import Model
 from zoo.models.config import Config
 from zoo.sampling.options import Options, parse_options
-from zoo.sampling.settings import Sampling
+from zoo.sampling.settings import SamplingParams
 
 
 def load_options(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,7 +60,7 @@ class Settings:
         video = video_options(flags)
         options = {name: value for name, value in flags.items() if name not in {"system", *loading, *video}}
         options["stop"] = options["stop"] or None  # An empty list would turn the checkpoint's own stop strings off.
-        parse_options(options, Sampling())  # A bad flag should not have to wait for a download.
+        parse_options(options, SamplingParams())  # A bad flag should not have to wait for a download.
         return cls(flags["system"], loading, video, cast(Options, options))
 
     def system_messages(self) -> list[dict[str, Any]]:

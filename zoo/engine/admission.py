@@ -17,7 +17,7 @@ from zoo.engine.limits import PromptSize, StepLimits
 from zoo.engine.ngram import NgramDrafter
 from zoo.engine.request import Request
 from zoo.errors import InputError, ZooError
-from zoo.inputs.prompts import Prepared, PromptReader, Rendering
+from zoo.inputs.prompts import Prepared, PromptReader, TemplateOptions
 from zoo.inputs.template import END_THINK, THINK
 from zoo.models.layers.state import PAGE_SIZE
 from zoo.parallel.mesh import Ranks, refuse_under_fsdp
@@ -25,7 +25,7 @@ from zoo.replies.text import opens_thinking
 from zoo.replies.writer import ReplyWriter
 from zoo.sampling.grammar import Constraint, Grammars
 from zoo.sampling.sampler import Sampler, draw_seed
-from zoo.sampling.settings import Defaults, Sampling
+from zoo.sampling.settings import GenerationConfig, SamplingParams
 
 _making_once = threading.RLock()
 
@@ -54,7 +54,7 @@ def _naming_prompt(index: int, count: int) -> Iterator[None]:
 
 
 class Admission:
-    def __init__(self, reader: PromptReader, defaults: Defaults, ranks: Ranks | None) -> None:
+    def __init__(self, reader: PromptReader, defaults: GenerationConfig, ranks: Ranks | None) -> None:
         self.reader = reader
         self.defaults = defaults
         self._ranks = ranks
@@ -63,13 +63,15 @@ class Admission:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_grammars": None}
 
-    def job(self, engine: Engine, prompts: Sequence[Prepared], settings: Sequence[Sampling]) -> Job:
+    def job(self, engine: Engine, prompts: Sequence[Prepared], settings: Sequence[SamplingParams]) -> Job:
         """A job with all its requests made. The settings may differ only in their seeds."""
         job = self._job(engine, list(map(self._outline, prompts)), prompts, settings)
         job.fill(len(prompts))
         return job
 
-    def lazy_job(self, engine: Engine, prompts: Sequence[Any], rendering: Rendering, settings: Sampling) -> Job:
+    def lazy_job(
+        self, engine: Engine, prompts: Sequence[Any], rendering: TemplateOptions, settings: SamplingParams
+    ) -> Job:
         """A job for any number of prompts, whose memory does not grow with their pictures.
 
         Every prompt is prepared now, to check it. Only the first ones are kept, and the others are prepared again when
@@ -91,7 +93,11 @@ class Admission:
         return _Outline(size, hashlib.sha256(repr(contents).encode()).hexdigest())
 
     def _job(
-        self, engine: Engine, outlines: Sequence[_Outline], prompts: Iterable[Prepared], settings: Sequence[Sampling]
+        self,
+        engine: Engine,
+        outlines: Sequence[_Outline],
+        prompts: Iterable[Prepared],
+        settings: Sequence[SamplingParams],
     ) -> Job:
         """Takes each of `prompts` only when the job makes its request."""
         engine.network.require_head()
@@ -103,7 +109,7 @@ class Admission:
         for index, size in enumerate(sizes):
             with _naming_prompt(index, len(sizes)):
                 engine.pool.require_room(size.tokens)
-        common = settings[0] if settings else Sampling()
+        common = settings[0] if settings else SamplingParams()
         settings = self._with_seeds(engine, outlines, settings)
         _prepare_speculation(engine, common.speculate)
         reply_tokens = common.max_tokens or self.defaults.longest_reply
@@ -119,7 +125,9 @@ class Admission:
 
         return Job(map(make_request, range(len(sizes))), len(sizes), step_limits)
 
-    def _with_seeds(self, engine: Engine, outlines: Sequence[_Outline], settings: Sequence[Sampling]) -> list[Sampling]:
+    def _with_seeds(
+        self, engine: Engine, outlines: Sequence[_Outline], settings: Sequence[SamplingParams]
+    ) -> list[SamplingParams]:
         """Draw all missing seeds now, so that they do not depend on when a request starts. All ranks get the same."""
         shared_seed = _agree(self._ranks, engine, outlines, settings) if self._ranks else None
         return [
@@ -130,7 +138,7 @@ class Admission:
         ]
 
     def _request(
-        self, engine: Engine, index: int, prompt: Prepared, settings: Sampling,
+        self, engine: Engine, index: int, prompt: Prepared, settings: SamplingParams,
         step_limits: StepLimits, features: SharedFeatures,
     ) -> Request:  # fmt: skip
         config = engine.network.config
@@ -156,7 +164,7 @@ class Admission:
             speculate == "mtp",
         )
 
-    def _constrain(self, prompt: Prepared, settings: Sampling, eos_ids: set[int]) -> tuple[Prepared, Constraint]:
+    def _constrain(self, prompt: Prepared, settings: SamplingParams, eos_ids: set[int]) -> tuple[Prepared, Constraint]:
         vocabulary = self.reader.require_vocabulary()
         with _making_once:
             self._grammars = self._grammars or Grammars(vocabulary, eos_ids)
@@ -176,7 +184,7 @@ class Admission:
         return next((index + 1 for index in reversed(ending) if ids[index] in controls), len(ids) - 1)
 
 
-def _agree(ranks: Ranks, engine: Engine, outlines: Sequence[_Outline], settings: Sequence[Sampling]) -> int:
+def _agree(ranks: Ranks, engine: Engine, outlines: Sequence[_Outline], settings: Sequence[SamplingParams]) -> int:
     """Raise unless all ranks have the same call and the same prefixes. Otherwise their steps would differ in size."""
     with engine.pool.lock:
         engine.watcher.expect_change()

@@ -34,47 +34,53 @@ def digest_of(picture: Picture) -> bytes:
 
 
 class PromptLayout:
-    """The places of one prompt's tokens. Those of the reply that follows are text, whatever their ids."""
+    """The positions and image features of a prompt's tokens. Those of its reply are text, whatever their ids."""
 
     def __init__(self, prompt: Prepared, network: Network, reader: PromptReader, shared: SharedFeatures) -> None:
-        self._prompt, self._network, self._reader = prompt, network, reader
-        vision, ids = network.config.vision, np.array(prompt.ids, np.int64)
-        kinds, side = token_kinds(ids, vision), vision.spatial_merge_size if vision else 1
-        empty = split_features(None, [picture.grid for picture in prompt.pictures], side)
-        whole = place(kinds, Cursor(), dict.fromkeys(NOUNS, empty))
-        self._positions, self._next = whole.positions, whole.after.position
-        sizes = [picture.tokens * picture.grid[0] for picture in prompt.pictures]
-        self._places = np.split(np.flatnonzero(kinds), np.cumsum(sizes))[:-1]  # of each picture's tokens
+        self._prompt = prompt
+        self._network = network
+        self._reader = reader
+        vision = network.config.vision
+        ids = np.array(prompt.ids, np.int64)
+        kinds = token_kinds(ids, vision)
+        grids = [picture.grid for picture in prompt.pictures]
+        sizes_only = split_features(None, grids, vision.spatial_merge_size if vision else 1)
+        whole_prompt = place(kinds, Cursor(), dict.fromkeys(NOUNS, sizes_only))
+        self._positions = whole_prompt.positions
+        self._first_reply_position = whole_prompt.after.position
+        token_counts = [picture.tokens * picture.grid[0] for picture in prompt.pictures]
+        self._picture_indices = np.split(np.flatnonzero(kinds), np.cumsum(token_counts))[:-1]  # of each one's tokens
         digests = list(map(digest_of, prompt.pictures))
         self._features = {index: shared.setdefault(digest, _Features()) for index, digest in enumerate(digests)}
-        self.keys = ids  # equal only where the model would read the same: a picture's tokens stand for its pixels
-        for digest, places in zip(digests, self._places, strict=True):
-            ids[places] = -1 - (int.from_bytes(digest[:8]) >> 1)
+        # The prefix cache compares these. They are the ids, but a picture's tokens are a digest of its pixels.
+        self.keys = ids
+        for digest, indices in zip(digests, self._picture_indices, strict=True):
+            self.keys[indices] = -1 - (int.from_bytes(digest[:8]) >> 1)
         self.fingerprint = hashlib.sha256(self.keys.data).digest()
 
     def positions(self, start: int, end: int) -> NDArray[np.int64]:
         length = len(self.keys)
-        later = np.arange(max(start, length), end) + self._next - length
+        later = np.arange(max(start, length), end) + self._first_reply_position - length
         return np.concatenate([self._positions[:, start:end], np.broadcast_to(later, (3, len(later)))], axis=1)
 
     def placement(self, start: int, end: int) -> Placement:
         """The positions and image features of these tokens. The tower runs for a picture that is new to the call."""
         visual = []
-        for index, places in enumerate(self._places if start < len(self.keys) or self._features else ()):
-            first, last = places.searchsorted([start, end]).tolist()
+        for index, indices in enumerate(self._picture_indices if start < len(self.keys) or self._features else ()):
+            first, last = indices.searchsorted([start, end]).tolist()
             if first < last:
-                held = self._features.setdefault(index, _Features())  # A request that is read again has let go of it.
-                features = held.values = self._encode(index) if held.values is None else held.values
-                breaks = [first, *(np.flatnonzero(np.diff(places[first:last]) > 1) + first + 1).tolist(), last]
-                visual += [(int(places[a]) - start, features[a:b]) for a, b in itertools.pairwise(breaks)]
-            if last == len(places):
+                entry = self._features.setdefault(index, _Features())  # A preempted request has dropped its entry.
+                features = entry.values = self._encode(index) if entry.values is None else entry.values
+                breaks = [first, *(np.flatnonzero(np.diff(indices[first:last]) > 1) + first + 1).tolist(), last]
+                visual += [(int(indices[a]) - start, features[a:b]) for a, b in itertools.pairwise(breaks)]
+            if last == len(indices):
                 self._features.pop(index, None)
         return Placement(self.positions(start, end), visual, Cursor())
 
     def _encode(self, index: int) -> Tensor:
         network, picture = self._network, self._prompt.pictures[index]
         noun, grids = "video" if picture.times else "picture", [picture.grid]
-        logging.getLogger("zoo").info(f"looking at a {noun} of {len(self._places[index]):,} tokens")
+        logging.getLogger("zoo").info(f"looking at a {noun} of {len(self._picture_indices[index]):,} tokens")
         need = footprint.of_tower(network, grids) + footprint.of_visual_tokens(network, grids)
         with self._reader.room.hold(need, f"this {noun}"):
             return network.require_tower()(

@@ -16,13 +16,13 @@ from zoo.kernels import Segments
 from zoo.models.batch import Batch
 from zoo.models.network import Network
 from zoo.models.positions import Cursor, Placement, visual_tokens
-from zoo.sampling.choose import Choice, Chosen, Mode, choose, read
-from zoo.sampling.settings import Sampling
+from zoo.sampling.sample import SampledToken, SamplerInput, SamplerMode, read_sampled, sample
+from zoo.sampling.settings import SamplingParams
 
 # The numbers of rows that steps are recorded for. An idle row is nearly free on a GPU, and is not on a CPU.
 BUCKETS = {"cpu": (), "gpu": (1, 2, 4, 8, 16, 24, 32)}
 _NARROWEST_TABLE = {"cpu": 8, "gpu": 512}  # A wider table is a new shape, and only the CPU kernels work for its width.
-_IDLE = Choice(Sampling())
+_IDLE = SamplerInput(SamplingParams())
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,14 @@ class Row:
     sequence: CachedSequence | None  # None for a row that only fills a shape
     ids: list[int]
     placement: Placement
-    choices: list[Choice]  # for its last tokens
+    sampler_inputs: list[SamplerInput]  # for its last tokens
 
 
 @dataclass(frozen=True)
 class RunResult:
     """What one pass gave for each row. The tensors last until the next step."""
 
-    chosen: list[list[Chosen]]  # by row
+    sampled: list[list[SampledToken]]  # by row
     embeddings: Sequence[Tensor]
     hidden: Sequence[Tensor]
 
@@ -70,7 +70,7 @@ class ModelRunner:
         )
 
     def run(self, rows: Sequence[Row], decodes_only: bool) -> RunResult:
-        """The rows of a step that `decodes_only` have one length, and a choice for every token."""
+        """The rows of a step that `decodes_only` have one length, and sample after every token."""
         live = len(rows)
         if decodes_only:
             width = len(rows[0].ids)
@@ -79,9 +79,9 @@ class ModelRunner:
         shape, work = self.prepare(rows, decodes_only)
         counts = [len(row.ids) for row in rows]
         hidden, *results = self.recordings.run(shape, sum(counts), work) if decodes_only else work()
-        chosen = iter(read(results) if results else ())
+        sampled = iter(read_sampled(results) if results else ())
         return RunResult(
-            [[next(chosen) for _ in row.choices] for row in rows[:live]],
+            [[next(sampled) for _ in row.sampler_inputs] for row in rows[:live]],
             self.buffers.embeddings[: sum(counts)].split(counts)[:live],
             hidden.split(counts)[:live],
         )
@@ -89,8 +89,8 @@ class ModelRunner:
     def prepare(self, rows: Sequence[Row], decodes_only: bool) -> tuple[Hashable, Work]:
         """Fill the buffers. Returns the step's shape, and its work, which gives the hidden states and the tokens."""
         network, buffers, counts = self.network, self.buffers, [len(row.ids) for row in rows]
-        choices = [choice for row in rows for choice in row.choices]
-        mode = Mode.of(choices, self.vocab_size)
+        sampler_inputs = [sampler_input for row in rows for sampler_input in row.sampler_inputs]
+        mode = SamplerMode.of(sampler_inputs, self.vocab_size)
         ids = buffers.by_token("ids", np.array([token for row in rows for token in row.ids], np.int64))
         placements, embeddings = [row.placement for row in rows], buffers.embeddings[: len(ids)]
         positions = buffers.by_token(
@@ -104,26 +104,30 @@ class ModelRunner:
         numbers = marks = picked = None
         if mode.draws or mode.marked:
             numbers = buffers.by_row(
-                "numbers", np.array([choice.numbers(self.vocab_size) for choice in choices], np.float64)
+                "numbers",
+                np.array([sampler_input.numbers(self.vocab_size) for sampler_input in sampler_inputs], np.float64),
             )
         if mode.marked:
             blank = np.zeros(self.vocab_size, np.uint8)
             marks = buffers.by_row(
-                "marks", np.stack([blank if choice.marks is None else choice.marks for choice in choices])
+                "marks",
+                np.stack(
+                    [blank if sampler_input.marks is None else sampler_input.marks for sampler_input in sampler_inputs]
+                ),
             )
         if decodes_only:
             segments = self.even_segments(len(rows), counts[0])
         else:
             segments, ends = Segments.of(counts, device=network.device), np.cumsum(counts) - 1
-            picked = buffers.by_row("picked", ends[[bool(row.choices) for row in rows]])
+            picked = buffers.by_row("picked", ends[[bool(row.sampler_inputs) for row in rows]])
 
         def work() -> list[Tensor]:
             batch = Batch(segments, positions, stored, visual, ids=ids)
             hidden = network(embeddings.copy_(network.embed(ids, visual)), batch)
-            if not choices:
+            if not sampler_inputs:
                 return [hidden]
             logits = network.logits(hidden if picked is None else hidden.index_select(0, picked))
-            return [hidden, *choose(logits, numbers, marks, mode)]
+            return [hidden, *sample(logits, numbers, marks, mode)]
 
         memory = self.pool.pages.moves, self.pool.states.moves
         return (len(rows), counts[0], indices[1].shape[1], mode, *memory), work

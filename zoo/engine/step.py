@@ -18,7 +18,7 @@ from zoo.engine.request import Request
 from zoo.engine.scheduler import Plan
 from zoo.errors import CacheFullError, NumericalError
 from zoo.replies.reply import Piece
-from zoo.sampling.choose import NOT_FINITE
+from zoo.sampling.sample import NOT_FINITE
 
 _ROW_WIDTHS = (1, 2, 3, 4, 8)  # A decode step pads each request's token and drafts to one of these.
 
@@ -102,14 +102,16 @@ def _row(request: Request, count: int, drafts: list[int], width: int) -> Row:
     start = request.cached_length
     padding = width - 1 - len(drafts)
     ids = request.tokens[start : start + count] + drafts + [0] * padding
-    choices = request.sampler.choices(drafts) if count == request.pending_tokens else []
+    sampler_inputs = request.sampler.sampler_inputs(drafts) if count == request.pending_tokens else []
     placement = request.layout.placement(start, start + len(ids))
-    return Row(request.sequence, ids, placement, choices + choices[-1:] * padding)
+    return Row(request.sequence, ids, placement, sampler_inputs + sampler_inputs[-1:] * padding)
 
 
 def _bytes_for(engine: Engine, requests: Sequence[Request], rows: Sequence[Row]) -> int:
     context = max(len(request.tokens) for request in requests)
-    return step_bytes(engine.network, sum(len(row.ids) for row in rows), context, sum(len(row.choices) for row in rows))
+    return step_bytes(
+        engine.network, sum(len(row.ids) for row in rows), context, sum(len(row.sampler_inputs) for row in rows)
+    )
 
 
 def _advance(engine: Engine, request: Request, count: int, output: StepOutput, index: int) -> list[Piece]:
@@ -117,14 +119,14 @@ def _advance(engine: Engine, request: Request, count: int, output: StepOutput, i
     drafts = output.drafts[index]
     pieces = []
     request.writer.drafted += len(drafts)
-    for chosen, draft in zip(output.result.chosen[index], [*drafts, None], strict=False):
-        if chosen.token == NOT_FINITE:
+    for sampled, draft in zip(output.result.sampled[index], [*drafts, None], strict=False):
+        if sampled.token == NOT_FINITE:
             raise _not_finite(engine)
-        request.writer.accepted += chosen.token == draft
-        request.tokens.append(chosen.token)
-        request.sampler.accept(chosen.token)
-        pieces.append(request.writer.add(chosen))
-        if pieces[-1].reply or chosen.token != draft:
+        request.writer.accepted += sampled.token == draft
+        request.tokens.append(sampled.token)
+        request.sampler.accept(sampled.token)
+        pieces.append(request.writer.add(sampled))
+        if pieces[-1].reply or sampled.token != draft:
             break
     if output.row_width > 1:
         count = len(pieces)  # The cache keeps the request's last token, and the drafts that stood.

@@ -43,7 +43,7 @@ def of_checkpoint(source: Path, config: Path | None = None, adapter: Path | None
     if adapter:
         files |= {name: adapter / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
     files = {name: path for name, path in files.items() if path.exists()}
-    digests = prefetch(_file_digest, list(files.values()), lambda _: 0, budget=1, workers=os.cpu_count() or 1)
+    digests = prefetch(_file_digest, list(files.values()), lambda _: 0, size_limit=1, workers=os.cpu_count() or 1)
     return _digest(dict(zip(files, digests, strict=True)))
 
 

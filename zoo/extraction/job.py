@@ -18,7 +18,7 @@ from zoo.extraction.manifest import Entry
 from zoo.extraction.prefetch import prefetch
 from zoo.extraction.recipe import Recipe
 from zoo.extraction.writer import Writer
-from zoo.inputs.prompts import Prepared, PromptReader, Rendering
+from zoo.inputs.prompts import Prepared, PromptReader, TemplateOptions
 from zoo.inputs.rows import Row
 from zoo.tasks.features import RAGGED, Extractor
 from zoo.tasks.layers import Layer
@@ -131,7 +131,7 @@ class Job:
             return "an image, a video or a system message needs the chat template, which --raw leaves out"
         try:
             origin = Origin.of(entry, self.source)
-            rendering = Rendering(recipe.thinking, None, recipe.raw, recipe.add_generation_prompt)
+            rendering = TemplateOptions(recipe.thinking, None, recipe.raw, recipe.add_generation_prompt)
             return origin, self.reader.prepare(prompt, rendering)
         except InputError as error:
             return str(error)

@@ -17,9 +17,13 @@ _MAX_AHEAD = 1024
 
 
 def prefetch(
-    prepare: Callable[[Item], Result], items: Sequence[Item], size: Callable[[Result], int], budget: int, workers: int
+    prepare: Callable[[Item], Result],
+    items: Sequence[Item],
+    size: Callable[[Result], int],
+    size_limit: int,
+    workers: int,
 ) -> Generator[Result, None, None]:
-    """Yields `map(prepare, items)`. No item starts while the waiting results' sizes reach `budget` (at least 1)."""
+    """Yields `map(prepare, items)`. No item starts while the waiting results' sizes reach `size_limit` (at least 1)."""
     done = SimpleQueue[tuple[int, Result | BaseException]]()  # by index, in any order
     changes = SimpleQueue[tuple[int, int]]()  # amounts to add to `consumed` and `waiting_size`, under the lock
     claim_lock = threading.Lock()
@@ -31,7 +35,7 @@ def prefetch(
         nonlocal started, consumed, waiting_size
         with claim_lock:
             while not closed and started < len(items):
-                if changes.empty() and waiting_size < budget and started - consumed < _MAX_AHEAD:
+                if changes.empty() and waiting_size < size_limit and started - consumed < _MAX_AHEAD:
                     started += 1
                     return started - 1
                 count, amount = changes.get()

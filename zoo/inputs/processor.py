@@ -9,7 +9,7 @@ from zoo.errors import InputError
 from zoo.inputs.frames import VideoSource
 from zoo.inputs.image_files import ImageSource
 from zoo.inputs.prompts import Prompt, PromptReader, as_prompts
-from zoo.inputs.rendering import ReasoningEffort, Rendering, Tool
+from zoo.inputs.rendering import ReasoningEffort, TemplateOptions, Tool
 from zoo.inputs.rows import collate
 
 
@@ -43,7 +43,7 @@ class Processor:
         if not batch:
             raise InputError("there are no prompts")
         opens_turn = not (labels or continue_final_message) if add_generation_prompt is None else add_generation_prompt
-        rendering = Rendering(
+        rendering = TemplateOptions(
             thinking, tools, raw, opens_turn, labels, continue_final_message, chat_template_kwargs, reasoning_effort
         )
         prepared = self._reader.prepare_each(batch, rendering, images, videos)

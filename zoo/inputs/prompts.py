@@ -22,7 +22,7 @@ from zoo.inputs.messages import Message, normalise
 from zoo.inputs.parts import MediaPart
 from zoo.inputs.patches import Picture
 from zoo.inputs.pictures import PictureReader
-from zoo.inputs.rendering import Rendering
+from zoo.inputs.rendering import TemplateOptions
 from zoo.inputs.rows import Row
 from zoo.inputs.template import ChatTemplate, read_templates
 from zoo.inputs.tokenizer_files import TokenizerFiles
@@ -97,7 +97,7 @@ class PromptReader:
     def template(self) -> ChatTemplate | None:
         return self.templates.get("default")
 
-    def template_for(self, rendering: Rendering) -> ChatTemplate:
+    def template_for(self, rendering: TemplateOptions) -> ChatTemplate:
         """Returns the named template, or as in transformers "tool_use" if there are tools, and otherwise "default"."""
         self.require_vocabulary()
         if not self.templates:
@@ -112,7 +112,7 @@ class PromptReader:
             )
         return self.templates[name]
 
-    def prepare(self, prompt: Any, rendering: Rendering, images: Any = None, videos: Any = None) -> Prepared:
+    def prepare(self, prompt: Any, rendering: TemplateOptions, images: Any = None, videos: Any = None) -> Prepared:
         if isinstance(prompt, (Tensor, np.ndarray)):
             prompt = prompt.tolist()
         if not isinstance(prompt, Sequence) or isinstance(prompt, (bytes, bytearray)):
@@ -149,7 +149,7 @@ class PromptReader:
         labels = (prepared.labels or prepared.ids) if rendering.labels else None
         return replace(prepared, labels=labels, tools=rendering.tools or ())
 
-    def _prepare_chat(self, messages: Sequence[Any], rendering: Rendering) -> Prepared:
+    def _prepare_chat(self, messages: Sequence[Any], rendering: TemplateOptions) -> Prepared:
         template = self.template_for(rendering)
         normalised, parts = normalise(messages)
         if parts:
@@ -224,7 +224,7 @@ class PromptReader:
         return Row(torch.tensor(prepared.ids, device="cpu"), media, labels)
 
     def prepare_each(
-        self, prompts: Sequence[Any], rendering: Rendering, images: Any = None, videos: Any = None
+        self, prompts: Sequence[Any], rendering: TemplateOptions, images: Any = None, videos: Any = None
     ) -> Iterator[Prepared]:
         """Yields the prepared prompts one at a time. If there are several, an error names the one at fault."""
         if len(prompts) > 1 and (images is not None or videos is not None):
@@ -260,7 +260,7 @@ class PromptReader:
         return self.vocabulary
 
 
-def _thinks_without_template(rendering: Rendering) -> bool:
+def _thinks_without_template(rendering: TemplateOptions) -> bool:
     """Whether thinking is asked for with ids or raw text. Template variables are refused, since none would apply."""
     if names := rendering.variables.keys() - {"reasoning_effort"}:
         raise InputError(f"chat_template_kwargs has {names.pop()!r:.60}, and ids and raw text pass through no template")

@@ -16,7 +16,7 @@ _OPTIONS = ("tools", "add_generation_prompt", "continue_final_message")
 
 
 @dataclass(frozen=True)
-class Rendering:
+class TemplateOptions:
     """How a prompt becomes text. All fields but `default_thinking` are keywords of `generate` and the processor."""
 
     thinking: bool | None = None

@@ -13,7 +13,7 @@ from zoo.models.config import Config
 from zoo.models.config.unsupported import warn_of_unused
 from zoo.models.network import Network, build_on_meta
 from zoo.parallel.mesh import Ranks
-from zoo.sampling.settings import Defaults
+from zoo.sampling.settings import GenerationConfig
 
 
 def empty_network(config: Config, activations: torch.dtype, options: LoadOptions) -> Network:
@@ -29,4 +29,4 @@ def read_inputs(
 ) -> Admission:
     """Read the tokenizer, the template, the pixel settings and the generation config, if there is a folder."""
     reader = PromptReader(config, folder, options.max_pixels, room)
-    return Admission(reader, Defaults.read(folder) if folder else Defaults(), ranks)
+    return Admission(reader, GenerationConfig.read(folder) if folder else GenerationConfig(), ranks)

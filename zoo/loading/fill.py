@@ -31,13 +31,13 @@ def fill_in_memory(assignments: Iterable[Assignment], files: MappedFiles, plan: 
 
 
 def streamed_place(network: Network, files: MappedFiles, plan: Plan, options: LoadOptions) -> StreamedFiles | None:
-    """The place of the large weights under `max_memory`, or None without it."""
+    """The place of the large weights if there is a limit on memory, and otherwise None."""
     if options.memory_limit is None:
         return None
     for tensor in plan.tensors.values():
         if not tensor.aligned:
             raise UnsupportedError(
-                f"{tensor.name} lies at an odd place in {tensor.shard.path.name}, so max_memory cannot use it there; "
+                f"{tensor.name} lies at an odd place in {tensor.shard.path.name}, so it cannot be streamed from there; "
                 "save the file again with a current safetensors"
             )
     on_cpu = options.device.type == "cpu"

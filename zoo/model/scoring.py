@@ -9,7 +9,7 @@ from zoo.errors import InputError
 from zoo.inputs.frames import VideoSource
 from zoo.inputs.image_files import ImageSource
 from zoo.inputs.prompts import Prompt, as_prompts
-from zoo.inputs.rendering import ReasoningEffort, Rendering, Tool
+from zoo.inputs.rendering import ReasoningEffort, TemplateOptions, Tool
 from zoo.model.base import ModelBase
 from zoo.tasks import score as scoring
 from zoo.tasks.features import Extractor, Pool, peek_processed, read_batch_tokens, split
@@ -45,13 +45,13 @@ class Scoring(ModelBase):
         extractor = Extractor.of(self, self.network, self._runtime.room, layers, pool, batch_tokens, share_prefix)
         reader = self._reader
         opened = add_generation_prompt and not continue_final_message
-        rendering = Rendering(
+        rendering = TemplateOptions(
             thinking, tools, raw, opened, False, continue_final_message, chat_template_kwargs, reasoning_effort
         )
         processed, items = peek_processed(prompts)
         if not processed:
             return extractor.gather(map(reader.row, reader.prepare_each(as_prompts(items), rendering, images, videos)))
-        if rendering != Rendering() or images is not None or videos is not None:
+        if rendering != TemplateOptions() or images is not None or videos is not None:
             raise InputError(
                 "these prompts are already processed; give images, videos and prompt options to the processor"
             )
@@ -117,9 +117,9 @@ def _rendering_to_score(
     continue_final_message: bool | str,
     chat_template_kwargs: Mapping[str, Any] | None,
     reasoning_effort: ReasoningEffort | None,
-) -> Rendering:
+) -> TemplateOptions:
     """`thinking=False` and `add_generation_prompt=True` are the defaults of `score`, so they yield to the others."""
-    return Rendering(
+    return TemplateOptions(
         None if thinking is False else thinking,
         tools,
         raw,

@@ -38,7 +38,7 @@ class Cursor:
 
     position: int = 0
     image: EncodedImage | None = None
-    done: int = 0  # tokens of that image already placed
+    placed: int = 0  # tokens of that image already placed
     later: Encoded = ()  # the groups of a video that are still to come
 
 
@@ -56,7 +56,7 @@ def token_kinds(ids: NDArray[np.int64], vision: VisionConfig | None) -> NDArray[
 
 
 def common_length(a: NDArray[np.int64], b: NDArray[np.int64]) -> int:
-    """Of two sequences with an integer, or a row of them, for each token."""
+    """The length of the common prefix of two sequences, which have an integer, or a row of them, for each token."""
     count = min(len(a), len(b))
     differs = (a[:count] != b[:count]).any(tuple(range(1, a.ndim)))
     return int(differs.argmax()) if differs.any() else count
@@ -74,7 +74,7 @@ def place(kinds: NDArray[np.int64], cursor: Cursor, media: Mapping[int, Iterator
     """Continue from `cursor` by tokens of these kinds, taking the next of `media[kind]` wherever one begins."""
     count, index = len(kinds), 0
     positions, visual = np.empty((3, count), np.int64), []
-    position, image, done, later = cursor.position, cursor.image, cursor.done, cursor.later
+    position, image, placed, later = cursor.position, cursor.image, cursor.placed, cursor.later
     while index < count:
         kind = int(kinds[index])
         if image is None and kind == TEXT:
@@ -90,18 +90,18 @@ def place(kinds: NDArray[np.int64], cursor: Cursor, media: Mapping[int, Iterator
                     raise InputError(f"there are more {noun} tokens than the {noun}s fill; pass their pixels and grids")
                 image, later = later[0], later[1:]
             size = image.height * image.width
-            span = min(size - done, count - index)
+            span = min(size - placed, count - index)
             if kind == TEXT or (kinds[index : index + span] != kind).any():
                 noun = NOUNS.get(kind, "image")
                 raise InputError(f"a picture of {image.height} x {image.width} needs {size} {noun} tokens in a row")
-            row, column = np.divmod(np.arange(done, done + span), image.width)
+            row, column = np.divmod(np.arange(placed, placed + span), image.width)
             positions[:, index : index + span] = position + np.stack([np.zeros_like(row), row, column])
             if image.features is not None:
-                visual.append((index, image.features[done : done + span]))
-            if (done := done + span) == size:
-                position, image, done = position + max(image.height, image.width), None, 0
+                visual.append((index, image.features[placed : placed + span]))
+            if (placed := placed + span) == size:
+                position, image, placed = position + max(image.height, image.width), None, 0
         index += span
-    return Placement(positions, visual, Cursor(position, image, done, later))
+    return Placement(positions, visual, Cursor(position, image, placed, later))
 
 
 def join(placements: Sequence[Placement], device: torch.device) -> tuple[Tensor, VisualTokens | None]:

@@ -9,15 +9,20 @@ from zoo.inputs.vocabulary import Vocabulary
 from zoo.replies.reply import FinishReason, Piece, Reply, ToolCall
 from zoo.replies.text import Detokenizer, StopScanner, ThinkingSplitter, opens_thinking
 from zoo.replies.tools import CallScanner, ThinkingCallScanner, unfinished_call
-from zoo.sampling.choose import Chosen
-from zoo.sampling.settings import Sampling
+from zoo.sampling.sample import SampledToken
+from zoo.sampling.settings import SamplingParams
 
 
 class ReplyWriter:
     """Turns sampled tokens into pieces and a final reply. Without a vocabulary, a reply has tokens and no text."""
 
     def __init__(
-        self, prompt: Prepared, settings: Sampling, limit: int, eos_ids: Collection[int], vocabulary: Vocabulary | None
+        self,
+        prompt: Prepared,
+        settings: SamplingParams,
+        limit: int,
+        eos_ids: Collection[int],
+        vocabulary: Vocabulary | None,
     ) -> None:
         if settings.stop and vocabulary is None:
             raise InputError("stop strings need a tokenizer, and this model has no tokenizer.json")
@@ -46,12 +51,12 @@ class ReplyWriter:
     def tokens_left(self) -> int:
         return self._max_tokens - len(self.tokens)
 
-    def add(self, chosen: Chosen) -> Piece:
-        self.tokens.append(chosen.token)
-        eos = chosen.token in self._eos_ids
+    def add(self, sampled: SampledToken) -> Piece:
+        self.tokens.append(sampled.token)
+        eos = sampled.token in self._eos_ids
         ended = eos and not self._settings.ignore_eos
         last = ended or not self.tokens_left
-        decoded = self._detokenizer.add([] if eos else [chosen.token], last) if self._detokenizer else ""
+        decoded = self._detokenizer.add([] if eos else [sampled.token], last) if self._detokenizer else ""
         decoded, self._opening = self._opening + decoded, ""
         reasoning, text = self._splitter.add(decoded, last) if self._splitter else ("", decoded)
         text = self._stop_scanner.add(text, last)
@@ -70,11 +75,11 @@ class ReplyWriter:
         self._text += text
         self._reasoning += reasoning
         self._calls += calls
-        piece = Piece(text, reasoning, None, tuple(calls), chosen.token)
+        piece = Piece(text, reasoning, None, tuple(calls), sampled.token)
         if self._settings.logprobs is not None:
-            self._logprobs.append(chosen.logprob)
-            self._top_logprobs.append(dict(chosen.top[: self._settings.logprobs]))
-            piece = dataclasses.replace(piece, logprob=chosen.logprob, top_logprobs=self._top_logprobs[-1])
+            self._logprobs.append(sampled.logprob)
+            self._top_logprobs.append(dict(sampled.top[: self._settings.logprobs]))
+            piece = dataclasses.replace(piece, logprob=sampled.logprob, top_logprobs=self._top_logprobs[-1])
         if not (last or stopped):
             return piece
         reason: FinishReason = "length" if not stopped else "tool_calls" if self._calls else "stop"

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from zoo.errors import InputError, suggestion
-from zoo.inputs.rendering import ReasoningEffort, Rendering, Tool
+from zoo.inputs.rendering import ReasoningEffort, TemplateOptions, Tool
 from zoo.inputs.selection import SELECTORS
-from zoo.sampling.settings import FILTERS, Sampling
+from zoo.sampling.settings import FILTERS, SamplingParams
 
 
 class Options(TypedDict, total=False):
@@ -51,7 +51,7 @@ _HINTS = {
 }
 
 
-def parse_options(options: Mapping[str, Any], defaults: Sampling) -> tuple[Sampling, Rendering]:
+def parse_options(options: Mapping[str, Any], defaults: SamplingParams) -> tuple[SamplingParams, TemplateOptions]:
     known = Options.__annotations__
     if unknown := [name for name in options if name not in known]:
         hint = f"; {_HINTS[unknown[0]]}" if unknown[0] in _HINTS else suggestion(unknown[0], known)
@@ -65,8 +65,8 @@ def parse_options(options: Mapping[str, Any], defaults: Sampling) -> tuple[Sampl
         overrides["default_thinking"] = False
     if overrides.get("continue_final_message"):
         overrides.setdefault("add_generation_prompt", False)
-    rendering_names = [field.name for field in dataclasses.fields(Rendering) if field.name in overrides]
-    rendering = Rendering(**{name: overrides.pop(name) for name in rendering_names})
+    rendering_names = [field.name for field in dataclasses.fields(TemplateOptions) if field.name in overrides]
+    rendering = TemplateOptions(**{name: overrides.pop(name) for name in rendering_names})
     if (stop := overrides.get("stop")) is not None:
         overrides["stop"] = tuple(stop) if isinstance(stop, (list, tuple, set)) else (stop,)
     if not defaults.temperature and overrides.keys() & FILTERS:  # A filter on a greedy checkpoint would do nothing.

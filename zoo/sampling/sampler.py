@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from zoo.sampling.bans import Bans
-from zoo.sampling.choose import FORBIDDEN, GENERATED, SEEN, Choice
 from zoo.sampling.grammar import Constraint
-from zoo.sampling.settings import Sampling
+from zoo.sampling.sample import FORBIDDEN, GENERATED, SEEN, SamplerInput
+from zoo.sampling.settings import SamplingParams
 
 
 def draw_seed() -> int:
@@ -25,7 +25,7 @@ class Sampler:
 
     def __init__(
         self,
-        settings: Sampling,
+        settings: SamplingParams,
         prompt: Sequence[int],
         size: int,
         constraint: Constraint | None,
@@ -40,28 +40,28 @@ class Sampler:
         self._tokens = list(prompt) if bans else []  # Only bans look back at them.
         # Drawn and kept without running Python, so that Ctrl-C in another call's step cannot lose one.
         self._random_numbers = map(max, iter(random.Random(str(seed)).random, None), itertools.repeat(math.ulp(1.0)))
-        self._rolls: list[float] = []
+        self._uniforms: list[float] = []
         self._marks = None
         if settings.repetition_penalty != 1 or settings.presence_penalty or constraint or bans:
             self._marks = np.zeros(size, np.uint8)
             self._marks[[token for token in prompt if token < size]] = SEEN
 
-    def choices(self, drafts: Sequence[int]) -> list[Choice]:
+    def sampler_inputs(self, drafts: Sequence[int]) -> list[SamplerInput]:
         """Returns the inputs for the next token and for the one after each draft. A grammar allows no drafts."""
-        self._rolls += itertools.islice(self._random_numbers, max(0, 1 + len(drafts) - len(self._rolls)))
+        self._uniforms += itertools.islice(self._random_numbers, max(0, 1 + len(drafts) - len(self._uniforms)))
         marks = self._marks
         if marks is not None and self._constraint:
             marks = marks | np.where(self._constraint.allowed()[: len(marks)], 0, FORBIDDEN).astype(np.uint8)
-        choices = [Choice(self._settings, self._rolls[0], self._with_bans(marks, ()))]
-        for count, (token, roll) in enumerate(zip(drafts, self._rolls[1:], strict=False), 1):
+        sampler_inputs = [SamplerInput(self._settings, self._uniforms[0], self._with_bans(marks, ()))]
+        for count, (token, uniform) in enumerate(zip(drafts, self._uniforms[1:], strict=False), 1):
             if marks is not None:
                 marks = marks.copy()
                 marks[token : token + 1] = SEEN | GENERATED
-            choices.append(Choice(self._settings, roll, self._with_bans(marks, drafts[:count])))
-        return choices
+            sampler_inputs.append(SamplerInput(self._settings, uniform, self._with_bans(marks, drafts[:count])))
+        return sampler_inputs
 
     def accept(self, token: int) -> None:
-        del self._rolls[0]
+        del self._uniforms[0]
         if self._marks is not None:
             self._marks[token] = SEEN | GENERATED
         if self._constraint:

@@ -32,7 +32,7 @@ FILTERS = ("top_k", "top_p", "min_p")
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     max_tokens: int | None = None
     temperature: float = 0.0
     top_k: int = 0
@@ -67,10 +67,10 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Defaults:
+class GenerationConfig:
     """What generation_config.json says. Without that file, transformers takes the same keys from config.json."""
 
-    sampling: Sampling = dataclasses.field(default_factory=Sampling)
+    sampling: SamplingParams = dataclasses.field(default_factory=SamplingParams)
     eos_ids: tuple[int, ...] = ()
     bans: Bans | None = None
     max_new_tokens: int | None = None
@@ -91,7 +91,7 @@ class Defaults:
             else:
                 unapplied.append("stop_strings")
         try:
-            sampling = Sampling(**values)
+            sampling = SamplingParams(**values)
         except InputError as error:
             raise CheckpointError(f"in {fields.where}, {error}") from error
         if unapplied:

@@ -15,10 +15,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from zoo.model import Model
+from zoo.server.errors import ApiError
 from zoo.server.policy import Policy
-from zoo.server.problems import Problem
 from zoo.server.requests import ChatBody, TextBody
-from zoo.server.responses import Answer, ChatAnswer
+from zoo.server.responses import ChatResponse, CompletionResponse
 
 _READERS = 4  # Threads that tokenise and decode. Each may hold a request's pixels.
 _BODY_SECONDS = 60
@@ -33,36 +33,37 @@ class Service:
         self.vocabulary = model._reader.require_vocabulary()
         self.driver = model._driver
         self.readers = ThreadPoolExecutor(_READERS, "zoo-reader")
-        self.open = 0  # requests that have been let in and have not ended
+        self.open_requests = 0  # requests that have been let in and have not ended
 
 
 class Exchange(Response):
     """One request, from its body to its last byte. It ends as soon as the client leaves."""
 
-    def __init__(self, service: Service, body: type[ChatBody | TextBody], answer: type[Answer]) -> None:
+    def __init__(self, service: Service, body: type[ChatBody | TextBody], response: type[CompletionResponse]) -> None:
         super().__init__()
-        self._service, self._body, self._answer, self._streaming = service, body, answer, False
+        self._service = service
+        self._body_type = body
+        self._response_type = response
+        self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, request = self._service, Request(scope, receive)
-        service.open += 1
+        service.open_requests += 1
         try:
-            if service.open > service.policy.max_queue:
-                raise Problem(
+            if service.open_requests > service.policy.max_queue:
+                raise ApiError(
                     429, f"{service.policy.max_queue} requests are open (--max-queue); try again", "queue_full"
                 )
             try:
-                body = self._body.parse(await asyncio.wait_for(service.policy.body(request), _BODY_SECONDS))
+                body = self._body_type.parse(await asyncio.wait_for(service.policy.body(request), _BODY_SECONDS))
             except TimeoutError as error:
-                raise Problem(408, f"the body did not arrive within {_BODY_SECONDS} seconds") from error
-            work, leaving = (
-                asyncio.ensure_future(self._serve(body, scope, receive, send)),
-                asyncio.ensure_future(receive()),
-            )
+                raise ApiError(408, f"the body did not arrive within {_BODY_SECONDS} seconds") from error
+            work = asyncio.ensure_future(self._serve(body, scope, receive, send))
+            disconnect = asyncio.ensure_future(receive())
             try:
-                await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
             finally:
-                leaving.cancel()
+                disconnect.cancel()
                 work.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await work
@@ -70,28 +71,28 @@ class Exchange(Response):
             pass
         except Exception as error:
             if self._streaming:
-                await self._event(send, Problem.of(error).body, last=True)
+                await self._event(send, ApiError.of(error).body, last=True)
             else:
-                await Problem.of(error).response()(scope, receive, send)
+                await ApiError.of(error).response()(scope, receive, send)
         finally:
-            service.open -= 1
+            service.open_requests -= 1
 
     async def _serve(self, body: ChatBody | TextBody, scope: Scope, receive: Receive, send: Send) -> None:
         service, loop = self._service, asyncio.get_running_loop()
         job = await loop.run_in_executor(service.readers, body.job, service.model, service.policy, service.defaults)
-        answer = self._answer(service.name, service.vocabulary, body.n or 1)
+        response = self._response_type(service.name, service.vocabulary, body.n or 1)
         async with contextlib.aclosing(service.driver.async_pieces(job)) as pieces:
             if not body.stream:
                 replies = {index: piece.reply async for index, piece in pieces if piece.reply}
-                return await JSONResponse(answer.whole(replies))(scope, receive, send)
+                return await JSONResponse(response.whole(replies))(scope, receive, send)
             headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             self._streaming = True
             async for index, piece in pieces:
-                if chunk := answer.chunk(index, piece):
+                if chunk := response.chunk(index, piece):
                     await self._event(send, chunk)
         if (body.stream_options or {}).get("include_usage"):
-            await self._event(send, answer.usage_chunk())
+            await self._event(send, response.usage_chunk())
         return await self._event(send, None, last=True)
 
     async def _event(self, send: Send, data: Any, last: bool = False) -> None:
@@ -112,19 +113,19 @@ def build(model: Model, name: str, policy: Policy, defaults: Mapping[str, Any]) 
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
 
-    @app.exception_handler(Problem)
-    async def problem(_: Request, error: Problem) -> Response:
+    @app.exception_handler(ApiError)
+    async def api_error(_: Request, error: ApiError) -> Response:
         return error.response()
 
     @app.exception_handler(HTTPException)
     async def no_route(_: Request, error: HTTPException) -> Response:
-        return Problem(error.status_code, str(error.detail)).response()
+        return ApiError(error.status_code, str(error.detail)).response()
 
     @app.get("/health")
     async def health() -> Response:
         if not service.driver.thread_is_alive:
-            raise Problem(500, "the engine has stopped")
-        return JSONResponse({"status": "ok", "requests": service.open})
+            raise ApiError(500, "the engine has stopped")
+        return JSONResponse({"status": "ok", "requests": service.open_requests})
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
@@ -135,17 +136,17 @@ def build(model: Model, name: str, policy: Policy, defaults: Mapping[str, Any]) 
     async def one_model(request: Request, wanted: str) -> Response:
         policy.admit(request)
         if wanted != name:
-            raise Problem(404, f"this server has only {name}", "model_not_found")
+            raise ApiError(404, f"this server has only {name}", "model_not_found")
         return JSONResponse(card)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         policy.admit(request)
-        return Exchange(service, ChatBody, ChatAnswer)
+        return Exchange(service, ChatBody, ChatResponse)
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
         policy.admit(request)
-        return Exchange(service, TextBody, Answer)
+        return Exchange(service, TextBody, CompletionResponse)
 
     return app

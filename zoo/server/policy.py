@@ -11,7 +11,7 @@ from fastapi import Request
 
 from zoo.inputs.parts import MediaPart
 from zoo.inputs.sources import resolve
-from zoo.server.problems import Problem
+from zoo.server.errors import ApiError
 from zoo.sizes import format_size
 
 MAX_MEDIA = 32  # images and videos in a request
@@ -46,12 +46,12 @@ class Policy:
             scheme, _, key = request.headers.get("authorization", "").partition(" ")
             token = key.strip().encode("latin-1")
             if scheme.lower() != "bearer" or not hmac.compare_digest(token, self.api_key.encode()):
-                raise Problem(401, "the API key is missing or wrong", "invalid_api_key")
+                raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
         elif self.local_only and (origin := request.headers.get("origin")) and not _is_local_page(origin):
-            raise Problem(403, "pages of other sites cannot use a server that has no API key")
+            raise ApiError(403, "pages of other sites cannot use a server that has no API key")
 
     async def body(self, request: Request) -> bytes:
-        too_large = Problem(413, f"the body is over {format_size(self.max_body)} (--max-body)", "body_too_large")
+        too_large = ApiError(413, f"the body is over {format_size(self.max_body)} (--max-body)", "body_too_large")
         if int(request.headers.get("content-length", 0)) > self.max_body:
             raise too_large
         body = bytearray()
@@ -63,13 +63,13 @@ class Policy:
 
     def check_media(self, parts: Sequence[MediaPart]) -> None:
         if len(parts) > MAX_MEDIA:
-            raise Problem(400, f"a request may have {MAX_MEDIA} images and videos, and this has {len(parts)}")
+            raise ApiError(400, f"a request may have {MAX_MEDIA} images and videos, and this has {len(parts)}")
         for part in parts:
             if not isinstance(part.source, (str, list)):
-                raise Problem(400, f"the {part.noun} must be given as a URL")
+                raise ApiError(400, f"the {part.noun} must be given as a URL")
             for source in part.source if isinstance(part.source, list) else [part.source]:
                 if not isinstance(source, str) or not self._allows(source):
-                    raise Problem(
+                    raise ApiError(
                         400,
                         f"this server does not read the {part.noun} from there; send a data URL, "
                         "or start the server with --allow-urls or --allow-files",

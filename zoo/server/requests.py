@@ -12,13 +12,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from zoo.engine.job import Job
 from zoo.inputs.messages import normalise
 from zoo.inputs.prompts import Prepared, as_prompts
-from zoo.inputs.rendering import ReasoningEffort, Rendering
+from zoo.inputs.rendering import ReasoningEffort, TemplateOptions
 from zoo.model import Model
 from zoo.replies.call_syntax import OPEN
 from zoo.sampling.options import parse_options
-from zoo.sampling.settings import Sampling
+from zoo.sampling.settings import SamplingParams
+from zoo.server.errors import ApiError
 from zoo.server.policy import Policy
-from zoo.server.problems import Problem
 
 MAX_CHOICES = 32
 _LONGEST_TOKEN = 64  # Characters that a prompt may have for each token of the context, before it is even tokenised.
@@ -74,20 +74,20 @@ class _Body(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             param = str(first["loc"][0]) if first["loc"] else None
-            raise Problem(400, f"{param or 'the body'}: {first['msg']}", param=param) from error
+            raise ApiError(400, f"{param or 'the body'}: {first['msg']}", param=param) from error
         _refuse_unsupported(parsed.model_extra, _IGNORED, {**_NEUTRAL, "add_special_tokens": cls.adds_special_tokens})
         stream_keys = {"include_usage", "include_obfuscation", "continuous_usage_stats"}
         _refuse_unsupported(parsed.stream_options, stream_keys, {}, "stream_options.")
         stops = [parsed.stop] if isinstance(parsed.stop, str) else parsed.stop or []
         if len(stops) > 16 or any(len(stop) > 200 for stop in stops):
-            raise Problem(400, "stop takes up to 16 strings of up to 200 characters", param="stop")
+            raise ApiError(400, "stop takes up to 16 strings of up to 200 characters", param="stop")
         return parsed
 
     def _options(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
         names = set(_Body.model_fields) - {"model", "stream", "stream_options", "n"}
         return {**defaults, **self.model_dump(include=names, exclude_none=True)}
 
-    def _job(self, model: Model, prompts: list[Prepared], settings: Sampling) -> Job:
+    def _job(self, model: Model, prompts: list[Prepared], settings: SamplingParams) -> Job:
         seeds = [None if settings.seed is None else settings.seed + index for index in range(self.n or 1)]
         per_choice = [settings if seed is None else dataclasses.replace(settings, seed=seed) for seed in seeds]
         repeated = [prompt for prompt in prompts for _ in per_choice]
@@ -132,7 +132,9 @@ class ChatBody(_Body):
         prompt = dataclasses.replace(prompt, ids=ids, opening=opening, one_call=self.parallel_tool_calls is False)
         return self._job(model, [prompt], settings)
 
-    def _parse_options(self, defaults: Mapping[str, Any], sampling: Sampling) -> tuple[Sampling, Rendering]:
+    def _parse_options(
+        self, defaults: Mapping[str, Any], sampling: SamplingParams
+    ) -> tuple[SamplingParams, TemplateOptions]:
         options = self._options(defaults)
         default_thinking = options.pop("thinking", None)
         if self.max_completion_tokens is not None:
@@ -155,7 +157,7 @@ class ChatBody(_Body):
         at_top = self.model_dump(include={"documents", "enable_thinking", "preserve_thinking"}, exclude_none=True)
         if conflicts := [name for name, value in at_top.items() if nested.get(name, value) != value]:
             name = conflicts[0]
-            raise Problem(400, f"{name} and chat_template_kwargs.{name} disagree; give one of them", param=name)
+            raise ApiError(400, f"{name} and chat_template_kwargs.{name} disagree; give one of them", param=name)
         return at_top | nested
 
     def _schema(self) -> Any:
@@ -166,7 +168,7 @@ class ChatBody(_Body):
         candidates = (from_format, self.guided_json, structured.get("json"), any_object)
         schemas = [schema for schema in candidates if schema is not None]
         if len(schemas) > 1:
-            raise Problem(400, "give only one of response_format, structured_outputs and guided_json")
+            raise ApiError(400, "give only one of response_format, structured_outputs and guided_json")
         return schemas[0] if schemas else None
 
     def _forced_call_opening(self, xml: bool) -> str:
@@ -176,7 +178,7 @@ class ChatBody(_Body):
         names = [_function_name(tool) for tool in self.tools or ()]
         name = None if self.tool_choice == "required" else _function_name(self.tool_choice) or ""
         if not names or not (name is None or name in names):
-            raise Problem(400, "tool_choice must name one of tools", param="tool_choice")
+            raise ApiError(400, "tool_choice must name one of tools", param="tool_choice")
         if xml:
             return f"{OPEN}\n<function" + (f"={name}>\n" if name else "")
         return f'{OPEN}\n{{"name":' + (f' {json.dumps(name)}, "arguments":' if name else "")
@@ -194,7 +196,7 @@ class TextBody(_Body):
         settings, rendering = parse_options(options, model._admission.defaults.sampling)
         given = as_prompts(self.prompt)
         if not 0 < len(given) * (self.n or 1) <= MAX_CHOICES:
-            raise Problem(400, f"prompts times n must be from 1 to {MAX_CHOICES}", param="prompt")
+            raise ApiError(400, f"prompts times n must be from 1 to {MAX_CHOICES}", param="prompt")
         for prompt in given:
             _check_length(prompt, model)
         prompts = [
@@ -211,7 +213,7 @@ def _refuse_unsupported(
         if value is not None and key not in accepted and value != neutral.get(key):
             name = f"{prefix}{key:.60}"
             only = f", except as {json.dumps(neutral[key])}" if key in neutral else ""
-            raise Problem(400, f"{name} is not supported{only}", "unsupported_parameter", name)
+            raise ApiError(400, f"{name} is not supported{only}", "unsupported_parameter", name)
 
 
 def _schema_in(response_format: Mapping[str, Any]) -> Any:
@@ -224,7 +226,7 @@ def _schema_in(response_format: Mapping[str, Any]) -> Any:
         _refuse_unsupported(response_format, {"type", "schema", "strict"}, {}, "response_format.")
         return response_format.get("schema") or {"type": "object"}
     if kind != "json_schema" or not isinstance(wrapper, dict):
-        raise Problem(
+        raise ApiError(
             400, "response_format must be text, json_object, or json_schema with one", param="response_format"
         )
     _refuse_unsupported(response_format, {"type", "json_schema", "strict"}, {}, "response_format.")
@@ -234,10 +236,10 @@ def _schema_in(response_format: Mapping[str, Any]) -> Any:
     return {} if wrapper.get("schema") is None else wrapper["schema"]
 
 
-def _before_forced_call(rendering: Rendering) -> Rendering:
+def _before_forced_call(rendering: TemplateOptions) -> TemplateOptions:
     """Turns thinking off, because a forced call has to begin a new turn of the assistant."""
     if not rendering.add_generation_prompt:
-        raise Problem(
+        raise ApiError(
             400,
             "a forced call begins a new turn, so it cannot be combined with continue_final_message, "
             "or with add_generation_prompt false",
@@ -262,7 +264,7 @@ def _check_length(prompt: Sequence[Any], model: Model) -> None:
         counts = itertools.accumulate(len(encode(chunk)) for chunk in chunks)
         count = next((total for total in counts if total > 2 * context), 0)
     if count > 2 * context:
-        raise Problem(
+        raise ApiError(
             400, f"the prompt is far longer than the model's context of {context:,} tokens", "context_length_exceeded"
         )
 

@@ -13,7 +13,7 @@ from zoo.replies.reply import Piece, Reply, ToolCall
 _MIN_LOGPROB = -9999.0  # JSON has no infinity.
 
 
-class Answer:
+class CompletionResponse:
     """Builds the response to /v1/completions, whole or in chunks."""
 
     prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
@@ -88,7 +88,7 @@ class Answer:
         return {"tokens": texts, "token_logprobs": chosen, "top_logprobs": likeliest, "text_offset": offsets}
 
 
-class ChatAnswer(Answer):
+class ChatResponse(CompletionResponse):
     """Builds the response to /v1/chat/completions. Clients look for the thinking under one of two names."""
 
     prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"

@@ -128,11 +128,11 @@ class VisionTower(nn.Module):
         return torch.cat([self._encode(part, sizes) for part, sizes in zip(parts, passes, strict=True)])
 
     def _encode(self, patches: Tensor, sizes: Sequence[Size]) -> Tensor:
-        learned, angles = functools.cache(self._learned_positions), functools.cache(self._turns)
+        learned, angles_of = functools.cache(self._learned_positions), functools.cache(self._rotary_angles)
         hidden = self.patch_embed["proj"](patches)
         hidden = hidden + torch.cat([learned(size) for size in sizes]).to(hidden.dtype)
-        turns = torch.cat([angles(size) for size in sizes]).to(hidden.device)
-        cos, sin = turns.cos(), turns.sin()
+        angles = torch.cat([angles_of(size) for size in sizes]).to(hidden.device)
+        cos, sin = angles.cos(), angles.sin()
         segments = Segments.of([math.prod(size) for size in sizes], device=hidden.device)
 
         mergers = dict(zip(self.config.deepstack_visual_indexes, self.deepstack_merger_list, strict=True))
@@ -149,11 +149,13 @@ class VisionTower(nn.Module):
         square = rearrange(cast(Tensor, self.pos_embed.weight).float(), "(h w) c -> 1 c h w", h=side)
         return self._in_patch_order(F.interpolate(square, size, mode="bilinear", align_corners=True)[0])
 
-    def _turns(self, size: Size) -> Tensor:
+    def _rotary_angles(self, size: Size) -> Tensor:
         """Rotary angles: half of a head's frequencies follow a patch's row, and half its column."""
-        speeds = frequencies(RopeConfig(self.config.rope_theta, self.config.hidden_size // self.config.num_heads // 2))
-        places = torch.meshgrid([torch.arange(length, device="cpu") for length in size], indexing="ij")
-        return (self._in_patch_order(torch.stack(places))[:, :, None] * speeds).flatten(1)
+        inverse_frequencies = frequencies(
+            RopeConfig(self.config.rope_theta, self.config.hidden_size // self.config.num_heads // 2)
+        )
+        coordinates = torch.meshgrid([torch.arange(length, device="cpu") for length in size], indexing="ij")
+        return (self._in_patch_order(torch.stack(coordinates))[:, :, None] * inverse_frequencies).flatten(1)
 
     def _in_patch_order(self, planes: Tensor) -> Tensor:
         """Patches come square by square, so that the merger joins neighbouring rows of the tensor."""

@@ -21,10 +21,10 @@ def attention(
     starts = segments.starts.tolist()
     results = []
     for segment, parent in enumerate(segments.parents.tolist()):
-        own = slice(starts[segment], starts[segment + 1])
-        seen = [own] if parent < 0 else [slice(starts[parent], starts[parent + 1]), own]
+        rows = slice(starts[segment], starts[segment + 1])
+        seen = [rows] if parent < 0 else [slice(starts[parent], starts[parent + 1]), rows]
         keys, values = torch.cat([k[rows] for rows in seen]), torch.cat([v[rows] for rows in seen])
-        results += attend(q[own], keys, values, causal)
+        results += attend(q[rows], keys, values, causal)
     if lse is not None:
         lse.copy_(torch.cat([sums for _, sums in results]))
     return torch.cat([out for out, _ in results])
@@ -36,10 +36,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> list[tuple[Tensor, 
     k, v = k.float().repeat_interleave(group, 1), v.float().repeat_interleave(group, 1)
     order = torch.arange(len(k), device=q.device)
     results = []
-    for block, own in zip(q.split(_QUERY_BLOCK), order[len(k) - len(q) :].split(_QUERY_BLOCK), strict=True):
+    for block, positions in zip(q.split(_QUERY_BLOCK), order[len(k) - len(q) :].split(_QUERY_BLOCK), strict=True):
         scores = torch.einsum("qhd,khd->hqk", block.float(), k) / math.sqrt(q.shape[2])
         if causal:
-            scores = scores.masked_fill(order > own[:, None], -math.inf)
+            scores = scores.masked_fill(order > positions[:, None], -math.inf)
         results.append((torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).to(q.dtype), scores.logsumexp(-1).T))
     return results
 

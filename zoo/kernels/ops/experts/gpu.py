@@ -32,9 +32,9 @@ def _sort(chosen: tl.tensor, order: tl.tensor, counts: tl.tensor, pairs: tl.tens
     end = first
     for start in range(0, pairs, BLOCK):
         pair = start + tl.arange(0, BLOCK)
-        own = tl.load(chosen + pair, pair < pairs, -1) == expert
-        tl.store(order + end + tl.cumsum(own.to(tl.int32), 0) - 1, pair, own)
-        end += tl.sum(own.to(tl.int32))
+        is_routed_here = tl.load(chosen + pair, pair < pairs, -1) == expert
+        tl.store(order + end + tl.cumsum(is_routed_here.to(tl.int32), 0) - 1, pair, is_routed_here)
+        end += tl.sum(is_routed_here.to(tl.int32))
     tl.store(counts + expert, end - first)
 
 

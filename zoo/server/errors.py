@@ -5,19 +5,19 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from zoo.errors import CacheFullError, InputError, MemoryBudgetError, ZooError
+from zoo.errors import CacheFullError, InputError, ZooError
 
 
-class Problem(Exception):
+class ApiError(Exception):
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
 
     @classmethod
-    def of(cls, error: BaseException) -> "Problem":
-        if isinstance(error, Problem):
+    def of(cls, error: BaseException) -> "ApiError":
+        if isinstance(error, ApiError):
             return error
-        if isinstance(error, (InputError, CacheFullError, MemoryBudgetError)):
+        if isinstance(error, ZooError) and isinstance(error, (InputError, CacheFullError, MemoryError)):
             return cls(400, str(error))
         if isinstance(error, RecursionError):
             return cls(400, "the request is nested too deeply")

@@ -1,4 +1,4 @@
-"""Choosing a token for each row of logits, on the device, in tensors of fixed shape and with no state.
+"""Sampling a token for each row of logits, on the device, in tensors of fixed shape and with no state.
 
 A row's settings and its random number are inputs. Filters only set a threshold, and the draw runs over the vocabulary
 in its own order, so a row's token does not depend on what the other rows need.
@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from zoo.sampling.settings import MAX_LOGPROBS, Sampling
+from zoo.sampling.settings import MAX_LOGPROBS, SamplingParams
 
 NOT_FINITE = -1
 SEEN, GENERATED, FORBIDDEN = 1, 2, 4  # The bits of a mark.
@@ -22,31 +22,31 @@ _MAX_TOPK_WITHOUT_SORT = 64
 
 
 @dataclass(frozen=True)
-class Choice:
+class SamplerInput:
     """The inputs for sampling one row: its settings, its random number and its penalty marks."""
 
-    settings: Sampling
-    roll: float = 1.0  # in (0, 1]
+    settings: SamplingParams
+    uniform: float = 1.0  # the random number, in (0, 1]
     marks: NDArray[np.uint8] | None = None  # for each id
 
     def numbers(self, size: int) -> list[float]:
-        """Returns this row of the `numbers` that `choose` takes."""
+        """Returns this row of the `numbers` that `sample` takes."""
         settings = self.settings
         top_k = settings.top_k if 0 < settings.top_k < size else size
         # Products and quotients of these must stay within fp32.
         top_p, repetition = max(settings.top_p, 1e-30), min(max(settings.repetition_penalty, 1e-30), 1e30)
         presence = min(max(settings.presence_penalty, -1e30), 1e30)
-        return [min(settings.temperature, 1e30), top_k, top_p, settings.min_p, presence, repetition, self.roll]
+        return [min(settings.temperature, 1e30), top_k, top_p, settings.min_p, presence, repetition, self.uniform]
 
 
-class Chosen(NamedTuple):
+class SampledToken(NamedTuple):
     token: int
     logprob: float = 0.0
     top: Sequence[tuple[int, float]] = ()
 
 
 @dataclass(frozen=True)
-class Mode:
+class SamplerMode:
     """The sampling work that a batch needs. Only the first `size` ids can be chosen."""
 
     size: int
@@ -56,20 +56,20 @@ class Mode:
     logprobs: bool
 
     @classmethod
-    def of(cls, choices: Sequence[Choice], size: int) -> Self:
-        drawing = [choice.settings for choice in choices if choice.settings.temperature]
+    def of(cls, sampler_inputs: Sequence[SamplerInput], size: int) -> Self:
+        drawing = [sampler_input.settings for sampler_input in sampler_inputs if sampler_input.settings.temperature]
         top_ks = [settings.top_k for settings in drawing if 0 < settings.top_k < size]
         needs_sort = any(settings.top_p < 1 and not 0 < settings.top_k < size for settings in drawing)
         if needs_sort or max(top_ks, default=0) > _MAX_TOPK_WITHOUT_SORT:
             ranked = size
         else:
             ranked = min(size, _MAX_TOPK_WITHOUT_SORT) if top_ks else 0
-        marked = any(choice.marks is not None for choice in choices)
-        logprobs = any(choice.settings.logprobs is not None for choice in choices)
+        marked = any(sampler_input.marks is not None for sampler_input in sampler_inputs)
+        logprobs = any(sampler_input.settings.logprobs is not None for sampler_input in sampler_inputs)
         return cls(size, marked, bool(drawing), ranked, logprobs)
 
 
-def choose(logits: Tensor, numbers: Tensor | None, marks: Tensor | None, mode: Mode) -> list[Tensor]:
+def sample(logits: Tensor, numbers: Tensor | None, marks: Tensor | None, mode: SamplerMode) -> list[Tensor]:
     """Samples tokens [R], with NOT_FINITE where the logits are not finite. Tensors for logprobs follow if asked for."""
     raw = scores = logits[:, : mode.size].float()
     if numbers is not None:  # Marks and draws need them.
@@ -101,12 +101,12 @@ def choose(logits: Tensor, numbers: Tensor | None, marks: Tensor | None, mode: M
     return results
 
 
-def read(results: Sequence[Tensor]) -> list[Chosen]:
-    """Copies the results of `choose` to the host, which waits for the device."""
+def read_sampled(results: Sequence[Tensor]) -> list[SampledToken]:
+    """Copies the results of `sample` to the host, which waits for the device."""
     tokens, *rest = (tensor.tolist() for tensor in results)
     if not rest:
-        return list(map(Chosen, tokens))
+        return list(map(SampledToken, tokens))
     return [
-        Chosen(token, logprob, list(zip(ids, values, strict=True)))
+        SampledToken(token, logprob, list(zip(ids, values, strict=True)))
         for token, logprob, values, ids in zip(tokens, *rest, strict=True)
     ]
