@@ -15,8 +15,8 @@ from tests import clips
 from tests.tiny import picture, turn
 from zoo.cli import console, main
 from zoo.kernels import cases
-from zoo.kernels.ops.rms_norm import op as rms_norm_op
-from zoo.kernels.ops.swiglu import op as swiglu_op
+from zoo.kernels.ops.output_gate import op as output_gate_op
+from zoo.kernels.ops.route import op as route_op
 from zoo.kernels.table import OPS
 
 
@@ -206,11 +206,11 @@ def test_check_prints_a_row_for_every_case():
 
 
 def test_check_fails_for_a_wrong_kernel_and_a_crashing_one_and_runs_the_rest(monkeypatch):
-    monkeypatch.setattr(swiglu_op, "forward_kernel", lambda op, backend: lambda gate, up: gate * up)
-    monkeypatch.setattr(rms_norm_op, "forward_kernel", lambda op, backend: lambda *args: 1 / 0)
+    monkeypatch.setattr(output_gate_op, "forward_kernel", lambda op, backend: lambda x, *rest: x + 1)
+    monkeypatch.setattr(route_op, "forward_kernel", lambda op, backend: lambda *args: 1 / 0)
     result = run("check", "--device=cpu")
     assert result.exit_code == 1
-    assert {row.split()[0] for row in result.stdout.splitlines() if "FAILED" in row} == {"swiglu", "rms_norm"}
+    assert {row.split()[0] for row in result.stdout.splitlines() if "FAILED" in row} == {"output_gate", "route"}
 
 
 def test_triton_without_a_gpu_is_an_error_and_no_fallback(checkpoint):
