@@ -29,7 +29,8 @@ class Format:
     """
 
     name: str
-    block: tuple[int, int]  # rows and columns, powers of two, with 16 columns or more; each has one element of `scales`
+    # Powers of two: at most 128 rows, and 16 columns or more. Each block has one element of `scales`.
+    block: tuple[int, int]
     value_dtype: torch.dtype
     scale_dtype: torch.dtype  # the usual one; the kernels take any float
     decode: Callable[[Tensor, Tensor], Tensor]  # the reference: values and scales to fp32 weights, padding included

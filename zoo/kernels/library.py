@@ -2,7 +2,8 @@
 
 A registered op takes the name of a backend first, and then only tensors and numbers. Its results are new, contiguous
 tensors. Its arguments are not checked: the public functions do that. The dispatcher costs as much as a small kernel, so
-a call that nothing differentiates, traces or profiles goes straight to the op's implementation.
+under `torch.no_grad`, a call that nothing traces or profiles goes straight to the op's implementation, whose results
+may be views of its own scratch memory.
 
 `torch.library.custom_op` is not used, because the first call of such an op imports PyTorch's compiler, which takes a
 second and 120 MB.
