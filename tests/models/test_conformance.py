@@ -1,7 +1,12 @@
-"""What every family must do. It runs for each registered `model_type`, and for two families from outside the tree."""
+"""What every family must do. It runs for each registered `model_type`, and for two families from outside the tree.
+
+ZOO_FAMILY may name the file of another. docs/adding-a-model.md says how to use that.
+"""
 
 import functools
+import os
 import re
+import runpy
 from pathlib import Path
 from unittest import mock
 
@@ -24,12 +29,18 @@ IDS = random_ids(1, 37)
 GREEDY = {"max_tokens": 6, "temperature": 0, "ignore_eos": True, "logprobs": True}
 TWO_KEY_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}  # So that two ranks can share them.
 
-pytestmark = pytest.mark.parametrize("model_type", sorted({*FAMILIES, "qwen2", "streams"}))
-
 
 def register_outsiders():
+    """Returns the sizes that the user's family asks for."""
     exec(QWEN2, {"__name__": "example"})
     zoo.models.register(streams.FAMILY)
+    path = os.environ.get("ZOO_FAMILY")
+    return runpy.run_path(path).get("TINY_CONFIG", {}) if path else {}
+
+
+with mock.patch.dict(FAMILIES):
+    USERS_SIZES = register_outsiders()
+    pytestmark = pytest.mark.parametrize("model_type", sorted(FAMILIES))
 
 
 @pytest.fixture(autouse=True)
@@ -47,8 +58,8 @@ def written(tmp_path_factory):
         if model_type == "streams":
             streams.write(folder, tiny.TEXT)
             return tiny.write_input_files(folder)
-        configs = {"qwen2": {"model_type": "qwen2", **tiny.TEXT}} | tiny.CONFIGS
-        assert model_type in configs, f"give {model_type} a tiny config in CONFIGS of tests/tiny.py"
+        sizes = tiny.TEXT if model_type == "qwen2" else tiny.TEXT | USERS_SIZES
+        configs = {model_type: {"model_type": model_type, **sizes}} | tiny.CONFIGS
         config = configs[model_type]
         text = config.get("text_config", config)
         text = text | (TWO_KEY_HEADS if text.get("linear_num_key_heads") == 1 else {})

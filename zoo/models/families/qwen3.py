@@ -44,7 +44,7 @@ class Attention(AttentionBranch):
 
     def attention_weights(self, x: Tensor, batch: Batch) -> list[Tensor]:
         """[heads, queries, keys] for each sequence. A hook calls this with the arguments of `forward`."""
-        return self._weights(self.q_proj(x), self.k_proj(x), batch, self._norms())
+        return self.mixing_weights(self.q_proj(x), self.k_proj(x), batch, self._norms())
 
     def _norms(self) -> Norms | None:
         return (self.q_norm, self.k_norm) if self.qk_norm else None

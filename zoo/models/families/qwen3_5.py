@@ -51,7 +51,7 @@ class GatedAttention(AttentionBranch):
     def attention_weights(self, x: Tensor, batch: Batch) -> list[Tensor]:
         """[heads, queries, keys] for each sequence. A hook calls this with the arguments of `forward`."""
         q = self.q_proj(x).view(x.shape[0], -1, 2, self.head_dim)[:, :, 0]
-        return self._weights(q, self.k_proj(x), batch, (self.q_norm, self.k_norm))
+        return self.mixing_weights(q, self.k_proj(x), batch, (self.q_norm, self.k_norm))
 
 
 class DecoderLayer(nn.Module):

@@ -70,7 +70,7 @@ class AttentionBranch(Branch):
     def _by_head(self, x: Tensor) -> Tensor:
         return x.view(x.shape[0], -1, self.head_dim)
 
-    def _weights(self, q: Tensor, k: Tensor, batch: Batch, norms: Norms | None) -> list[Tensor]:
+    def mixing_weights(self, q: Tensor, k: Tensor, batch: Batch, norms: Norms | None = None) -> list[Tensor]:
         """The weights with which `attend` mixes the values: fp32 [heads, queries, keys] for each sequence."""
         if batch.stored is not None or batch.segments.has_parents:
             raise InputError(
