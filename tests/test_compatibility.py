@@ -4,6 +4,7 @@
 """
 
 import ast
+import pickle
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ import click
 import httpx
 import pytest
 
+import zoo
 from tests.server import running
 from tests.test_public import listing
 from zoo.cli import main
@@ -175,3 +177,8 @@ def test_the_server_keeps_the_routes_of_the_first_release(text_model):
         assert [route for route in FIRST_ROUTES if not is_served(*route)] == []
         assert not is_served("GET", "/v1/missing")
         assert not is_served("DELETE", "/health")
+
+
+def test_a_reply_that_the_first_release_pickled_opens():
+    reply = pickle.loads(Path(__file__).with_name("reply_first_release.pickle").read_bytes())
+    assert reply == zoo.Reply("Hi", "", [5], "stop", 3, [zoo.ToolCall("f", {}, "id")])

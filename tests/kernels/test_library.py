@@ -102,6 +102,12 @@ def test_a_second_derivative_is_refused():
         first.sum().backward()
 
 
+def test_a_forward_mode_derivative_is_refused():
+    x = torch.randn(3, 16)
+    with pytest.raises(zoo.KernelError, match="forward-mode"):
+        torch.func.jvp(lambda x: zoo.kernels.rms_norm(x, torch.ones(16), 1e-6), (x,), (x,))
+
+
 def test_the_profiler_sees_an_op_that_needs_no_gradient():
     with torch.no_grad(), torch.profiler.profile() as profile:
         zoo.kernels.swiglu(torch.randn(2, 16), torch.randn(2, 16))

@@ -2,18 +2,19 @@
 
 A registered op takes the name of a backend first, and then only tensors and numbers. Its results are new, contiguous
 tensors. Its arguments are not checked: the public functions do that. The dispatcher costs as much as a small kernel, so
-under `torch.no_grad`, a call that nothing traces or profiles goes straight to the op's implementation, whose results
-may be views of its own scratch memory.
+a call that nothing differentiates, traces or profiles goes straight to the op's implementation. Under `torch.no_grad`,
+its results may then be views of the op's own scratch memory.
 
 `torch.library.custom_op` is not used, because the first call of such an op imports PyTorch's compiler, which takes a
 second and 120 MB.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from zoo.errors import KernelError
 from zoo.kernels.backends import resolve_backend
@@ -59,19 +60,40 @@ def register(
         torch.library.register_fake(op, run_fake, lib=_LIBRARY)
         if not mutates:
             torch.library.register_autograd(op, backward or _no_gradient, setup_context=save, lib=_LIBRARY)
-        return lambda *arguments: op(*arguments) if _is_observed() else launch(*arguments)
+
+        def call(*arguments: Any) -> Any:
+            if forward_ad._current_level >= 0:
+                _refuse_tangents(name, arguments)
+            if _is_observed():
+                return op(*arguments)
+            if not torch.is_grad_enabled():
+                return launch(*arguments)
+            return op(*arguments) if any(tensor.requires_grad for tensor in _tensors(arguments)) else run(*arguments)
+
+        return call
 
     return decorate
 
 
 def _is_observed() -> bool:
-    """Whether autograd, the compiler, a dispatch mode or the profiler may want to see an op that is called now."""
+    """Whether the compiler, a dispatch mode, `torch.func` or the profiler may want to see an op that is called now."""
     return (
         torch.compiler.is_compiling()
-        or torch.is_grad_enabled()
         or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
         or torch.autograd._profiler_enabled()
     )
+
+
+def _tensors(arguments: Iterable[Any]) -> Iterator[Tensor]:
+    for argument in arguments:
+        yield from (item for item in (argument if type(argument) is list else (argument,)) if isinstance(item, Tensor))
+
+
+def _refuse_tangents(op: str, arguments: Iterable[Any]) -> None:
+    """PyTorch would drop them without a word."""
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in _tensors(arguments)):
+        raise KernelError(f'the tuned {op} has no forward-mode derivative; use kernels="reference"')
 
 
 def common_device(op: str, arguments: Iterable[Any]) -> torch.device:

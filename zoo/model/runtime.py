@@ -13,6 +13,7 @@ from zoo.cache.pool import Pool, free_gpu_memory
 from zoo.engine.driver import Driver
 from zoo.engine.engine import Engine
 from zoo.engine.model_runner import ModelRunner
+from zoo.errors import InputError
 from zoo.inputs.prompts import PromptReader
 from zoo.memory.room import Room
 from zoo.models.layers.state import declared_states
@@ -50,6 +51,8 @@ class Runtime:
         return {**vars(self), "_pool": None, "_driver": None}
 
     def pool(self, network: Network) -> Pool:
+        if not hasattr(network, "decoder"):
+            raise InputError(f"model.network must be a zoo.models.Network, and a {type(network).__name__} is none")
         wanted_dtype = self._cache.dtype or network.dtype
         with _making_once:
             if network is not self._network:

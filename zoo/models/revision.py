@@ -4,6 +4,7 @@ PyTorch reports no edit of a module, so this file compares its private attribute
 """
 
 import operator
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
@@ -18,13 +19,14 @@ from torch.utils.hooks import RemovableHandle
 
 _GLOBAL_HOOKS = (_global_forward_hooks, _global_forward_pre_hooks, _global_backward_hooks)
 _SWITCHES = ("enabled", "scale", "dropout")  # of an adapter's terms
-_family_forwards = weakref.WeakSet[Any]()
+_METHODS = ("forward", "compute")  # What runs when a module is called. The second is that of a `Branch`.
+_family_methods = weakref.WeakSet[Any]()
 
 
 def is_intercepted(module: nn.Module) -> bool:
-    """Whether this one module has a hook, or a `forward` that was set on the instance."""
+    """Whether this one module has a hook, or a method that was set on the instance."""
     hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(hooks) or "forward" in module.__dict__
+    return bool(hooks) or "forward" in module.__dict__ or "compute" in module.__dict__
 
 
 def is_untouched(module: nn.Module) -> bool:
@@ -32,17 +34,27 @@ def is_untouched(module: nn.Module) -> bool:
     return not (any(_GLOBAL_HOOKS) or is_intercepted(module)) and _is_zoos(type(module).forward)
 
 
-def _is_zoos(forward: Any) -> bool:
-    """Decided by the function's globals, since `functools.wraps` gives a patch the `__module__` of the original."""
-    return getattr(forward, "__globals__", {}).get("__name__", "").startswith("zoo.")
+def _module_of(function: Any) -> str:
+    """From the function's globals, since `functools.wraps` gives a patch the `__module__` of the original."""
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
+def _is_zoos(function: Any) -> bool:
+    return _module_of(function).startswith("zoo.")
+
+
+def _methods_of(kind: type) -> list[Any]:
+    return [getattr(kind, name) for name in _METHODS if hasattr(kind, name)]
 
 
 def trust_as_built(network: nn.Module) -> None:
     """Take the classes that a family has just built a network from as its own, so that they do not count as patches."""
     for kind in {base for module in network.modules() for base in type(module).__mro__}:
-        forward = vars(kind).get("forward")
-        if getattr(getattr(forward, "__code__", None), "co_qualname", None) == f"{kind.__qualname__}.forward":
-            _family_forwards.add(forward)
+        for name in _METHODS:
+            method = vars(kind).get(name)
+            written_as = _module_of(method), getattr(getattr(method, "__code__", None), "co_qualname", None)
+            if written_as == (kind.__module__, f"{kind.__qualname__}.{name}"):
+                _family_methods.add(method)
 
 
 def edit_count(tensor: Tensor) -> int:
@@ -75,8 +87,10 @@ class Survey:
         self._switched = [attributes for attributes in self._attributes if not attributes.keys().isdisjoint(_SWITCHES)]
         # FSDP2 swaps the parameters of its modules itself, and puts them back in time.
         self._members = [module._parameters for module in modules if not is_under_fsdp(module)]
-        self._members += self._dicts("_modules", "_forward_hooks", "_forward_pre_hooks")
-        self._other_members = [*self._dicts("_buffers", "_backward_hooks", "_backward_pre_hooks"), *_GLOBAL_HOOKS]
+        self._members += self._dicts("_modules")
+        self._hooks = self._dicts("_forward_hooks", "_forward_pre_hooks")
+        self._other_hooks = [*self._dicts("_backward_hooks", "_backward_pre_hooks"), *_GLOBAL_HOOKS]
+        self._buffers = self._dicts("_buffers")
         tensors = chain.from_iterable(map(dict.values, self._dicts("_parameters", "_buffers")))
         self._tensors = [tensor for tensor in tensors if tensor is not None]
         self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
@@ -90,17 +104,18 @@ class Survey:
             (attributes.get("enabled"), attributes.get("scale"), attributes.get("dropout") and attributes["training"])
             for attributes in self._switched
         ]
-        return [_identities(self._members), switches]
+        return [_identities(self._members), _handles(self._hooks), switches]
 
     def structure(self) -> list[object]:
         """All that a recorded step depends on: the wiring, the code that runs, and where the tensors lie."""
         kinds: list[Any] = list(map(type, self._modules))
         return [
             self.wiring(),
-            _identities(self._other_members),
+            _identities(self._buffers),
+            _handles(self._other_hooks),
             kinds,
-            {kind: kind.forward for kind in set(kinds)},
-            list(map(operator.contains, self._attributes, repeat("forward"))),
+            {kind: _methods_of(kind) for kind in set(kinds)},
+            [list(map(operator.contains, self._attributes, repeat(name))) for name in _METHODS],
             list(map(Tensor.data_ptr, self._tensors)),
             list(map(operator.attrgetter("dtype"), self._tensors)),
         ]
@@ -110,12 +125,13 @@ class Survey:
 
     def is_repeatable(self) -> bool:
         """False if a hook, a patch, a foreign module or dropout could make two passes over the same tokens differ."""
-        for module in self._modules:
-            forward = type(module).forward
-            is_called = forward is not nn.Module.forward  # A container is not.
-            is_known = _is_zoos(forward) or forward in _family_forwards
-            if is_called and (any(_GLOBAL_HOOKS) or is_intercepted(module) or not is_known):
-                return False
+        kinds: set[Any] = set(map(type, self._modules))
+        called = {kind for kind in kinds if kind.forward is not nn.Module.forward}  # A container is not.
+        methods = (method for kind in called for method in _methods_of(kind))
+        if any(_GLOBAL_HOOKS) or not all(_is_zoos(method) or method in _family_methods for method in methods):
+            return False
+        if any(is_intercepted(module) for module in self._modules if type(module) in called):
+            return False
         return not any(attributes.get("dropout") and attributes["training"] for attributes in self._switched)
 
     def samples(self) -> list[bytes]:
@@ -131,6 +147,11 @@ class Survey:
 
 def _identities(dicts: list[Any]) -> list[int]:
     return list(map(id, chain.from_iterable(map(dict.values, filter(None, dicts)))))
+
+
+def _handles(hooks: list[Any]) -> list[int]:
+    """The numbers that hooks were registered under. Unlike the id of a function, none is ever used again."""
+    return list(chain.from_iterable(hooks))
 
 
 @dataclass(frozen=True)
@@ -165,8 +186,8 @@ class Watcher:
         self.revision = replace(old, number=old.number + 1, structure=old.structure + structure, **abilities)
 
     def look(self) -> None:
-        """Before each step. Unless a change is expected or some hook has been made, this compares one integer."""
-        if self._hooks_made == RemovableHandle.next_id:
+        """Before each step. It compares only if a change is expected, a hook was made, or another thread exists."""
+        if self._hooks_made == RemovableHandle.next_id and threading.active_count() == 1:
             return
         self._hooks_made = RemovableHandle.next_id
         if self._survey is None or self._survey.structure() != self._structure:

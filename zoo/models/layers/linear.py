@@ -86,6 +86,7 @@ class Embedding(WeightOwner):
 
     weight: nn.Parameter
     activations: Tensor
+    bias = None  # For code that treats it like the head that it may be tied to.
 
     def __init__(self, count: int, width: int) -> None:
         super().__init__()

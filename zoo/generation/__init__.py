@@ -1,0 +1,1 @@
+"""Only for unpickling: see `reply.py`."""
