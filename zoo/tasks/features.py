@@ -33,14 +33,17 @@ Item = TypeVar("Item")
 
 POOLS = ("last", "mean", "frames", None)
 RAGGED = ("frames", None)
-_PADDING = 4  # Results come back padded, and may take this many times the tokens of a pass.
-_SHARED_PADDING = 32
+# A pass returns padded results, [B, T, H]. B * T may be up to this many times `batch_tokens`.
+_PADDING_FACTOR = 4
+_SHARED_PADDING_FACTOR = 32  # With shared prefixes, many more rows fit into one pass.
 _KEYS = {"input_ids", "attention_mask", *(name for names in KEYWORDS.values() for name in names)}
 _UNUSED_KEYS = {"mm_token_type_ids", "labels", "video_metadata"}
 
 
 @dataclass(frozen=True)
 class Extractor:
+    """Runs prompts through the model in batches, and pools the hidden states of the chosen layers."""
+
     call: Callable[..., Output]  # the model itself, so that its hooks and wrappers act
     network: Network
     layers: list[Layer]
@@ -77,11 +80,12 @@ class Extractor:
         )
 
     def gather(self, rows: Iterable[Row]) -> dict[Layer, Any]:
-        each = []
+        """Returns all rows' features by layer: stacked if each row has one vector, and otherwise as a list."""
+        per_prompt = []
         for index, features in self.run(enumerate(rows)):
             self.require_finite(features, f"the features of prompt {index}")
-            each.append(features)
-        gathered: dict[Layer, Any] = {layer: [features[layer] for features in each] for layer in self.layers}
+            per_prompt.append(features)
+        gathered: dict[Layer, Any] = {layer: [features[layer] for features in per_prompt] for layer in self.layers}
         if self.pool in RAGGED:
             return gathered
         return {
@@ -96,35 +100,48 @@ class Extractor:
                 raise not_finite(f"{name} at layer {layer!r}", self.network.dtype)
 
     def run(self, rows: Iterable[tuple[Item, Row]]) -> Iterator[tuple[Item, dict[Layer, Tensor]]]:
-        """Each row's features, in order and with what it came with. Rows are taken as passes need them."""
+        """Yields each row's item and features, in order. Rows are read lazily, one batch at a time."""
         batch: list[tuple[Item, Row]] = []
-        tokens = longest = 0
-        padding = _SHARED_PADDING if self.share and not self.room.limited else _PADDING
+        token_count = longest = 0
+        padding_factor = _SHARED_PADDING_FACTOR if self.share and not self.room.limited else _PADDING_FACTOR
         for item, row in rows:
-            size, shared = len(row.ids), self._shared(batch[-1][1], row) if batch else 0
-            # A shared prefix may be of any length, so it does not count for the row that came with it either.
+            length = len(row.ids)
+            shared = self._shared(batch[-1][1], row) if batch else 0
+            # The shared prefix is subtracted twice, for this row and for the earlier row that brought it into the
+            # batch. So even a prefix that is longer than `batch_tokens` can be shared.
             if batch and (
-                tokens + size - 2 * shared > self.batch_tokens
-                or max(longest, size) * (len(batch) + 1) > padding * self.batch_tokens
+                token_count + length - 2 * shared > self.batch_tokens
+                or max(longest, length) * (len(batch) + 1) > padding_factor * self.batch_tokens
             ):
                 yield from self._pass(batch)
-                batch, tokens, longest, shared = [], 0, 0, 0
+                batch = []
+                token_count = 0
+                longest = 0
+                shared = 0
             batch.append((item, row))
-            tokens, longest = tokens + size - shared, max(longest, size)
+            token_count = token_count + length - shared
+            longest = max(longest, length)
         if batch:
             yield from self._pass(batch)
 
-    def _shared(self, before: Row, row: Row) -> int:
-        """The tokens at the start of `row` that need not run again."""
+    def _shared(self, previous: Row, row: Row) -> int:
+        """Returns how many leading tokens `row` shares with the previous row, up to the first picture that differs."""
         if not self.share or self.room.limited:
             return 0
-        count, vision = common_length(before.ids.numpy(), row.ids.numpy()), self.network.config.vision
-        places = np.flatnonzero(token_kinds(row.ids.numpy(), vision))
-        for one, other in zip(before.media, row.media, strict=False):
-            if len(places) and vision and not (one.grid == other.grid and torch.equal(one.values, other.values)):
-                count = min(count, int(places[0]))
+        count = common_length(previous.ids.numpy(), row.ids.numpy())
+        vision = self.network.config.vision
+        visual_indices = np.flatnonzero(token_kinds(row.ids.numpy(), vision))
+        for previous_picture, picture in zip(previous.media, row.media, strict=False):
+            if (
+                len(visual_indices)
+                and vision
+                and not (previous_picture.grid == picture.grid and torch.equal(previous_picture.values, picture.values))
+            ):
+                count = min(count, int(visual_indices[0]))
                 break
-            places = places[math.prod(other.grid) // vision.spatial_merge_size**2 :] if vision else places
+            visual_indices = (
+                visual_indices[math.prod(picture.grid) // vision.spatial_merge_size**2 :] if vision else visual_indices
+            )
         return count if self.share is True else min(count, self.share)
 
     def _pass(self, batch: Sequence[tuple[Item, Row]]) -> Iterator[tuple[Item, dict[Layer, Tensor]]]:
@@ -139,13 +156,17 @@ class Extractor:
         if self.pool == "mean":
             return _mean(hidden)
         if self.pool != "frames":
-            return (hidden[-1] if self.pool == "last" else hidden).clone()  # A view would hold the whole pass.
+            return (hidden[-1] if self.pool == "last" else hidden).clone()  # A view would keep the batch in memory.
         vision = self.network.require_tower().config
-        sizes = [
+        tokens_per_frame = [
             math.prod(item.grid[1:]) // vision.spatial_merge_size**2 for item in row.media for _ in range(item.grid[0])
         ]
-        places = torch.from_numpy(np.flatnonzero(token_kinds(row.ids.numpy(), vision))).to(hidden.device)
-        return torch.stack([_mean(part) for part in hidden[places].split(sizes)]) if sizes else hidden[:0].clone()
+        visual_indices = torch.from_numpy(np.flatnonzero(token_kinds(row.ids.numpy(), vision))).to(hidden.device)
+        return (
+            torch.stack([_mean(part) for part in hidden[visual_indices].split(tokens_per_frame)])
+            if tokens_per_frame
+            else hidden[:0].clone()
+        )
 
     def _no_vectors(self, layer: Layer) -> Tensor:
         shape = (self.network.config.hidden_size,) if layer == "final" else self.network.embedding_shape
@@ -153,6 +174,7 @@ class Extractor:
 
 
 def read_batch_tokens(tokens: Any, network: Network, room: Room, layers: int) -> int:
+    """Checks `batch_tokens`. For None, halves the device's default until a pass fits in the available memory."""
     if tokens is None:
         tokens = BATCH_TOKENS[kind_of(network.device)]
         while tokens > 1 and room.spare(need := _footprint(network, tokens, layers)) < need:
@@ -162,13 +184,13 @@ def read_batch_tokens(tokens: Any, network: Network, room: Room, layers: int) ->
     return int(tokens)
 
 
-def _footprint(network: Network, tokens: int, layers: int) -> int:
-    """Of a full pass, every token of which might stand for pixels."""
-    side = network.config.vision.spatial_merge_size if network.config.vision else 1
-    grids = [(1, side, side * tokens)]
-    pixels = footprint.of_tower(network, grids) + footprint.of_visual_tokens(network, grids)
-    results = footprint.of_streams(network, _PADDING * tokens * (layers + 3))
-    return footprint.of_blocks(network, tokens, tokens) + 2 * pixels + results
+def _footprint(network: Network, tokens: int, layer_count: int) -> int:
+    """Returns the bytes that a full pass needs in the worst case, where every token is an image token."""
+    merge_size = network.config.vision.spatial_merge_size if network.config.vision else 1
+    grids = [(1, merge_size, merge_size * tokens)]
+    vision_bytes = footprint.of_tower(network, grids) + footprint.of_visual_tokens(network, grids)
+    result_bytes = footprint.of_streams(network, _PADDING_FACTOR * tokens * (layer_count + 3))
+    return footprint.of_blocks(network, tokens, tokens) + 2 * vision_bytes + result_bytes
 
 
 def _mean(hidden: Tensor) -> Tensor:
@@ -176,7 +198,10 @@ def _mean(hidden: Tensor) -> Tensor:
 
 
 def peek_processed(prompts: Any) -> tuple[bool, Any]:
-    """Whether these are outputs of a processor, and then an iterator over them; otherwise the prompts."""
+    """Returns whether `prompts` holds outputs of a processor, and the same items to use in place of `prompts`.
+
+    Looking at the first item consumes it if `prompts` is an iterator, so it is chained back in front.
+    """
     if isinstance(prompts, Mapping):
         return (True, [prompts]) if "input_ids" in prompts else (False, prompts)
     if isinstance(prompts, (str, bytes, Tensor, np.ndarray)) or not hasattr(prompts, "__iter__"):
@@ -187,25 +212,27 @@ def peek_processed(prompts: Any) -> tuple[bool, Any]:
 
 
 def split(inputs: Mapping[str, Any], network: Network) -> list[Row]:
-    """The rows of a processor's output."""
+    """Splits a processor's output into unpadded rows, each with the images and videos that its tokens stand for."""
     if not (isinstance(inputs, Mapping) and "input_ids" in inputs):
         raise InputError("give either prompts or outputs of the processor, not some of each")
     for name in inputs.keys() - _KEYS - _UNUSED_KEYS:
         raise InputError(f"features takes what a processor returns, and {name} is not part of that")
     ids = integers("input_ids", inputs["input_ids"], (None, None))
     mask = read_mask(inputs.get("attention_mask"), (ids.shape[0], ids.shape[1]), None)
-    waiting = {
+    unassigned = {
         kind: _media(kind, inputs.get(pixels), inputs.get(grids), network) for kind, (pixels, grids) in KEYWORDS.items()
     }
-    vision, rows = network.config.vision, []
-    for real in (row[own] for row, own in zip(ids, mask, strict=True)):
-        kinds, media = token_kinds(real, vision), []
+    vision = network.config.vision
+    rows = []
+    for row_ids in (row[row_mask] for row, row_mask in zip(ids, mask, strict=True)):
+        kinds = token_kinds(row_ids, vision)
+        media = []
         kinds = kinds[kinds > 0]
-        while len(kinds) and vision and waiting[kinds[0]]:  # Tokens that are left over are refused by the pass.
-            media.append(waiting[kinds[0]].popleft())
+        while len(kinds) and vision and unassigned[kinds[0]]:  # Tokens that are left over are refused by the pass.
+            media.append(unassigned[kinds[0]].popleft())
             kinds = kinds[math.prod(media[-1].grid) // vision.spatial_merge_size**2 :]
-        rows.append(Row(torch.from_numpy(real), media))
-    if any(waiting.values()):
+        rows.append(Row(torch.from_numpy(row_ids), media))
+    if any(unassigned.values()):
         raise InputError("there are more images or videos than runs of their tokens; was a prompt truncated?")
     return rows
 

@@ -29,7 +29,7 @@ from zoo.tasks.loss import Objective, balance_loss, head_rows, log_probabilities
 from zoo.tasks.media import given_grids
 from zoo.tasks.packing import Integers, Packing, integers, pack, read_mask
 from zoo.tasks.sharing import Sharing, best_groups, one_group, read_share
-from zoo.tasks.tokens import Inputs, Laid, lay_out, read_ids, sequences_of
+from zoo.tasks.tokens import Inputs, TokenLayout, lay_out, read_ids, sequences_of
 
 
 @dataclass
@@ -44,9 +44,11 @@ class Output:
     balance_loss: Tensor | None = None  # the router's, unweighted, if it was asked for
 
 
-# FSDP2 looks through an output in this way for the tensors that begin its backward pass.
+# FSDP2 flattens a model's output as a pytree, to find the tensors at which the backward pass begins.
 register_pytree_node(
-    Output, lambda out: ([getattr(out, own.name) for own in dataclasses.fields(out)], None), lambda own, _: Output(*own)
+    Output,
+    lambda out: ([getattr(out, field.name) for field in dataclasses.fields(out)], None),
+    lambda values, _: Output(*values),
 )
 
 
@@ -70,19 +72,18 @@ def refuse_keywords(keywords: Mapping[str, Any]) -> None:
 
 
 def forward(network: Network, pool: Pool, room: Room, inputs: Inputs, cache: Cache | None, request: Request) -> Output:
-    (ids, shape), share, depth = (
-        read_ids(inputs, network),
-        read_share(request.share_prefix),
-        len(network.decoder.layers),
-    )
-    wanted, columns = resolve_layers(request.capture, depth), _kept_columns(request.logits_to_keep, shape[1])
+    ids, shape = read_ids(inputs, network)
+    share = read_share(request.share_prefix)
+    depth = len(network.decoder.layers)
+    captured_layers = resolve_layers(request.capture, depth)
+    columns = _kept_columns(request.logits_to_keep, shape[1])
     for name, switch in (("logits", request.logits), ("hidden", request.hidden)):
         if getattr(switch, "ndim", 0) or switch not in (True, False, None):
             raise InputError(
                 f"{name} must be True or False; choose columns with logits_to_keep, and layers with capture"
             )
-    logits = request.labels is None if request.logits is None else request.logits
-    if logits:
+    wants_logits = request.labels is None if request.logits is None else request.logits
+    if wants_logits:
         network.require_head()
     _check_sharing(inputs, share, cache, network)
     cached = None if cache is None else sequences_in(cache, shape[0], pool)
@@ -90,42 +91,47 @@ def forward(network: Network, pool: Pool, room: Room, inputs: Inputs, cache: Cac
     packing = pack(mask, inputs.position_ids, inputs.boundaries)
     sequences = sequences_of(packing, cached, network.config.context_length)
     objective = Objective.read(request.labels, request.num_items_in_batch, request.balance_loss, packing, network)
-    until: Layer = "final"
-    if not (request.hidden or logits or objective or cache is not None):
-        until = max(wanted.values(), key=["embed", *range(depth), "final"].index, default="embed")
+    until: Layer = "final"  # If only captures are needed, the pass stops after the deepest of them.
+    if not (request.hidden or wants_logits or objective or cache is not None):
+        until = max(captured_layers.values(), key=["embed", *range(depth), "final"].index, default="embed")
     if room.limited:
         pool.shrink()
-        scored = len(columns) * shape[0] * logits + (2 * head_rows(network) if objective else 0)
-        need = pass_bytes(network, inputs, packing, sequences, len(wanted) + request.hidden, scored)
-        need += 0 if cache is None else pool.bytes_to_extend(sequences, packing.lengths)
-        room.require(need, job := f"a pass over {sum(packing.lengths):,} tokens")
-        room.expect(need, job)
+        logit_rows = len(columns) * shape[0] * wants_logits + (2 * head_rows(network) if objective else 0)
+        needed_bytes = pass_bytes(
+            network, inputs, packing, sequences, len(captured_layers) + request.hidden, logit_rows
+        )
+        needed_bytes += 0 if cache is None else pool.bytes_to_extend(sequences, packing.lengths)
+        job = f"a pass over {sum(packing.lengths):,} tokens"
+        room.require(needed_bytes, job)
+        room.expect(needed_bytes, job)
 
-    laid = lay_out(inputs, ids, packing, sequences, network, resumable=cache is not None, compare=bool(share))
-    tokens, (positions, visual) = laid.tokens, join(laid.placements, network.device)
+    layout = lay_out(inputs, ids, packing, sequences, network, resumable=cache is not None, compare=bool(share))
+    tokens = layout.tokens
+    positions, visual = join(layout.placements, network.device)
     routing = UserDict[Any, Tensor]() if objective and objective.balance is not None else None
-    with contextlib.nullcontext() if cache is None else pool.extending(sequences, packing.lengths) as stored:
+    with contextlib.nullcontext() if cache is None else pool.extending(sequences, packing.lengths) as cache_view:
         batch = unshared = Batch(
-            Segments.of(packing.lengths, None, network.device), positions, stored, visual, routing, ids=laid.ids
+            Segments.of(packing.lengths, None, network.device), positions, cache_view, visual, routing, ids=layout.ids
         )
         if share:
-            sharing = _share(laid, None if ids is None else ids[packing.mask], packing.lengths, share)
-            tokens, packing = sharing.keep(tokens), dataclasses.replace(packing, source=sharing.source)
+            sharing = _share(layout, None if ids is None else ids[packing.mask], packing.lengths, share)
+            tokens = sharing.keep(tokens)
+            packing = dataclasses.replace(packing, source=sharing.source)
             segments = Segments.of(sharing.lengths, sharing.parents, network.device)
-            shared_ids = None if laid.ids is None else sharing.keep(laid.ids)
+            shared_ids = None if layout.ids is None else sharing.keep(layout.ids)
             batch = Batch(
                 segments, sharing.keep(positions, 1), None, sharing.keep_visual(visual), routing, ids=shared_ids
             )
-        capture = Capture(wanted.values(), packing, None if isinstance(request.capture, Copies) else unshared)
+        capture = Capture(captured_layers.values(), packing, None if isinstance(request.capture, Copies) else unshared)
         hidden = network(tokens, batch, capture.observe, until)
-        out = Output(None, None, {name: capture.padded[layer] for name, layer in wanted.items()})
+        out = Output(None, None, {name: capture.padded[layer] for name, layer in captured_layers.items()})
         if request.hidden:
             out.hidden, hidden = capture.final(hidden)
-        if logits:
+        if wants_logits:
             out.logits = packing.spread(capture.packing.select(hidden, columns, network.logits), columns)
         if objective:
             _add_losses(out, objective, network, hidden, capture.packing, routing)
-    for sequence, length, placement in zip(sequences, packing.lengths, laid.placements, strict=True):
+    for sequence, length, placement in zip(sequences, packing.lengths, layout.placements, strict=True):
         pool.advance(sequence, length, placement.after)
     return out
 
@@ -137,18 +143,21 @@ def _check_sharing(inputs: Inputs, share: bool | int, cache: Cache | None, netwo
         return
     if share:
         raise InputError("share_prefix and cache cannot be combined; read the prefix into a cache, and fork it")
-    if torch.is_grad_enabled() and (inputs.needs_gradient or any(own.requires_grad for own in network.parameters())):
+    if torch.is_grad_enabled() and (
+        inputs.needs_gradient or any(parameter.requires_grad for parameter in network.parameters())
+    ):
         raise InputError(
             "gradients cannot flow through a cache; use share_prefix= or score, or call under torch.no_grad()"
         )
 
 
-def _share(laid: Laid, ids: Integers | None, lengths: list[int], share: bool | int) -> Sharing:
-    positions = np.concatenate([placement.positions for placement in laid.placements], axis=1)
+def _share(layout: TokenLayout, ids: Integers | None, lengths: list[int], share: bool | int) -> Sharing:
+    """Finds the prefixes that can run once. Tokens match if their ids, positions and pictures are equal."""
+    positions = np.concatenate([placement.positions for placement in layout.placements], axis=1)
     keys = np.split(
-        np.column_stack([x for x in (ids, laid.pictures, *positions) if x is not None]), np.cumsum(lengths)[:-1]
+        np.column_stack([x for x in (ids, layout.pictures, *positions) if x is not None]), np.cumsum(lengths)[:-1]
     )
-    embeds = laid.tokens.detach().split(lengths) if laid.tokens.is_floating_point() else None
+    embeds = layout.tokens.detach().split(lengths) if layout.tokens.is_floating_point() else None
     return Sharing.of(lengths, best_groups(keys) if share is True else one_group(keys, embeds, share))
 
 
@@ -160,31 +169,45 @@ def _add_losses(
     packing: Packing,
     routing: Mapping[Any, Tensor] | None,
 ) -> None:
-    each = log_probabilities(network, hidden, packing.running(objective.places - 1), objective.targets)
-    packed = each.new_zeros(sum(packing.lengths)).index_copy(
-        0, torch.from_numpy(objective.places).to(each.device), each
+    label_logprobs = log_probabilities(network, hidden, packing.running(objective.places - 1), objective.targets)
+    packed = label_logprobs.new_zeros(sum(packing.lengths)).index_copy(
+        0, torch.from_numpy(objective.places).to(label_logprobs.device), label_logprobs
     )
-    out.logprobs, out.loss = packing.spread(packed[:, None])[..., 0], -each.sum() / objective.divisor
+    out.logprobs = packing.spread(packed[:, None])[..., 0]
+    out.loss = -label_logprobs.sum() / objective.divisor
     if routing and objective.balance is not None and network.config.moe:
         out.balance_loss = balance_loss([packing.whole(logits) for logits in routing.values()], network.config.moe)
         out.loss = out.loss + objective.balance * out.balance_loss
 
 
 def pass_bytes(
-    network: Network, inputs: Inputs, packing: Packing, sequences: list[CachedSequence], layers: int, scored: int
+    network: Network,
+    inputs: Inputs,
+    packing: Packing,
+    sequences: list[CachedSequence],
+    layer_count: int,
+    logit_rows: int,
 ) -> int:
-    """Of a pass that returns this many layers, and logits for this many tokens. Padding a result copies it twice."""
-    config, (rows, width), tokens = network.config, packing.mask.shape, sum(packing.lengths)
+    """Returns an upper bound on the memory of a pass, in bytes.
+
+    The pass returns the hidden states of `layer_count` layers, and computes logits for `logit_rows` tokens. Padding a
+    result makes two more copies of it.
+    """
+    config = network.config
+    rows, width = packing.mask.shape
+    tokens = sum(packing.lengths)
     context = max(sequence.length for sequence in sequences) + max(packing.lengths)
-    grids, copies = given_grids(inputs.media, config.vision), 1 if packing.mask.all() else 3
-    logits = footprint.of_rows(network, scored, config.vocab_size) * copies
-    logits += footprint.of_rows(network, scored, min(config.vocab_size, WINDOW // config.hidden_size))
-    results = footprint.of_streams(network, rows * width) * (layers + copies)
-    work = max(footprint.of_tower(network, grids), footprint.of_blocks(network, tokens, context) + logits)
-    return work + results + footprint.of_visual_tokens(network, grids)
+    grids = given_grids(inputs.media, config.vision)
+    copies = 1 if packing.mask.all() else 3
+    logit_bytes = footprint.of_rows(network, logit_rows, config.vocab_size) * copies
+    logit_bytes += footprint.of_rows(network, logit_rows, min(config.vocab_size, WINDOW // config.hidden_size))
+    result_bytes = footprint.of_streams(network, rows * width) * (layer_count + copies)
+    working_bytes = max(footprint.of_tower(network, grids), footprint.of_blocks(network, tokens, context) + logit_bytes)
+    return working_bytes + result_bytes + footprint.of_visual_tokens(network, grids)
 
 
 def _kept_columns(logits_to_keep: Any, width: int) -> Integers:
+    """Returns the columns that `logits_to_keep` selects. It is a count of last columns, indices or a boolean mask."""
     keep = integers("logits_to_keep", logits_to_keep, (), (None,))
     if keep.ndim and torch.as_tensor(logits_to_keep).dtype == torch.bool:
         return np.flatnonzero(integers("logits_to_keep", keep, (width,)))

@@ -10,7 +10,7 @@ BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 # These size FlashAttention's launch and change no result.
 _LAUNCH_HINTS = ("max_length_q", "max_length_k")
 
-# The values that ask for what zoo does anyway, besides None.
+# These values are accepted, as None is, because they ask for what zoo does anyway.
 _NEUTRAL = {
     "use_cache": False,
     "output_hidden_states": False,
@@ -48,7 +48,7 @@ _ADVICE = {
 
 
 def read_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that mark the boundaries of sequences. Raises for any other that could change the result."""
+    """Returns the keywords that mark sequence boundaries. Raises for any other that could change the result."""
     for name, value in keywords.items():
         if name in BOUNDARIES or name in _LAUNCH_HINTS:
             continue

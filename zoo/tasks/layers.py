@@ -13,7 +13,7 @@ Layer = int | str
 
 
 def resolve_layers(capture: Any, depth: int) -> dict[Layer, Layer]:
-    """Each name that was asked for, with negative indices counted from the front."""
+    """Maps each layer name in `capture` to "embed", "final" or a block index that is not negative."""
     resolved: dict[Layer, Layer] = {}
     names = capture.tolist() if isinstance(capture, (Tensor, np.ndarray)) else () if capture is None else capture
     for layer in names if isinstance(names, Iterable) and not isinstance(names, str) else [names]:

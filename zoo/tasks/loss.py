@@ -19,14 +19,15 @@ from zoo.models.layers import checkpointing
 from zoo.models.network import Network
 from zoo.tasks.packing import Integers, Packing, integers
 
-_LOGITS = {"cpu": 1 << 24, "gpu": 1 << 27}  # held at once
-_MOST_ROWS = {"cpu": 64, "gpu": 1024}
+# The head runs in chunks, each with at most this many logits and this many tokens.
+_MAX_CHUNK_LOGITS = {"cpu": 1 << 24, "gpu": 1 << 27}
+_MAX_CHUNK_ROWS = {"cpu": 64, "gpu": 1024}
 
 
 def head_rows(network: Network) -> int:
-    """The tokens whose logits are held at once."""
+    """Returns how many tokens the head computes logits for in one chunk."""
     kind = kind_of(network.device)
-    return max(1, min(_MOST_ROWS[kind], _LOGITS[kind] // network.config.vocab_size))
+    return max(1, min(_MAX_CHUNK_ROWS[kind], _MAX_CHUNK_LOGITS[kind] // network.config.vocab_size))
 
 
 def _chunk_logprobs(network: Network, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
@@ -34,18 +35,22 @@ def _chunk_logprobs(network: Network, hidden: Tensor, rows: Tensor, targets: Ten
 
 
 def log_probabilities(network: Network, hidden: Tensor, rows: Integers, targets: Integers) -> Tensor:
-    """Each target's log-probability after its row of `hidden`. The head runs in chunks, and again in backward."""
-    if not len(rows):  # The head stays in the graph, as DDP needs it to.
+    """Returns the log-probability of each `targets[i]`, as predicted from `hidden[rows[i]]`.
+
+    The head runs in chunks and is recomputed in the backward pass, so only one chunk's logits are in memory at a time.
+    """
+    if not len(rows):  # Run the head anyway, because DDP expects a gradient for every parameter.
         return network.logits(hidden[:1])[:0, 0].float()
     order = rows.argsort(kind="stable")
-    step = head_rows(network)
-    distinct, places = np.unique(rows[order], return_inverse=True)
-    counts = np.bincount(places // step).tolist()
+    chunk_rows = head_rows(network)
+    distinct_rows, inverse = np.unique(rows[order], return_inverse=True)
+    targets_per_chunk = np.bincount(inverse // chunk_rows).tolist()
     rows_to_run, row_in_chunk, sorted_targets, original_order = (
-        torch.from_numpy(x).to(hidden.device) for x in (distinct, places % step, targets[order], order.argsort())
+        torch.from_numpy(x).to(hidden.device)
+        for x in (distinct_rows, inverse % chunk_rows, targets[order], order.argsort())
     )
-    states = hidden.index_select(0, rows_to_run).split(step)
-    chunks = zip(states, row_in_chunk.split(counts), sorted_targets.split(counts), strict=True)
+    states = hidden.index_select(0, rows_to_run).split(chunk_rows)
+    chunks = zip(states, row_in_chunk.split(targets_per_chunk), sorted_targets.split(targets_per_chunk), strict=True)
     recompute = hidden.requires_grad or any(parameter.requires_grad for parameter in network.parameters())
     head = network.lm_head or network.decoder.embed_tokens
     function = functools.partial(_chunk_logprobs, network)
@@ -57,32 +62,38 @@ def log_probabilities(network: Network, hidden: Tensor, rows: Integers, targets:
 class Objective:
     """What `labels` and the keywords that go with it ask for."""
 
-    places: Integers  # of the packed tokens that have a label, and a token before them in their sequence
+    places: Integers  # indices of the packed tokens that have a label and are not the first of their sequence
     targets: Integers
     divisor: Tensor | float
     balance: float | None  # the weight of the router's balance loss
 
     @classmethod
-    def read(cls, labels: Any, items: Any, balance: Any, packing: Packing, network: Network) -> Self | None:
+    def read(cls, labels: Any, num_items: Any, balance: Any, packing: Packing, network: Network) -> Self | None:
         if labels is None:
-            if items is not None or balance not in (False, None):
+            if num_items is not None or balance not in (False, None):
                 raise InputError("num_items_in_batch and balance_loss go with labels")
             return None
         network.require_head()
-        given, size = integers("labels", labels, packing.mask.shape)[packing.mask], network.config.vocab_size
-        for label in given[((given < 0) & (given != IGNORED)) | (given >= size)]:
-            raise InputError(f"label {label} is out of range: labels run from 0 to {size - 1}, or are {IGNORED}")
-        given[np.cumsum([0, *packing.lengths[:-1]])] = IGNORED
-        places = np.flatnonzero(given != IGNORED)
-        if isinstance(items, Tensor) and items.numel() == 1:
-            items = items.reshape(()).to(network.device)
-            items = items + (items == 0)
-        elif items is not None and (not isinstance(items, numbers.Real) or not 0 < float(items) < math.inf):
-            raise InputError(f"num_items_in_batch must be a positive number, not {items!r}")
-        return cls(places, given[places], max(1, len(places)) if items is None else items, _weight(balance, network))
+        packed_labels = integers("labels", labels, packing.mask.shape)[packing.mask]
+        vocab_size = network.config.vocab_size
+        for label in packed_labels[((packed_labels < 0) & (packed_labels != IGNORED)) | (packed_labels >= vocab_size)]:
+            raise InputError(f"label {label} is out of range: labels run from 0 to {vocab_size - 1}, or are {IGNORED}")
+        packed_labels[np.cumsum([0, *packing.lengths[:-1]])] = IGNORED
+        places = np.flatnonzero(packed_labels != IGNORED)
+        if isinstance(num_items, Tensor) and num_items.numel() == 1:
+            num_items = num_items.reshape(()).to(network.device)
+            num_items = num_items + (num_items == 0)  # Turn 0 into 1 without waiting for the device.
+        elif num_items is not None and (not isinstance(num_items, numbers.Real) or not 0 < float(num_items) < math.inf):
+            raise InputError(f"num_items_in_batch must be a positive number, not {num_items!r}")
+        return cls(
+            places,
+            packed_labels[places],
+            max(1, len(places)) if num_items is None else num_items,
+            _balance_weight(balance, network),
+        )
 
 
-def _weight(balance: Any, network: Network) -> float | None:
+def _balance_weight(balance: Any, network: Network) -> float | None:
     moe = network.config.moe
     if balance is False or balance is None:
         return None
@@ -94,7 +105,11 @@ def _weight(balance: Any, network: Network) -> float | None:
 
 
 def balance_loss(routing: Sequence[Tensor], moe: MoeConfig) -> Tensor:
-    """E times the sum over experts of their share of tokens and their mean probability, over all blocks' logits."""
+    """Returns the router's load-balancing loss, from the router logits of all blocks together.
+
+    It is `num_experts * sum(f * p)`, where `f` is the fraction of tokens that chose an expert, and `p` is the expert's
+    mean probability.
+    """
     probabilities = torch.cat(list(routing)).softmax(1, dtype=torch.float32)
     chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(moe.num_experts_per_tok).indices, 1.0)
     return moe.num_experts * (chosen.mean(0) * probabilities.mean(0)).sum()

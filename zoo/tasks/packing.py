@@ -15,7 +15,7 @@ Integers = NDArray[np.int64]
 
 
 def integers(name: str, value: Any, *shapes: tuple[int | None, ...]) -> Integers:
-    """`value` on the host, if it has one of these shapes, in which None is any size."""
+    """Returns `value` as an int64 numpy array. It must have one of `shapes`, in which None stands for any size."""
     try:
         array = value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
     except (TypeError, ValueError) as error:
@@ -24,7 +24,7 @@ def integers(name: str, value: Any, *shapes: tuple[int | None, ...]) -> Integers
         raise InputError(f"{name} must hold integers, not {array.dtype}")
     for shape in shapes:
         if array.ndim == len(shape) and all(
-            size in (None, real) for size, real in zip(shape, array.shape, strict=True)
+            size in (None, actual) for size, actual in zip(shape, array.shape, strict=True)
         ):
             return array.astype(np.int64)
     wanted = " or ".join(f"[{', '.join('any' if size is None else str(size) for size in shape)}]" for shape in shapes)
@@ -32,7 +32,7 @@ def integers(name: str, value: Any, *shapes: tuple[int | None, ...]) -> Integers
 
 
 def read_mask(attention_mask: Any, shape: tuple[int, int], past: list[int] | None) -> NDArray[np.bool_]:
-    """Which of the [B, T] new tokens are real. With a cache, the mask may cover the past ones too."""
+    """Returns which of the [B, T] new tokens are not padding. The mask may also cover a cache's `past` tokens."""
     if attention_mask is None:
         return np.ones(shape, bool)
     if isinstance(attention_mask, Tensor) and attention_mask.is_floating_point():
@@ -53,13 +53,13 @@ def read_mask(attention_mask: Any, shape: tuple[int, int], past: list[int] | Non
 
 @dataclass(frozen=True)
 class Packing:
-    """Where the real tokens of a [B, T] input go."""
+    """The mapping between a padded [B, T] input and its packed sequences. A "real" token is one that is not padding."""
 
     mask: NDArray[np.bool_]
     rows: list[int]  # for each sequence, the row it came from
     lengths: list[int]
     positions: Integers | None  # if the caller gave them: [3, tokens], or [1, tokens] where they count tokens
-    source: Integers | None = None  # with a shared prefix: for each real token, the one that ran for it
+    source: Integers | None = None  # with shared prefixes: for each real token, its row in the deduplicated batch
 
     @property
     def has_three_axes(self) -> bool:
@@ -67,32 +67,33 @@ class Packing:
         return self.positions is not None and len(self.positions) == 3
 
     def running(self, tokens: Integers) -> Integers:
+        """Maps indices of real tokens to their rows in the batch that runs, where a shared prefix appears once."""
         return tokens if self.source is None else self.source[tokens]
 
     def whole(self, packed: Tensor) -> Tensor:
-        """One value per token that ran, to one per real token."""
+        """Undoes prefix sharing: expands one row per token that ran to one row per real token."""
         return packed if self.source is None else _rows(packed, self.source)
 
     def spread(self, packed: Tensor, columns: Integers | None = None) -> Tensor:
-        """One value per real token of these columns, back to [B, columns, ...] with zeros for the padding."""
+        """Pads one row per real token of these columns back to [B, columns, ...], with zeros for the padding."""
         mask = self.mask if columns is None else self.mask[:, columns]
         if not mask.all():
-            places = torch.from_numpy(np.flatnonzero(mask)).to(packed.device)
-            packed = packed.new_zeros(mask.size, *packed.shape[1:]).index_copy(0, places, packed)
+            real_indices = torch.from_numpy(np.flatnonzero(mask)).to(packed.device)
+            packed = packed.new_zeros(mask.size, *packed.shape[1:]).index_copy(0, real_indices, packed)
         return packed.reshape(*mask.shape, *packed.shape[1:])
 
     def real(self, padded: Tensor) -> Tensor:
-        """[B, T, ...] to a copy of its real tokens."""
+        """Returns a packed copy of the real tokens of a [B, T, ...] tensor."""
         return _rows(padded.flatten(0, 1), np.flatnonzero(self.mask))
 
     def select(self, packed: Tensor, columns: Integers, function: Callable[[Tensor], Tensor]) -> Tensor:
-        """`function` of the real tokens of these columns, computed once for those that ran as one."""
-        order = self.mask.cumsum().reshape(self.mask.shape) - 1
-        rows = self.running(order[:, columns][self.mask[:, columns]])
+        """Applies `function` to the real tokens of these columns. A token of a shared prefix is computed once."""
+        packed_index = self.mask.cumsum().reshape(self.mask.shape) - 1
+        rows = self.running(packed_index[:, columns][self.mask[:, columns]])
         if self.source is None:
             return function(_rows(packed, rows))
-        distinct, places = np.unique(rows, return_inverse=True)
-        return _rows(function(_rows(packed, distinct)), places)
+        distinct, inverse = np.unique(rows, return_inverse=True)
+        return _rows(function(_rows(packed, distinct)), inverse)
 
 
 def _rows(tensor: Tensor, rows: Integers) -> Tensor:
@@ -100,25 +101,30 @@ def _rows(tensor: Tensor, rows: Integers) -> Tensor:
 
 
 def pack(mask: NDArray[np.bool_], position_ids: Any, boundaries: Mapping[str, Any] | None = None) -> Packing:
-    """Every row begins a sequence. Within a row, `boundaries` say where others begin, or else the positions do."""
+    """Divides the real tokens into sequences.
+
+    Every row begins a sequence. Within a row, `boundaries` say where others begin, or else restarts of `position_ids`
+    do.
+    """
     row_of = np.nonzero(mask)[0]
     first_in_row = np.diff(row_of, prepend=-1) > 0
-    given = None if position_ids is None else _read_positions(position_ids, mask)
+    given_positions = None if position_ids is None else _read_positions(position_ids, mask)
     begins = first_in_row
     if boundaries:
         marks = [first_in_row | _marked(name, value, mask) for name, value in boundaries.items()]
         begins = marks[0]
         if any((other != begins).any() for other in marks):
             raise InputError(f"{' and '.join(boundaries)} do not agree on where the sequences begin")
-    elif given is not None:
-        begins = _restarts(given[:1] if len(given) == 4 else given, first_in_row)  # Of four axes the first counts.
+    elif given_positions is not None:
+        # With four axes, the first holds the text positions, and it alone shows where sequences begin.
+        begins = _restarts(given_positions[:1] if len(given_positions) == 4 else given_positions, first_in_row)
     starts = np.flatnonzero(begins)
-    positions = None if given is None else np.ascontiguousarray(given[-3:])
+    positions = None if given_positions is None else np.ascontiguousarray(given_positions[-3:])
     return Packing(mask, row_of[starts].tolist(), np.diff(starts, append=len(row_of)).tolist(), positions)
 
 
 def _read_positions(position_ids: Any, mask: NDArray[np.bool_]) -> Integers:
-    """[1, 3 or 4, real tokens]."""
+    """Checks `position_ids`, and returns those of the real tokens as [axes, tokens], with 1, 3 or 4 axes."""
     shapes = [(*axes, rows, mask.shape[1]) for axes in ((), (3,), (4,)) for rows in dict.fromkeys((len(mask), 1))]
     given = integers("position_ids", position_ids, *shapes)
     given = np.broadcast_to(given, (1 if given.ndim == 2 else len(given), *mask.shape))[:, mask]
@@ -128,20 +134,28 @@ def _read_positions(position_ids: Any, mask: NDArray[np.bool_]) -> Integers:
 
 
 def _restarts(positions: Integers, first_in_row: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """A restart steps back in time. After a sequence of one token it stays at 0, or at what the row began with."""
-    opening = positions[:, first_in_row][:, first_in_row.cumsum() - 1]
+    """Returns a mask of the tokens at which the positions restart, and so begin a sequence.
+
+    Usually the position on the first axis decreases there. After a sequence of one token it does not, so a token also
+    begins a sequence if its position is 0 on every axis, or equals that of its row's first token.
+    """
+    row_start_positions = positions[:, first_in_row][:, first_in_row.cumsum() - 1]
     steps_back = np.diff(positions[0], prepend=0) < 0
-    return steps_back | ~positions.any(0) | (positions == opening).all(0)
+    return steps_back | ~positions.any(0) | (positions == row_start_positions).all(0)
 
 
 def _marked(name: str, value: Any, mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """The real tokens at which `seq_idx`, or a list of cumulative lengths, begins a sequence."""
+    """Returns a mask of the real tokens at which `seq_idx`, or a list of cumulative lengths, begins a sequence."""
     if name == "seq_idx":
         sequence_of = integers(name, value, mask.shape)[mask]
     else:
-        ends, real = integers(name, value, (None,)), int(mask.sum())
-        if len(ends) < 2 or ends[0] or ends[-1] not in (real, mask.size) or (np.diff(ends) < 0).any():
-            raise InputError(f"{name} must rise from 0 to the number of tokens, {real}, and is {ends.tolist()!r:.80}")
-        places = np.arange(real) if ends[-1] == real else np.flatnonzero(mask)  # It may count the padding or not.
-        sequence_of = np.searchsorted(ends, places, "right")
+        ends = integers(name, value, (None,))
+        real_count = int(mask.sum())
+        if len(ends) < 2 or ends[0] or ends[-1] not in (real_count, mask.size) or (np.diff(ends) < 0).any():
+            raise InputError(
+                f"{name} must rise from 0 to the number of tokens, {real_count}, and is {ends.tolist()!r:.80}"
+            )
+        # The cumulative lengths may or may not count the padding.
+        token_indices = np.arange(real_count) if ends[-1] == real_count else np.flatnonzero(mask)
+        sequence_of = np.searchsorted(ends, token_indices, "right")
     return np.diff(sequence_of, prepend=sequence_of[:1]) != 0

@@ -29,11 +29,11 @@ Group = tuple[Prepared, list[list[int]]]
 
 @dataclass(frozen=True)
 class Continuations:
-    """What `score` gives the model in place of ids, so that hooks and wrappers on the model act."""
+    """The input that `score` passes to the model in place of ids. Calling the model lets its hooks and wrappers run."""
 
     prompts: Inputs
     candidates: Sequence[Sequence[list[int]]]  # for each prompt
-    first: int = 0  # the number of the first prompt among all that are being scored
+    first: int = 0  # the index of this batch's first prompt in the whole call, for error messages
 
 
 def read_candidates(candidates: Any, prompt: Prepared, reader: PromptReader, context: int) -> list[list[int]]:
@@ -65,9 +65,9 @@ def read_groups(
 ) -> Iterator[Group]:
     if isinstance(candidates, str) or not isinstance(candidates, Sized) or len(candidates) != count:
         raise InputError(f"candidates must hold a list of candidates for each of the {count} prompts")
-    for index, (prompt, own) in enumerate(zip(prompts, candidates, strict=True)):  # type: ignore[call-overload]
+    for index, (prompt, choices) in enumerate(zip(prompts, candidates, strict=True)):  # type: ignore[call-overload]
         try:
-            yield prompt, read_candidates(own, prompt, reader, context)
+            yield prompt, read_candidates(choices, prompt, reader, context)
         except InputError as error:
             raise InputError(f"prompt {index}: {error}") from error
 
@@ -75,6 +75,7 @@ def read_groups(
 def score(
     call: Callable[..., Output], reader: PromptReader, groups: Iterable[Group], batch_tokens: int
 ) -> list[Tensor]:
+    """Returns a tensor for each prompt, with the total log-probability of each of its candidates."""
     scores: list[Tensor] = []
     for batch in _batches(groups, batch_tokens):
         keywords = collate([reader.row(prompt) for prompt, _ in batch], reader.pad_id, reader.vision, reader.room)
@@ -82,61 +83,73 @@ def score(
         inputs = Inputs(keywords["input_ids"], None, keywords["attention_mask"], None, media, None)
         logprobs = call(Continuations(inputs, [candidates for _, candidates in batch], len(scores))).logprobs
         assert logprobs is not None
-        scores += (own.clone() for own in logprobs.sum(1).split([len(candidates) for _, candidates in batch]))
+        scores += (
+            prompt_scores.clone()
+            for prompt_scores in logprobs.sum(1).split([len(candidates) for _, candidates in batch])
+        )
     return scores
 
 
-def _batches(groups: Iterable[Group], token_room: int) -> Iterator[list[Group]]:
-    batch, tokens = list[Group](), 0
+def _batches(groups: Iterable[Group], token_budget: int) -> Iterator[list[Group]]:
+    batch = list[Group]()
+    token_count = 0
     for prompt, candidates in groups:
         size = len(prompt.ids) + sum(map(len, candidates))
-        if batch and tokens + size > token_room:
+        if batch and token_count + size > token_budget:
             yield batch
-            batch, tokens = [], 0
+            batch = []
+            token_count = 0
         batch.append((prompt, candidates))
-        tokens += size
+        token_count += size
     if batch:
         yield batch
 
 
 def run(network: Network, room: Room, job: Continuations) -> Output:
-    """Fills only `logprobs`, as [candidates, tokens]. A candidate's last token predicts nothing, so it is not run."""
+    """Runs the prompts and their candidates in one pass. The output has only `logprobs`, as [candidates, tokens].
+
+    A candidate's last token is not fed to the network, since nothing is predicted from it.
+    """
     network.require_head()
     ids, shape = read_ids(job.prompts, network)
     packing = pack(read_mask(job.prompts.attention_mask, shape, None), None)
     sequences = sequences_of(packing, None, network.config.context_length)
-    every = [candidate for own in job.candidates for candidate in own]
+    all_candidates = [candidate for candidates in job.candidates for candidate in candidates]
     if room.limited:
-        need = pass_bytes(network, job.prompts, packing, sequences, 0, 2 * head_rows(network))
-        need += footprint.of_blocks(network, sum(map(len, every)), shape[1] + max(map(len, every)))
-        room.require(need, name := f"scoring {len(every):,} candidates after {sum(packing.lengths):,} tokens")
-        room.expect(need, name)
-    laid = lay_out(job.prompts, ids, packing, sequences, network)
-    positions, visual = join(laid.placements, network.device)
+        needed_bytes = pass_bytes(network, job.prompts, packing, sequences, 0, 2 * head_rows(network))
+        needed_bytes += footprint.of_blocks(
+            network, sum(map(len, all_candidates)), shape[1] + max(map(len, all_candidates))
+        )
+        description = f"scoring {len(all_candidates):,} candidates after {sum(packing.lengths):,} tokens"
+        room.require(needed_bytes, description)
+        room.expect(needed_bytes, description)
+    layout = lay_out(job.prompts, ids, packing, sequences, network)
+    positions, visual = join(layout.placements, network.device)
 
     lengths = list(packing.lengths)
     parents = list[int | None]([None] * len(sequences))
     prompt_tokens = sum(lengths)
-    added_ids, added_positions = list[int](), list[int]()
+    added_ids = list[int]()
+    added_positions = list[int]()
     scoring_rows = list[int]()  # for each token of each candidate: the row whose logits predict it
-    for parent, (end, placement) in enumerate(zip(np.cumsum(lengths).tolist(), laid.placements, strict=True)):
-        for *fed, _ in job.candidates[parent]:
+    for parent, (end, placement) in enumerate(zip(np.cumsum(lengths).tolist(), layout.placements, strict=True)):
+        for *fed_ids, _ in job.candidates[parent]:
             start = prompt_tokens + len(added_ids)
-            scoring_rows += end - 1, *range(start, start + len(fed))
-            added_positions += range(placement.after.position, placement.after.position + len(fed))
-            added_ids += fed
-            if fed:
-                lengths.append(len(fed))
+            scoring_rows += end - 1, *range(start, start + len(fed_ids))
+            added_positions += range(placement.after.position, placement.after.position + len(fed_ids))
+            added_ids += fed_ids
+            if fed_ids:
+                lengths.append(len(fed_ids))
                 parents.append(parent)
     added = torch.tensor([added_ids, added_positions], dtype=torch.int64, device=network.device)
     positions = torch.cat([positions, added[1].expand(3, -1)], dim=1)
     batch = Batch(Segments.of(lengths, parents, network.device), positions, visual=visual)
-    hidden = network(torch.cat([laid.tokens, added[0]]), batch)
-    each = log_probabilities(network, hidden, np.array(scoring_rows), np.concatenate(every))
-    # A score of -inf is left alone: a hook that bans a token gives it. Every other fault ends in NaN.
-    if not (each.requires_grad or each.is_meta) and each.isnan().any():
+    hidden = network(torch.cat([layout.tokens, added[0]]), batch)
+    token_logprobs = log_probabilities(network, hidden, np.array(scoring_rows), np.concatenate(all_candidates))
+    # Only NaN is an error. A score of -inf is valid, since a hook that bans a token produces it.
+    if not (token_logprobs.requires_grad or token_logprobs.is_meta) and token_logprobs.isnan().any():
         ends = np.cumsum([sum(map(len, candidates)) for candidates in job.candidates])
-        prompt = job.first + int(np.searchsorted(ends, int(each.isnan().nonzero()[0]), "right"))
+        prompt = job.first + int(np.searchsorted(ends, int(token_logprobs.isnan().nonzero()[0]), "right"))
         raise not_finite(f"the logits for prompt {prompt}", network.dtype)
-    real = np.arange(max(map(len, every))) < np.array([[len(candidate)] for candidate in every])
-    return Output(None, None, {}, logprobs=pack(real, None).spread(each[:, None])[..., 0])
+    token_mask = np.arange(max(map(len, all_candidates))) < np.array([[len(candidate)] for candidate in all_candidates])
+    return Output(None, None, {}, logprobs=pack(token_mask, None).spread(token_logprobs[:, None])[..., 0])

@@ -1,4 +1,4 @@
-"""Sequences that begin alike, laid out so that what they share runs once."""
+"""Prefix sharing within one batch: a prefix that several sequences have in common runs once."""
 
 import itertools
 import numbers
@@ -15,7 +15,7 @@ from zoo.models.batch import VisualTokens
 from zoo.models.positions import common_length
 from zoo.tasks.packing import Integers
 
-Group = tuple[list[int], int]  # sequences, and the length of the prefix that they share
+Group = tuple[list[int], int]  # the indices of some sequences, and the length of the prefix that they share
 
 
 def read_share(share_prefix: Any) -> bool | int:
@@ -29,34 +29,45 @@ def read_share(share_prefix: Any) -> bool | int:
 
 
 def best_groups(keys: Sequence[Integers]) -> list[Group]:
-    """The runs in sorted order that save the most tokens. A run shares the least of what its neighbours do."""
+    """Groups the sequences so that sharing one prefix in each group saves the most tokens.
+
+    Sorting makes sequences with a common prefix adjacent, and dynamic programming then cuts the sorted list into
+    groups. A group's prefix is the shortest that any two neighbours in it share.
+    """
     order = sorted(range(len(keys)), key=lambda index: keys[index].tobytes())
-    shared = np.array([common_length(keys[a], keys[b]) for a, b in itertools.pairwise(order)], np.int64)
-    saved, last = np.zeros(len(order) + 1, np.int64), [(0, 0)]  # for the first n: the most saved, and the last group
+    shared_with_next = np.array([common_length(keys[a], keys[b]) for a, b in itertools.pairwise(order)], np.int64)
+    # For the first n sorted sequences, `saved[n]` is the most tokens that can be saved, and `last_group[n]` is the
+    # start and prefix length of the last group in that solution.
+    saved = np.zeros(len(order) + 1, np.int64)
+    last_group = [(0, 0)]
     for end in range(1, len(order) + 1):
-        lengths = np.concatenate([[0], np.minimum.accumulate(shared[: end - 1][::-1])])  # by the group's size, less one
+        # `lengths[k]` is the prefix length of the group of k + 1 sequences that ends here.
+        lengths = np.concatenate([[0], np.minimum.accumulate(shared_with_next[: end - 1][::-1])])
         totals = saved[:end][::-1] + np.arange(end) * lengths
-        saved[end] = totals[best := int(totals.argmax())]
-        last.append((end - 1 - best, int(lengths[best])))
-    groups, end = [], len(order)
+        best = int(totals.argmax())
+        saved[end] = totals[best]
+        last_group.append((end - 1 - best, int(lengths[best])))
+    groups = []
+    end = len(order)
     while end:
-        start, length = last[end]
+        start, length = last_group[end]
         groups.append((sorted(order[start:end]), length))
         end = start
     return sorted(groups)
 
 
 def one_group(keys: Sequence[Integers], embeds: Sequence[Tensor] | None, length: int) -> list[Group]:
-    for index, own in enumerate(keys):
-        if len(own) < length:
-            raise InputError(f"share_prefix is {length}, and sequence {index} has only {len(own)} tokens")
-        same = common_length(keys[0][:length], own[:length])
+    """Returns one group of all the sequences, after checking that they share their first `length` tokens."""
+    for index, key in enumerate(keys):
+        if len(key) < length:
+            raise InputError(f"share_prefix is {length}, and sequence {index} has only {len(key)} tokens")
+        matching_length = common_length(keys[0][:length], key[:length])
         if embeds and not embeds[index].is_meta:
-            differing = (embeds[index][:same] != embeds[0][:same]).any(1).nonzero()
-            same = int(differing[0]) if len(differing) else same
-        if same < length:
+            differing = (embeds[index][:matching_length] != embeds[0][:matching_length]).any(1).nonzero()
+            matching_length = int(differing[0]) if len(differing) else matching_length
+        if matching_length < length:
             raise InputError(
-                f"share_prefix is {length}, and sequence {index} differs from the first at token {same}, "
+                f"share_prefix is {length}, and sequence {index} differs from the first at token {matching_length}, "
                 "in its id, embedding, position or pixels"
             )
     return [(list(range(len(keys))), length)]
@@ -68,31 +79,44 @@ class Sharing:
 
     lengths: list[int]
     parents: list[int | None]
-    kept: Integers  # for each token that runs, which of the sequences' it is
-    source: Integers  # for each of the sequences' tokens, the one that runs for it
+    kept: Integers  # for each token that runs, its index among the tokens of the whole sequences
+    source: Integers  # for each token of the whole sequences, the index of the token that runs in its place
 
     @classmethod
     def of(cls, lengths: Sequence[int], groups: Sequence[Group]) -> Self:
         spans = [np.arange(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(lengths)])]
-        roots, children, parents, twins = [], [], [], np.arange(sum(lengths))
+        roots = []
+        children = []
+        parents = []
+        representative = np.arange(sum(lengths))  # for each token, the equal token that is kept
         for parent, (members, length) in enumerate(groups):
-            roots.append(root := spans[members[0]][: length or None])
+            root = spans[members[0]][: length or None]
+            roots.append(root)
             for span in (spans[member] for member in members):
-                twins[span[: len(root)]] = root
+                representative[span[: len(root)]] = root
                 if len(span) > len(root):
                     children.append(span[len(root) :])
                     parents.append(parent)
-        kept, place = np.concatenate(roots + children), np.zeros_like(twins)
-        place[kept] = np.arange(len(kept))
-        return cls([len(span) for span in roots + children], [*[None] * len(roots), *parents], kept, place[twins])
+        kept = np.concatenate(roots + children)
+        index_in_kept = np.zeros_like(representative)
+        index_in_kept[kept] = np.arange(len(kept))
+        return cls(
+            [len(span) for span in roots + children],
+            [*[None] * len(roots), *parents],
+            kept,
+            index_in_kept[representative],
+        )
 
     def keep(self, packed: Tensor, axis: int = 0) -> Tensor:
+        """Selects the tokens that run from a tensor that has all tokens along `axis`."""
         return packed.index_select(axis, torch.from_numpy(self.kept).to(packed.device))
 
     def keep_visual(self, visual: VisualTokens | None) -> VisualTokens | None:
+        """Selects the visual tokens that run, and renumbers their rows for the deduplicated batch."""
         if visual is None:
             return None
         rows = visual.rows.cpu().numpy()
         running = np.flatnonzero(self.kept[self.source[rows]] == rows)
-        places, own = (torch.from_numpy(x).to(visual.rows.device) for x in (self.source[rows[running]], running))
-        return VisualTokens(places, visual.features.index_select(0, own))
+        new_rows = torch.from_numpy(self.source[rows[running]]).to(visual.rows.device)
+        feature_indices = torch.from_numpy(running).to(visual.rows.device)
+        return VisualTokens(new_rows, visual.features.index_select(0, feature_indices))

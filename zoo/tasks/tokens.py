@@ -35,20 +35,22 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Laid:
-    """Whole sequences, end to end."""
+class TokenLayout:
+    """The tokens of whole sequences, packed end to end, with each sequence's positions and image features."""
 
     tokens: Tensor  # ids [T] or embeddings [T, H]
     ids: Tensor | None  # [T], unless the caller gave only embeddings
     placements: list[Placement]
-    pictures: Integers | None  # [T], if asked for: equal for the tokens of equal pictures
+    pictures: Integers | None  # [T], with `compare`: an id of each token's picture, which equal pictures share
 
 
 def read_ids(inputs: Inputs, network: Network) -> tuple[Integers | None, tuple[int, int]]:
-    embeds, width = inputs.inputs_embeds, network.config.hidden_size
+    """Checks `input_ids` and `inputs_embeds`. Returns the ids, if there are any, and the shape [B, T]."""
+    embeds = inputs.inputs_embeds
+    hidden_size = network.config.hidden_size
     if embeds is not None:
-        if not (isinstance(embeds, Tensor) and embeds.is_floating_point() and embeds.shape[2:] == (width,)):
-            raise InputError(f"inputs_embeds must be a floating-point tensor of shape [B, T, {width}]")
+        if not (isinstance(embeds, Tensor) and embeds.is_floating_point() and embeds.shape[2:] == (hidden_size,)):
+            raise InputError(f"inputs_embeds must be a floating-point tensor of shape [B, T, {hidden_size}]")
         shape = embeds.shape
         ids = None if inputs.input_ids is None else integers("input_ids", inputs.input_ids, tuple(shape[:2]))
     elif inputs.input_ids is None or isinstance(inputs.input_ids, (str, Mapping)):
@@ -62,6 +64,7 @@ def read_ids(inputs: Inputs, network: Network) -> tuple[Integers | None, tuple[i
 
 
 def sequences_of(packing: Packing, cached: list[CachedSequence] | None, context: int) -> list[CachedSequence]:
+    """Returns the cached sequence that each packed one continues, or empty ones if there is no cache."""
     if not packing.rows or (cached is None and not packing.mask.any(1).all()):
         raise InputError("a row is empty: its attention_mask is all 0")
     if cached is not None and len(set(packing.rows)) < len(packing.rows):
@@ -77,10 +80,11 @@ def _packed_tokens(ids: Integers | None, embeds: Tensor | None, packing: Packing
     if embeds is not None:
         return embeds[torch.from_numpy(packing.mask).to(embeds.device)].to(network.device, network.dtype)
     assert ids is not None
-    real, size = ids[packing.mask], network.config.vocab_size
-    for token in real[(real < 0) | (real >= size)]:
-        raise InputError(f"token id {token} is out of range: ids run from 0 to {size - 1}")
-    return torch.from_numpy(real).to(network.device)
+    packed_ids = ids[packing.mask]
+    vocab_size = network.config.vocab_size
+    for token in packed_ids[(packed_ids < 0) | (packed_ids >= vocab_size)]:
+        raise InputError(f"token id {token} is out of range: ids run from 0 to {vocab_size - 1}")
+    return torch.from_numpy(packed_ids).to(network.device)
 
 
 def _read_types(inputs: Inputs, packing: Packing) -> Integers | None:
@@ -95,7 +99,12 @@ def _read_types(inputs: Inputs, packing: Packing) -> Integers | None:
 def _kinds(
     inputs: Inputs, ids: Integers | None, types: Integers | None, packing: Packing, network: Network
 ) -> Integers:
-    vision, no_grids = network.config.vision, all(grids is None for _, grids in inputs.media.values())
+    """Returns whether each real token is text, image or video.
+
+    All count as text if the caller gave embeddings, positions on three axes and no grids: nothing is left to lay out.
+    """
+    vision = network.config.vision
+    no_grids = all(grids is None for _, grids in inputs.media.values())
     if vision and not (inputs.inputs_embeds is not None and packing.has_three_axes and no_grids):
         if ids is not None:
             return token_kinds(ids[packing.mask], vision)
@@ -105,15 +114,21 @@ def _kinds(
 
 
 def _at_positions(placement: Placement, given: Integers, kinds: Integers, sequence: CachedSequence) -> Placement:
-    """Three axes are taken as they are. One axis counts tokens, and pictures are laid out from where it starts."""
-    after, cursor = placement.after, sequence.cursor
+    """Returns the placement with the caller's `position_ids` applied.
+
+    Positions on three axes are used as they are. Positions on one axis count tokens, so they only shift the positions
+    that were computed, and a picture keeps its layout in time, height and width.
+    """
+    after = placement.after
+    cursor = sequence.cursor
     if len(given) == 3:
         if after.image is None:
             after = dataclasses.replace(after, position=int(given[:, -1].max()) + 1)
         return dataclasses.replace(placement, positions=given, after=after)
-    # Pictures take fewer positions than tokens, so after one in a cache, the count of tokens is ahead of the cursor.
-    counts_on = cursor.image is not None or cursor.position < sequence.length == given[0, 0]
-    shift = given[0] - np.arange(len(kinds)) - (given[0, 0] if counts_on else cursor.position)
+    # A picture takes fewer positions than it has tokens. So after a cached picture, position_ids that go on counting
+    # tokens are ahead of the cursor, and that difference must not be taken for a shift.
+    continues_count = cursor.image is not None or cursor.position < sequence.length == given[0, 0]
+    shift = given[0] - np.arange(len(kinds)) - (given[0, 0] if continues_count else cursor.position)
     if np.diff(shift)[(kinds[1:] != TEXT) & (kinds[:-1] != TEXT)].any():
         raise InputError(
             "position_ids of shape [B, T] count tokens, and must rise by 1 within an image or video; "
@@ -126,11 +141,16 @@ def _at_positions(placement: Placement, given: Integers, kinds: Integers, sequen
 def lay_out(
     inputs: Inputs, ids: Integers | None, packing: Packing, sequences: list[CachedSequence], network: Network,
     *, resumable: bool = False, compare: bool = False,
-) -> Laid:  # fmt: skip
-    """Runs the tower. With `compare`, it runs once for pictures that are equal."""
+) -> TokenLayout:  # fmt: skip
+    """Packs the tokens, computes their positions, and runs the vision tower on their images and videos.
+
+    With `resumable`, a sequence may end in the middle of a picture, since a cache can continue it. With `compare`,
+    equal pictures are encoded once, and the result says which were equal.
+    """
     tokens = _packed_tokens(ids, inputs.inputs_embeds, packing, network)
     types = _read_types(inputs, packing)
-    kinds, embedded = _kinds(inputs, ids, types, packing, network), inputs.inputs_embeds is not None
+    kinds = _kinds(inputs, ids, types, packing, network)
+    embedded = inputs.inputs_embeds is not None
     origins: dict[int, list[int]] = {kind: [] for kind in NOUNS if compare}
     media = {
         kind: encode(kind, *inputs.media[kind], network, embedded=embedded, origins=origins.get(kind)) for kind in NOUNS
@@ -150,10 +170,10 @@ def lay_out(
     if types is not None and network.config.vision and not packing.has_three_axes and (types != kinds).any():
         raise InputError("mm_token_type_ids must mark exactly the image and video tokens of input_ids; or leave it out")
     pictures = np.zeros_like(kinds) if compare else None
-    for kind, own in origins.items():
+    for kind, first_indices in origins.items():
         assert pictures is not None
-        pictures[kinds == kind] = np.array(own, np.int64) * len(NOUNS) + kind
+        pictures[kinds == kind] = np.array(first_indices, np.int64) * len(NOUNS) + kind
     packed_ids = tokens if inputs.inputs_embeds is None else None
     if packed_ids is None and ids is not None:
         packed_ids = torch.from_numpy(ids[packing.mask]).to(network.device)
-    return Laid(tokens, packed_ids, placements, pictures)
+    return TokenLayout(tokens, packed_ids, placements, pictures)
