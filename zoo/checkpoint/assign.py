@@ -1,4 +1,7 @@
-"""Match a network on the meta device with stored tensors. Every parameter has a source, and every tensor a use."""
+"""Matching the weights of a network on the meta device with a checkpoint's tensors.
+
+Every weight must be filled, and every tensor must be used.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,6 +28,7 @@ class Source:
     first_row: int = 0
 
     def place_in(self, weight: Matrix) -> Matrix:
+        """Returns the view of `weight` that this source fills."""
         return weight if self.expert is None else weight[self.expert].narrow(-2, self.first_row, self.matrix.shape[0])
 
 
@@ -43,7 +47,10 @@ class Assignment:
         return parts(self.sources[0].matrix)[0].dtype
 
     def gather(self, device: torch.device, dtype: torch.dtype) -> Matrix:
-        """The weight on a device. On a CPU, a whole tensor that keeps its dtype stays mapped. Codes are never cast."""
+        """Returns the weight on `device`, assembled from its sources.
+
+        On a CPU, a whole tensor that keeps its dtype stays memory-mapped. Quantised values are never cast to `dtype`.
+        """
         first = self.sources[0].matrix
         if self.sources[0].expert is None:
             return first.to(device, dtype) if isinstance(first, Tensor) else first.to(device)
@@ -59,9 +66,10 @@ class Assignment:
 
 
 def match(network: Network, tensors: Mapping[str, StoredTensor], transposed: bool = False) -> list[Assignment]:
-    """Check all names and shapes, and move no data. A head or embedding that is not stored is removed.
+    """Returns an assignment for each weight, after checking all names and shapes. No weight is loaded yet.
 
-    `transposed` says that the stacks of experts are stored transposed, and the network's are not.
+    A head or embedding that the checkpoint lacks is removed from the network. `transposed` says that the stacks of
+    experts are stored transposed, and the network's are not.
     """
     if HEAD not in tensors:
         network.lm_head = None
@@ -72,17 +80,19 @@ def match(network: Network, tensors: Mapping[str, StoredTensor], transposed: boo
 
 def match_module(root: nn.Module, tensors: Mapping[str, StoredTensor], transposed: bool = False) -> list[Assignment]:
     unfilled: list[tuple[Assignment, list[Piece], Format | None]] = []
-    wanted: dict[str, tuple[int, ...]] = {}
+    expected_shapes: dict[str, tuple[int, ...]] = {}
     for name, owner, attribute, declaration in declared_weights(root):
         assignment = Assignment(owner, attribute, declaration, tuple(getattr(owner, attribute).shape), [])
         needed = pieces(bare(name), assignment.shape, tensors, transposed)
         format = _stored_format(assignment, needed, tensors)
         for piece in needed:
-            wanted[piece.name] = piece.shape
+            expected_shapes[piece.name] = piece.shape
             if format:
-                wanted[piece.name], wanted[f"{piece.name}{format.scales_suffix}"] = format.shapes(piece.shape)
+                expected_shapes[piece.name], expected_shapes[f"{piece.name}{format.scales_suffix}"] = format.shapes(
+                    piece.shape
+                )
         unfilled.append((assignment, needed, format))
-    _check(wanted, tensors)
+    _check(expected_shapes, tensors)
     for assignment, needed, format in unfilled:
         assignment.sources.extend(_map(piece, format, tensors) for piece in needed)
     return [assignment for assignment, _, _ in unfilled]
@@ -100,34 +110,39 @@ def _map(piece: Piece, format: Format | None, tensors: Mapping[str, StoredTensor
 
 
 def _stored_format(assignment: Assignment, needed: list[Piece], tensors: Mapping[str, StoredTensor]) -> Format | None:
-    """The tensors themselves say whether a weight is quantised, so the config's lists of modules are not needed."""
+    """Returns the quantisation format in which a weight is stored, or None if it is not quantised.
+
+    The format is read from the tensors themselves, so the config's lists of quantised modules are not needed.
+    """
     formats = {piece.name: format_in_checkpoint(piece.name, tensors) for piece in needed if piece.name in tensors}
     name, format = next(((name, format) for name, format in formats.items() if format), ("", None))
     if format is None:
         return None
     stored_as = f"{tensors[name].name} is stored in {format.name.upper()}"
-    role, block_rows = assignment.declaration.role, format.block[0]
+    role = assignment.declaration.role
+    block_rows = format.block[0]
     if role is None or (role == Role.EMBEDDING and block_rows > 1):  # An embedding is read one row at a time.
         raise UnsupportedError(f"{stored_as}, which zoo takes only for projections and experts")
     if len(set(formats.values())) > 1:
         raise UnsupportedError(f"{stored_as} and other experts of its block are not; store them alike")
     split = assignment.declaration.split
-    if len(assignment.shape) == 3 and split and split.count % block_rows:  # Gate and up must part between blocks.
+    # In a fused stack, no quantisation block may span the boundary between the gate and up rows.
+    if len(assignment.shape) == 3 and split and split.count % block_rows:
         raise UnsupportedError(
             f"{stored_as} for stacked experts, whose width must be a multiple of {block_rows}, not {split.count}"
         )
     return format
 
 
-def _check(wanted: Mapping[str, tuple[int, ...]], tensors: Mapping[str, StoredTensor]) -> None:
-    if missing := [name for name in wanted if name not in tensors]:
+def _check(expected_shapes: Mapping[str, tuple[int, ...]], tensors: Mapping[str, StoredTensor]) -> None:
+    if missing := [name for name in expected_shapes if name not in tensors]:
         raise CheckpointError(f"the checkpoint lacks {_some(missing)}; is it complete, and is config.json its own?")
-    if surplus := sorted(tensors[name].name for name in tensors.keys() - wanted.keys()):
+    if surplus := sorted(tensors[name].name for name in tensors.keys() - expected_shapes.keys()):
         raise CheckpointError(
             f"the model has no place for {_some(surplus)}; is config.json the checkpoint's own? "
             "To take a decoder from among other tensors, give its key_prefix="
         )
-    for name, shape in wanted.items():
+    for name, shape in expected_shapes.items():
         if tensors[name].shape != shape:
             raise CheckpointError(
                 f"{tensors[name].name} has shape {list(tensors[name].shape)}, and config.json makes it {list(shape)}; "

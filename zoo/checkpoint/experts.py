@@ -1,4 +1,4 @@
-"""Which of the three ways a checkpoint stores its experts, and how separate ones make up a stack."""
+"""The layout of a checkpoint's experts (separate, fused or transposed), and the tensors that make up a stack."""
 
 import dataclasses
 import re
@@ -16,11 +16,15 @@ _STACKED: tuple[ExpertLayout, ...] = ("fused", "transposed")
 
 
 def settle_layout(config: Config, tensors: Mapping[str, StoredTensor]) -> Config:
-    """The config with the layout that names and shapes show. If one stack is square, the other one decides."""
+    """Returns the config with the expert layout that the tensors' names and shapes show.
+
+    Each tensor narrows down the possible layouts. A square stack fits both fused and transposed, so the block's other
+    stack decides.
+    """
     if config.moe is None:
         return config
     possible: set[ExpertLayout] = {"separate", *_STACKED}
-    witness = ""
+    deciding_name = ""
     for name, tensor in tensors.items():
         fits: set[ExpertLayout]
         if stack := _STACK.fullmatch(name):
@@ -36,10 +40,11 @@ def settle_layout(config: Config, tensors: Mapping[str, StoredTensor]) -> Config
             continue
         if not fits & possible:
             raise CheckpointError(
-                f"{witness} and {tensor.name} store experts in different layouts; save the model again"
+                f"{deciding_name} and {tensor.name} store experts in different layouts; save the model again"
             )
         if possible - fits:
-            possible, witness = possible & fits, tensor.name
+            possible = possible & fits
+            deciding_name = tensor.name
     # More than one layout is left only when tensors are missing, which is reported by name when they are assigned.
     layout = config.moe.layout if config.moe.layout in possible else min(possible)
     return dataclasses.replace(config, moe=dataclasses.replace(config.moe, layout=layout))
@@ -57,7 +62,11 @@ class Piece:
 
 
 def pieces(name: str, shape: tuple[int, ...], tensors: Mapping[str, StoredTensor], transposed: bool) -> list[Piece]:
-    """Usually the tensor of the same name. A fused stack can also be made of separate experts, or a transposed one."""
+    """Returns the stored tensors that fill the parameter `name`.
+
+    Usually that is the tensor of the same name. A fused stack can also be filled from separate experts, or from a
+    transposed stack.
+    """
     stack = _STACK.fullmatch(name)
     if stack and transposed:
         return [Piece(name, (shape[0], shape[2], shape[1]), transposed=True)]

@@ -1,4 +1,4 @@
-"""The small files that say how a model's input is made and its output sampled."""
+"""A checkpoint's input files: its tokenizer, chat templates, and processor and generation settings."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -38,7 +38,10 @@ def needed_among(names: Collection[str]) -> list[str]:
 
 
 def sound_input_files(folder: Path) -> dict[str, Path]:
-    """Returns the folder's input files by name. A stand-in, such as an LFS pointer, raises if it is needed."""
+    """Returns the folder's usable input files by name.
+
+    A dangling link, or a placeholder such as a Git LFS pointer, raises if zoo needs that file and is skipped otherwise.
+    """
     names = input_files_in(folder)
     paths = {}
     for name in names:

@@ -1,4 +1,7 @@
-"""What a killed save leaves behind. Only files that are known to be a save's, or replaced by one, are ever named."""
+"""Finding the files that a killed save left behind, so that the next save can remove them.
+
+A file is reported only if a save is known to have written it, or to have been about to remove it.
+"""
 
 import contextlib
 import hashlib
@@ -9,7 +12,7 @@ from pathlib import Path
 
 import safetensors
 
-SHARD_MARK = "zoo_shard"  # In a shard's metadata, with the name under which it was saved.
+SHARD_MARK = "zoo_shard"  # The metadata key under which a shard records the file name that it was saved as.
 _JOURNAL = "obsolete.json"
 _SCRATCH = ".saving-" + "[0-9a-f]" * 8
 

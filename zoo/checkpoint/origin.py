@@ -1,4 +1,4 @@
-"""What a saved model needs of the checkpoint that it came from, taken at load, since the folder may not last."""
+"""What saving needs from the checkpoint that a model came from. It is kept at load, as the folder may not last."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +15,7 @@ from zoo.checkpoint.tensors import StoredTensor
 
 @dataclass(frozen=True)
 class KeptTensor:
-    """Stands for a `StoredTensor`, whose file may be gone by the time that it is needed."""
+    """A `StoredTensor` that is already mapped, so that it can still be read after its file has been removed."""
 
     name: str
     shape: tuple[int, ...]
@@ -32,26 +32,34 @@ class KeptTensor:
 
 @dataclass(frozen=True)
 class Origin:
-    name: str | None = None  # by which an adapter finds its base; None if that would find other weights
+    name: str | None = None  # the base model that a saved adapter names; None if that name would load other weights
     revision: str | None = None
     folder: Path | None = None
-    whole: bool = True  # whether a saved model would have all that the folder's weights have
+    whole: bool = True  # whether saving would write every tensor that the folder has
     files: Mapping[str, bytes] = field(default_factory=dict)
-    untouched: Mapping[str, KeptTensor] = field(default_factory=dict)  # never loaded
+    untouched: Mapping[str, KeptTensor] = field(default_factory=dict)  # not loaded, but saved with the model
     # What a loaded adapter brought besides its trained tensors, and what a saved adapter therefore needs too.
     adapter_files: Mapping[str, bytes] = field(default_factory=dict)
     adapter_tables: Mapping[str, KeptTensor] = field(default_factory=dict)
 
 
 def set_aside(
-    every: Sequence[StoredTensor], used: Iterable[StoredTensor], tower: bool
+    stored: Sequence[StoredTensor], used: Iterable[StoredTensor], tower: bool
 ) -> tuple[dict[str, KeptTensor], bool]:
-    """The drafting head and, with `tower`, the vision tower; and whether nothing else goes unused."""
-    kept, names = re.compile(r"(mtp|visual)\." if tower else r"mtp\."), {tensor.name for tensor in used}
-    unused = {bare(own.name): own for own in every if own.name not in names and not own.name.endswith(".inv_freq")}
-    aside = {
-        name if name.startswith("mtp.") else f"model.{name}": KeptTensor.of(own)
-        for name, own in unused.items()
-        if kept.match(name)
+    """Returns the unused tensors that a save must copy, and whether the save would then lose nothing.
+
+    Those tensors are the multi-token prediction head and, with `tower`, the vision tower.
+    """
+    keep_pattern = re.compile(r"(mtp|visual)\." if tower else r"mtp\.")
+    used_names = {tensor.name for tensor in used}
+    unused = {
+        bare(tensor.name): tensor
+        for tensor in stored
+        if tensor.name not in used_names and not tensor.name.endswith(".inv_freq")
     }
-    return aside, all(kept.match(name) or name == HEAD for name in unused)
+    kept_tensors = {
+        name if name.startswith("mtp.") else f"model.{name}": KeptTensor.of(tensor)
+        for name, tensor in unused.items()
+        if keep_pattern.match(name)
+    }
+    return kept_tensors, all(keep_pattern.match(name) or name == HEAD for name in unused)

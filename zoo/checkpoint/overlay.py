@@ -26,21 +26,21 @@ class Overlay:
     base: Path  # whose config.json it shows
 
     def __truediv__(self, name: str, /) -> Path:
-        nowhere = self.base / ".absent" / name
+        missing_path = self.base / ".absent" / name
         if name == CONFIG:
             return self.base / name
         if name == TEMPLATES_FOLDER:
             inside = (path.parent for file, path in self.paths.items() if file.startswith(f"{name}/"))
-            return next(inside, nowhere)
-        return self.paths.get(name, nowhere)
+            return next(inside, missing_path)
+        return self.paths.get(name, missing_path)
 
 
 @contextlib.contextmanager
 def overlaid(base: Path, adapter: Path | None = None) -> Iterator[Overlay]:
     """Yields the base's input files with the adapter's over them. The paths are valid only within `with`.
 
-    A file of the base's is hidden if a reader would prefer it to the adapter's file for the same setting. What else
-    that file held is written, under a name that readers know, into a temporary folder.
+    A base file is hidden if it would take precedence over the adapter's file for the same setting. Any other settings
+    in the hidden file are written to a temporary folder, under their standard file names.
     """
     paths = sound_input_files(base)
     derived: dict[str, bytes] = {}

@@ -1,4 +1,4 @@
-"""Which tensors of a checkpoint are the model's, by the names they have without any prefix."""
+"""Choosing the tensors of a checkpoint that belong to the model, and naming them without their prefixes."""
 
 import dataclasses
 import logging
@@ -10,7 +10,8 @@ from zoo.errors import CheckpointError
 from zoo.models.config import Config
 from zoo.models.config.family import Family, family_of
 
-HEAD, EMBEDDING = "lm_head.weight", "embed_tokens.weight"
+HEAD = "lm_head.weight"
+EMBEDDING = "embed_tokens.weight"
 
 # Fine-tunes wrap the decoder in any number of these.
 _WRAPPERS = r"(?:(?:model|language_model)\.)*"
@@ -20,15 +21,18 @@ _IGNORED = re.compile(r"(^|\.)(rotary_emb|rotary_pos_emb)\.inv_freq$|^mtp\.")
 
 
 def bare(name: str) -> str:
+    """Returns a tensor's name without any leading "model." and "language_model."."""
     return re.sub(f"^{_WRAPPERS}", "", name)
 
 
 def select(
     tensors: Sequence[StoredTensor], key_prefix: str | None, config: Config, foreign: bool
 ) -> dict[str, StoredTensor]:
-    """The model's tensors: all of a published checkpoint; of a larger model, the decoder with its head and tower.
+    """Returns the model's tensors by their bare names.
 
-    `foreign` says that the config came from elsewhere, so the checkpoint may be a larger model's.
+    From a published checkpoint, that is all of them. From a larger model that contains a decoder, it is the decoder
+    with its head and vision tower. `foreign` says that the config came from elsewhere, so the checkpoint may be such a
+    larger model's.
     """
     family = family_of(config.model_type)
     prefix = _find_decoder(tensors, key_prefix, family.landmark)
@@ -40,18 +44,25 @@ def select(
     for part in ("lm_head", "visual") if config.vision else ("lm_head",):
         pattern = re.compile(rf"({re.escape(root)}{_WRAPPERS})({part}\..*)")
         matches = [(match, tensor) for tensor in tensors if (match := pattern.fullmatch(tensor.name))]
-        homes = {match[1] for match, _ in matches}
-        home = min(homes, key=lambda path: (not prefix.startswith(path), abs(len(prefix) - len(path))), default=None)
-        # A tied decoder needs no head, so one that stands further out than a published model's is another module's.
-        if part != "lm_head" or not config.tie_word_embeddings or any(f"{home}{end}" == prefix for end in _PUBLISHED):
-            found += [(match[2], tensor) for match, tensor in matches if match[1] == home]
+        part_prefixes = {match[1] for match, _ in matches}
+        nearest = min(
+            part_prefixes, key=lambda path: (not prefix.startswith(path), abs(len(prefix) - len(path))), default=None
+        )
+        # A tied decoder needs no head. It takes one only from where a published model has it, since a head anywhere
+        # else belongs to another module.
+        if (
+            part != "lm_head"
+            or not config.tie_word_embeddings
+            or any(f"{nearest}{end}" == prefix for end in _PUBLISHED)
+        ):
+            found += [(match[2], tensor) for match, tensor in matches if match[1] == nearest]
     if others := len(tensors) - len(found):
         logging.getLogger("zoo").info(f'using the decoder under "{prefix}", and none of the {others:,} other tensors')
     return _by_name(found, family)
 
 
 def _find_decoder(tensors: Sequence[StoredTensor], key_prefix: str | None, landmark: str) -> str | None:
-    """The prefix of the one decoder that is meant, or None if there is none."""
+    """Returns the prefix of the decoder to load, found by its `landmark` tensor, or None if there is no decoder."""
     pattern = re.compile(rf"((?:.*\.)?)(?<!mtp\.){re.escape(landmark)}")
     prefixes = sorted({match[1] for tensor in tensors if (match := pattern.fullmatch(tensor.name))})
     found = prefixes
@@ -90,7 +101,11 @@ def drop_later_blocks(tensors: dict[str, StoredTensor], depth: int) -> None:
 
 
 def settle_head(config: Config, tensors: dict[str, StoredTensor]) -> Config:
-    """A tied checkpoint may ship a head too. A copy is dropped from `tensors`; one that was trained apart is used."""
+    """Decides whether the head is tied, for a config that says so and a checkpoint that stores a head anyway.
+
+    A head that equals the embedding is dropped from `tensors`. One that differs is used, and the returned config is
+    untied.
+    """
     if not (config.tie_word_embeddings and HEAD in tensors):
         return config
     if EMBEDDING in tensors and not tensors[HEAD].equals(tensors[EMBEDDING]):
@@ -100,7 +115,10 @@ def settle_head(config: Config, tensors: dict[str, StoredTensor]) -> Config:
 
 
 def settle_tower(config: Config, tensors: dict[str, StoredTensor], vision: bool) -> Config:
-    """There is no tower if it is not wanted, or if a text-only fine-tune kept the config and none of its tensors."""
+    """Removes the vision tower from the config and from `tensors`, unless it is both wanted and stored.
+
+    A text-only fine-tune may keep the tower's config and none of its tensors.
+    """
     tower = [name for name in tensors if name.startswith("visual.")]
     if vision and tower:
         return config

@@ -1,4 +1,7 @@
-"""Writing a set of files so that a failure leaves the folder as it was, and a mapped file is never written into."""
+"""Writing a set of files so that a failure leaves the folder as it was.
+
+Files are written to a working folder and then renamed into place, so a memory-mapped file is never overwritten.
+"""
 
 import contextlib
 import os
@@ -36,7 +39,7 @@ class Stage:
             path.write_bytes(contents)
         else:
             safetensors.torch.save_file(dict(contents), path, {"format": "pt", **metadata})
-            path.chmod(self.folder.stat().st_mode & 0o666)  # The library leaves it private.
+            path.chmod(self.folder.stat().st_mode & 0o666)  # safetensors makes it readable only by its owner.
         with path.open("r+b") as file:
             os.fsync(file.fileno())
         self.written.append(name)
@@ -44,7 +47,10 @@ class Stage:
 
 @contextlib.contextmanager
 def staged(target: Path) -> Iterator[Stage]:
-    """Yields a stage and commits it. A new folder appears in one rename; an old one changes once all is written."""
+    """Yields a stage to write files to, and moves them into `target` if the `with` block succeeds.
+
+    A new folder appears in one rename. An existing folder changes only after every file has been written.
+    """
     scratch = None
     lock = contextlib.ExitStack()
     try:
@@ -58,7 +64,8 @@ def staged(target: Path) -> Iterator[Stage]:
             shutil.rmtree(folder / "new", ignore_errors=True)
         scratch = new_scratch(target)
         (scratch / "new").mkdir(parents=True)
-        yield (stage := Stage(scratch / "new"))
+        stage = Stage(scratch / "new")
+        yield stage
         if exists:
             _commit(stage, target, scratch)
         else:
@@ -83,13 +90,15 @@ def _lock_folder(folder: Path) -> Iterator[bool]:
             import fcntl
 
             folder.mkdir(parents=True, exist_ok=True)
-            held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            descriptor = os.open(folder, os.O_RDONLY)
+            held.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             locked = True
         yield locked
 
 
 def _commit(stage: Stage, target: Path, backups: Path) -> None:
+    """Moves the staged files into `target` and removes the obsolete ones. Any failure restores the backups."""
     stale = [name for name in dict.fromkeys(stage.obsolete) if name not in stage.written]
     present = {name for name in (*stage.written, *stale) if os.path.lexists(target / name)}
     touched: list[str] = []
@@ -115,7 +124,7 @@ def _commit(stage: Stage, target: Path, backups: Path) -> None:
 def _back_up(path: Path, backup: Path) -> None:
     try:
         os.link(path, backup, follow_symlinks=False)
-    except (OSError, NotImplementedError):  # A file system without links: the name is missing for a moment.
+    except (OSError, NotImplementedError):  # Without hard links, the file is missing until it is replaced.
         path.rename(backup)
 
 

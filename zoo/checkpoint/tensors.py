@@ -1,6 +1,6 @@
-"""The tensors of a safetensors checkpoint, mapped in place.
+"""The tensors of a safetensors checkpoint, memory-mapped from their files.
 
-The safetensors library only judges whether a file is sound. To give tensors to PyTorch it reserves memory for the whole
+The safetensors library is used only to validate a file. To give tensors to PyTorch it reserves memory for the whole
 file, which fails for one larger than RAM.
 """
 
@@ -58,14 +58,14 @@ class StoredTensor:
         return (raw if self.aligned else raw.clone()).view(self.dtype).view(self.shape)
 
     def equals(self, other: "StoredTensor") -> bool:
-        """Compared through reads, which leave no page of either resident."""
+        """Whether both hold the same bytes. The files are read, not mapped, so that no page stays resident."""
         if (self.format, self.shape) != (other.format, other.shape):
             return False
         with self.shard.path.open("rb") as ours, other.shard.path.open("rb") as theirs:
             ours.seek(self.start)
             theirs.seek(other.start)
-            steps = (min(1 << 18, self.size - done) for done in range(0, self.size, 1 << 18))
-            return all(ours.read(step) == theirs.read(step) for step in steps)
+            chunk_sizes = (min(1 << 18, self.size - done) for done in range(0, self.size, 1 << 18))
+            return all(ours.read(chunk_size) == theirs.read(chunk_size) for chunk_size in chunk_sizes)
 
 
 def _stored_formats(value_dtype: torch.dtype) -> list[Format]:
@@ -73,7 +73,11 @@ def _stored_formats(value_dtype: torch.dtype) -> list[Format]:
 
 
 def format_in_checkpoint(name: str, tensors: Mapping[str, StoredTensor]) -> Format | None:
-    """The format whose scales lie beside this tensor; or for codes without any, the first format that they could be."""
+    """Returns the quantisation format of a stored tensor, or None if it is not quantised.
+
+    The format is the one whose scales are stored beside the tensor. If there are no scales, it is the first that fits
+    the dtype, so that the scales can be reported as missing.
+    """
     possible = _stored_formats(tensors[name].dtype)
     with_scales = [format for format in possible if f"{name}{format.scales_suffix}" in tensors]
     return next(iter(with_scales + possible), None)
@@ -91,7 +95,7 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def weight_files(source: Path) -> list[Path]:
-    """Of a checkpoint's folder, or of one that is a single file."""
+    """Returns the safetensors files of a checkpoint, which is a folder or a single file."""
     if not source.is_dir():
         return [source]
     for name in (SINGLE, INDEX):
@@ -115,13 +119,13 @@ def read_tensors(source: Path) -> list[StoredTensor]:
 
 def _read_header(path: Path) -> list[StoredTensor]:
     def truncated(expected: int) -> CheckpointError:
-        have, want = format_size(length), format_size(expected)
-        amount = f"after {have} of {want}" if have != want else f"{format_size(expected - length)} early"
+        have, want = format_size(file_size), format_size(expected)
+        amount = f"after {have} of {want}" if have != want else f"{format_size(expected - file_size)} early"
         return CheckpointError(f"{path} ends {amount}; download it again")
 
     refuse_dangling_link(path)
     try:
-        length = path.stat().st_size
+        file_size = path.stat().st_size
         with path.open("rb") as file:
             refuse_stand_in(path, file.read(OPENING_BYTES))
             file.seek(0)
@@ -130,10 +134,11 @@ def _read_header(path: Path) -> list[StoredTensor]:
             header_size = int.from_bytes(prefix, "little")
             if header_size > _LARGEST_HEADER:
                 raise ValueError("its header is too long")
-            if 8 + header_size > length:
+            if 8 + header_size > file_size:
                 raise truncated(8 + header_size)
             header = json.loads(file.read(header_size))
-        shard, tensors = MappedFile(path), []
+        shard = MappedFile(path)
+        tensors = []
         for name, entry in header.items():
             if name != "__metadata__":
                 begin, end = map(int, entry["data_offsets"])
@@ -147,9 +152,9 @@ def _read_header(path: Path) -> list[StoredTensor]:
         raise CheckpointError(f"cannot read {path}: {error.strerror}; download it again") from error
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise CheckpointError(f"{path} is not a safetensors file ({error}); download it again") from error
-    if (expected := max((tensor.start + tensor.size for tensor in tensors), default=0)) > length:
+    if (expected := max((tensor.start + tensor.size for tensor in tensors), default=0)) > file_size:
         raise truncated(expected)
-    _check_layout(path, tensors, 8 + header_size, length)
+    _check_layout(path, tensors, 8 + header_size, file_size)
     try:
         with safetensors.safe_open(path, "numpy"):  # For numpy the library maps the file read-only, at any size.
             return tensors
@@ -157,8 +162,8 @@ def _read_header(path: Path) -> list[StoredTensor]:
         raise CheckpointError(f"{path} is not a safetensors file ({error}); download it again") from error
 
 
-def _check_layout(path: Path, tensors: list[StoredTensor], start: int, length: int) -> None:
-    """The tensors must fill the file from `start` exactly. The library checks that too, but names no sizes."""
+def _check_layout(path: Path, tensors: list[StoredTensor], start: int, file_size: int) -> None:
+    """Checks that the tensors exactly fill the file from `start`. safetensors does too, but its errors lack sizes."""
 
     def damaged(how: str) -> CheckpointError:
         return CheckpointError(f"{path} is damaged: {how}; download it again")
@@ -171,5 +176,5 @@ def _check_layout(path: Path, tensors: list[StoredTensor], start: int, length: i
         if dtype and tensor.size != math.prod(tensor.shape) * dtype.itemsize:
             raise damaged(f"{tensor.name} has {tensor.size} bytes, too few or many for its shape")
         position += tensor.size
-    if position != length:
-        raise damaged(f"it has {format_size(length - position)} after its last tensor")
+    if position != file_size:
+        raise damaged(f"it has {format_size(file_size - position)} after its last tensor")
