@@ -1,4 +1,4 @@
-"""A network as a checkpoint in its family's published form."""
+"""Saving a network as a checkpoint, with the tensor names and layout that its family is published in."""
 
 import contextlib
 import dataclasses
@@ -43,9 +43,9 @@ def save(network: Network, adapter: Adapter | None, origin: Origin, target: Path
         raise StorageError(
             f"{target} has tensors that this model left out, and that saving would lose; use another folder"
         )
-    base = dict[str, Any](network.named_parameters()) | (adapter.originals if adapter else {})
+    base_weights = dict[str, Any](network.named_parameters()) | (adapter.originals if adapter else {})
     settings = _settings(
-        network.config, dtype or parts(max(base.values(), key=lambda weight: weight.shape.numel()))[0].dtype
+        network.config, dtype or parts(max(base_weights.values(), key=lambda weight: weight.shape.numel()))[0].dtype
     )
     moe = Config.read(settings).moe
     tensors = itertools.chain(
@@ -57,25 +57,28 @@ def save(network: Network, adapter: Adapter | None, origin: Origin, target: Path
             stage.obsolete += [SINGLE, INDEX, *shard_names(target)]
         stage.obsolete += orphan_shards(target)
         stage.obsolete += input_files_in(target) if origin.files.keys() & {"tokenizer.json", "vocab.json"} else []
-        # Shards take names that are free, so that one rename, of the index or the single file, changes all weights.
-        marks = ("" if not count else f"-{count}" for count in itertools.count())
-        mark = next(mark for mark in marks if not any(target.glob(f"model{mark}-{'[0-9]' * 5}.safetensors")))
-        where, size, single = dict[str, str](), 0, None
-        for index, (shard, last) in enumerate(_shards(tensors)):
-            if last and not index:
-                single = shard
+        # New shards get names that no file in the folder has. So the old checkpoint stays complete until one rename,
+        # of the index or of the single file, switches to the new one.
+        suffixes = ("" if not count else f"-{count}" for count in itertools.count())
+        suffix = next(suffix for suffix in suffixes if not any(target.glob(f"model{suffix}-{'[0-9]' * 5}.safetensors")))
+        weight_map = dict[str, str]()
+        total_size = 0
+        only_shard = None
+        for index, (shard, is_last) in enumerate(_shards(tensors)):
+            if is_last and not index:
+                only_shard = shard
                 break
-            name = f"model{mark}-{index + 1:05}.safetensors"
+            name = f"model{suffix}-{index + 1:05}.safetensors"
             stage.write(name, shard, {SHARD_MARK: name})
-            where |= dict.fromkeys(shard, name)
-            size += sum(tensor.nbytes for tensor in shard.values())
+            weight_map |= dict.fromkeys(shard, name)
+            total_size += sum(tensor.nbytes for tensor in shard.values())
             shard.clear()
         for name, contents in {**origin.files, CONFIG: _json(settings)}.items():
             stage.write(name, contents)
-        if single is None:
-            stage.write(INDEX, _json({"metadata": {"total_size": size}, "weight_map": where}))
+        if only_shard is None:
+            stage.write(INDEX, _json({"metadata": {"total_size": total_size}, "weight_map": weight_map}))
         else:
-            stage.write(SINGLE, single)
+            stage.write(SINGLE, only_shard)
 
 
 def _json(value: Any) -> bytes:
@@ -83,61 +86,68 @@ def _json(value: Any) -> bytes:
 
 
 def _settings(config: Config, dtype: torch.dtype) -> dict[str, Any]:
-    """The config.json that the model came from, with what has changed since."""
-    top = json.loads(config._source)
-    text, depth = top.get("text_config") or top, config.num_hidden_layers
-    text["num_hidden_layers"] = depth
-    for level in (top, text):
-        if "vocab_size" in level:  # An adapter may have resized it.
-            level["vocab_size"] = config.vocab_size
-    if text.get("layer_types"):
-        text["layer_types"] = text["layer_types"][:depth]
-    for level in (top, text, top.get("vision_config") or {}):
+    """Returns the config.json that the model came from, updated with what has changed since it was loaded."""
+    settings = json.loads(config._source)
+    text_settings = settings.get("text_config") or settings
+    depth = config.num_hidden_layers
+    text_settings["num_hidden_layers"] = depth
+    for section in (settings, text_settings):
+        if "vocab_size" in section:  # An adapter may have resized it.
+            section["vocab_size"] = config.vocab_size
+    if text_settings.get("layer_types"):
+        text_settings["layer_types"] = text_settings["layer_types"][:depth]
+    for section in (settings, text_settings, settings.get("vision_config") or {}):
         for key in ("torch_dtype", "quantization_config"):
-            level.pop(key, None)
-        level["dtype"] = dtype_name(dtype)
-    top["tie_word_embeddings"] = text["tie_word_embeddings"] = config.tie_word_embeddings
-    top["architectures"] = top.get("architectures") or [family_of(config.model_type).architecture]
+            section.pop(key, None)
+        section["dtype"] = dtype_name(dtype)
+    settings["tie_word_embeddings"] = text_settings["tie_word_embeddings"] = config.tie_word_embeddings
+    settings["architectures"] = settings.get("architectures") or [family_of(config.model_type).architecture]
 
-    read = Config.read(top)
-    moe = config.moe and read.moe and dataclasses.replace(config.moe, layout=read.moe.layout)
-    if dataclasses.replace(config, dtype=dtype, fp8=False, moe=moe, vision=config.vision or read.vision) != read:
+    reloaded = Config.read(settings)
+    moe = config.moe and reloaded.moe and dataclasses.replace(config.moe, layout=reloaded.moe.layout)
+    if (
+        dataclasses.replace(config, dtype=dtype, fp8=False, moe=moe, vision=config.vision or reloaded.vision)
+        != reloaded
+    ):
         raise InputError("the model's Config was edited after it was read; give from_config the edited JSON to save it")
-    return top
+    return settings
 
 
 def _checked_state(network: Network) -> dict[str, Tensor]:
-    """The tensors of the network without its adapter's. They must be those that loading will look for."""
-    terms = {id(tensor) for module in network.modules() if isinstance(module, Term) for tensor in module.parameters()}
-    state = {name: x.detach() for name, x in network.state_dict(keep_vars=True).items() if id(x) not in terms}
+    """Returns the network's tensors without its adapter's, after checking that loading would accept them."""
+    adapter_ids = {
+        id(tensor) for module in network.modules() if isinstance(module, Term) for tensor in module.parameters()
+    }
+    state = {name: x.detach() for name, x in network.state_dict(keep_vars=True).items() if id(x) not in adapter_ids}
     with torch.device("meta"):
         expected = type(network)(network.config, "auto").state_dict()
-    cure = "put back the module that was added, replaced or removed"
+    advice = "put back the module that was added, replaced or removed"
     for name, tensor in state.items():
         if name not in expected:
-            raise InputError(f"{name} has no place in a checkpoint; {cure}")
+            raise InputError(f"{name} has no place in a checkpoint; {advice}")
         if tensor.shape != expected[name].shape:
             raise InputError(
-                f"{name} is {list(tensor.shape)}, and the config says {list(expected[name].shape)}; {cure}"
+                f"{name} is {list(tensor.shape)}, and the config says {list(expected[name].shape)}; {advice}"
             )
     optional = (EMBEDDING, HEAD)  # A checkpoint without them still gives hidden states.
     if missing := [name for name in expected if name not in state and bare(name) not in optional]:
-        raise InputError(f"the model no longer has {missing[0]}, which a checkpoint needs; {cure}")
+        raise InputError(f"the model no longer has {missing[0]}, which a checkpoint needs; {advice}")
     return state
 
 
 def _published(
     network: Network, adapter: Adapter | None, layout: ExpertLayout | None, dtype: torch.dtype | None
 ) -> Iterator[tuple[str, Tensor]]:
+    """Yields the tensors to save, on the CPU, with the adapter merged in and the experts converted to `layout`."""
     state = _checked_state(network)
     precise = {name for name, _, _, declaration in declared_weights(network) if declaration.precise}
 
     def value(name: str) -> Tensor:
         weight = state[name]
         merged = weight if adapter is None else adapter.merged(name, weight)
-        stays = weight.dim() == 1 and name in precise
+        keeps_dtype = weight.dim() == 1 and name in precise
         present_dtype = parts(adapter.originals.get(name, weight) if adapter else weight)[0].dtype
-        return merged.to("cpu", present_dtype if stays else dtype or present_dtype)
+        return merged.to("cpu", present_dtype if keeps_dtype else dtype or present_dtype)
 
     moe = network.config.moe
     for name in state:
@@ -170,12 +180,19 @@ def _stack_in_layout(
 
 
 def _shards(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[dict[str, Tensor], bool]]:
-    """The tensors in groups of up to SHARD_BYTES, each with whether it is the last."""
-    shard, size, addresses = dict[str, Tensor](), 0, set[int]()
+    """Yields the tensors in shards of up to SHARD_BYTES, each with whether it is the last.
+
+    A tensor that shares memory with another in its shard is copied, because safetensors refuses shared tensors.
+    """
+    shard = dict[str, Tensor]()
+    size = 0
+    addresses = set[int]()
     for name, tensor in tensors:
         if shard and size + tensor.nbytes > SHARD_BYTES:
             yield shard, False
-            shard, size, addresses = {}, 0, set()
+            shard = {}
+            size = 0
+            addresses = set()
         shard[name] = (tensor.clone() if tensor.data_ptr() in addresses else tensor).contiguous()
         addresses.add(shard[name].data_ptr())
         size += tensor.nbytes

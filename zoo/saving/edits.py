@@ -1,4 +1,4 @@
-"""What has been done to a model's parameters since they were stored, so that saving drops none of it unsaid."""
+"""Detecting changes to a model since it was loaded or saved, so that saving never loses one silently."""
 
 import dataclasses
 import uuid
@@ -20,7 +20,7 @@ _SAMPLES = 16
 
 
 def refuse_attachments(root: nn.Module, network: Network) -> None:
-    """A module that is set on the model itself, such as a classifier, is part of neither checkpoint nor adapter."""
+    """Raises if the model has parameters outside its network, such as a classifier, since no save includes them."""
     inside = {id(tensor) for tensor in (*network.parameters(), *network.buffers())}
     for name, tensor in root.state_dict(keep_vars=True).items():
         if not name.startswith("network.") and id(tensor) not in inside:
@@ -35,7 +35,7 @@ def refuse_attachments(root: nn.Module, network: Network) -> None:
 
 
 def _parameters(network: Network) -> dict[str, Tensor]:
-    """By their names in `state_dict`, which leaves out those of PyTorch's wrappers."""
+    """Returns the parameters by their `state_dict` names, which leave out the prefixes of PyTorch's wrappers."""
     state = network.state_dict(keep_vars=True)
     return {name: tensor for name, tensor in state.items() if isinstance(tensor, nn.Parameter)}
 
@@ -46,7 +46,10 @@ def _sample(parameter: Tensor) -> Tensor | None:
 
 
 def _settings(network: Network) -> dict[str, object]:
-    """What the layers took from the config, such as a norm's `eps`. Only the config is saved."""
+    """Returns the attributes that layers took from the config, such as a norm's `eps`.
+
+    Only the config is saved, so a change to one of these would be lost.
+    """
     return {
         f"{path}.{key}": value
         for path, module in network.named_modules()
@@ -58,22 +61,23 @@ def _settings(network: Network) -> dict[str, object]:
 
 
 class Snapshot:
-    """Which parameters and settings a network had, and how often each parameter had been edited.
+    """Records which parameters and settings a network has, and each parameter's count of in-place edits.
 
-    Each parameter is marked with an attribute. A reference would keep replaced weights in memory, and PyTorch refuses
-    to convert some tensors that have weak ones.
+    Parameters are marked with an attribute, and not held by reference. A strong reference would keep replaced weights
+    in memory, and PyTorch refuses to convert some tensors that have weak references.
     """
 
     def __init__(self, network: Network) -> None:
-        self._network, self._token = network, uuid.uuid4().hex
+        self._network = network
+        self._token = uuid.uuid4().hex
         self._names = {*_parameters(network), HEAD}  # An adapter may untie the head.
         self._settings = _settings(network)
         self._samples: dict[str, Tensor | None] | None = None
-        self._trained_unseen: set[str] = set()  # before the samples were taken
+        self._trained_unseen: set[str] = set()  # parameters that may have been trained before they were sampled
         self.accept_replacements()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Copies of parameters lose their marks, and count their edits anew."""
+        """Adds each parameter's edits to the state, because a copied parameter loses its mark and its edit count."""
         return vars(self) | {"edits": [(tensor, self._edits_of(tensor)) for tensor in self._network.parameters()]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -86,7 +90,7 @@ class Snapshot:
         vars(parameter)[_MARK] = self._token, edit_count(parameter) - edits
 
     def _edits_of(self, parameter: Tensor) -> int | None:
-        """None for a parameter that the network did not have."""
+        """Returns how often the parameter was edited since the snapshot, or None if it is not in the snapshot."""
         token, count = vars(parameter).get(_MARK, (None, 0))
         return edit_count(parameter) - count if token == self._token else None
 
@@ -96,13 +100,15 @@ class Snapshot:
         self._names &= {*parameters, HEAD}
         for name in self._names & parameters.keys():
             self._mark(parameters[name], 0)
-        self._samples, self._trained_unseen = None, set()
+        self._samples = None
+        self._trained_unseen = set()
 
     def take_samples(self, *, as_stored: bool) -> None:
-        """Values show what PyTorch does not count: a fused optimizer's steps, and edits through `.data`.
+        """Records a few values of each parameter, to detect edits that PyTorch does not count.
 
-        Reading them would slow every load, so this is called only for a model that gets an adapter or is saved.
-        Unless the weights are known to be `as_stored`, those that are trainable may have changed already.
+        Those are a fused optimizer's steps and edits through `.data`. Sampling would slow every load, so it is done
+        only when a model gets an adapter or is saved. Unless the weights are known to be `as_stored`, the trainable
+        ones are assumed to have changed already.
         """
         if self._samples is None:
             parameters = _parameters(self._network)
@@ -118,9 +124,13 @@ class Snapshot:
         return [name for name, value in _settings(self._network).items() if self._settings.get(name, value) != value]
 
     def edited_beside(self, adapter: Adapter) -> list[str]:
-        """What has changed in the base, or is being trained there. A parameter that was added or replaced raises."""
-        adapters, present = set(map(id, adapter.parameters())), _parameters(self._network)
-        base = {name: tensor for name, tensor in present.items() if id(tensor) not in adapters}
+        """Returns the names of the settings and parameters outside the adapter that have changed or are trainable.
+
+        Raises if a parameter was added or replaced.
+        """
+        adapter_ids = set(map(id, adapter.parameters()))
+        present = _parameters(self._network)
+        base = {name: tensor for name, tensor in present.items() if id(tensor) not in adapter_ids}
         # FSDP2, some moves between devices and load_state_dict(assign=True) make new objects of the same parameters.
         all_renewed = all(self._edits_of(tensor) is None for tensor in base.values())
         removed = (name for name in sorted(self._names - present.keys()) if not _may_be_removed(name))
@@ -128,10 +138,10 @@ class Snapshot:
         for name, tensor in base.items():
             edits = self._edits_of(tensor)
             if edits is None and not (name in self._names and (all_renewed or hasattr(tensor, "full_tensor"))):
-                cure = "use save(), or train it with modules_to_save" if name in self._names else "store it by itself"
+                advice = "use save(), or train it with modules_to_save" if name in self._names else "store it by itself"
                 raise InputError(
                     f"{name} was {'replaced' if name in self._names else 'added'} and is no part of the adapter, "
-                    f"so it would be lost; {cure}"
+                    f"so it would be lost; {advice}"
                 )
             if (edits or 0) > 0 or tensor.requires_grad or self._has_other_values(name, tensor):
                 edited.append(name)
@@ -139,5 +149,5 @@ class Snapshot:
 
 
 def _may_be_removed(name: str) -> bool:
-    """People delete these to save memory, and the rest of the model computes the same without them."""
+    """Whether this is a weight that users delete to save memory, without changing what the other layers compute."""
     return bare(name) in (EMBEDDING, HEAD) or bare(name).startswith("visual.")

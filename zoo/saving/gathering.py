@@ -1,4 +1,4 @@
-"""Saving parameters that are divided among processes, by a mesh or by FSDP2: one process gets them whole."""
+"""Saving parameters that are sharded by a mesh or by FSDP2, by gathering them on rank 0."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -19,16 +19,17 @@ def write_whole(
     root: nn.Module, network: Network, ranks: Ranks | None,
     wanted: Callable[[], Iterable[Tensor]], write: Callable[[], None],
 ) -> None:  # fmt: skip
-    """Every process calls this. The first runs `write`, with the `wanted` parameters whole in its host memory."""
-    wrapped = [module for module in root.modules() if hasattr(type(module), "reshard")]  # FSDP2 is slow to import.
-    for module in wrapped:
+    """Gathers the `wanted` parameters into rank 0's host memory, and runs `write` there. Every rank must call it."""
+    # FSDP2's modules are recognised by their `reshard` method, because FSDP2 is slow to import.
+    fsdp_modules = [module for module in root.modules() if hasattr(type(module), "reshard")]
+    for module in fsdp_modules:
         module.reshard()  # type: ignore[operator]
     refuse_attachments(root, network)
-    if not (ranks or wrapped):
+    if not (ranks or fsdp_modules):
         return write()
     group = ranks.group if ranks else None
     wanted_ids = set(map(id, wanted()))
-    first = dist.get_rank(group) == 0
+    is_rank_zero = dist.get_rank(group) == 0
     failure = list[Any]([None])
     with contextlib.ExitStack() as restoring, torch.no_grad():
         for module in network.modules():
@@ -39,11 +40,11 @@ def write_whole(
                 whole = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
                 if ranks:
                     whole = _joined(whole, cut_of(module, name, ranks.count), ranks)
-                if first:
+                if is_rank_zero:
                     restoring.callback(parameters.__setitem__, name, parameter)
                     parameters[name] = nn.Parameter(whole.cpu(), requires_grad=False)
         try:
-            if first:
+            if is_rank_zero:
                 write()
         except Exception as error:
             failure[0] = str(error)

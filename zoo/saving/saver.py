@@ -1,4 +1,4 @@
-"""Saving a model and its adapter, and knowing which stored model its base weights still are."""
+"""Saving a model or its adapter, and tracking which checkpoint the base weights still match."""
 
 import dataclasses
 import warnings
@@ -29,6 +29,7 @@ class Saver:
             self._stored = Snapshot(network)
 
     def forget_base(self) -> None:
+        """Call this when the weights no longer match their checkpoint, so that a saved adapter names no base."""
         self._origin = dataclasses.replace(self._origin, name=None, revision=None, adapter_tables={})
         self._stored.accept_replacements()
 
