@@ -43,7 +43,10 @@ class Site:
 
 
 def sites(network: Network) -> dict[str, Site]:
-    """By their layers' names. In any layout, experts count as `experts.gate_up_proj` and `experts.down_proj`."""
+    """Returns the matrices that LoRA can adapt, by the names of their layers.
+
+    In any layout, a block's experts count as two sites, `experts.gate_up_proj` and `experts.down_proj`.
+    """
     config = network.config
     found: dict[str, Site] = {}
     for path, module in network.named_modules():
@@ -62,7 +65,7 @@ def sites(network: Network) -> dict[str, Site]:
 
 
 def replaceable_weights(network: Network) -> dict[str, Matrix]:
-    """All that an adapter can replace whole, by their names in a checkpoint. Experts are left out."""
+    """Returns the weights that an adapter can replace whole, by their names in a checkpoint. Experts are left out."""
     found = {
         name: weight_of(owner, attribute)
         for name, owner, attribute, declaration in declared_weights(network)
@@ -77,14 +80,15 @@ def replaceable_weights(network: Network) -> dict[str, Matrix]:
 class Adapter:
     network: Network
     terms: Mapping[str, LowRank]  # by the name of their site
-    rslora: bool  # only for the file: a term knows its scale
+    rslora: bool  # only needed for adapter_config.json, since each term holds its final scale
     token_rows: Mapping[str, TokenRows] = field(default_factory=dict)  # by the name of their site
     keeps_tie: bool = False  # whether the embedding that it replaces serves as the head too
-    originals: dict[str, Matrix] = field(default_factory=dict)  # of the weights that it replaces
+    originals: dict[str, Matrix] = field(default_factory=dict)  # the base's values of the weights that it replaces
     enabled: bool = True
 
     @torch.inference_mode(False)
     def attach(self, replacements: Mapping[str, Tensor]) -> None:
+        """Puts the terms on their layers, and swaps in trainable fp32 copies of `replacements`."""
         network = self.network
         changed = (*self.terms, *self.token_rows, *replacements)
         if not self.keeps_tie and any(HEAD in name or "embed_tokens" in name for name in changed):
@@ -126,16 +130,17 @@ class Adapter:
             after_change()
 
     def merged(self, name: str, weight: Tensor) -> Tensor:
-        """A tensor of the network's `state_dict`, in fp32 with its term added, or as it is if it has none."""
-        site, _, last = name.rpartition(".")
-        if last == "weight" and site in self.token_rows:
+        """Returns a `state_dict` tensor in fp32 with the adapter's term added, or `weight` itself if it has no term."""
+        site, _, attribute = name.rpartition(".")
+        if attribute == "weight" and site in self.token_rows:
             return self.token_rows[site].merged(weight)
-        if name in self.terms:  # A stack, which may be transposed.
-            delta, moe = self.terms[name].delta(), self.network.config.moe
+        if name in self.terms:  # A stack of experts, which may be stored transposed.
+            delta = self.terms[name].delta()
+            moe = self.network.config.moe
             delta = delta.mT if moe and moe.layout == "transposed" else delta
-        elif last == "weight" and site in self.terms:
+        elif attribute == "weight" and site in self.terms:
             delta = self.terms[site].delta().view(weight.shape) if weight.dim() > 2 else self.terms[site].delta()
-        elif ".experts." in site and last == "weight":
+        elif ".experts." in site and attribute == "weight":
             block, index, part = site.rsplit(".", 2)
             if (term := self.terms.get(f"{block}.{'down_proj' if part == 'down_proj' else 'gate_up_proj'}")) is None:
                 return weight
@@ -148,7 +153,7 @@ class Adapter:
 
     @torch.inference_mode(False)
     def merge(self) -> None:
-        """Add the terms into new weights. The old ones are not edited, since the head may share the embedding's."""
+        """Merges the terms into the weights. It makes new parameters, since the head may share the embedding's."""
         found = sites(self.network)
         for name in (*self.terms, *self.token_rows):
             if any(buffer.itemsize == 1 for buffer in found[name].module.buffers()):
@@ -166,14 +171,15 @@ class Adapter:
             replacement.requires_grad_(False)
 
     def _swap(self, values: Mapping[str, Matrix]) -> dict[str, Matrix]:
-        before = {}
+        """Sets the named weights of the network, and returns their previous values."""
+        previous = {}
         for name, value in values.items():
             path, _, attribute = name.rpartition(".")
             owner: Any = self.network.get_submodule(path)
-            before[name] = weight_of(owner, attribute)
-            moved = (value.values if isinstance(value, Quantized) else value).device != self.network.device
-            set_weight(owner, attribute, value.to(self.network.device) if moved else value)
-        return before
+            previous[name] = weight_of(owner, attribute)
+            on_other_device = (value.values if isinstance(value, Quantized) else value).device != self.network.device
+            set_weight(owner, attribute, value.to(self.network.device) if on_other_device else value)
+        return previous
 
     def _switch(self, enabled: bool) -> None:
         self.enabled = enabled
@@ -183,8 +189,9 @@ class Adapter:
 
 
 def _untie(network: Network) -> None:
-    """Give a tied model a head of its own: as in peft, an adapter on the one does not reach the other."""
-    config, embedding = network.config, network.decoder.embed_tokens
+    """Gives a tied model a separate head, since in peft an adapter on the embedding or head affects only that one."""
+    config = network.config
+    embedding = network.decoder.embed_tokens
     if network.lm_head is None and config.tie_word_embeddings and embedding.weight is not None:
         with torch.device("meta"):
             head = Linear(config.hidden_size, config.vocab_size, network.kernels, role=Role.HEAD)

@@ -39,7 +39,7 @@ def _names(option: str, given: Any) -> list[str]:
 
 
 def _sites_named(target: str, available: Mapping[str, Site]) -> list[str]:
-    """The sites that a target means: a group, or the end of a name."""
+    """Returns the sites that a target selects. A target is a group, such as attention, or the end of a name."""
     if target in _GROUPS:
         names = [name for name, site in available.items() if site.role == target]
     else:
@@ -83,7 +83,7 @@ def add_lora(
     network: Network, rank: Any, alpha: Any, dropout: Any, targets: Any, rslora: Any,
     rank_pattern: Any, alpha_pattern: Any, modules_to_save: Any,
 ) -> Adapter:  # fmt: skip
-    """Everything is checked before the network changes. Then all but the adapter is frozen."""
+    """Attaches a new adapter and freezes all other parameters. The arguments are checked before anything changes."""
     rank = _positive("rank", rank, numbers.Integral)
     alpha = 2 * rank if alpha is None else _positive("alpha", alpha, numbers.Real)
     if not isinstance(dropout, numbers.Real) or not 0 <= float(dropout) < 1:

@@ -19,7 +19,7 @@ class Term(nn.Module):
     enabled: bool
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`to` moves the parameters, and leaves them in fp32."""
+        """Lets `to` move the parameters to another device, but keeps them in fp32."""
         return super()._apply(
             lambda x: fn(x) if fn(x.new_empty(0)).dtype == x.dtype else x.to(fn(x.new_empty(0)).device)
         )
@@ -31,11 +31,13 @@ class LowRank(Term):
     def __init__(self, A: Tensor, B: Tensor, scale: float, dropout: float) -> None:
         super().__init__()
         self.lora_A, self.lora_B = (nn.Parameter(factor.float().contiguous()) for factor in (A, B))
-        self.scale, self.dropout, self.enabled = scale, dropout, True
+        self.scale = scale
+        self.dropout = dropout
+        self.enabled = True
 
     @classmethod
     def fresh(cls, shape: tuple[int, ...], rank: int, scale: float, dropout: float, device: torch.device) -> Self:
-        """One that adds nothing yet to a weight of this shape."""
+        """Returns a new term for a weight of this shape. B starts at zero, so the term adds nothing yet."""
         *stack, outputs, inputs = shape
         A = torch.empty(*stack, rank, inputs, device=device).uniform_(-1, 1) / math.sqrt(inputs)
         return cls(A, torch.zeros(*stack, outputs, rank, device=device), scale, dropout)
@@ -46,8 +48,8 @@ class LowRank(Term):
 
     def forward(self, x: Tensor, out: Tensor) -> Tensor:
         with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
-            narrow = F.linear(self.drop(x), self.lora_A.to(x.dtype))
-            return torch.addmm(out, narrow, self.lora_B.to(x.dtype).T, alpha=self.scale)
+            low_rank = F.linear(self.drop(x), self.lora_A.to(x.dtype))
+            return torch.addmm(out, low_rank, self.lora_B.to(x.dtype).T, alpha=self.scale)
 
     def drop(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.dropout) if self.dropout and self.training else x
@@ -61,7 +63,7 @@ class LowRank(Term):
 
 
 class EmbeddingLowRank(LowRank):
-    """The table counts as a matrix [H, vocabulary] on one-hot inputs."""
+    """LoRA for an embedding, which is treated as a matrix [H, vocabulary] that is applied to one-hot inputs."""
 
     def forward(self, x: Tensor, out: Tensor) -> Tensor:
         return out + (F.embedding(x, self.lora_A.T) @ self.lora_B.T * self.scale).to(out.dtype)
@@ -78,7 +80,8 @@ class TokenRows(Term):
 
     def __init__(self, token_ids: Sequence[int], rows: nn.Parameter, vocab_size: int) -> None:
         super().__init__()
-        self.rows, self.enabled = rows, True
+        self.rows = rows
+        self.enabled = True
         ids = torch.tensor(token_ids, device=rows.device)
         row_of_token = ids.new_full((vocab_size,), -1)
         row_of_token[ids] = torch.arange(len(ids), device=rows.device)
@@ -101,7 +104,10 @@ class HeadRows(TokenRows):
 
 
 class ExpertsLowRank(nn.ModuleDict):
-    """A `LowRank` for "gate_up_proj", for "down_proj" or for both. It runs the experts, since SwiGLU lies between."""
+    """LoRA for a block's experts: a `LowRank` for "gate_up_proj", for "down_proj" or for both.
+
+    It runs the experts itself, and does not just add to their output, because SwiGLU lies between the two terms.
+    """
 
     enabled = True
 
@@ -117,13 +123,13 @@ class ExpertsLowRank(nn.ModuleDict):
         def run(rows: Tensor, counts: Tensor) -> Tensor:
             def term(name: str, inputs: Tensor) -> Tensor:
                 factors: Any = self[name]
-                narrow = kernels.grouped_project(factors.drop(inputs), factors.lora_A, counts)
-                return kernels.grouped_project(narrow * factors.scale, factors.lora_B, counts)
+                low_rank = kernels.grouped_project(factors.drop(inputs), factors.lora_A, counts)
+                return kernels.grouped_project(low_rank * factors.scale, factors.lora_B, counts)
 
             gate, up = (kernels.grouped_project(rows, matrices, counts) for matrices in (weights.gate, weights.up))
             if "gate_up_proj" in self:
-                to_gate, to_up = term("gate_up_proj", rows).chunk(2, dim=1)
-                gate, up = gate + to_gate, up + to_up
+                gate_delta, up_delta = term("gate_up_proj", rows).chunk(2, dim=1)
+                gate, up = gate + gate_delta, up + up_delta
             hidden = kernels.swiglu(gate, up)
             out = kernels.grouped_project(hidden, weights.down, counts)
             return out + term("down_proj", hidden) if "down_proj" in self else out

@@ -16,7 +16,7 @@ from zoo.fields import Fields
 from zoo.lora.targets import by_pattern, scale_of
 from zoo.peft_format.targets import Targets
 
-# These are read, or only say which tensors the file has, how it was made, or what it is for.
+# The keys that zoo reads or can safely ignore. An adapter that turns on any other option is refused.
 _KNOWN = {
     "peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode",
     "r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save",
@@ -48,7 +48,7 @@ class PeftConfig:
     token_indices: Mapping[str, tuple[int, ...]]  # The rows that were trained, by the bare name of their table.
     keeps_tie: bool
     version: str
-    has_parameters: bool  # whether peft saw bare parameters, whose names are then those that patterns match
+    has_parameters: bool  # whether target_parameters is set; patterns then match a router by its weight's name
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -1,4 +1,4 @@
-"""The tensors of an adapter in peft's format, matched with a network. Each finds a place, or the load fails."""
+"""Reading an adapter in peft's format and matching its tensors with a network. An unmatched tensor is an error."""
 
 import re
 import warnings
@@ -32,25 +32,29 @@ Pair = tuple[str, Tensor, Tensor]  # the name that peft knew the layer by, A and
 def read_adapter(
     config: PeftConfig, tensors: Sequence[StoredTensor], network: Network, tied: bool, left_out: Callable[[str], bool]
 ) -> tuple[Adapter, dict[str, Tensor]]:
-    """With the weights that it replaces. `left_out` knows the names that were not loaded."""
+    """Returns the adapter, not yet attached, and the weights that it replaces whole.
+
+    `left_out` says whether a name belongs to a part of the model that was not loaded. Such tensors are skipped.
+    """
     factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    whole, rows = dict[str, StoredTensor](), dict[str, StoredTensor]()
+    whole_weights = dict[str, StoredTensor]()
+    stored_rows = dict[str, StoredTensor]()
     for tensor in tensors:
         if left_out(bare(name := tensor.name.removeprefix(PREFIX))) or is_base_table(name, config, tied):
             continue
         if factor := _FACTOR.fullmatch(name):
             factors[factor[1]][factor[2]] = tensor.map().to(network.device, torch.float32, copy=True)
         elif trained := _TOKEN_ROWS.fullmatch(unwrapped(name)):
-            rows[f"{trained[1]}.weight"] = tensor
+            stored_rows[f"{trained[1]}.weight"] = tensor
         else:
-            whole[name] = tensor
-    for name, found in factors.items():
-        if len(found) < 2 or min(factor.dim() for factor in found.values()) < 2:
+            whole_weights[name] = tensor
+    for name, pair in factors.items():
+        if len(pair) < 2 or min(factor.dim() for factor in pair.values()) < 2:
             raise CheckpointError(f"the adapter lacks a matrix lora_A or lora_B for {name}; download it again")
 
     terms = _terms(_chosen(factors, config, network), config, network)
-    token_rows = _token_rows(rows, terms, config, network, tied)
-    replacements = _replacements(whole, config, network)
+    token_rows = _token_rows(stored_rows, terms, config, network, tied)
+    replacements = _replacements(whole_weights, config, network)
     if not terms and not token_rows and not replacements:
         raise CheckpointError(f"the adapter in {config.folder} has nothing for the layers that were loaded")
     adapter = Adapter(network, terms, config.rslora, token_rows)
@@ -73,10 +77,14 @@ def _tie(adapter: Adapter, terms: dict[str, LowRank], replacements: dict[str, Te
 
 
 def _chosen(factors: Mapping[str, Mapping[str, Tensor]], config: PeftConfig, network: Network) -> list[Pair]:
-    """The factors of the layers that the config chooses. peft renames experts and routers, so all of those count."""
+    """Returns the factors of the layers that the config targets, and warns about the others.
+
+    The factors of experts and routers are always kept, because peft renames those layers.
+    """
     available = sites(network)
     full_names = {bare(name): name for name in available}
-    pairs, unused = [], {}
+    pairs = []
+    unused = {}
     for name, found in factors.items():
         site = full_names.get(bare(name))
         role = site and available[site].role
@@ -98,31 +106,34 @@ def _chosen(factors: Mapping[str, Mapping[str, Tensor]], config: PeftConfig, net
 def _token_rows(
     stored: Mapping[str, StoredTensor], terms: Mapping[str, LowRank], config: PeftConfig, network: Network, tied: bool
 ) -> dict[str, TokenRows]:
-    """By the name of their layer. A tied head shares the embedding's rows, unless it has rows of its own."""
-    layers, indices = {f"{bare(name)}.weight": name for name in sites(network)}, dict(config.token_indices)
+    """Returns the trainable token rows by layer. A tied head shares the embedding's, unless it has its own."""
+    layers = {f"{bare(name)}.weight": name for name in sites(network)}
+    indices = dict(config.token_indices)
     shared = tied and EMBEDDING in indices and indices.get(HEAD, indices[EMBEDDING]) == indices[EMBEDDING]
     if shared:
         indices.pop(HEAD, None)
     if surplus := sorted(stored.keys() - indices.keys() - ({HEAD} if shared else set())):
         raise _no_place(f"{stored[surplus[0]].name}, which trainable_token_indices does not name")
-    found, count, width = dict[str, TokenRows](), network.config.vocab_size, network.config.hidden_size
+    found = dict[str, TokenRows]()
+    vocab_size = network.config.vocab_size
+    hidden_size = network.config.hidden_size
     for table, ids in indices.items():
         if table not in stored or table not in layers or layers[table] in terms:
             raise UnsupportedError(
                 f"trainable_token_indices names rows of {table}; zoo needs them stored in the adapter, "
                 "for a layer that the model has and that has no low-rank factors"
             )
-        if stored[table].shape != (len(ids), width) or max(ids) >= count:
+        if stored[table].shape != (len(ids), hidden_size) or max(ids) >= vocab_size:
             raise _no_place(f"{stored[table].name} of {list(stored[table].shape)}, with its trainable_token_indices")
         rows = nn.Parameter(stored[table].map().to(network.device, torch.float32, copy=True))
-        found[layers[table]] = (EmbeddingRows if table == EMBEDDING else HeadRows)(ids, rows, count)
+        found[layers[table]] = (EmbeddingRows if table == EMBEDDING else HeadRows)(ids, rows, vocab_size)
         if shared and "lm_head" in terms:
             raise UnsupportedError(
                 "the adapter has both trainable_token_indices and low-rank factors for a tied head, "
                 "which zoo does not combine; merge it with peft"
             )
         if shared:
-            found["lm_head"] = HeadRows(ids, rows, count)
+            found["lm_head"] = HeadRows(ids, rows, vocab_size)
     return found
 
 
@@ -131,8 +142,12 @@ def _no_place(name: str) -> CheckpointError:
 
 
 def _terms(pairs: list[Pair], config: PeftConfig, network: Network) -> dict[str, LowRank]:
-    available, terms = sites(network), dict[str, LowRank]()
-    full_names, stacked, separate = {bare(name): name for name in available}, defaultdict(list), defaultdict(list)
+    """Turns pairs of factors into low-rank terms by site. The factors of a block's experts become stacks."""
+    available = sites(network)
+    terms = dict[str, LowRank]()
+    full_names = {bare(name): name for name in available}
+    stacked = defaultdict(list)
+    separate = defaultdict(list)
 
     def add(site: str, A: Tensor, B: Tensor, scale: float) -> None:
         *stack, outputs, inputs = shape = available[site].shape
@@ -149,8 +164,8 @@ def _terms(pairs: list[Pair], config: PeftConfig, network: Network) -> dict[str,
         layer = bare(name).replace(".base_layer", "")
         if layer in full_names and available[full_names[layer]].role != Role.EXPERTS:
             is_router = available[full_names[layer]].role == Role.ROUTER and config.has_parameters
-            known = f"{name}.weight" if is_router or config.targets.chooses_weight(name) else name
-            add(full_names[layer], A.flatten(1), B.flatten(1), config.scale(known, len(A)))
+            peft_name = f"{name}.weight" if is_router or config.targets.chooses_weight(name) else name
+            add(full_names[layer], A.flatten(1), B.flatten(1), config.scale(peft_name, len(A)))
         elif f"{layer}.down_proj" in full_names and layer.endswith(".experts"):
             stacked[full_names[f"{layer}.down_proj"].rpartition(".")[0]].append((name.replace(".base_layer", ""), A, B))
         elif (expert := _ONE_EXPERT.fullmatch(layer)) and f"{expert[1]}.down_proj" in full_names:
@@ -172,11 +187,13 @@ def _terms(pairs: list[Pair], config: PeftConfig, network: Network) -> dict[str,
 def _unstack(
     pairs: list[Pair], stacks: Mapping[str, Site], config: PeftConfig
 ) -> list[tuple[str, str, Tensor, Tensor]]:
-    """peft puts all experts' factors into two matrices, whose sizes say which stack they are for.
+    """Splits peft's factors for fused experts by expert. Returns (stack, name, A, B) for each pair.
 
-    Before 0.19 it took a fused stack's outputs for its inputs. The sizes show that too, unless the stack is square.
+    peft puts the factors of all experts into two matrices, whose sizes say which stack they are for. Before 0.19 it
+    swapped a fused stack's inputs and outputs. The sizes show that too, unless the stack is square.
     """
-    found, transposed = [], set()
+    found = []
+    transposed = set()
     for name, A, B in pairs:
         sides = len(B), A.shape[1]
         stack = next((stack for stack, site in stacks.items() if sides in (site.shape[1:], site.shape[:0:-1])), None)
@@ -195,39 +212,43 @@ def _unstack(
 
 
 def _stack(pairs: list[Pair], site: Site, config: PeftConfig) -> tuple[Tensor, Tensor]:
-    """Factors of single experts. Gate and up get ranks of their own, and the scales go into B."""
-    (count, outputs, inputs), rank = site.shape, max(len(A) for _, A, _ in pairs)
+    """Stacks the factors of separate experts into one A and one B, with the scales multiplied into B.
+
+    For `gate_up_proj`, the gate's and the up projection's A are concatenated, and B is block-diagonal.
+    """
+    expert_count, outputs, inputs = site.shape
+    rank = max(len(A) for _, A, _ in pairs)
     parts = 1 if pairs[0][0].endswith("down_proj") else 2
-    As, Bs = (
-        pairs[0][1].new_zeros(count, parts, rank, inputs),
-        pairs[0][2].new_zeros(count, parts, outputs // parts, parts, rank),
-    )
+    stacked_A = pairs[0][1].new_zeros(expert_count, parts, rank, inputs)
+    stacked_B = pairs[0][2].new_zeros(expert_count, parts, outputs // parts, parts, rank)
     for name, A, B in pairs:
-        index, part = int(name.split(".")[-2]), int(name.endswith("up_proj"))
-        if index >= count or A.shape[1:] != (inputs,) or B.shape != (outputs // parts, len(A)):
+        index = int(name.split(".")[-2])
+        part = int(name.endswith("up_proj"))
+        if index >= expert_count or A.shape[1:] != (inputs,) or B.shape != (outputs // parts, len(A)):
             raise _no_place(f"{name}, with factors of {list(B.shape)} and {list(A.shape)}")
-        As[index, part, : len(A)] = A
-        Bs[index, part, :, part] = F.pad(B * config.scale(name, len(A)), (0, rank - len(A)))
-    return As.flatten(1, 2), Bs.view(count, outputs, parts * rank)
+        stacked_A[index, part, : len(A)] = A
+        stacked_B[index, part, :, part] = F.pad(B * config.scale(name, len(A)), (0, rank - len(A)))
+    return stacked_A.flatten(1, 2), stacked_B.view(expert_count, outputs, parts * rank)
 
 
-def _replacements(whole: Mapping[str, StoredTensor], config: PeftConfig, network: Network) -> dict[str, Tensor]:
-    available, replacements = replaceable_weights(network), {}
+def _replacements(whole_weights: Mapping[str, StoredTensor], config: PeftConfig, network: Network) -> dict[str, Tensor]:
+    available = replaceable_weights(network)
+    replacements = {}
     full_names = {bare(name): name for name in available}
-    for name, tensor in whole.items():
-        plain = unwrapped(name)
-        if config.saves(name) and ".experts." in plain:
+    for name, tensor in whole_weights.items():
+        bare_name = unwrapped(name)
+        if config.saves(name) and ".experts." in bare_name:
             raise UnsupportedError(f"the adapter's modules_to_save holds experts ({name}); merge it with peft")
         if (
-            plain not in full_names
+            bare_name not in full_names
             or ".original_module." in name
-            or not (config.saves(name) or plain in (HEAD, EMBEDDING))
+            or not (config.saves(name) or bare_name in (HEAD, EMBEDDING))
         ):
             raise _no_place(name)
-        if tensor.shape != (shape := available[full_names[plain]].shape):
+        if tensor.shape != (shape := available[full_names[bare_name]].shape):
             raise CheckpointError(
                 f"the adapter's {name} is {list(tensor.shape)}, and the model's {list(shape)}; "
                 "was the adapter made for this model?"
             )
-        replacements[full_names[plain]] = tensor.map()
+        replacements[full_names[bare_name]] = tensor.map()
     return replacements

@@ -31,7 +31,7 @@ def unwrapped(name: str) -> str:
 
 
 def is_base_table(name: str, peft: PeftConfig, tied: bool) -> bool:
-    """Whether this tensor of an adapter is the embedding or head beneath it, and not one that it trained."""
+    """Whether this tensor of an adapter is a copy of the base's embedding or head, and not one that it trained."""
     if unwrapped(name) not in (EMBEDDING, HEAD):
         return False
     follows_embedding = tied and peft.keeps_tie and any("embed_tokens" in module for module in peft.modules_to_save)
@@ -55,7 +55,7 @@ def settle_tables(
     peft: PeftConfig, adapter: Sequence[StoredTensor], config: Config, tensors: dict[str, StoredTensor]
 ) -> tuple[Config, dict[str, StoredTensor]]:
     """Put the adapter's tables among the base's `tensors`. Returns the config that fits them, and those tables."""
-    size = _vocabulary_size(peft, adapter, config)
+    vocab_size = _vocabulary_size(peft, adapter, config)
     tied = config.tie_word_embeddings
     tables = {unwrapped(tensor.name): tensor for tensor in adapter if is_base_table(tensor.name, peft, tied)}
     if tied and HEAD in tables and (EMBEDDING not in tables or _same_values(tables[HEAD], tables[EMBEDDING])):
@@ -67,22 +67,23 @@ def settle_tables(
     tensors |= tables
 
     for name in (EMBEDDING, HEAD):
-        if name not in tensors or name in tables or size == config.vocab_size:
+        if name not in tensors or name in tables or vocab_size == config.vocab_size:
             continue
         if (stored := tensors[name]).shape[0] != config.vocab_size:  # Matching the tensors will refuse this one.
             continue
-        shape = (size, *stored.shape[1:])
+        shape = (vocab_size, *stored.shape[1:])
         tensors[name] = _ResizedTable(
             stored.name, stored.shard, stored.format, shape, stored.start, stored.size, stored
         )
-        users = (EMBEDDING, HEAD) if tied else (name,)
-        if not all(_trains_new_rows(peft, adapter, user, range(config.vocab_size, size), tied) for user in users):
+        served_tables = (EMBEDDING, HEAD) if tied else (name,)
+        new_ids = range(config.vocab_size, vocab_size)
+        if not all(_trains_new_rows(peft, adapter, served, new_ids, tied) for served in served_tables):
             warnings.warn(
-                f"the adapter in {peft.folder} has {size:,} tokens and its base {config.vocab_size:,}, and it does "
-                f"not store the new rows of {name}; they are set to the mean of the others",
+                f"the adapter in {peft.folder} has {vocab_size:,} tokens and its base {config.vocab_size:,}, and it "
+                f"does not store the new rows of {name}; they are set to the mean of the others",
                 stacklevel=1,
             )
-    return dataclasses.replace(config, vocab_size=size, tie_word_embeddings=tied), tables
+    return dataclasses.replace(config, vocab_size=vocab_size, tie_word_embeddings=tied), tables
 
 
 def _vocabulary_size(peft: PeftConfig, adapter: Sequence[StoredTensor], config: Config) -> int:

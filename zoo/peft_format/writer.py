@@ -1,4 +1,4 @@
-"""An adapter in peft's format. Layers are named in full, so that peft adapts those and no others."""
+"""Writing an adapter in peft's format. Layers are named in full, so that peft adapts those and no others."""
 
 import collections
 import json
@@ -26,7 +26,7 @@ from zoo.models.layers.vision import PatchProjection
 from zoo.models.layers.weights import Role
 from zoo.peft_format.tables import PREFIX
 
-_FORMAT = "0.19.0"  # The peft whose layout of experts' factors this is.
+_PEFT_VERSION = "0.19.0"  # The experts' factors are written in this version's layout.
 
 
 def write_adapter(adapter: Adapter, origin: Origin, target: Path) -> None:
@@ -43,32 +43,40 @@ def write_adapter(adapter: Adapter, origin: Origin, target: Path) -> None:
         tensors[HEAD] = table.detach().clone()
     token_indices = {}
     for name, trained in adapter.token_rows.items():
-        if not any(trained.rows is tensor for tensor in tensors.values()):  # peft gives shared rows to the head itself.
+        # Rows that a tied head shares with the embedding are written once. peft gives them to the head when it loads.
+        if not any(trained.rows is tensor for tensor in tensors.values()):
             tensors[f"{name}.token_adapter.trainable_tokens_delta"] = trained.rows
             token_indices[name] = trained.token_ids.tolist()
-    modules, parameters, ranks, alphas = list[str](), list[str](), dict[str, int](), dict[str, float]()
+    target_modules = list[str]()
+    target_parameters = list[str]()
+    ranks = dict[str, int]()
+    alphas = dict[str, float]()
     for name, term in adapter.terms.items():
-        A, B, path, known = term.lora_A.data, term.lora_B.data, name, name
+        A = term.lora_A.data
+        B = term.lora_B.data
+        path = name
+        peft_name = name
         if available[name].role == Role.EXPERTS:  # peft wraps the experts once for each stack, the first innermost.
             path, _, stack = name.rpartition(".")
             path += ".base_layer" * (stack == "gate_up_proj" and f"{path}.down_proj" in adapter.terms)
             A, B = rearrange(A, "e r i -> (e r) i"), rearrange(B, "e o r -> o (r e)")
         elif available[name].role == Role.ROUTER:
-            known = f"{name}.weight"
+            peft_name = f"{name}.weight"
         elif isinstance(module := available[name].module, PatchProjection):
             A, B = A.view(term.rank, *module.weight.shape[1:]), B[..., None, None, None]
-        form = "{}.lora_embedding_{}" if isinstance(term, EmbeddingLowRank) else "{}.lora_{}.weight"
-        tensors |= {form.format(path, "A"): A, form.format(path, "B"): B}
-        (modules if known == path else parameters).append(known)
+        name_template = "{}.lora_embedding_{}" if isinstance(term, EmbeddingLowRank) else "{}.lora_{}.weight"
+        tensors |= {name_template.format(path, "A"): A, name_template.format(path, "B"): B}
+        (target_modules if peft_name == path else target_parameters).append(peft_name)
         alpha = round(term.scale / scale_of(1, term.rank, adapter.rslora), 10)
-        ranks[known], alphas[known] = term.rank, int(alpha) if alpha.is_integer() else alpha
+        ranks[peft_name] = term.rank
+        alphas[peft_name] = int(alpha) if alpha.is_integer() else alpha
 
     rank, alpha = (collections.Counter(by_site.values() or [8]).most_common(1)[0][0] for by_site in (ranks, alphas))
     owners = dict.fromkeys(name.rpartition(".")[0] for name in adapter.originals)
     family = family_of(adapter.network.config.model_type)
     config: dict[str, Any] = {
         "peft_type": "LORA",
-        "peft_version": _FORMAT,
+        "peft_version": _PEFT_VERSION,
         # peft's loader for causal models would build the text class, whose layers have other names.
         "task_type": None if family.vision else "CAUSAL_LM",
         "auto_mapping": {"base_model_class": family.architecture, "parent_library": "transformers"}
@@ -80,12 +88,14 @@ def write_adapter(adapter: Adapter, origin: Origin, target: Path) -> None:
         "r": rank,
         "lora_alpha": alpha,
         # peft refuses dropout where it adapts bare parameters.
-        "lora_dropout": 0.0 if parameters else max((term.dropout for term in adapter.terms.values()), default=0.0),
+        "lora_dropout": 0.0
+        if target_parameters
+        else max((term.dropout for term in adapter.terms.values()), default=0.0),
         "use_rslora": adapter.rslora,
         "rank_pattern": {re.escape(name): other for name, other in ranks.items() if other != rank},
         "alpha_pattern": {re.escape(name): other for name, other in alphas.items() if other != alpha},
-        "target_modules": modules,
-        "target_parameters": parameters or None,
+        "target_modules": target_modules,
+        "target_parameters": target_parameters or None,
         "modules_to_save": [path for path in owners if not any(path.startswith(f"{outer}.") for outer in owners)]
         or None,
         "bias": "none",
@@ -105,7 +115,7 @@ def write_adapter(adapter: Adapter, origin: Origin, target: Path) -> None:
 
 
 def _warn_of_other_inputs(target: Path, replaced: Collection[str], origin: Origin) -> None:
-    """The tokenizer of an earlier adapter in the folder would come before the base's for this one too."""
+    """Warns of input files that an earlier adapter left in the folder, since they would override the base's."""
     kept = [name for name in input_files_in(target) if name not in replaced]
     if other := [name for name in kept if (target / name).read_bytes() != origin.files.get(name)]:
         warnings.warn(
