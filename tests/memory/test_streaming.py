@@ -77,7 +77,7 @@ def test_a_dtype_acts_as_it_does_on_a_resident_model(copy_of, tight, stored, dty
 
 def test_only_routed_experts_are_read(checkpoint, monkeypatch):
     model, brought = zoo.load(checkpoint("qwen3_moe"), device="cpu", max_memory=ROOMY), []
-    monkeypatch.setattr(residency.Residency, "_bring", lambda self, matrix: brought.append(matrix.shape) or matrix)
+    monkeypatch.setattr(residency.Residency, "_load", lambda self, matrix: brought.append(matrix.shape) or matrix)
     model(IDS[:1, :1], logits=False)
     assert brought.count((48, 20)) == 2 * 2  # Two blocks with experts, and two for the token.
     assert (tiny.VOCABULARY, 48) not in brought

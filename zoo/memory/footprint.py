@@ -16,12 +16,12 @@ def _value_bytes(network: Network) -> int:
 
 
 def _scores(network: Network, op: str, heads: int, queries: int, keys: int) -> int:
-    """The attention scores, which the tuned kernels never form."""
+    """Returns the bytes of the attention scores, or 0 for the tuned kernels, which never materialise them."""
     return 0 if network.kernels.choices[op] in ("auto", "cpu", "triton") else 12 * heads * queries * keys
 
 
 def _working_width(module: nn.Module) -> int:
-    """What a branch has declared, or else a generous guess from its projections."""
+    """Returns a module's temporary values per token: what it declares, or a generous guess from its projections."""
     if isinstance(module, Branch) and module.working_width is not None:
         return module.working_width
     if isinstance(module, Linear):
@@ -30,26 +30,27 @@ def _working_width(module: nn.Module) -> int:
 
 
 def of_blocks(network: Network, tokens: int, context: int) -> int:
-    """The residual stream with its copies, and the widest part of any block."""
+    """Returns the bytes of the residual stream with its copies, and of the widest branch of any block."""
     config = network.config
     widest = max((_working_width(part) for block in network.decoder.layers for part in block.children()), default=0)
-    heads, queries = config.num_attention_heads, tokens + 2 * config.head_dim
+    heads = config.num_attention_heads
+    queries = tokens + 2 * config.head_dim
     scores = max(_scores(network, op, heads, queries, context) for op in ("attention", "paged_attention"))
     return of_streams(network, 8 * tokens) + of_rows(network, tokens, widest) + scores
 
 
 def of_streams(network: Network, tokens: int) -> int:
-    """One copy of the residual stream."""
+    """Returns the bytes of one copy of the residual stream."""
     return of_rows(network, tokens, math.prod(network.embedding_shape))
 
 
 def of_rows(network: Network, rows: int, width: int) -> int:
-    """One tensor of results."""
+    """Returns the bytes of one [rows, width] tensor of activations."""
     return rows * width * _value_bytes(network)
 
 
 def of_visual_tokens(network: Network, grids: Sequence[Grid]) -> int:
-    """The tower's output, and its copy in a batch."""
+    """Returns the bytes of the vision tower's output, and of its copy in a batch."""
     if not (vision := network.config.vision):
         return 0
     tokens = sum(map(math.prod, grids)) // vision.spatial_merge_size**2
@@ -57,11 +58,12 @@ def of_visual_tokens(network: Network, grids: Sequence[Grid]) -> int:
 
 
 def of_tower(network: Network, grids: Sequence[Grid]) -> int:
-    """The tower's input and its largest pass. The output is counted apart."""
+    """Returns the bytes of the vision tower's input and its largest pass. `of_visual_tokens` counts the output."""
     if not (vision := network.config.vision) or not grids:
         return 0
-    patches, largest = sum(map(math.prod, grids)), max(rows * columns for _, rows, columns in grids)
-    at_once = max(largest, min(patches, patches_per_pass(network.device)))
+    patches = sum(map(math.prod, grids))
+    largest_frame = max(rows * columns for _, rows, columns in grids)
+    patches_at_once = max(largest_frame, min(patches, patches_per_pass(network.device)))
     width = 2 * vision.patch_values + 8 * vision.hidden_size + 3 * vision.intermediate_size
-    scores = _scores(network, "attention", vision.num_heads, largest, largest)
-    return of_rows(network, patches, 2 * vision.patch_values) + of_rows(network, at_once, width) + scores
+    scores = _scores(network, "attention", vision.num_heads, largest_frame, largest_frame)
+    return of_rows(network, patches, 2 * vision.patch_values) + of_rows(network, patches_at_once, width) + scores

@@ -1,4 +1,4 @@
-"""A file mapped into memory, and what can be asked of the system about its pages."""
+"""Memory-mapped files, with the system calls that read their pages ahead and release them."""
 
 import ctypes
 import functools
@@ -12,22 +12,22 @@ from typing import Any
 
 from torch import Tensor
 
-Span = tuple[int, int]  # of addresses
+Span = tuple[int, int]  # a start address and an end address, which is exclusive
 
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
-# One touch can make resident all that one page table covers.
-_GRAIN = mmap.PAGESIZE**2 // 8
+# One page fault can make resident every page that one page table covers, so pages are released in units of this size.
+_PAGE_TABLE_BYTES = mmap.PAGESIZE**2 // 8
 _READ_AHEAD = 1 << 17  # The system cuts a longer request short.
 
 
 @functools.cache
 def libc() -> Any:
-    """Called through ctypes, which lets other threads run meanwhile."""
+    """Returns the C library. ctypes releases the GIL during its calls, so other threads can run meanwhile."""
     return ctypes.CDLL(None)
 
 
 def trim_heap() -> None:
-    """Give the system what the allocator has freed and would keep resident."""
+    """Returns freed heap memory to the system. The allocator would otherwise keep it resident."""
     if sys.platform == "linux" and (trim := getattr(libc(), "malloc_trim", None)):
         trim(0)
 
@@ -38,7 +38,7 @@ def span_of(tensor: Tensor) -> Span:
 
 
 class MappedFile:
-    """Mapped when first used, privately and writably: an edit copies that page, and never reaches the file."""
+    """A file that is mapped at its first use. The mapping is copy-on-write, so an edit never reaches the file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -61,15 +61,16 @@ class MappedFile:
         return start, start + len(self.memory)
 
     def read(self, address: int, count: int) -> bytes:
-        """What is mapped at `address`, without making it resident."""
+        """Reads the bytes that are mapped at `address` from the file, so that their pages do not become resident."""
         return os.pread(self._descriptor, count, address - self.span[0])
 
     def release(self, span: Span) -> None:
         """Take these pages, and any that came in with them, out of the process. Edits to them are lost."""
-        first, last = self.span
-        start, end = max(first, span[0] - span[0] % _GRAIN), min(last, span[1] + -span[1] % _GRAIN)
+        file_start, file_end = self.span
+        start = max(file_start, span[0] - span[0] % _PAGE_TABLE_BYTES)
+        end = min(file_end, span[1] + -span[1] % _PAGE_TABLE_BYTES)
         if hasattr(mmap, "MADV_DONTNEED"):
-            self.memory.madvise(mmap.MADV_DONTNEED, start - first, end - start)
+            self.memory.madvise(mmap.MADV_DONTNEED, start - file_start, end - start)
 
     def read_ahead(self, span: Span) -> None:
         """Have the system start reading these pages into its own cache, unless they seem to be there."""

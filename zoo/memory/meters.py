@@ -12,8 +12,8 @@ from zoo.memory.mapped import trim_heap
 class ProcessMeter:
     """This process's resident size, mapped pages included. It needs Linux."""
 
-    # The most that one kernel takes to compile, and that all of them with their libraries' pages leave behind.
-    headroom, warm_up = 96 << 20, 224 << 20
+    headroom = 96 << 20  # The most memory that compiling one kernel takes.
+    warm_up = 224 << 20  # The most that stays resident once all kernels are compiled, with their libraries' pages.
 
     def __init__(self) -> None:
         self._start: int | None = None
@@ -22,7 +22,7 @@ class ProcessMeter:
         return self._read()[0]
 
     def still_to_come(self) -> int:
-        """What is left of the warm-up, which begins at the first call."""
+        """Returns the part of `warm_up` that is not used yet, going by the growth since this was first called."""
         resident, from_files = self._read()
         if self._start is None:
             self._start = resident - from_files

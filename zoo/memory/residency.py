@@ -1,10 +1,11 @@
-"""Which of a checkpoint's weights are in memory, and how they get there and back.
+"""Which of a checkpoint's weights are in memory, and how they are loaded and evicted.
 
 A weight is handled in units: a slice of a matrix, or one expert. On a CPU a unit is used where it is mapped, and is
-evicted by releasing its pages. For another device or a narrower dtype it is copied, and the copy is dropped.
+evicted by releasing its pages. For another device or a narrower dtype it is copied, and evicted by dropping the copy.
 
-A pass reads the weights in a cycle, for which evicting the least recently used would keep nothing. So the least often
-used goes, and a newcomer has to be clearly ahead to take another's place: what fits stays, and so do the hot experts.
+Every pass reads the weights in the same order, so evicting the least recently used unit would never give a hit. The
+least frequently used unit is evicted instead, and a newly loaded unit displaces another only if it has clearly more
+uses. So the weights that fit stay in memory, and so do the experts that are chosen most often.
 """
 
 import contextlib
@@ -21,8 +22,11 @@ from torch import Tensor
 from zoo.kernels.quantized import Matrix, parts
 from zoo.memory.mapped import MappedFiles, span_of
 
-_LEAD = 2  # Uses by which a newcomer must be ahead. Within one pass, equally hot units differ by one.
-_MEMORY = 64  # Counts are halved when the units have had this many uses on average, so that old heat fades.
+# This is subtracted from a newly loaded unit's priority. It is above 1, because in the middle of a pass the counts of
+# units that are used equally often differ by one.
+_NEWCOMER_PENALTY = 2
+# All counts are halved when the units have had this many uses on average, so that old uses count for less.
+_DECAY_AFTER_USES = 64
 
 
 @dataclass(eq=False)
@@ -30,16 +34,20 @@ class Unit:
     stored: Sequence[Matrix]
     ready: Sequence[Matrix] | None = None  # while it is in memory
     uses: float = 0
-    rank: float = 0
+    priority: float = 0
 
 
 class Residency:
     def __init__(self, files: MappedFiles, device: torch.device, dtype: torch.dtype | None) -> None:
         """`dtype` is what plain weights must be cast to, if anything."""
-        self._files, self._device, self._dtype = files, device, dtype
+        self._files = files
+        self._device = device
+        self._dtype = dtype
         self._units: dict[object, Unit] = {}
-        self._kept: list[tuple[float, int, Unit]] = []  # a heap; a unit's rank may have risen since it was pushed
-        self._arrivals, self._uses = itertools.count(), 0
+        # A heap with the next unit to evict on top. A unit's priority may have risen since it was pushed.
+        self._resident: list[tuple[float, int, Unit]] = []
+        self._arrivals = itertools.count()
+        self._uses = 0
         self._upload = _Upload(device) if device.type == "cuda" else None
 
     def unit(self, *stored: Matrix) -> Unit:
@@ -48,31 +56,33 @@ class Residency:
 
     @contextlib.contextmanager
     def using(self, units: Sequence[Unit]) -> Iterator[list[Sequence[Matrix]]]:
-        """The units' matrices, ready for a kernel. They are kept afterwards, until `evict` chooses them."""
+        """Loads the units and yields their matrices. They stay in memory afterwards, until `evict` chooses them."""
         ready = []
         for unit in units:
             unit.uses += 1
-            unit.rank = unit.uses
+            unit.priority = unit.uses
             if unit.ready is None:
-                unit.ready, unit.rank = [self._bring(matrix) for matrix in unit.stored], unit.uses - _LEAD
-                heapq.heappush(self._kept, (unit.rank, -next(self._arrivals), unit))
+                unit.ready = [self._load(matrix) for matrix in unit.stored]
+                unit.priority = unit.uses - _NEWCOMER_PENALTY
+                heapq.heappush(self._resident, (unit.priority, -next(self._arrivals), unit))
             ready.append(unit.ready)
         with self._upload.awaited() if self._upload else contextlib.nullcontext():
             yield ready
         self._uses += len(units)
-        if self._uses > _MEMORY * len(self._units):
-            self._fade()
+        if self._uses > _DECAY_AFTER_USES * len(self._units):
+            self._decay()
 
     def settle(self, units: Sequence[Unit]) -> None:
-        """Newcomers that were not evicted at once are newcomers no longer."""
+        """Lifts the penalty from newly loaded units, once they have survived the eviction after their first use."""
         for unit in units:
-            unit.rank = unit.uses
+            unit.priority = unit.uses
 
     def evict(self) -> bool:
-        while self._kept:
-            rank, arrival, unit = heapq.heappop(self._kept)
-            if unit.rank > rank:
-                heapq.heappush(self._kept, (unit.rank, arrival, unit))
+        """Evicts the unit with the lowest priority. Returns False if none is in memory."""
+        while self._resident:
+            priority, arrival, unit = heapq.heappop(self._resident)
+            if unit.priority > priority:
+                heapq.heappush(self._resident, (unit.priority, arrival, unit))
                 continue
             unit.ready = None
             if self._device.type == "cpu":
@@ -86,7 +96,7 @@ class Residency:
             if file := self._files.holding(values):
                 file.read_ahead(span_of(values))
 
-    def _bring(self, matrix: Matrix) -> Matrix:
+    def _load(self, matrix: Matrix) -> Matrix:
         values = parts(matrix)[0]
         dtype = self._dtype if isinstance(matrix, Tensor) and self._dtype else values.dtype
         moved = self._upload(values, dtype) if self._upload else values.to(self._device, dtype)
@@ -96,21 +106,24 @@ class Residency:
             return moved
         return replace(matrix, values=moved, scales=matrix.scales.to(self._device))
 
-    def _fade(self) -> None:
+    def _decay(self) -> None:
         self._uses //= 2
         for unit in self._units.values():
-            unit.uses, unit.rank = unit.uses / 2, unit.rank / 2
-        self._kept = [(rank / 2, arrival, unit) for rank, arrival, unit in self._kept]
+            unit.uses = unit.uses / 2
+            unit.priority = unit.priority / 2
+        self._resident = [(priority / 2, arrival, unit) for priority, arrival, unit in self._resident]
 
 
 class _Upload:
-    """Copies on a stream of their own, so that the next weights arrive while the GPU works with the last."""
+    """Copies weights to a GPU on a separate stream, so that the next ones arrive while the current ones are in use."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream, self._running = device, torch.cuda.Stream(device), deque[Any]()
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._running = deque[Any]()
 
     def __call__(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        while len(self._running) > 1:  # The host could run far ahead, and every copy would wait in memory.
+        while len(self._running) > 1:  # Keep the host from running far ahead and piling up copies on the GPU.
             self._running.popleft().synchronize()
         with torch.cuda.stream(self._stream):
             copy = values.to(self._device, dtype, non_blocking=True)
