@@ -18,6 +18,10 @@ from zoo.checkpoint.leftovers import new_scratch, old_scratches, write_journal
 from zoo.errors import InputError, StorageError
 
 
+class _NotUndone(Exception):
+    """A save failed, and so did putting the earlier files back."""
+
+
 def folder_to_write(folder: object) -> Path:
     if not isinstance(folder, (str, os.PathLike)) or not os.fspath(folder).strip():
         raise InputError(f"give the path of a folder to save into, not {folder!r}")
@@ -72,6 +76,11 @@ def staged(target: Path) -> Iterator[Stage]:
             stage.folder.rename(target)
         for folder in abandoned:
             shutil.rmtree(folder, ignore_errors=True)
+    except _NotUndone as error:
+        backups, scratch = scratch, None  # They are the only copies of some files, so they stay.
+        raise StorageError(
+            f"cannot save into {target}, nor put back what was there: {error}; the earlier files are in {backups}"
+        ) from error
     except (OSError, safetensors.SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
         raise StorageError(f"cannot save into {target}: {reason}; it is as it was") from error
@@ -117,7 +126,10 @@ def _commit(stage: Stage, target: Path, backups: Path) -> None:
             else:
                 (stage.folder / name).replace(target / name)
     except BaseException:
-        _undo(touched, present, target, backups)
+        try:
+            _undo(touched, present, target, backups)
+        except OSError as error:
+            raise _NotUndone(error.strerror or error) from error
         raise
 
 
