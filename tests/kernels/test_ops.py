@@ -10,6 +10,7 @@ import zoo
 from zoo import kernels
 from zoo.kernels import cases
 from zoo.kernels.compare import TOLERANCE, Case, relative_error
+from zoo.kernels.fusion_cases import fusion_cases
 from zoo.kernels.table import OPS
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -36,6 +37,29 @@ def test_kernels_match_their_reference(case, backend, device, dtype, weight_dtyp
     if backend == "triton" and device.type == "cpu" and dtype == BF16:
         pytest.skip("needs a GPU, since Triton's interpreter has no bfloat16")
     assert_matches(case, backend, device, dtype, weight_dtype)
+
+
+@pytest.mark.parametrize("case", fusion_cases(float8=False), ids=lambda case: f"{case.op}: {case.label}")
+@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_fusions_match_their_definition(case, backend, device, dtype):
+    assert_matches(case, backend, device, dtype, dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case", [*cases.cases(), *fusion_cases(float8=False)], ids=lambda case: f"{case.op}: {case.label}"
+)
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_every_candidate_of_tuning_matches(case, backend, device, monkeypatch):
+    """With an H100's tiles, whose products are also split."""
+    from tests.gpu.recording import H100
+    from zoo.kernels.gpu import launch, tuning
+
+    if device.type == "cpu":
+        monkeypatch.setattr(launch.launcher, "card", lambda device: H100)
+    for _ in tuning.each_candidate():
+        assert_matches(case, backend, device, F16, F16)
 
 
 def test_every_op_has_a_case_and_is_exported():

@@ -36,17 +36,22 @@ def cpu_decoder():
 
 
 def gpu_decoder():
-    global tl, load_values, scale_tile
+    global tl, load_scales, load_values
     import triton
     import triton.language as tl
 
-    from zoo.kernels.gpu.matrix import load_values, scale_tile
+    from zoo.kernels.gpu.matrix import load_scales, load_values
 
     @triton.jit
-    def read_squares(values, scales, rows, start, live, DEPTH: tl.constexpr, STRIDES: tl.constexpr, STEP: tl.constexpr):
+    def read_squares(
+        values, scales, rows, start, live,
+        DEPTH: tl.constexpr, STRIDES: tl.constexpr, STEP: tl.constexpr, DTYPE: tl.constexpr,
+    ):  # fmt: skip
         pairs = load_values(values, rows, start // 2, live, (DEPTH + 1) // 2, STRIDES, STEP // 2).to(tl.int32)
         codes = tl.interleave(pairs << 28 >> 28, pairs << 24 >> 28)
-        return scale_tile(codes * tl.abs(codes), scales, rows, start, live, DEPTH, STRIDES, 2, 16)
+        return (codes * tl.abs(codes)).to(tl.float32), load_scales(
+            scales, rows, start, live, DEPTH, STRIDES, STEP, 2, 16
+        )
 
     return read_squares
 

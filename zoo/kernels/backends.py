@@ -28,6 +28,10 @@ def resolve_backend(backend: str, device: torch.device) -> str:
     return backend
 
 
+def has_float8_units(device: torch.device) -> bool:
+    return _triton_launch().card(device).float8
+
+
 @functools.cache
 def _triton_launch() -> Any:
     if importlib.util.find_spec("triton") is None:

@@ -146,11 +146,12 @@ def run_rotary(
 
 def run_attention(
     op: Callable[..., Any], make: Inputs, lengths: Sequence[int], heads: int, kv_heads: int, dim: int,
-    causal: bool = True, parents: Sequence[int | None] | None = None,
+    causal: bool = True, parents: Sequence[int | None] | None = None, with_lse: bool = True,
 ) -> list[Tensor]:  # fmt: skip
     q, k, v = make.values(sum(lengths), heads + 2 * kv_heads, dim).split([heads, kv_heads, kv_heads], dim=1)
-    lse = q.new_full(q.shape[:2], math.nan, dtype=torch.float32)
-    return [op(q, k, v, Segments.of(lengths, parents, make.device), causal=causal, lse=lse), lse]
+    lse = q.new_full(q.shape[:2], math.nan, dtype=torch.float32) if with_lse else None
+    out = op(q, k, v, Segments.of(lengths, parents, make.device), causal=causal, lse=lse)
+    return [out] if lse is None else [out, lse]
 
 
 def run_paged_attention(
@@ -180,6 +181,8 @@ def _dense_cases() -> Iterator[Case]:
         yield Case("project", f"{rows} x q, k, v + bias", partial(project, widths=(130, 36, 36), bias=True))
         yield Case("project", f"{rows} x SwiGLU", partial(project, widths=(100, 100), activation="swiglu"))
         yield Case("project", f"{rows} x residual", partial(project, widths=(100,), residual=True))
+    narrow = partial(run_project, rows=20, depth=2100, widths=(9, 9), activation="swiglu", bias=True, residual=True)
+    yield Case("project", "20 x narrow and deep", narrow)
     rotary = partial(run_rotary, tokens=19, heads=12, kv_heads=3)
     yield Case("rotary", "norm, cache, D 128", partial(rotary, dim=128, turned=128, norm=True, store=True))
     yield Case("rotary", "partial, D 256", partial(rotary, dim=256, turned=64, norm=True, store=True, gated=True))
@@ -194,6 +197,11 @@ def _dense_cases() -> Iterator[Case]:
     yield Case("attention", "bidirectional, D 72", partial(attention, dim=72, causal=False))
     mixed = partial(run_paged_attention, new=(70, 1, 5), stored=(135, 48, 5), heads=3, kv_heads=1, dim=128)
     yield Case("paged_attention", "prefill with decode, D 128", mixed)
+    paged = partial(run_paged_attention, heads=5, kv_heads=1, dim=64)
+    yield Case("paged_attention", "drafts", partial(paged, new=(4, 2, 4), stored=(4, 130, 515)))
+    yield Case("paged_attention", "decode, then a late chunk", partial(paged, new=(1, 1, 20), stored=(400, 3, 1100)))
+    alike = partial(run_attention, lengths=(40, 40), heads=4, kv_heads=2, dim=64, with_lse=False)
+    yield Case("attention", "equal lengths", alike)
 
 
 def _expert_cases() -> Iterator[Case]:
@@ -201,7 +209,7 @@ def _expert_cases() -> Iterator[Case]:
     yield Case("route", "3 of 60, as they are", partial(run_route, tokens=5, experts=60, top_k=3, renormalize=False))
     yield Case("grouped_project", "4 groups", partial(run_grouped_project, counts=(3, 0, 70, 1), width=40, depth=100))
     experts = partial(run_experts, experts=6, top_k=2, width=112, inner=80)
-    for tokens in (1, 9, 100):
+    for tokens in (1, 9, 250):
         yield Case("experts", f"{tokens} x with shared expert", partial(experts, tokens=tokens, extras=True))
         yield Case("experts", f"{tokens} x transposed", partial(experts, tokens=tokens, transposed=True))
 
@@ -217,6 +225,7 @@ def _hybrid_cases() -> Iterator[Case]:
     for op, run in scans.items():
         yield Case(op, "decode", partial(run, lengths=(1, 1, 1)))
         yield Case(op, "prefill", partial(run, lengths=(130, 1, 2)))
+        yield Case(op, "decode, then prefill", partial(run, lengths=(1, 1, 70)))
         yield Case(op, "parents", partial(run, lengths=(3, 2, 70, 9), parents=(1, None, None, 2), stored=False))
         yield Case(op, "snapshots", partial(run, lengths=(1, 4), parents=(None, 0), snapshots=True))
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.format import FORMATS
+from zoo.kernels.fusions import FUSIONS
 from zoo.kernels.quantized import Matrix, Quantized, quantize
 from zoo.kernels.table import OPS
 
@@ -36,8 +37,12 @@ class Inputs:
     trained: bool = False
     leaves: list[Tensor] = field(default_factory=list)  # those that need gradients
 
+    @property
+    def _seeded(self) -> dict[str, Any]:
+        return {"generator": self.generator, "device": self.generator.device}
+
     def constants(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self.generator).to(self.device, self.dtype)
+        return torch.randn(shape, **self._seeded).to(self.device, self.dtype)
 
     def values(self, *shape: int) -> Tensor:
         return self.leaf(self.constants(*shape))
@@ -48,7 +53,7 @@ class Inputs:
         return tensor
 
     def weight(self, *shape: int) -> Tensor:
-        scaled = torch.randn(shape, generator=self.generator) / math.sqrt(math.prod(shape[1:]))
+        scaled = torch.randn(shape, **self._seeded) / math.sqrt(math.prod(shape[1:]))
         weight = scaled.to(self.device, self.weight_dtype)
         return self.leaf(weight) if self.weight_dtype == self.dtype else weight  # Narrower weights stay frozen.
 
@@ -59,13 +64,13 @@ class Inputs:
             return weight if format is None else quantize(weight, format)
         values_shape, scales_shape = FORMATS[format].shapes(shape)
         # Seven ones are left out, which in float8 mean NaN.
-        signs, magnitudes = (torch.randint(top, values_shape, generator=self.generator) for top in (2, 127))
+        signs, magnitudes = (torch.randint(top, values_shape, **self._seeded) for top in (2, 127))
         values = (signs * 128 + magnitudes).to(torch.uint8).view(FORMATS[format].value_dtype)
-        scales = torch.rand(scales_shape, generator=self.generator) / (50 * math.sqrt(shape[-1]))
+        scales = torch.rand(scales_shape, **self._seeded) / (50 * math.sqrt(shape[-1]))
         return Quantized(values, scales, shape[-1], format).to(self.device)
 
     def order(self, count: int) -> Tensor:
-        return torch.randperm(count, generator=self.generator).to(self.device, torch.int32)
+        return torch.randperm(count, **self._seeded).to(self.device, torch.int32)
 
 
 @dataclass(frozen=True)
@@ -74,14 +79,16 @@ class Case:
     label: str
     run: Callable[[Callable[..., Any], Inputs], Sequence[Tensor]]
     backward: bool = False
+    seeded_on_device: bool = False  # Large inputs are made there, which is faster.
 
     def results(
         self, backend: str, device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype
     ) -> list[Tensor]:
         """The outputs or, of a `backward` case, the gradients of the inputs."""
-        make = Inputs(device, dtype, weight_dtype, torch.Generator().manual_seed(0), self.backward)
+        generator = torch.Generator(device if self.seeded_on_device else "cpu").manual_seed(0)
+        make = Inputs(device, dtype, weight_dtype, generator, self.backward)
         with torch.set_grad_enabled(self.backward):
-            outputs = list(self.run(OPS[self.op].using(backend), make))
+            outputs = list(self.run((OPS | FUSIONS)[self.op].using(backend), make))
         if not self.backward:
             return outputs
         outputs = [output for output in outputs if output.requires_grad]
@@ -92,3 +99,13 @@ class Case:
         actual, expected = (self.results(side, device, dtype, weight_dtype) for side in (backend, "reference"))
         pairs = zip(actual, expected, strict=True)
         return max(relative_error(a, b) if a.dtype == b.dtype else math.inf for a, b in pairs)
+
+    def is_repeatable(
+        self, backend: str, device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype, repeats: int
+    ) -> bool:
+        """Whether so many runs give the same bits."""
+        if repeats < 2:
+            return True
+        first = self.results(backend, device, dtype, weight_dtype)
+        later = (self.results(backend, device, dtype, weight_dtype) for _ in range(repeats - 1))
+        return all(all(map(torch.equal, first, results)) for results in later)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from zoo.kernels.layout import Matrices, Segments, States
@@ -14,9 +15,16 @@ def flat_segments(segments: Segments) -> tuple[Tensor, Tensor, int, bool]:
     return segments.starts, segments.parents, segments.longest, segments.has_parents
 
 
-def segments_from(packed: Tensor, starts: Tensor, parents: Tensor, longest: int, has_parents: bool) -> Segments:
+def leading_singles(segments: Segments) -> int:
+    """How many decoded tokens come first, for kernels that treat them apart. No compiled graph should depend on it."""
+    return 0 if torch.compiler.is_compiling() else segments._leading_singles
+
+
+def segments_from(
+    packed: Tensor, starts: Tensor, parents: Tensor, longest: int, has_parents: bool, singles: int = 0
+) -> Segments:
     """No kernel reads the lengths on the host. Leaving them out lets one compiled graph serve many batches."""
-    return Segments(starts, parents, (), (), packed.shape[0], longest, has_parents)
+    return Segments(starts, parents, (), (), packed.shape[0], longest, has_parents, _leading_singles=singles)
 
 
 def states_from(

@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self, TypeAlias
 
 import torch
@@ -25,6 +25,7 @@ class Segments:
     tokens: int
     longest: int
     has_parents: bool
+    _leading_singles: int = field(default=0, kw_only=True, repr=False)  # The first so many segments have one token.
 
     @classmethod
     def of(
@@ -48,6 +49,7 @@ class Segments:
             sum(lengths),
             max(lengths),
             any(parent is not None for parent in parents),
+            _leading_singles=next((index for index, length in enumerate(lengths) if length > 1), len(lengths)),
         )
 
     def __len__(self) -> int:

@@ -75,14 +75,18 @@ def register(
     return decorate
 
 
-def _is_observed() -> bool:
-    """Whether the compiler, a dispatch mode, `torch.func` or the profiler may want to see an op that is called now."""
+def is_traced() -> bool:
+    """Whether the compiler, a dispatch mode or `torch.func` is active. Their tensors may have no memory."""
     return (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
-        or torch.autograd._profiler_enabled()
     )
+
+
+def _is_observed() -> bool:
+    """Whether any of those, or the profiler, may want to see an op that is called now."""
+    return is_traced() or torch.autograd._profiler_enabled()
 
 
 def _tensors(arguments: Iterable[Any]) -> Iterator[Tensor]:

@@ -1,12 +1,16 @@
 """Every op, and one model's choice of implementation for each."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from zoo.errors import InputError, suggestion
+from zoo.kernels.library import is_traced
 from zoo.kernels.op import Op
 from zoo.kernels.ops.attention.op import attention
 from zoo.kernels.ops.causal_conv.op import causal_conv
@@ -30,8 +34,6 @@ OPS: dict[str, Op[..., Any]] = {
     )
 }  # fmt: skip
 
-KernelChoice = str | Mapping[str, str | Callable[..., Any]]
-
 
 @dataclass(frozen=True)
 class Kernels:
@@ -51,9 +53,12 @@ class Kernels:
     route: Callable[..., tuple[Tensor, Tensor]]
     swiglu: Callable[..., Tensor]
     choices: Mapping[str, str | Callable[..., Any]]  # by op name: a backend, or the user's function
+    quantize_activations: bool  # whether FP8 weights meet inputs in float8, where no gradient is needed
 
     @classmethod
-    def choose(cls, choice: KernelChoice) -> Self:
+    def choose(cls, choice: "KernelChoice") -> Self:
+        if isinstance(choice, cls):  # The loader has chosen already.
+            return choice
         if not isinstance(choice, (str, Mapping)):
             raise InputError(f"kernels must be a backend's name or a mapping by op name, not {type(choice).__name__}")
         given = {"default": choice} if isinstance(choice, str) else dict(choice)
@@ -64,9 +69,28 @@ class Kernels:
             raise InputError(f"there is no op called {name!r}{suggestion(name, OPS)}; the ops are {', '.join(OPS)}")
         choices = {name: given.get(name, default) for name in OPS}
         functions = {name: OPS[name].using(how) if not callable(how) else how for name, how in choices.items()}
-        return cls(**functions, choices=choices)
+        return cls(**functions, choices=choices, quantize_activations=False)
 
     @property
     def fuses_swiglu(self) -> bool:
         """Whether the projection may apply SwiGLU itself, or would thereby bypass the one that the user chose."""
         return self.choices["swiglu"] == self.choices["project"]
+
+    def runs_triton(self, x: Tensor) -> bool:
+        """Whether every op runs zoo's Triton kernel on this tensor's device, and nothing traces the calls."""
+        return not is_traced() and self._all_triton["cpu" if x.is_cpu else "gpu"]
+
+    def can_fuse(self, x: Tensor) -> bool:
+        """Whether `fusions` may take the place of several ops. They have no gradients."""
+        return self.runs_triton(x) and not torch.is_grad_enabled() and forward_ad._current_level < 0
+
+    @functools.cached_property
+    def _all_triton(self) -> dict[str, bool]:
+        choices = list(self.choices.values())
+        return {
+            "cpu": all(how == "triton" for how in choices),
+            "gpu": all(how in ("auto", "triton") for how in choices),
+        }
+
+
+KernelChoice = str | Mapping[str, str | Callable[..., Any]] | Kernels

@@ -28,21 +28,25 @@ def cpu_decoder() -> CpuDecoder:
 
 
 def gpu_decoder() -> Any:
-    global tl, load_values, scale_tile  # Triton's interpreter finds only global names.
+    global tl, load_scales, load_values  # Triton's interpreter finds only global names.
     import triton
     import triton.language as tl
 
-    from zoo.kernels.gpu.matrix import load_values, scale_tile
+    from zoo.kernels.gpu.matrix import load_scales, load_values
 
     @triton.jit
     def read_fp8(
         values: tl.tensor, scales: tl.tensor, rows: tl.tensor, start: tl.tensor, live: tl.tensor,
-        DEPTH: tl.constexpr, STRIDES: tl.constexpr, STEP: tl.constexpr,
-    ) -> tl.tensor:  # fmt: skip
-        # Older cards have no float8, so the values come as bytes. Moved up, their bits are the value / 256 in fp16.
-        bits = load_values(values, rows, start, live, DEPTH, STRIDES, STEP).to(tl.int32)
-        halves = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True)
-        return scale_tile(halves.to(tl.float32) * 256, scales, rows, start, live, DEPTH, STRIDES, 128, 128)
+        DEPTH: tl.constexpr, STRIDES: tl.constexpr, STEP: tl.constexpr, DTYPE: tl.constexpr,
+    ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+        codes = load_values(values, rows, start, live, DEPTH, STRIDES, STEP)
+        # A card without float8 gets bytes. Moved up, their bits are the value / 256 in fp16.
+        if codes.dtype == tl.int8:
+            halves = (codes.to(tl.int16) << 7 & -0x4080).to(tl.float16, bitcast=True)
+            weights = halves.to(tl.float32) * 256
+        else:
+            weights = codes.to(tl.float32)
+        return weights, load_scales(scales, rows, start, live, DEPTH, STRIDES, STEP, 128, 128)
 
     return read_fp8
 

@@ -27,19 +27,21 @@ def cpu_decoder() -> CpuDecoder:
 
 
 def gpu_decoder() -> Any:
-    global tl, load_values, scale_tile  # Triton's interpreter finds only global names.
+    global tl, load_scales, load_values  # Triton's interpreter finds only global names.
     import triton
     import triton.language as tl
 
-    from zoo.kernels.gpu.matrix import load_values, scale_tile
+    from zoo.kernels.gpu.matrix import load_scales, load_values
 
     @triton.jit
     def read_int8(
         values: tl.tensor, scales: tl.tensor, rows: tl.tensor, start: tl.tensor, live: tl.tensor,
-        DEPTH: tl.constexpr, STRIDES: tl.constexpr, STEP: tl.constexpr,
-    ) -> tl.tensor:  # fmt: skip
-        codes = load_values(values, rows, start, live, DEPTH, STRIDES, STEP)
-        return scale_tile(codes, scales, rows, start, live, DEPTH, STRIDES, 1, 32)
+        DEPTH: tl.constexpr, STRIDES: tl.constexpr, STEP: tl.constexpr, DTYPE: tl.constexpr,
+    ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+        bits = load_values(values, rows, start, live, DEPTH, STRIDES, STEP).to(tl.int32)
+        # Converting an integer is slow. Under the right exponent, a code's bits are the float 2^23 + 128 + code.
+        codes = (bits & 0xFF ^ 0x4B000080).to(tl.float32, bitcast=True) - (2**23 + 128)
+        return codes, load_scales(scales, rows, start, live, DEPTH, STRIDES, STEP, 1, 32)
 
     return read_int8
 

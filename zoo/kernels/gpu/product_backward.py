@@ -8,9 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from zoo.kernels.gpu.groups import find_rows, stack
-from zoo.kernels.gpu.launch import launch
-from zoo.kernels.gpu.matrix import layout, load_tile, pointers
-from zoo.kernels.gpu.tiles import scalar_dots
+from zoo.kernels.gpu.launch import card, launch
+from zoo.kernels.gpu.matrix import layout, load_tile, pointers, storage_name
+from zoo.kernels.gpu.tiles import Tile, scalar_dots
+from zoo.kernels.gpu.tuning import describe_size, dtype_name, run_fastest
 from zoo.kernels.layout import Matrices
 from zoo.kernels.quantized import parts
 
@@ -32,26 +33,39 @@ def _pull_back(
     for start in range(0, WIDTH, STEP):
         n = start + tl.arange(0, STEP)
         grads = tl.load(grad + rows * WIDTH + n[None, :], live[:, None] & (n < WIDTH)[None, :], 0.0)
-        tile = load_tile(weight, scales, n.to(tl.int64), first, n < WIDTH, DEPTH, STRIDES, FORMAT, SIDE)
-        sums = tl.dot(grads, tile.to(grads.dtype), sums, input_precision="ieee")
+        tile = load_tile(weight, scales, n.to(tl.int64), first, n < WIDTH, DEPTH, STRIDES, FORMAT, SIDE, grads.dtype)
+        sums = tl.dot(grads, tile, sums, input_precision="ieee")
     k = first + tl.arange(0, SIDE)[None, :]
     tl.store(out + rows * DEPTH + k, sums, live[:, None] & (k < DEPTH))
 
 
-def gradient_tile(grad: Tensor) -> tuple[int, int]:
-    return (32, 16) if scalar_dots(grad) else (64, 32)
+def gradient_tiles(grad: Tensor) -> list[Tile]:
+    """Squares, whose side is `rows`."""
+    if scalar_dots(grad):
+        return [Tile(32, 32, 4, 3, 16)]
+    return [Tile(64, 64, 4, 3, 32), Tile(128, 128, 8, 3 if card(grad.device).nvidia else 2, 32)]
+
+
+def describe_share(rows: int, groups: int) -> str:
+    return describe_size(triton.cdiv(rows, groups), (64, 512), "rows")
 
 
 def input_gradient(grad: Tensor, weights: Matrices, counts: Tensor) -> Tensor:
     weight = stack(weights)
     groups, width, depth = weight.shape
     values, scales = parts(weight)
-    rows, (side, step) = grad.shape[0], gradient_tile(grad)
-    out = grad.new_empty(rows, depth)
-    launch(
-        _pull_back, (rows // side + min(groups, rows), triton.cdiv(depth, side)),
-        grad, *pointers(weight), out, counts.contiguous(), GROUPS=groups, WIDTH=width, DEPTH=depth,
-        GROUP_STRIDE=values.stride(0), SCALE_STRIDE=0 if scales is None else scales.stride(0), **layout(weight),
-        SIDE=side, STEP=step, GROUP_BLOCK=triton.next_power_of_2(groups), num_warps=4, num_stages=3,
-    )  # fmt: skip
-    return out
+    rows = grad.shape[0]
+
+    def run(tile: Tile) -> Tensor:
+        out = grad.new_empty(rows, depth)
+        launch(
+            _pull_back, (rows // tile.rows + min(groups, rows), triton.cdiv(depth, tile.rows)),
+            grad, *pointers(weight), out, counts.contiguous(), GROUPS=groups, WIDTH=width, DEPTH=depth,
+            GROUP_STRIDE=values.stride(0), SCALE_STRIDE=0 if scales is None else scales.stride(0), **layout(weight),
+            SIDE=tile.rows, STEP=tile.step, GROUP_BLOCK=triton.next_power_of_2(groups), **tile.options(grad.device),
+        )  # fmt: skip
+        return out
+
+    sizes = f"{groups} x {width} x {depth} {storage_name(weight)} by {dtype_name(grad.dtype)}"
+    shape = f"{sizes}, {describe_share(rows, groups)}"
+    return run_fastest("grouped_project backward, inputs", shape, grad.device, gradient_tiles(grad), run)

@@ -1,21 +1,59 @@
 """Flash attention: out = softmax(q k^T / sqrt(D)) v, with an online softmax.
 
-q and out are [T, heads, D]. k and v are packed, [T, kv_heads, D], or paged, [pages, kv_heads, page_size, D].
+q and out are [T, heads, D], and k and v are [T, kv_heads, D].
 
-One program owns ROWS queries of one segment and one head, and takes COLUMNS keys at a time. Packed keys begin with
-those of the segment's parent. Then come the blocks that all the queries see in full, which need no mask on the scores,
-and last the blocks on the diagonal. SCALE includes log2(e), so that the softmax can use the hardware's exp2.
+One program owns ROWS queries of one segment and one head, and takes COLUMNS keys at a time. It begins with the keys of
+the segment's parent. Then come the blocks that all the queries see in full, which need no mask on the scores, and last
+the blocks on the diagonal. SCALE includes log2(e), so that the softmax can use the hardware's exp2.
+
+PyTorch's fused attention is a candidate too, for segments of one length with no parents and no log-sum-exp.
 """
 
 import math
 
+import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from zoo.kernels.gpu.launch import card, launch
-from zoo.kernels.gpu.tiles import all_registers, attention_tile, padded
-from zoo.kernels.layout import PageTable, Segments, unit_stride
+from zoo.kernels.gpu.launch import launch
+from zoo.kernels.gpu.ragged import find_block
+from zoo.kernels.gpu.tiles import Tile, padded, scalar_dots
+from zoo.kernels.gpu.tuning import Library, describe_size, dtype_name, run_fastest
+from zoo.kernels.layout import Segments, block_slots, unit_stride
+from zoo.kernels.ops.attention.gpu_tiles import forward_tiles, parts_of_sums
+
+LIBRARY = Library("PyTorch's flash attention")
+LENGTH_CLASSES = (256, 2048)
+
+
+@triton.jit
+def zero_sums(ROWS: tl.constexpr, DIM_BLOCK: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
+    """The sums of weighted values, as a tuple of PARTS tiles that lie side by side. See `gpu_tiles.parts_of_sums`."""
+    return (tl.zeros((ROWS, DIM_BLOCK // PARTS), tl.float32),) * PARTS
+
+
+@triton.jit
+def store_sums(rows: tl.tensor, acc: tl.tensor, factors: tl.tensor, live: tl.tensor, DIM: tl.constexpr) -> None:
+    """Store them, times each row's factor. `rows` points at the start of each."""
+    WIDTH: tl.constexpr = acc[0].shape[1]
+    for part in tl.static_range(len(acc)):
+        d = part * WIDTH + tl.arange(0, WIDTH)[None, :]
+        tl.store(rows[:, None] + d, acc[part] * factors[:, None], live[:, None] & (d < DIM))
+
+
+@triton.jit
+def _add_values(
+    acc: tl.tensor, rescale: tl.tensor, p: tl.tensor, rows: tl.tensor, live: tl.tensor, DIM: tl.constexpr
+) -> tl.tensor:
+    WIDTH: tl.constexpr = acc[0].shape[1]
+    sums = ()
+    for part in tl.static_range(len(acc)):
+        d = part * WIDTH + tl.arange(0, WIDTH)[None, :]
+        values = tl.load(rows + d, live & (d < DIM), 0.0).to(p.dtype)
+        sums += (tl.dot(p, values, acc[part] * rescale[:, None], input_precision="ieee"),)  # type: ignore[assignment]
+    return sums
 
 
 @triton.jit
@@ -36,36 +74,35 @@ def absorb(
         key = start + tl.arange(0, COLUMNS)
         if pages is None:
             token_or_page = key.to(tl.int64)[:, None]
-            offsets = d
+            offsets = 0
         else:
             token_or_page = tl.load(pages + key // PAGE, key < end, 0).to(tl.int64)[:, None]
-            offsets = (key % PAGE * DIM)[:, None] + d
-        mask = (key < end)[:, None] & (d < DIM)  # Slots past the end may hold NaN, and 0 * NaN is NaN.
-        keys = tl.load(k + token_or_page * k_stride + offsets, mask, 0.0).to(queries.dtype)
+            offsets = (key % PAGE * DIM)[:, None]
+        live = (key < end)[:, None]  # Slots past the end may hold NaN, and 0 * NaN is NaN.
+        keys = tl.load(k + token_or_page * k_stride + offsets + d, live & (d < DIM), 0.0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
         if last_visible is not None:
             scores = tl.where(key[None, :] <= last_visible, scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         p = tl.exp2(scores - new_max[:, None])
         rescale = tl.exp2(row_max - new_max)
-        values = tl.load(v + token_or_page * v_stride + offsets, mask, 0.0).to(queries.dtype)
-        acc = tl.dot(p.to(queries.dtype), values, acc * rescale[:, None], input_precision="ieee")
+        acc = _add_values(acc, rescale, p.to(queries.dtype), v + token_or_page * v_stride + offsets, live, DIM)
         row_max = new_max
         row_sum = row_sum * rescale + tl.sum(p, 1)
     return acc, row_max, row_sum
 
 
-@triton.jit(do_not_specialize=["table_stride", "blocks"])
+@triton.jit(do_not_specialize=["segments"])
 def _attend(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, lse: tl.tensor,
-    starts: tl.tensor, parents: tl.tensor, table: tl.tensor, lengths: tl.tensor, table_stride: tl.tensor,
-    q_stride: tl.tensor, k_stride: tl.tensor, v_stride: tl.tensor, blocks: tl.tensor,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
-    CAUSAL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIM_BLOCK: tl.constexpr,
+    starts: tl.tensor, parents: tl.tensor, segments: tl.tensor,
+    q_stride: tl.tensor, k_stride: tl.tensor, v_stride: tl.tensor,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SCALE: tl.constexpr,
+    CAUSAL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIM_BLOCK: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    segment = tl.program_id(0) // blocks
+    slot = tl.num_programs(0) - 1 - tl.program_id(0)  # Late queries see the most keys, so they start first.
+    segment, first_row = find_block(starts, segments, slot, ROWS)
     head = tl.program_id(1)
-    first_row = (blocks - 1 - tl.program_id(0) % blocks) * ROWS  # Late queries see the most keys, so they start first.
     start = tl.load(starts + segment)
     length = tl.load(starts + segment + 1) - start
     if first_row >= length:
@@ -75,44 +112,40 @@ def _attend(
     token = (start + row).to(tl.int64)
     mask = (row < length)[:, None] & (d < DIM)
     queries = tl.load(q + token[:, None] * q_stride + head * DIM + d, mask, 0.0)
-    acc = tl.zeros((ROWS, DIM_BLOCK), tl.float32)
+    acc = zero_sums(ROWS, DIM_BLOCK, PARTS)
     row_sum = tl.zeros((ROWS,), tl.float32)
     row_max = tl.full((ROWS,), -float("inf"), tl.float32)
-    k += head // GROUP * PAGE * DIM  # PAGE is 1 for packed keys.
-    v += head // GROUP * PAGE * DIM
+    k += head // GROUP * DIM
+    v += head // GROUP * DIM
 
-    if table is None:
+    if parents is not None:
         parent = tl.load(parents + segment)
         begin = tl.load(starts + parent, parent >= 0, 0)  # With no parent, the range is empty.
         end = tl.load(starts + parent + 1, parent >= 0, 0)
         acc, row_max, row_sum = absorb(
             queries, acc, row_max, row_sum, k, v, k_stride, v_stride, None,
-            begin, end, end - 1, SCALE, DIM, PAGE, COLUMNS,
+            begin, end, end - 1, SCALE, DIM, 1, COLUMNS,
         )  # fmt: skip
-        k += start.to(tl.int64) * k_stride
-        v += start.to(tl.int64) * v_stride
-        cached_length = 0
-    else:
-        table += segment.to(tl.int64) * table_stride
-        cached_length = tl.load(lengths + segment) - length
+    k += start.to(tl.int64) * k_stride
+    v += start.to(tl.int64) * v_stride
     if CAUSAL:
-        unmasked_end = (cached_length + first_row + 1) // COLUMNS * COLUMNS
-        end = cached_length + tl.minimum(first_row + ROWS, length)
-        last_visible = tl.minimum(cached_length + row, end - 1)[:, None]
+        unmasked_end = (first_row + 1) // COLUMNS * COLUMNS
+        end = tl.minimum(first_row + ROWS, length)
+        last_visible = tl.minimum(row, end - 1)[:, None]
     else:
         unmasked_end = length // COLUMNS * COLUMNS
         end = length
         last_visible = length - 1
     acc, row_max, row_sum = absorb(
-        queries, acc, row_max, row_sum, k, v, k_stride, v_stride, table,
-        0, unmasked_end, None, SCALE, DIM, PAGE, COLUMNS,
+        queries, acc, row_max, row_sum, k, v, k_stride, v_stride, None,
+        0, unmasked_end, None, SCALE, DIM, 1, COLUMNS,
     )  # fmt: skip
     acc, row_max, row_sum = absorb(
-        queries, acc, row_max, row_sum, k, v, k_stride, v_stride, table,
-        unmasked_end, end, last_visible, SCALE, DIM, PAGE, COLUMNS,
+        queries, acc, row_max, row_sum, k, v, k_stride, v_stride, None,
+        unmasked_end, end, last_visible, SCALE, DIM, 1, COLUMNS,
     )  # fmt: skip
 
-    tl.store(out + (token[:, None] * HEADS + head) * DIM + d, acc / row_sum[:, None], mask)
+    store_sums(out + (token * HEADS + head) * DIM, acc, 1 / row_sum, row < length, DIM)
     if lse is not None:  # The factor is ln(2), which turns base 2 back into natural logarithms.
         tl.store(lse + token * HEADS + head, (row_max + tl.log2(row_sum)) * 0.6931471805599453, row < length)
 
@@ -121,27 +154,43 @@ def base_two_scale(dim: int) -> float:
     return math.log2(math.e) / math.sqrt(dim)
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, lse: Tensor | None, segments: Segments, table: PageTable | None, causal: bool
-) -> Tensor:
-    """Attention over packed keys or, given a table, over pages."""
-    _, heads, dim = q.shape
-    tile = attention_tile(q, k)
-    out = q.new_empty(q.shape)
-    blocks = triton.cdiv(segments.longest, tile.rows)
-    paging = (table.pages, table.lengths, table.pages.stride(0)) if table else (None, None, 0)
-    register_limit = all_registers(q) if card(q.device).shared_memory < 160_000 else {}
-    launch(
-        _attend, (len(segments) * blocks, heads),
-        q, k, v, out, lse, segments.starts, segments.parents, *paging, q.stride(0), k.stride(0), v.stride(0), blocks,
-        HEADS=heads, GROUP=heads // k.shape[1], DIM=dim, PAGE=k.shape[2] if table else 1, SCALE=base_two_scale(dim),
-        CAUSAL=causal, ROWS=tile.rows, COLUMNS=tile.columns, DIM_BLOCK=padded(dim),
-        num_warps=tile.warps, num_stages=tile.stages, **register_limit,
-    )  # fmt: skip
-    return out
+def _flash_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    """Left to choose, PyTorch may take cuDNN, which plans anew on the host for each length. No timing would show it."""
+    if q.is_cpu:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=causal)[0]
+
+
+def describe(q: Tensor, k: Tensor, segments: Segments, causal: bool) -> str:
+    """The class of a call, for tuning."""
+    kind = f"{'causal' if causal else 'bidirectional'}{', parents' * segments.has_parents}"
+    lengths = describe_size(segments.longest, LENGTH_CLASSES, "tokens")
+    return f"{q.shape[1]} on {k.shape[1]} x {q.shape[2]}, {dtype_name(q.dtype)}, {kind}, {lengths}"
 
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, segments: Segments, *, causal: bool = True, lse: Tensor | None = None
 ) -> Tensor:
-    return attend(unit_stride(q, 2), unit_stride(k, 2), unit_stride(v, 2), lse, segments, None, causal)
+    q, k, v = (unit_stride(x, 2) for x in (q, k, v))
+    tokens, heads, dim = q.shape
+    is_a_batch = tokens == len(segments) * segments.longest and not segments.has_parents
+    library_serves = is_a_batch and lse is None and not scalar_dots(q) and dim % 8 == 0 and len(segments) < 65_536
+
+    def run(tile: Tile | str) -> Tensor:
+        if not isinstance(tile, Tile):
+            queries, keys, values = (x.unflatten(0, (len(segments), -1)).transpose(1, 2) for x in (q, k, v))
+            return _flash_attention(queries, keys, values, causal).transpose(1, 2).flatten(0, 1).contiguous()
+        out = q.new_empty(q.shape)
+        launch(
+            _attend, (block_slots(segments, tile.rows), heads), q, k, v, out, lse,
+            segments.starts, segments.parents if segments.has_parents else None, len(segments),
+            q.stride(0), k.stride(0), v.stride(0),
+            HEADS=heads, GROUP=heads // k.shape[1], DIM=dim, SCALE=base_two_scale(dim),
+            CAUSAL=causal, ROWS=tile.rows, COLUMNS=tile.columns, DIM_BLOCK=padded(dim), PARTS=parts_of_sums(q, tile),
+            **tile.options(q.device),
+        )  # fmt: skip
+        return out
+
+    shape = describe(q, k, segments, causal) + ", all alike" * library_serves
+    candidates: list[Tile | str] = [*forward_tiles(q, k), *[LIBRARY] * library_serves]
+    return run_fastest("attention", shape, q.device, candidates, run)

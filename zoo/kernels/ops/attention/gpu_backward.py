@@ -10,15 +10,21 @@ then the segment's. One of `_of_keys` owns dK and dV for ROWS keys of one KV hea
 segment and of its children, for each head of the group. Every sum stays in one program, so there are no atomics.
 """
 
+import functools
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from zoo.kernels.gpu.launch import launch
-from zoo.kernels.gpu.tiles import all_registers, attention_backward_tile, padded
-from zoo.kernels.layout import Segments
+from zoo.kernels.gpu.ragged import find_block
+from zoo.kernels.gpu.tiles import Tile, padded
+from zoo.kernels.gpu.tuning import run_fastest
+from zoo.kernels.layout import Segments, block_slots
+from zoo.kernels.ops.attention.gpu import describe
+from zoo.kernels.ops.attention.gpu_tiles import backward_tiles
 
 
 @triton.jit
@@ -30,18 +36,18 @@ def _offsets_and_mask(
     return (token.to(tl.int64) * HEADS + head)[:, None] * DIM + d, (token < end)[:, None] & (d < DIM)
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit(do_not_specialize=["segments"])
 def _of_queries(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, lse: tl.tensor, grad_out: tl.tensor, delta: tl.tensor, grad_q: tl.tensor,
-    starts: tl.tensor, parents: tl.tensor, blocks: tl.tensor,
+    starts: tl.tensor, parents: tl.tensor, segments: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SCALE: tl.constexpr, CAUSAL: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIM_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    segment = tl.program_id(0) // blocks
+    segment, first_row = find_block(starts, segments, tl.num_programs(0) - 1 - tl.program_id(0), ROWS)
     head = tl.program_id(1)
     start, end = tl.load(starts + segment), tl.load(starts + segment + 1)
     parent = tl.load(parents + segment)
-    first_token = start + (blocks - 1 - tl.program_id(0) % blocks) * ROWS
+    first_token = start + first_row
     if first_token >= end:
         return
     token = first_token + tl.arange(0, ROWS)
@@ -72,17 +78,17 @@ def _of_queries(
     tl.store(grad_q + q_offsets, dq * SCALE, q_mask)
 
 
-@triton.jit(do_not_specialize=["blocks", "child_candidates"])
+@triton.jit(do_not_specialize=["segments", "child_candidates"])
 def _of_keys(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, lse: tl.tensor, grad_out: tl.tensor, delta: tl.tensor,
     grad_k: tl.tensor, grad_v: tl.tensor,
-    starts: tl.tensor, parents: tl.tensor, blocks: tl.tensor, child_candidates: tl.tensor,
+    starts: tl.tensor, parents: tl.tensor, segments: tl.tensor, child_candidates: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SCALE: tl.constexpr, CAUSAL: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIM_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    segment = tl.program_id(0) // blocks
+    segment, first_row = find_block(starts, segments, tl.program_id(0), ROWS)
     kv_head = tl.program_id(1)
-    first_key = tl.load(starts + segment) + tl.program_id(0) % blocks * ROWS
+    first_key = tl.load(starts + segment) + first_row
     key_end = tl.load(starts + segment + 1)
     if first_key >= key_end:
         return
@@ -126,18 +132,20 @@ def gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     _, heads, dim = q.shape
     kv_heads = k.shape[1]
-    tile = attention_backward_tile(q)
     grad_q, grad_k, grad_v = (x.new_empty(x.shape) for x in (q, k, v))
-    inputs = q, k, v, lse, grad_out, delta
-    blocks = triton.cdiv(segments.longest, tile.rows)
-    layout = segments.starts, segments.parents, blocks
-    programs = len(segments) * blocks
-    constants = {
-        "HEADS": heads, "GROUP": heads // kv_heads, "DIM": dim, "SCALE": 1 / math.sqrt(dim), "CAUSAL": causal,
-        "ROWS": tile.rows, "COLUMNS": tile.columns, "DIM_BLOCK": padded(dim),
-        "num_warps": tile.warps, "num_stages": tile.stages, **all_registers(q),
-    }  # fmt: skip
-    launch(_of_queries, (programs, heads), *inputs, grad_q, *layout, **constants)
+    layout = segments.starts, segments.parents, len(segments)
+
+    def run(kernel: Any, heads_in_grid: int, others: tuple[Any, ...], tile: Tile) -> None:
+        launch(
+            kernel, (block_slots(segments, tile.rows), heads_in_grid), q, k, v, lse, grad_out, delta, *others,
+            HEADS=heads, GROUP=heads // kv_heads, DIM=dim, SCALE=1 / math.sqrt(dim), CAUSAL=causal,
+            ROWS=tile.rows, COLUMNS=tile.columns, DIM_BLOCK=padded(dim), **tile.options(q.device),
+        )  # fmt: skip
+
     child_candidates = len(segments) if segments.has_parents else 0
-    launch(_of_keys, (programs, kv_heads), *inputs, grad_k, grad_v, *layout, child_candidates, **constants)
+    of_queries = functools.partial(run, _of_queries, heads, (grad_q, *layout))
+    of_keys = functools.partial(run, _of_keys, kv_heads, (grad_k, grad_v, *layout, child_candidates))
+    shape = describe(q, k, segments, causal)
+    run_fastest("attention backward, queries", shape, q.device, backward_tiles(q), of_queries)
+    run_fastest("attention backward, keys", shape, q.device, backward_tiles(q), of_keys)
     return grad_q, grad_k, grad_v

@@ -30,7 +30,7 @@ def _attention_backward(
 
 
 def _save(ctx: Any, inputs: Any, output: Sequence[Tensor]) -> None:
-    ctx.backend, q, k, v, starts, parents, *ctx.settings = inputs
+    ctx.backend, q, k, v, starts, parents, *ctx.settings, _ = inputs
     ctx.save_for_backward(q, k, v, *output, starts, parents)
 
 
@@ -38,28 +38,31 @@ def _backward(ctx: Any, grad: Tensor, grad_lse: Tensor) -> Any:
     q, k, v, out, lse, starts, parents = ctx.saved_tensors
     mean = (grad.float() * out).sum(2) - grad_lse
     gradients = _attention_backward(ctx.backend, q, k, v, lse, grad, mean, starts, parents, *ctx.settings)
-    return None, *gradients, *[None] * 5
+    return None, *gradients, *[None] * 6
 
 
 def _fake(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+    needs_lse = others[-1]
+    return q.new_empty(q.shape), q.new_empty(q.shape[:2] if needs_lse else 0, dtype=torch.float32)
 
 
 @register(fake=_fake, save=_save, backward=_backward)
 def _attention(
     backend: str, q: Tensor, k: Tensor, v: Tensor,
-    starts: Tensor, parents: Tensor, longest: int, has_parents: bool, causal: bool,
+    starts: Tensor, parents: Tensor, longest: int, has_parents: bool, causal: bool, needs_lse: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The output, and the log-sum-exp of each query's scores."""
+    """The output, and the log-sum-exp of each query's scores, which is empty unless it is needed."""
     segments = segments_from(q, starts, parents, longest, has_parents)
-    lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-    return forward_kernel("attention", backend)(q, k, v, segments, causal=causal, lse=lse), lse
+    lse = q.new_empty(q.shape[:2] if needs_lse else 0, dtype=torch.float32)
+    return forward_kernel("attention", backend)(q, k, v, segments, causal=causal, lse=lse if needs_lse else None), lse
 
 
 def tuned(
     backend: str, q: Tensor, k: Tensor, v: Tensor, segments: Segments, *, causal: bool = True, lse: Tensor | None = None
 ) -> Tensor:
-    out, computed_lse = _attention(backend, q, k, v, *flat_segments(segments), bool(causal))
+    has_gradient = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    needs_lse = has_gradient or lse is not None
+    out, computed_lse = _attention(backend, q, k, v, *flat_segments(segments), bool(causal), needs_lse)
     if lse is not None:
         lse.copy_(computed_lse)
     return out

@@ -10,21 +10,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from zoo.kernels.gpu.launch import launch
 from zoo.kernels.gpu.masks import masked
-from zoo.kernels.layout import Segments, States, state_tensors, unit_stride
+from zoo.kernels.gpu.ragged import find_block
+from zoo.kernels.gpu.tuning import launch_with_best_warps
+from zoo.kernels.layout import Segments, States, block_slots, state_tensors, unit_stride
 from zoo.kernels.ops.swiglu.gpu import sigmoid
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit(do_not_specialize=["segments"])
 def _convolve(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, starts: tl.tensor, parents: tl.tensor,
     initial: tl.tensor, final: tl.tensor, read: tl.tensor, write: tl.tensor, snapshots: tl.tensor,
-    stride: tl.tensor, blocks: tl.tensor,
+    stride: tl.tensor, segments: tl.tensor,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    segment = tl.program_id(0) // blocks
-    first_row = tl.program_id(0) % blocks * ROWS
+    if ROWS == 1:  # Every segment is one token.
+        segment, first_row = tl.program_id(0), 0
+    else:
+        segment, first_row = find_block(starts, segments, tl.program_id(0), ROWS)
     start = tl.load(starts + segment).to(tl.int64)
     parent = tl.load(parents + segment)
     length = tl.load(starts + segment + 1) - start
@@ -65,10 +68,10 @@ def causal_conv(
     out = x.new_empty(x.shape)
     # Both tiles give each thread eight values, which in 16 bits are one 16-byte load.
     rows, columns, warps = (1, 256, 1) if segments.longest == 1 else (16, 128, 8)
-    blocks = triton.cdiv(segments.longest, rows)
-    launch(
-        _convolve, (len(segments) * blocks, triton.cdiv(channels, columns)),
+    launch_with_best_warps(
+        _convolve, (len(segments) if rows == 1 else block_slots(segments, rows), triton.cdiv(channels, columns)), warps,
         x, weight.contiguous(), out, segments.starts, segments.parents, *state_tensors(states), snapshots,
-        x.stride(0), blocks, CHANNELS=channels, TAPS=taps, ROWS=rows, COLUMNS=columns, num_warps=warps,
+        x.stride(0), len(segments), write_slots=states.write if states else None,
+        CHANNELS=channels, TAPS=taps, ROWS=rows, COLUMNS=columns,
     )  # fmt: skip
     return out

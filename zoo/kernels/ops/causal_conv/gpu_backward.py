@@ -7,12 +7,15 @@ One program of either kernel owns ROWS rows of one segment and COLUMNS channels.
 and a partial sum of dweight. `_of_inputs` gathers each input's gradient from the W rows of dz that the input fed.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from zoo.kernels.gpu.launch import launch
+from zoo.kernels.gpu.ragged import find_block
+from zoo.kernels.gpu.tuning import launch_with_best_warps
 from zoo.kernels.layout import Segments, block_slots
 from zoo.kernels.ops.swiglu.gpu_backward import silu_and_slope
 
@@ -30,19 +33,19 @@ def _load_inputs(
     return from_tokens + from_state
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit(do_not_specialize=["segments"])
 def _of_sums(
     x: tl.tensor, weight: tl.tensor, initial: tl.tensor, grad_out: tl.tensor,
-    grad_z: tl.tensor, weight_partials: tl.tensor, starts: tl.tensor, blocks: tl.tensor,
+    grad_z: tl.tensor, weight_partials: tl.tensor, starts: tl.tensor, segments: tl.tensor,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    segment = (tl.program_id(0) // blocks).to(tl.int64)
-    block = tl.program_id(0) % blocks
+    segment, first_row = find_block(starts, segments, tl.program_id(0), ROWS)
+    segment = segment.to(tl.int64)
     start = tl.load(starts + segment).to(tl.int64)
     length = tl.load(starts + segment + 1) - start
-    if block * ROWS >= length:
+    if first_row >= length:
         return
-    row = block * ROWS + tl.arange(0, ROWS)[:, None]
+    row = first_row + tl.arange(0, ROWS)[:, None]
     channels = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     channel = channels[None, :]
     segment_x = x + start * CHANNELS
@@ -57,18 +60,19 @@ def _of_sums(
     tl.store(grad_z + offsets, dz, mask)
     for tap in tl.static_range(TAPS):
         dweight = tl.sum(dz * _load_inputs(segment_x, state_end, row + tap + 1 - TAPS, channel, mask, CHANNELS), 0)
-        slot = start // ROWS + segment + block  # The numbering of `block_slots`.
+        slot = tl.program_id(0).to(tl.int64)
         tl.store(weight_partials + (slot * CHANNELS + channels) * TAPS + tap, dweight, channels < CHANNELS)
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit(do_not_specialize=["segments"])
 def _of_inputs(
     grad_z: tl.tensor, weight: tl.tensor, grad_final: tl.tensor, grad_x: tl.tensor, grad_initial: tl.tensor,
-    starts: tl.tensor, blocks: tl.tensor,
+    starts: tl.tensor, segments: tl.tensor,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    segment = (tl.program_id(0) // blocks).to(tl.int64)
-    first_position = tl.program_id(0) % blocks * ROWS + 1 - TAPS
+    segment, first_row = find_block(starts, segments, tl.program_id(0), ROWS, TAPS - 1)
+    segment = segment.to(tl.int64)
+    first_position = first_row + 1 - TAPS
     start = tl.load(starts + segment).to(tl.int64)
     length = tl.load(starts + segment + 1) - start
     if first_position >= length:
@@ -96,10 +100,23 @@ def gradients(
     grad_x = x.new_empty(x.shape)
     grad_initial = initial.new_empty(initial.shape)
     weight_partials = x.new_zeros(block_slots(segments, _ROWS), *weight.shape, dtype=torch.float32)
-    blocks = triton.cdiv(segments.longest + taps - 1, _ROWS)  # `_of_inputs` also covers the rows of the initial state.
-    grid = len(segments) * blocks, triton.cdiv(channels, _COLUMNS)
-    layout = segments.starts, blocks
-    constants = {"CHANNELS": channels, "TAPS": taps, "ROWS": _ROWS, "COLUMNS": _COLUMNS, "num_warps": 8}
-    launch(_of_sums, grid, x.contiguous(), weight, initial, grad_out, grad_z, weight_partials, *layout, **constants)
-    launch(_of_inputs, grid, grad_z, weight, grad_final, grad_x, grad_initial, *layout, **constants)
+    across, layout = triton.cdiv(channels, _COLUMNS), (segments.starts, len(segments))
+    constants: dict[str, Any] = {"CHANNELS": channels, "TAPS": taps, "ROWS": _ROWS, "COLUMNS": _COLUMNS}
+    launch_with_best_warps(
+        _of_sums, (block_slots(segments, _ROWS), across), 8,
+        x.contiguous(), weight, initial, grad_out, grad_z, weight_partials, *layout, **constants,
+    )  # fmt: skip
+    slots_with_states = (segments.tokens + len(segments) * (taps - 1)) // _ROWS + len(segments)
+    launch_with_best_warps(
+        _of_inputs,
+        (slots_with_states, across),
+        8,
+        grad_z,
+        weight,
+        grad_final,
+        grad_x,
+        grad_initial,
+        *layout,
+        **constants,
+    )
     return grad_x, weight_partials.sum(0), grad_initial

@@ -1,26 +1,9 @@
-"""The gated delta rule, for q, k [T, key_heads, K], v [T, heads, V] and a state S [K, V] for each head.
+"""`delta_rule` on a GPU: which segments go to which of the kernels in `gpu_kernels.py`, and with what tiles."""
 
-With k scaled to length 1 and q to length 1 / sqrt(K), each token does:
-
-    S = exp(g) S     v' = beta (v - k S)     S = S + k^T v'     out = q S
-
-Batches of short segments, and calls with snapshots, use this recurrent form: one program of `_recur` owns COLUMNS
-columns of one head's state over one segment, and keeps them in registers.
-
-The others go in chunks, on the matrix units, in the WY representation. With D[i, j] the decay from token j to token i,
-d[i] that from the start of the chunk, and S the state before the chunk:
-
-    A = (I + strictly_lower(beta K K^T * D))^-1     U = A (beta V)     W = A (beta d K)
-    V' = U - W S     out = (d Q) S + lower(Q K^T * D) V'     S = d[last] S + (D[last] K)^T V'
-
-V' is `v_new` in the code. The first line does not depend on S: one program of `_prepare` owns one chunk of one head.
-The second is sequential: one program of `_scan` owns COLUMNS columns of one head's state over a whole segment.
-
-In both forms, parents run in one launch and their children in a second, which starts from the parents' final states.
-"""
-
+import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import triton
@@ -29,227 +12,14 @@ from torch import Tensor
 
 from zoo.errors import KernelError
 from zoo.kernels.gpu.launch import card, launch
-from zoo.kernels.gpu.masks import masked
-from zoo.kernels.gpu.tiles import MIN_DOT, all_registers, padded, scalar_dots, wide_program
-from zoo.kernels.layout import Segments, States, state_tensors, unit_stride
-from zoo.kernels.ops.delta_rule.reference import EPS
-from zoo.kernels.ops.swiglu.gpu import sigmoid
+from zoo.kernels.gpu.tiles import MIN_DOT, Tile, padded, scalar_dots
+from zoo.kernels.gpu.tuning import describe_size, dtype_name, run_fastest
+from zoo.kernels.layout import Segments, States, block_slots, state_tensors, unit_stride
+from zoo.kernels.ops.delta_rule.gpu_kernels import _prepare, _recur, _scan
 
-_EPS = tl.constexpr(EPS)
 _MAX_RECURRENT_TOKENS = 8  # Covers decoding and the verification of speculative drafts.
 _MAX_DIM = 128  # The tiles of one chunk must fit in shared memory.
-
-
-@triton.jit
-def _load_gates(
-    g: tl.tensor, beta: tl.tensor, A_log: tl.tensor, dt_bias: tl.tensor,
-    offsets: tl.tensor, head: tl.tensor, mask: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The log decay and beta. Both are 0 where `mask` is false, so that padding leaves the state unchanged."""
-    log_decay = tl.load(g + offsets, mask, 0.0).to(tl.float32)
-    token_beta = tl.load(beta + offsets, mask, 0.0).to(tl.float32)
-    if A_log is not None:  # g and beta are raw projections: use -exp(A_log) softplus(g + dt_bias) and sigmoid(beta).
-        dt = log_decay + tl.load(dt_bias + head).to(tl.float32)
-        # softplus(dt) = max(dt, 0) + log(1 + x). A small x takes the Taylor series, because 1 + x would round it away
-        # and a large exp(A_log) would magnify the error.
-        x = tl.exp(-tl.abs(dt))
-        softplus = tl.where(dt < 0, 0.0, dt) + tl.where(x < 0.01, x * (1 - x * (0.5 - x / 3)), tl.log(1 + x))
-        log_decay = tl.where(mask, -tl.exp(tl.load(A_log + head).to(tl.float32)) * softplus, 0.0)
-        token_beta = tl.where(mask, sigmoid(token_beta), 0.0)
-    return log_decay, token_beta
-
-
-@triton.jit
-def _load_state(
-    segment: tl.tensor, parent: tl.tensor, initial: tl.tensor, read: tl.tensor, parent_states: tl.tensor,
-    offsets: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, CHILDREN: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """A segment's initial state: its parent's final state, a slot of `initial`, or zeros."""
-    if CHILDREN:
-        state = tl.load(parent_states + parent.to(tl.int64) * SIZE + offsets, mask, 0.0)
-    elif read is not None:
-        slot = tl.load(read + segment).to(tl.int64)
-        state = tl.load(initial + slot * SIZE + offsets, masked(mask, slot >= 0), 0.0)
-    else:
-        state = tl.zeros(offsets.shape, tl.float32)
-    return state
-
-
-@triton.jit
-def _store_state(
-    state: tl.tensor, segment: tl.tensor, final: tl.tensor, write: tl.tensor, parent_states: tl.tensor,
-    offsets: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, CHILDREN: tl.constexpr,
-) -> None:  # fmt: skip
-    """Write a segment's final state to its slot of `final`, and to `parent_states` for the children's launch."""
-    if write is not None:
-        slot = tl.load(write + segment).to(tl.int64)
-        tl.store(final + slot * SIZE + offsets, state, masked(mask, slot >= 0))
-    if parent_states is not None and not CHILDREN:
-        tl.store(parent_states + segment.to(tl.int64) * SIZE + offsets, state, mask)
-
-
-@triton.jit
-def _recur(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, g: tl.tensor, beta: tl.tensor, A_log: tl.tensor, dt_bias: tl.tensor,
-    q_stride: tl.tensor, k_stride: tl.tensor, v_stride: tl.tensor, snapshots: tl.tensor, out: tl.tensor,
-    starts: tl.tensor, parents: tl.tensor,
-    initial: tl.tensor, final: tl.tensor, read: tl.tensor, write: tl.tensor, parent_states: tl.tensor,
-    GROUP: tl.constexpr, SCALE: tl.constexpr, HEADS: tl.constexpr,
-    K: tl.constexpr, V: tl.constexpr, K_BLOCK: tl.constexpr,
-    COLUMNS: tl.constexpr, CHILDREN: tl.constexpr,
-) -> None:  # fmt: skip
-    segment = tl.program_id(0)
-    head = tl.program_id(1)
-    parent = tl.load(parents + tl.program_id(0))
-    if (parent >= 0) != CHILDREN:  # The segment belongs to the other launch.
-        return
-    r = tl.arange(0, K_BLOCK)  # The state's rows and columns.
-    c = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    state_offsets = (head * K + r[:, None]) * V + c[None, :]
-    state_mask = (r < K)[:, None] & (c < V)[None, :]
-    state = _load_state(
-        segment, parent, initial, read, parent_states, state_offsets, state_mask, HEADS * K * V, CHILDREN
-    )
-    start = tl.load(starts + segment)
-    for i in range(tl.load(starts + segment + 1) - start):
-        token = start.to(tl.int64) + i
-        query = tl.load(q + token * q_stride + head // GROUP * K + r, r < K, 0.0).to(tl.float32)
-        key = tl.load(k + token * k_stride + head // GROUP * K + r, r < K, 0.0).to(tl.float32)
-        value = tl.load(v + token * v_stride + head * V + c, c < V, 0.0).to(tl.float32)
-        query *= tl.rsqrt(tl.sum(query * query) + _EPS) * SCALE
-        key *= tl.rsqrt(tl.sum(key * key) + _EPS)
-        log_decay, token_beta = _load_gates(g, beta, A_log, dt_bias, token * HEADS + head, head, token >= 0)
-        state *= tl.exp(log_decay)
-        state += key[:, None] * (token_beta * (value - tl.sum(key[:, None] * state, 0)))[None, :]
-        tl.store(out + (token * HEADS + head) * V + c, tl.sum(query[:, None] * state, 0), c < V)
-        if snapshots is not None:
-            tl.store(snapshots + token * (HEADS * K * V) + state_offsets, state, state_mask)
-    _store_state(state, segment, final, write, parent_states, state_offsets, state_mask, HEADS * K * V, CHILDREN)
-
-
-@triton.jit
-def _invert(lower: tl.tensor, CHUNK: tl.constexpr, OPERAND: tl.constexpr) -> tl.tensor:
-    """(I + lower)^-1 for a strictly lower triangular [CHUNK, CHUNK] tile, where CHUNK is 16, 32 or 64.
-
-    Forward substitution inverts all the 16 x 16 diagonal blocks at once. Each level then merges pairs of blocks.
-    """
-    BLOCKS: tl.constexpr = CHUNK // 16
-    diagonal = tl.arange(0, BLOCKS)[:, None, None, None] == tl.arange(0, BLOCKS)[None, None, :, None]
-    blocks = tl.sum(tl.where(diagonal, tl.reshape(lower, (BLOCKS, 16, BLOCKS, 16)), 0.0), 2)
-    row, column = tl.arange(0, 16)[None, :, None], tl.arange(0, 16)[None, None, :]
-    inverses = tl.zeros((BLOCKS, 16, 16), tl.float32) + tl.where(row == column, 1.0, 0.0)
-    for j in range(15):  # Row j is final by now, so its multiples can be subtracted from the rows below it.
-        factors = tl.sum(tl.where(column == j, blocks, 0.0), 2)
-        inverses -= factors[:, :, None] * tl.sum(tl.where(row == j, inverses, 0.0), 1)[:, None, :]
-    inverse = tl.reshape(tl.where(diagonal, inverses[:, :, None, :], 0.0), (CHUNK, CHUNK))
-
-    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    for level in tl.static_range(BLOCKS // 2):  # The lower left corner of [[A, 0], [C, B]]^-1 is -B^-1 C A^-1.
-        same_pair = i // (32 << level) == j // (32 << level)
-        different_block = i // (16 << level) != j // (16 << level)
-        corners = tl.where(same_pair & different_block, lower, 0.0)
-        left_product = tl.dot(inverse.to(OPERAND), corners.to(OPERAND), input_precision="ieee")
-        inverse -= tl.dot(left_product.to(OPERAND), inverse.to(OPERAND), input_precision="ieee")
-    return inverse
-
-
-@triton.jit(do_not_specialize=["chunks"])
-def _prepare(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, g: tl.tensor, beta: tl.tensor, A_log: tl.tensor, dt_bias: tl.tensor,
-    q_stride: tl.tensor, k_stride: tl.tensor, v_stride: tl.tensor,
-    q_decayed: tl.tensor, k_decayed: tl.tensor, w: tl.tensor, u: tl.tensor, scores: tl.tensor, decays: tl.tensor,
-    inverses: tl.tensor, starts: tl.tensor, chunks: tl.tensor,
-    GROUP: tl.constexpr, SCALE: tl.constexpr, HEADS: tl.constexpr,
-    K: tl.constexpr, V: tl.constexpr, K_BLOCK: tl.constexpr,
-    V_BLOCK: tl.constexpr, CHUNK: tl.constexpr, OPERAND: tl.constexpr,
-) -> None:  # fmt: skip
-    segment = tl.program_id(0) // chunks
-    head = tl.program_id(1)
-    first = tl.load(starts + segment) + tl.program_id(0) % chunks * CHUNK
-    end = tl.load(starts + segment + 1)
-    if first >= end:
-        return
-    token = first.to(tl.int64) + tl.arange(0, CHUNK)
-    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    token_mask = token < end
-    token_head = token * HEADS + head
-    log_decay, token_beta = _load_gates(g, beta, A_log, dt_bias, token_head, head, token_mask)
-    # D[i, j] sums the log decays of tokens j + 1 to i directly. As a difference of two cumulative sums, it would lose
-    # its precision after one strong gate.
-    later_log_decay = tl.where(i > j, log_decay[:, None], 0.0)
-    pair_decay = tl.exp(tl.cumsum(later_log_decay, 0))  # D
-    decay_to_end = tl.exp(tl.sum(later_log_decay, 0))  # D[last]
-    decay_from_start = tl.exp(tl.cumsum(log_decay, 0))  # d
-    tl.store(decays + token_head, decay_from_start, token_mask)
-
-    r = tl.arange(0, K_BLOCK)[None, :]
-    k_mask = token_mask[:, None] & (r < K)
-    key = tl.load(k + token[:, None] * k_stride + head // GROUP * K + r, k_mask, 0.0)
-    key_scale = tl.rsqrt(tl.sum(key.to(tl.float32) * key.to(tl.float32), 1) + _EPS)
-    tl.store(k_decayed + token_head[:, None] * K + r, key * (key_scale * decay_to_end)[:, None], k_mask)
-    query = tl.load(q + token[:, None] * q_stride + head // GROUP * K + r, k_mask, 0.0)
-    query_scale = tl.rsqrt(tl.sum(query.to(tl.float32) * query.to(tl.float32), 1) + _EPS) * SCALE
-    tl.store(q_decayed + token_head[:, None] * K + r, query * (query_scale * decay_from_start)[:, None], k_mask)
-    pair_decay *= key_scale[None, :]  # Both products below take raw keys, and are normalised afterwards.
-    query_key = tl.dot(query, tl.trans(key), input_precision="ieee") * query_scale[:, None] * pair_decay
-    tl.store(scores + token_head[:, None] * CHUNK + j, tl.where(i >= j, query_key, 0.0), token_mask[:, None])
-
-    key_key = tl.dot(key, tl.trans(key), input_precision="ieee") * (key_scale * token_beta)[:, None] * pair_decay
-    inverse = _invert(tl.where(i > j, key_key, 0.0), CHUNK, OPERAND)  # A
-    if inverses is not None:
-        tl.store(inverses + token_head[:, None] * CHUNK + j, inverse, token_mask[:, None])
-    inverse_beta = (inverse * token_beta[None, :]).to(key.dtype)
-    key_from_start = (key * (key_scale * decay_from_start)[:, None]).to(key.dtype)  # d K
-    tl.store(w + token_head[:, None] * K + r, tl.dot(inverse_beta, key_from_start, input_precision="ieee"), k_mask)
-    c = tl.arange(0, V_BLOCK)[None, :]
-    value = tl.load(v + token[:, None] * v_stride + head * V + c, token_mask[:, None] & (c < V), 0.0)
-    u_pointers = u + token_head[:, None] * V + c
-    tl.store(u_pointers, tl.dot(inverse_beta, value, input_precision="ieee"), token_mask[:, None] & (c < V))
-
-
-@triton.jit
-def _scan(
-    q_decayed: tl.tensor, k_decayed: tl.tensor, w: tl.tensor, u: tl.tensor,
-    scores: tl.tensor, decays: tl.tensor, out: tl.tensor, chunk_states: tl.tensor,
-    starts: tl.tensor, parents: tl.tensor,
-    initial: tl.tensor, final: tl.tensor, read: tl.tensor, write: tl.tensor, parent_states: tl.tensor,
-    HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, K_BLOCK: tl.constexpr,
-    COLUMNS: tl.constexpr, CHUNK: tl.constexpr, CHILDREN: tl.constexpr,
-) -> None:  # fmt: skip
-    segment = tl.program_id(0)
-    head = tl.program_id(1)
-    parent = tl.load(parents + tl.program_id(0))
-    if (parent >= 0) != CHILDREN:  # The segment belongs to the other launch.
-        return
-    r = tl.arange(0, K_BLOCK)  # The state's rows and columns.
-    c = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    i = tl.arange(0, CHUNK)
-    state_offsets = (head * K + r[:, None]) * V + c
-    state_mask = (r < K)[:, None] & (c < V)
-    state = _load_state(
-        segment, parent, initial, read, parent_states, state_offsets, state_mask, HEADS * K * V, CHILDREN
-    )
-    end = tl.load(starts + segment + 1)
-    for first in range(tl.load(starts + segment), end, CHUNK):
-        token_head = ((first + i).to(tl.int64) * HEADS + head)[:, None]
-        token_mask = (first + i < end)[:, None]
-        k_offsets = token_head * K + r[None, :]
-        k_mask = token_mask & (r < K)[None, :]
-        state_operand = state.to(out.dtype.element_ty)  # Products take the inputs' dtype; the state stays fp32.
-        v_new = tl.load(u + token_head * V + c, token_mask & (c < V), 0.0).to(tl.float32)
-        v_new -= tl.dot(tl.load(w + k_offsets, k_mask, 0.0), state_operand, input_precision="ieee")
-        v_new = v_new.to(state_operand.dtype)
-        if chunk_states is None:
-            acc = tl.dot(tl.load(q_decayed + k_offsets, k_mask, 0.0), state_operand, input_precision="ieee")
-            p = tl.load(scores + token_head * CHUNK + i[None, :], token_mask, 0.0)
-            tl.store(out + token_head * V + c, tl.dot(p, v_new, acc, input_precision="ieee"), token_mask & (c < V))
-        else:
-            slot = segment.to(tl.int64) + first // CHUNK  # The numbering of `block_slots`.
-            tl.store(chunk_states + slot * (HEADS * K * V) + state_offsets, state_operand, state_mask)
-            tl.store(out + token_head * V + c, v_new, token_mask & (c < V))
-        state *= tl.load(decays + (tl.minimum(first + CHUNK, end) - 1).to(tl.int64) * HEADS + head)
-        state = tl.dot(tl.trans(tl.load(k_decayed + k_offsets, k_mask, 0.0)), v_new, state, input_precision="ieee")
-    _store_state(state, segment, final, write, parent_states, state_offsets, state_mask, HEADS * K * V, CHILDREN)
+_TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 def sizes_of(q: Tensor, v: Tensor) -> dict[str, int]:
@@ -262,97 +32,139 @@ def reading_of(q: Tensor, v: Tensor) -> dict[str, float]:
     return {"GROUP": v.shape[1] // q.shape[1], "SCALE": 1 / math.sqrt(q.shape[2])}
 
 
-def columns_of(v: Tensor) -> int:
-    """The state's columns for one program. With V = 128, 32 make four programs a head, so 32 heads fill a GPU."""
-    return 32 if card(v.device).matrix_units else MIN_DOT
+def describe(q: Tensor, v: Tensor) -> str:
+    return f"{v.shape[1]} x {q.shape[2]} x {v.shape[2]}, {dtype_name(q.dtype)}"
 
 
-def state_grid(segments: Segments, v: Tensor) -> tuple[int, int, int]:
-    return len(segments), v.shape[1], triton.cdiv(v.shape[2], columns_of(v))
+def chunk_tiles(q: Tensor, chunk: int) -> list[Tile]:
+    """For the kernels that give each chunk a program."""
+    return [Tile(chunk, chunk, 8, 1), *[Tile(chunk, chunk, 4, 1)] * (not scalar_dots(q))]
+
+
+def scan_tiles(v: Tensor, chunk: int) -> list[Tile]:
+    """Chunk x the state's columns. With V = 128, 32 columns make four programs a head, so 32 heads fill a GPU."""
+    gpu = card(v.device)
+    stages = 2 if gpu.shared_memory > 160_000 else 1  # A stage takes 60 kB.
+    if gpu.capability >= 100 and _TRITON_VERSION < (3, 8):
+        # There, this recurrence has been seen to give other results at each call with 4 or 8 warps:
+        # https://github.com/triton-lang/triton/issues/10590
+        return [Tile(chunk, 32, 2, stages), Tile(chunk, MIN_DOT, 2, stages)]
+    if scalar_dots(v):
+        return [Tile(chunk, 32 if gpu.matrix_units else MIN_DOT, 8, stages)]
+    return [
+        Tile(chunk, 32, 8, stages),
+        Tile(chunk, 32, 4, stages),
+        Tile(chunk, MIN_DOT, 4, stages),
+        Tile(chunk, 64, 8, 1),
+    ]
+
+
+def _writing_nowhere(states: States | None) -> States | None:
+    return states and replace(states, write=torch.full_like(states.write, -1))
 
 
 def prepare(
     q: Tensor, k: Tensor, v: Tensor, gates: Sequence[Tensor | None], segments: Segments, chunk: int,
-    inverses: Tensor | None = None,
+    inverses: Tensor | None = None, singles: int = 0,
 ) -> list[Tensor]:  # fmt: skip
-    """Compute the terms that do not depend on the state. `inverses` [T, heads, chunk] is filled with A if given.
+    """Compute the terms that do not depend on the state, for all but the first `singles` segments, which are tokens.
 
     Returns d Q, D[last] K and W [T, heads, K], U [T, heads, V], lower(Q K^T * D) [T, heads, chunk] and d [T, heads].
+    `inverses` [T, heads, chunk] is filled with A if it is given.
     """
     tokens, heads, value_dim = v.shape
-    key_dim = q.shape[2]
-    chunks = triton.cdiv(segments.longest, chunk)
-    q_decayed, k_decayed, w = (q.new_empty(tokens, heads, key_dim) for _ in range(3))
+    q_decayed, k_decayed, w = (q.new_empty(tokens, heads, q.shape[2]) for _ in range(3))
     u = q.new_empty(tokens, heads, value_dim)
     scores = q.new_empty(tokens, heads, chunk)
     decays = q.new_empty(tokens, heads, dtype=torch.float32)
     prepared = [q_decayed, k_decayed, w, u, scores, decays]
-    launch(
-        _prepare, (len(segments) * chunks, heads), q, k, v, *gates, q.stride(0), k.stride(0), v.stride(0),
-        *prepared, inverses, segments.starts, chunks, **reading_of(q, v), **sizes_of(q, v),
-        V_BLOCK=padded(value_dim), CHUNK=chunk, **wide_program(q),
-        OPERAND=tl.float32 if q.dtype == torch.float32 else tl.float16,  # For the inverse, bf16 is too coarse.
-    )  # fmt: skip
+    first_slot = singles // chunk + singles
+
+    def run(tile: Tile) -> None:
+        launch(
+            _prepare, (block_slots(segments, chunk) - first_slot, heads),
+            q, k, v, *gates, q.stride(0), k.stride(0), v.stride(0), *prepared, inverses,
+            segments.starts, len(segments), first_slot, **reading_of(q, v), **sizes_of(q, v),
+            V_BLOCK=padded(value_dim), CHUNK=chunk, **tile.options(q.device),
+            OPERAND=tl.float32 if q.dtype == torch.float32 else tl.float16,  # For the inverse, bf16 is too coarse.
+        )  # fmt: skip
+
+    shape = f"{describe(q, v)}, chunks of {chunk}, {describe_size(tokens, (256,), 'tokens')}"
+    run_fastest("delta_rule, within chunks", shape, q.device, chunk_tiles(q, chunk), run)
     return prepared
 
 
 def scan(
-    prepared: Sequence[Tensor], segments: Segments, states: States | None, parent_states: Tensor | None,
-    chunk_states: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    """Carry the state through the chunks, and return the output [T, heads, V].
+    prepared: Sequence[Tensor], out: Tensor, segments: Segments, states: States | None, parent_states: Tensor | None,
+    chunk_states: Tensor | None = None, singles: int = 0,
+) -> None:  # fmt: skip
+    """Carry the state through the chunks, and write the output [T, heads, V].
 
-    The backward pass gives `chunk_states`. It is filled with the state before each chunk, and V' is returned instead.
+    The backward pass gives `chunk_states`. It is filled with the state before each chunk, and `out` with V'.
     """
-    q_decayed, _, _, u, scores, _ = prepared
-    out = u.new_empty(u.shape)
-    stages = 2 if card(u.device).shared_memory > 160_000 else 1  # A stage takes 60 kB.
-    for children in (False, True) if segments.has_parents else (False,):
-        launch(
-            _scan, state_grid(segments, u), *prepared, out, chunk_states,
-            segments.starts, segments.parents, *state_tensors(states), parent_states, **sizes_of(q_decayed, u),
-            COLUMNS=columns_of(u), CHUNK=scores.shape[2], CHILDREN=children, num_stages=stages, **wide_program(u),
-        )  # fmt: skip
-    return out
+    q_decayed, _, _, _, scores, _ = prepared
+    count, chunk = len(segments) - singles, scores.shape[2]
+
+    def run(states: States | None, tile: Tile) -> None:
+        for children in (False, True) if segments.has_parents else (False,):
+            launch(
+                _scan, (count, out.shape[1], triton.cdiv(out.shape[2], tile.columns)), *prepared, out, chunk_states,
+                segments.starts, segments.parents, singles, *state_tensors(states), parent_states,
+                **sizes_of(q_decayed, out), COLUMNS=tile.columns, CHUNK=chunk, CHILDREN=children,
+                **tile.options(out.device),
+            )  # fmt: skip
+
+    shape = f"{describe(q_decayed, out)}, chunks of {chunk}, {describe_size(count, (1,), 'sequences')}"
+    run_fastest(
+        "delta_rule, across chunks", shape, out.device, scan_tiles(out, chunk), functools.partial(run, states),
+        lambda: functools.partial(run, _writing_nowhere(states)),
+    )  # fmt: skip
+
+
+def _recurrent_tiles(v: Tensor) -> list[Tile]:
+    """Programs narrow until one sequence fills the GPU, but not below 8 floats, which are one memory transaction."""
+    columns = 32
+    while columns > 8 and v.shape[1] * triton.cdiv(v.shape[2], columns) < card(v.device).multiprocessors:
+        columns //= 2
+    return list(dict.fromkeys([Tile(1, columns, 4, 1), Tile(1, 32, 4, 1), Tile(1, 64, 8, 1), Tile(1, 8, 1, 1)]))
 
 
 def delta_rule(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    segments: Segments,
-    *,
-    A_log: Tensor | None = None,
-    dt_bias: Tensor | None = None,
-    states: States | None = None,
-    snapshots: Tensor | None = None,
-) -> Tensor:
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, segments: Segments,
+    *, A_log: Tensor | None = None, dt_bias: Tensor | None = None,
+    states: States | None = None, snapshots: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     _, heads, value_dim = v.shape
     key_dim = q.shape[2]
     if max(key_dim, value_dim) > _MAX_DIM:
         raise KernelError(f'the triton delta rule takes heads of up to {_MAX_DIM}; use kernels="reference"')
     q, k, v = (unit_stride(x, 2) for x in (q, k, v))
     gates = [None if x is None else x.contiguous() for x in (g, beta, A_log, dt_bias)]
+    out = v.new_empty(v.shape)
     parent_states = None
     if segments.has_parents:
         parent_states = v.new_empty(len(segments), heads, key_dim, value_dim, dtype=torch.float32)
+    recurrent = len(segments)  # The first so many segments take the recurrent form.
     if segments.longest > _MAX_RECURRENT_TOKENS and snapshots is None:
+        recurrent = 0 if segments.has_parents else segments._leading_singles
         chunk = MIN_DOT if not card(q.device).matrix_units else 32 if scalar_dots(q) else 64
-        return scan(prepare(q, k, v, gates, segments, chunk), segments, states, parent_states)
+        prepared = prepare(q, k, v, gates, segments, chunk, singles=recurrent)
+        scan(prepared, out, segments, states, parent_states, singles=recurrent)
 
-    out = v.new_empty(v.shape)
-    # Narrow the programs until one sequence fills the GPU, but not below 8 floats, which are one memory transaction.
-    columns = columns_of(v)
-    while columns > 8 and heads * triton.cdiv(value_dim, columns) < card(v.device).multiprocessors:
-        columns //= 2
-    grid = len(segments), heads, triton.cdiv(value_dim, columns)
-    register_limit = {} if snapshots is None else all_registers(v)
-    for children in (False, True) if segments.has_parents else (False,):
-        launch(
-            _recur, grid, q, k, v, *gates, q.stride(0), k.stride(0), v.stride(0), snapshots, out,
-            segments.starts, segments.parents, *state_tensors(states), parent_states,
-            **reading_of(q, v), **sizes_of(q, v), COLUMNS=columns, CHILDREN=children, **register_limit,
+    def run(states: States | None, tile: Tile) -> None:
+        for children in (False, True) if segments.has_parents else (False,):
+            launch(
+                _recur, (recurrent, heads, triton.cdiv(value_dim, tile.columns)),
+                q, k, v, *gates, q.stride(0), k.stride(0), v.stride(0), snapshots, out,
+                segments.starts, segments.parents, *state_tensors(states), parent_states,
+                **reading_of(q, v), **sizes_of(q, v), COLUMNS=tile.columns, CHILDREN=children, **tile.options(q.device),
+            )  # fmt: skip
+
+    if recurrent:
+        size = describe_size(recurrent, (4,), "sequences")
+        run_fastest(
+            "delta_rule, recurrent", f"{describe(q, v)}{', snapshots' * (snapshots is not None)}, {size}", q.device,
+            _recurrent_tiles(v), functools.partial(run, states),
+            lambda: functools.partial(run, _writing_nowhere(states)),
         )  # fmt: skip
     return out

@@ -1,7 +1,7 @@
 """The backward pass of the chunked gated delta rule, for q, k [T, key_heads, K] and v [T, heads, V].
 
-The notation is that of `gpu.py`, with P = lower(Q K^T * D). A lone `d` is the decay from the start of the chunk, and
-dS, dO and so on are gradients.
+The notation is that of `gpu_kernels.py`, with P = lower(Q K^T * D). A lone `d` is the decay from the start of the
+chunk, and dS, dO and so on are gradients.
 
 The forward kernels run again, to recompute V' and the state S before each chunk. Then one program of `_scan_back` owns
 COLUMNS columns of one head's dS over a whole segment. It goes from the last chunk to the first, and ends with the
@@ -24,9 +24,11 @@ import triton.language as tl
 from torch import Tensor
 
 from zoo.kernels.gpu.launch import launch
-from zoo.kernels.gpu.tiles import MIN_DOT, scalar_dots, wide_program
+from zoo.kernels.gpu.ragged import find_block
+from zoo.kernels.gpu.tiles import MIN_DOT, Tile, scalar_dots
+from zoo.kernels.gpu.tuning import describe_size, run_fastest
 from zoo.kernels.layout import Segments, block_slots
-from zoo.kernels.ops.delta_rule.gpu import columns_of, prepare, reading_of, scan, sizes_of, state_grid
+from zoo.kernels.ops.delta_rule.gpu import chunk_tiles, describe, prepare, reading_of, scan, scan_tiles, sizes_of
 from zoo.kernels.ops.delta_rule.reference import EPS
 from zoo.kernels.scan import slot_for_each_segment
 
@@ -88,19 +90,19 @@ def _load_normalised(x: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tenso
     return raw * inverse_norm, inverse_norm
 
 
-@triton.jit(do_not_specialize=["chunks"])
+@triton.jit(do_not_specialize=["segments"])
 def _chunk_back(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, g: tl.tensor, beta: tl.tensor, grad_out: tl.tensor,
     inverses: tl.tensor, v_new: tl.tensor, grad_v_new: tl.tensor, chunk_states: tl.tensor, grad_chunk_states: tl.tensor,
     grad_q: tl.tensor, grad_k: tl.tensor, grad_v: tl.tensor, grad_g: tl.tensor, grad_beta: tl.tensor,
-    starts: tl.tensor, chunks: tl.tensor,
+    starts: tl.tensor, segments: tl.tensor,
     GROUP: tl.constexpr, SCALE: tl.constexpr, HEADS: tl.constexpr,
     K: tl.constexpr, V: tl.constexpr, K_BLOCK: tl.constexpr, COLUMNS: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     OPERAND: tl.constexpr = q.dtype.element_ty
-    segment = tl.program_id(0) // chunks
+    segment, first_row = find_block(starts, segments, tl.program_id(0), CHUNK)
     head = tl.program_id(1)
-    first = tl.load(starts + segment) + tl.program_id(0) % chunks * CHUNK
+    first = tl.load(starts + segment) + first_row
     end = tl.load(starts + segment + 1)
     if first >= end:
         return
@@ -193,19 +195,26 @@ def gradients(
     chunk_states, grad_chunk_states = (q.new_empty(block_slots(segments, chunk), *initial.shape[1:]) for _ in range(2))
     prepared = prepare(q, k, v, (g, beta, None, None), segments, chunk, inverses)
     q_decayed, k_decayed, w, _, scores, decays = prepared
-    v_new = scan(prepared, segments, slot_for_each_segment(initial), None, chunk_states)
-
-    grad_initial, grad_v_new, grad_v = (torch.empty_like(x) for x in (initial, v, v))
-    constants = {**sizes_of(q, v), "CHUNK": chunk, "num_stages": 1, **wide_program(q)}
-    launch(
-        _scan_back, state_grid(segments, v), q_decayed, k_decayed, w, scores, decays, grad_out, grad_final,
-        grad_v_new, grad_chunk_states, grad_initial, segments.starts, COLUMNS=columns_of(v), **constants,
-    )  # fmt: skip
+    grad_initial, v_new, grad_v_new, grad_v = (torch.empty_like(x) for x in (initial, v, v, v))
     grad_q, grad_k, grad_g, grad_beta = (torch.empty_like(x) for x in (q_decayed, k_decayed, g, beta))
-    chunks = triton.cdiv(segments.longest, chunk)
-    launch(
-        _chunk_back, (len(segments) * chunks, heads), q, k, v, g, beta, grad_out,
-        inverses, v_new, grad_v_new, chunk_states, grad_chunk_states, grad_q, grad_k, grad_v, grad_g, grad_beta,
-        segments.starts, chunks, COLUMNS=chunk, **reading_of(q, v), **constants,
-    )  # fmt: skip
+    scan(prepared, v_new, segments, slot_for_each_segment(initial), None, chunk_states)
+
+    def across_chunks(tile: Tile) -> None:
+        launch(
+            _scan_back, (len(segments), heads, triton.cdiv(v.shape[2], tile.columns)),
+            q_decayed, k_decayed, w, scores, decays, grad_out, grad_final, grad_v_new, grad_chunk_states, grad_initial,
+            segments.starts, **sizes_of(q, v), COLUMNS=tile.columns, CHUNK=chunk, **tile.options(q.device),
+        )  # fmt: skip
+
+    def within_chunks(tile: Tile) -> None:
+        launch(
+            _chunk_back, (block_slots(segments, chunk), heads), q, k, v, g, beta, grad_out,
+            inverses, v_new, grad_v_new, chunk_states, grad_chunk_states, grad_q, grad_k, grad_v, grad_g, grad_beta,
+            segments.starts, len(segments), **reading_of(q, v), **sizes_of(q, v), COLUMNS=chunk, CHUNK=chunk,
+            **tile.options(q.device),
+        )  # fmt: skip
+
+    shape = f"{describe(q, v)}, {describe_size(len(segments), (1,), 'sequences')}"
+    run_fastest("delta_rule backward, across chunks", shape, q.device, scan_tiles(v, chunk), across_chunks)
+    run_fastest("delta_rule backward, within chunks", describe(q, v), q.device, chunk_tiles(q, chunk), within_chunks)
     return grad_initial, grad_q, grad_k, grad_v, grad_g, grad_beta

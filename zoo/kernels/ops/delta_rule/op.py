@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from zoo.kernels.backends import backward_kernels, forward_kernel
-from zoo.kernels.flat import flat_segments, segments_from, states_from
+from zoo.kernels.flat import flat_segments, leading_singles, segments_from, states_from
 from zoo.kernels.layout import Segments, States, state_tensors
 from zoo.kernels.library import cast_like, empty_like, refuse_gradient, register
 from zoo.kernels.op import Op
@@ -23,9 +23,10 @@ def _delta_rule(
     backend: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor,
     A_log: Tensor | None, dt_bias: Tensor | None, starts: Tensor, parents: Tensor, longest: int, has_parents: bool,
     initial: Tensor | None, final: Tensor | None, read: Tensor | None, write: Tensor | None, snapshots: Tensor | None,
+    singles: int,
 ) -> Tensor:  # fmt: skip
     """`initial` counts as written because it may be the same tensor as `final`."""
-    segments = segments_from(q, starts, parents, longest, has_parents)
+    segments = segments_from(q, starts, parents, longest, has_parents, singles)
     states = states_from(initial, final, read, write)
     return forward_kernel("delta_rule", backend)(
         q, k, v, g, beta, segments, A_log=A_log, dt_bias=dt_bias, states=states, snapshots=snapshots
@@ -72,8 +73,9 @@ def tuned(
     states: States | None = None, snapshots: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     return _delta_rule(
-        backend, q, k, v, g, beta, A_log, dt_bias, *flat_segments(segments), *state_tensors(states), snapshots
-    )
+        backend, q, k, v, g, beta, A_log, dt_bias, *flat_segments(segments), *state_tensors(states), snapshots,
+        leading_singles(segments),
+    )  # fmt: skip
 
 
 def differentiable(

@@ -9,7 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from zoo.kernels.gpu.launch import launch
-from zoo.kernels.gpu.product_backward import gradient_tile, input_gradient
+from zoo.kernels.gpu.product_backward import describe_share, gradient_tiles, input_gradient
+from zoo.kernels.gpu.tiles import Tile
+from zoo.kernels.gpu.tuning import dtype_name, run_fastest
 
 __all__ = ["input_gradient", "weight_gradient"]
 
@@ -32,11 +34,16 @@ def _outer(
 
 
 def weight_gradient(grad: Tensor, x: Tensor, counts: Tensor, dtype: torch.dtype) -> Tensor:
-    groups, width, depth, (side, step) = counts.shape[0], grad.shape[1], x.shape[1], gradient_tile(grad)
+    groups, width, depth = counts.shape[0], grad.shape[1], x.shape[1]
     out = grad.new_empty(groups, width, depth, dtype=dtype)
-    launch(
-        _outer, (triton.cdiv(width, side), triton.cdiv(depth, side), groups),
-        grad, x.contiguous(), out, counts.contiguous(), WIDTH=width, DEPTH=depth,
-        SIDE=side, STEP=step, GROUP_BLOCK=triton.next_power_of_2(groups), num_warps=4, num_stages=3,
-    )  # fmt: skip
+
+    def run(tile: Tile) -> None:
+        launch(
+            _outer, (triton.cdiv(width, tile.rows), triton.cdiv(depth, tile.rows), groups),
+            grad, x.contiguous(), out, counts.contiguous(), WIDTH=width, DEPTH=depth,
+            SIDE=tile.rows, STEP=tile.step, GROUP_BLOCK=triton.next_power_of_2(groups), **tile.options(grad.device),
+        )  # fmt: skip
+
+    shape = f"{groups} x {width} x {depth}, {dtype_name(grad.dtype)}, {describe_share(grad.shape[0], groups)}"
+    run_fastest("grouped_project backward, weights", shape, grad.device, gradient_tiles(grad), run)
     return out

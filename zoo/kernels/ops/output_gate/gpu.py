@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from zoo.kernels.gpu.launch import launch
+from zoo.kernels.gpu.tuning import launch_with_best_warps
 from zoo.kernels.layout import unit_stride
 from zoo.kernels.ops.swiglu.gpu import sigmoid
 
@@ -29,8 +29,9 @@ def output_gate(x: Tensor, gate: Tensor) -> Tensor:
     tokens, heads, dim = x.shape
     out = x.new_empty(x.shape)
     gate = unit_stride(gate)
-    launch(
-        _gate, (tokens, triton.cdiv(heads, _HEADS)), x.contiguous(), gate, out, gate.stride(0), gate.stride(1),
+    launch_with_best_warps(
+        _gate, (tokens, triton.cdiv(heads, _HEADS)), 4,
+        x.contiguous(), gate, out, gate.stride(0), gate.stride(1),
         HEADS=heads, DIM=dim, HEAD_BLOCK=_HEADS, DIM_BLOCK=triton.next_power_of_2(dim),
     )  # fmt: skip
     return out

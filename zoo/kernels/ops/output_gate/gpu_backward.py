@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from zoo.kernels.gpu.launch import launch
+from zoo.kernels.gpu.tuning import launch_with_best_warps
 from zoo.kernels.ops.swiglu.gpu import sigmoid
 
 _BLOCK = 1024
@@ -33,5 +33,7 @@ def gradients(x: Tensor, gate: Tensor, grad_out: Tensor) -> tuple[Tensor, Tensor
     grad_x = grad_out.new_empty(grad_out.shape)
     grad_gate = grad_out.new_empty(grad_out.shape)
     grid = tokens, triton.cdiv(width, _BLOCK)
-    launch(_gradients, grid, x.contiguous(), gate.contiguous(), grad_out, grad_x, grad_gate, WIDTH=width, BLOCK=_BLOCK)
+    launch_with_best_warps(
+        _gradients, grid, 4, x.contiguous(), gate.contiguous(), grad_out, grad_x, grad_gate, WIDTH=width, BLOCK=_BLOCK
+    )
     return grad_x, grad_gate

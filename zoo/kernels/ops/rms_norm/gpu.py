@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from zoo.kernels.gpu.launch import launch
+from zoo.kernels.gpu.tuning import launch_with_best_warps
 from zoo.kernels.layout import unit_stride
 from zoo.kernels.ops.swiglu.gpu import gate_values
 
@@ -39,9 +39,9 @@ def rms_norm(
     # A warp takes at least 256 values, so that each thread has the eight that make a 16-byte load in 16 bits.
     program_rows = max(1, 256 // block)
     warps = min(8, program_rows * block // 256)
-    launch(
-        _rms_norm, (triton.cdiv(rows, program_rows),),
+    launch_with_best_warps(
+        _rms_norm, (triton.cdiv(rows, program_rows),), warps,
         x, weight.contiguous(), None if gate is None else gate.contiguous(), out, x.stride(0), eps, rows,
-        WIDTH=width, OFFSET=float(zero_centered), ROWS=program_rows, BLOCK=block, num_warps=warps,
+        WIDTH=width, OFFSET=float(zero_centered), ROWS=program_rows, BLOCK=block,
     )  # fmt: skip
     return out

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from zoo.kernels.gpu.launch import launch
+from zoo.kernels.gpu.tuning import launch_with_best_warps
 from zoo.kernels.ops.swiglu.gpu_backward import silu_and_slope
 
 _ROWS = 16
@@ -56,11 +56,10 @@ def gradients(
     programs = triton.cdiv(rows, _ROWS)
     weight_partials = x.new_empty(programs, width, dtype=torch.float32)
     block = triton.next_power_of_2(width)
-    launch(
-        _gradients, (programs,),
+    launch_with_best_warps(
+        _gradients, (programs,), 8,
         x.contiguous(), weight.contiguous(), None if gate is None else gate.contiguous(), grad_out,
         grad_x, weight_partials, grad_gate, rows, eps,
         WIDTH=width, OFFSET=float(zero_centered), ROWS=_ROWS, STEP=max(1, min(_ROWS, 2048 // block)), BLOCK=block,
-        num_warps=8,
     )  # fmt: skip
     return grad_x, weight_partials.sum(0), grad_gate

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from zoo.kernels.gpu.launch import launch
 from zoo.kernels.gpu.masks import masked
+from zoo.kernels.gpu.tuning import launch_with_best_warps
 from zoo.kernels.layout import Pages, unit_stride
 
 _HEADS = 8  # With heads of 128 and two warps, each thread loads 16 bytes of x1 and 16 of x2.
@@ -114,12 +114,12 @@ def rotary(
     q_weight, k_weight, slots = (None if x is None else x.contiguous() for x in (q_weight, k_weight, slots))
     k_cache, v_cache = (pages.keys, pages.values) if pages else (None, None)
     page_size = pages.keys.shape[2] if pages else 1
-    launch(
-        _rotary, (tokens, triton.cdiv(heads, _HEADS) + triton.cdiv(kv_heads, _HEADS)),
+    launch_with_best_warps(
+        _rotary, (tokens, triton.cdiv(heads, _HEADS) + triton.cdiv(kv_heads, _HEADS)), 2 if dim <= 128 else 8,
         q, k, v, cos.contiguous(), sin.contiguous(), q_weight, k_weight, q_out, k_out, k_cache, v_cache, slots,
         q.stride(0), q.stride(1), k.stride(0), v.stride(0), eps, OFFSET=float(zero_centered),
         HEADS=heads, KV_HEADS=kv_heads, DIM=dim, HALF=half, PAGE=page_size,
         HEAD_BLOCK=_HEADS, DIM_BLOCK=triton.next_power_of_2(dim), HALF_BLOCK=triton.next_power_of_2(half),
-        REST_BLOCK=triton.next_power_of_2(max(1, dim - 2 * half)), num_warps=2 if dim <= 128 else 8,
+        REST_BLOCK=triton.next_power_of_2(max(1, dim - 2 * half)), write_slots=slots,
     )  # fmt: skip
     return q_out, k_out

@@ -1,6 +1,6 @@
 """topk_weights, topk_ids = top_k(softmax(logits)), with the weights scaled to sum to 1 if RENORMALIZE.
 
-logits is [T, E], and both results are [T, top_k], likeliest first. One program, of one warp, owns one token.
+logits is [T, E], and both results are [T, top_k], likeliest first. One program owns one token.
 """
 
 import torch
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from zoo.kernels.gpu.launch import launch
+from zoo.kernels.gpu.tuning import launch_with_best_warps
 
 
 @triton.jit
@@ -43,9 +43,9 @@ def route(logits: Tensor, top_k: int, *, renormalize: bool = True) -> tuple[Tens
     rows, experts = logits.shape
     topk_weights = logits.new_empty(rows, top_k, dtype=torch.float32)
     topk_ids = logits.new_empty(rows, top_k, dtype=torch.int32)
-    launch(
-        _route, (rows,), logits.contiguous(), topk_weights, topk_ids,
+    launch_with_best_warps(
+        _route, (rows,), 1, logits.contiguous(), topk_weights, topk_ids,
         EXPERTS=experts, TOP_K=top_k, RENORMALIZE=renormalize,
-        BLOCK=triton.next_power_of_2(experts), K_BLOCK=triton.next_power_of_2(top_k), num_warps=1,
+        BLOCK=triton.next_power_of_2(experts), K_BLOCK=triton.next_power_of_2(top_k),
     )  # fmt: skip
     return topk_weights, topk_ids

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from zoo.kernels.gpu.launch import launch
+from zoo.kernels.gpu.tuning import launch_with_best_warps
 
 
 @triton.jit
@@ -37,9 +37,9 @@ def gradient(logits: Tensor, topk_weights: Tensor, topk_ids: Tensor, grad_weight
     rows, experts = logits.shape
     top_k = topk_weights.shape[1]
     grad_logits = logits.new_empty(logits.shape)
-    launch(
-        _gradient, (rows,), logits.contiguous(), topk_weights, topk_ids, grad_weights, grad_logits,
+    launch_with_best_warps(
+        _gradient, (rows,), 1, logits.contiguous(), topk_weights, topk_ids, grad_weights, grad_logits,
         EXPERTS=experts, TOP_K=top_k, RENORMALIZE=renormalize,
-        BLOCK=triton.next_power_of_2(experts), K_BLOCK=triton.next_power_of_2(top_k), num_warps=1,
+        BLOCK=triton.next_power_of_2(experts), K_BLOCK=triton.next_power_of_2(top_k),
     )  # fmt: skip
     return grad_logits

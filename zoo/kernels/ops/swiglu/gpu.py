@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from zoo.kernels.gpu.launch import launch
+from zoo.kernels.gpu.tuning import launch_with_best_warps
 from zoo.kernels.layout import unit_stride
 
 _BLOCK = 1024  # With four warps, each thread loads eight values, which in 16 bits are one 16-byte load.
@@ -45,5 +45,5 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     rows, width = gate.shape
     out = gate.new_empty(rows, width)
     grid = rows, triton.cdiv(width, _BLOCK)
-    launch(_swiglu, grid, gate, up, out, gate.stride(0), up.stride(0), WIDTH=width, BLOCK=_BLOCK)
+    launch_with_best_warps(_swiglu, grid, 4, gate, up, out, gate.stride(0), up.stride(0), WIDTH=width, BLOCK=_BLOCK)
     return out

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from zoo.kernels.gpu.launch import launch
+from zoo.kernels.gpu.tuning import launch_with_best_warps
 from zoo.kernels.ops.swiglu.gpu import sigmoid
 
 _BLOCK = 1024
@@ -39,7 +39,7 @@ def gradients(gate: Tensor, up: Tensor, grad_out: Tensor) -> tuple[Tensor, Tenso
     grad_gate = grad_out.new_empty(rows, width)
     grad_up = grad_out.new_empty(rows, width)
     grid = rows, triton.cdiv(width, _BLOCK)
-    launch(
-        _gradients, grid, gate.contiguous(), up.contiguous(), grad_out, grad_gate, grad_up, WIDTH=width, BLOCK=_BLOCK
+    launch_with_best_warps(
+        _gradients, grid, 4, gate.contiguous(), up.contiguous(), grad_out, grad_gate, grad_up, WIDTH=width, BLOCK=_BLOCK
     )
     return grad_gate, grad_up
