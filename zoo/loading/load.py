@@ -19,6 +19,7 @@ from zoo.engine.limits import require_a_short_exchange
 from zoo.errors import InputError
 from zoo.fields import has_tokenizer
 from zoo.hub.locate import Source, folder_of, lasting_name, locate
+from zoo.kernels.gpu import tuning_switch
 from zoo.kernels.table import KernelChoice
 from zoo.loading import adapters
 from zoo.loading.build import empty_network, read_inputs
@@ -57,6 +58,7 @@ def load(
     key_prefix: str | None = None,
     revision: str | None = None,
     mesh: DeviceMesh | None = None,
+    quantize_activations: bool = False,
 ) -> Model:
     """Load a model by short name, hub id, folder or safetensors file, frozen and in eval mode.
 
@@ -77,11 +79,12 @@ def load(
     key_prefix: what stands before `layers.0` in the names of the decoder to take, if the checkpoint has several.
     revision: a branch, tag or commit on the hub.
     mesh: a `DeviceMesh` of one dimension, among whose ranks the blocks are divided. They all make the same calls.
+    quantize_activations: an FP8 checkpoint's projections round their inputs to float8, for a GPU's FP8 matrix units.
     """
     options = LoadOptions.parse(
         device=device, dtype=dtype, kernels=kernels, vision=vision, num_layers=num_layers, max_pixels=max_pixels,
         max_memory=max_memory, cache_memory=cache_memory, cache_dtype=cache_dtype, prefix_memory=prefix_memory,
-        quantize=quantize, mesh=mesh,
+        quantize=quantize, mesh=mesh, quantize_activations=quantize_activations,
     )  # fmt: skip
     if not isinstance(key_prefix, (str, type(None))):
         raise InputError(f'key_prefix must be a string such as "model.backbone.", not {key_prefix!r}')
@@ -95,6 +98,9 @@ def load(
 
     # Plan what to build.
     plan = make_plan(found.config, selected, options, found.peft, found.adapter_tensors)
+
+    if options.device.type == "cuda" and (mesh is not None or options.memory_limit):
+        tuning_switch.turn_off()  # Ranks must round alike to sample the same tokens, and timing takes memory.
 
     # Build the network, with no values yet, and everything around it.
     network = empty_network(plan.config, plan.activations, options)

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ import torch
 from zoo.devices import parse_device, parse_dtype
 from zoo.errors import InputError, UnsupportedError
 from zoo.hub.locate import Source, locate_config
-from zoo.kernels.backends import resolve_backend
+from zoo.kernels.backends import has_float8_units, resolve_backend
 from zoo.kernels.quantized import encodable_formats
 from zoo.kernels.table import KernelChoice, Kernels
 from zoo.model.runtime import CacheSettings
@@ -35,11 +35,22 @@ def _size_or_zero(size: Any, option: str) -> int:
     return 0 if size in (0, "0") else parse_size(size, option)
 
 
+def _check_quantize_activations(wanted: Any, kernels: Kernels, device: torch.device, max_memory: Any) -> None:
+    if wanted not in (True, False):
+        raise InputError(f"quantize_activations must be True or False, not {wanted!r}")
+    if wanted and max_memory is not None:
+        raise InputError("quantize_activations and max_memory cannot be combined; streaming takes the time anyway")
+    if wanted and not (kernels.runs_triton(torch.empty(0, device=device)) and has_float8_units(device)):
+        raise UnsupportedError(
+            "quantize_activations needs zoo's Triton kernels, on an NVIDIA GPU from Ada or Hopper on"
+        )
+
+
 @dataclass(frozen=True)
 class LoadOptions:
     device: torch.device
     dtype: torch.dtype | None
-    kernels: KernelChoice
+    kernels: Kernels
     vision: bool
     num_layers: int | None
     max_pixels: int | None
@@ -52,7 +63,7 @@ class LoadOptions:
     def parse(
         cls, *, device: Any, dtype: Any, kernels: KernelChoice, vision: bool, num_layers: int | None,
         max_pixels: int | None, cache_memory: Any, cache_dtype: Any, quantize: str | None,
-        prefix_memory: Any, max_memory: Any = None, mesh: Any = None,
+        prefix_memory: Any, max_memory: Any = None, mesh: Any = None, quantize_activations: Any = False,
     ) -> Self:  # fmt: skip
         if vision not in (True, False):
             raise InputError(f"vision must be True or False, not {vision!r}")
@@ -78,7 +89,9 @@ class LoadOptions:
             raise UnsupportedError('on a CPU, max_memory needs Linux; use quantize="int8" or "int4"')
         if quantize and chosen_device.type == "meta":
             raise InputError("quantize needs weights, and the meta device holds none")
-        for choice in Kernels.choose(kernels).choices.values():
+        chosen_kernels = replace(Kernels.choose(kernels), quantize_activations=bool(quantize_activations))
+        _check_quantize_activations(quantize_activations, chosen_kernels, chosen_device, max_memory)
+        for choice in chosen_kernels.choices.values():
             if isinstance(choice, str) and chosen_device.type != "meta":
                 resolve_backend(choice, chosen_device)
         cache = CacheSettings(
@@ -89,7 +102,7 @@ class LoadOptions:
         if cache.prefix_memory and max_memory is not None:
             raise InputError("prefix_memory and max_memory cannot be combined; under a limit, no prefixes are kept")
         return cls(
-            chosen_device, parse_dtype(dtype, "dtype"), kernels, vision, num_layers, max_pixels,
+            chosen_device, parse_dtype(dtype, "dtype"), chosen_kernels, vision, num_layers, max_pixels,
             None if max_memory is None else parse_size(max_memory, "max_memory"),
             cache, quantize, mesh,
         )  # fmt: skip

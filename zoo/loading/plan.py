@@ -11,7 +11,6 @@ from zoo.checkpoint.tensors import StoredTensor, format_in_checkpoint
 from zoo.devices import default_activations
 from zoo.errors import InputError
 from zoo.inputs.prompts import PromptReader
-from zoo.kernels.table import Kernels
 from zoo.loading.options import LoadOptions
 from zoo.models.config import Config
 from zoo.models.network import build_on_meta
@@ -56,6 +55,8 @@ def make_plan(
     formats = {name: format for name in codes if (format := format_in_checkpoint(name, tensors))}
     config = replace(config, fp8=any(format.name == "fp8" for format in formats.values()))
     approve(config, options)
+    if options.kernels.quantize_activations and not config.fp8:
+        raise InputError("quantize_activations is for FP8 checkpoints, and this one has no FP8 weights")
     if options.quantize and formats:
         raise _quantized_twice(next(iter(formats.values())).name)
 
@@ -83,9 +84,7 @@ def with_fused_experts(config: Config) -> Config:
 
 def with_layout_for_kernels(config: Config, options: LoadOptions) -> Config:
     """Experts are fused for Triton, whose one launch needs one tensor, and to be quantised along their rows."""
-    on_gpu = (
-        options.device.type not in ("cpu", "meta") or Kernels.choose(options.kernels).choices["experts"] == "triton"
-    )
+    on_gpu = options.device.type not in ("cpu", "meta") or options.kernels.choices["experts"] == "triton"
     needs_stack = config.moe and config.moe.layout == "separate" and on_gpu and options.memory_limit is None
     return with_fused_experts(config) if options.quantize or needs_stack else config
 

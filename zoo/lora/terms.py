@@ -11,12 +11,18 @@ from torch import Tensor, nn
 from zoo.kernels import ExpertWeights
 from zoo.kernels.ops.experts.op import mix
 from zoo.kernels.table import Kernels
+from zoo.kernels.terms import Factors
+from zoo.models.revision import is_untouched
 
 
 class Term(nn.Module):
     """A layer's child `adapter`, which is called with the layer's input and output."""
 
     enabled: bool
+
+    def as_factors(self) -> Factors | None:
+        """The term for a fused product, which then does not call this module. None if it has to be called."""
+        return None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Lets `to` move the parameters to another device, but keeps them in fp32."""
@@ -50,6 +56,10 @@ class LowRank(Term):
         with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
             low_rank = F.linear(self.drop(x), self.lora_A.to(x.dtype))
             return torch.addmm(out, low_rank, self.lora_B.to(x.dtype).T, alpha=self.scale)
+
+    def as_factors(self) -> Factors | None:
+        is_plain = is_untouched(self) and not (self.dropout and self.training)
+        return Factors(self.lora_A, self.lora_B, self.scale) if is_plain else None
 
     def drop(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.dropout) if self.dropout and self.training else x
@@ -110,6 +120,13 @@ class ExpertsLowRank(nn.ModuleDict):
     """
 
     enabled = True
+
+    def as_factors(self) -> list[Factors | None] | None:
+        """The terms of both stacks for a fusion, or None if this module has to be called."""
+        terms: dict[str, Any] = dict(self.items())
+        factors = {name: term.as_factors() for name, term in terms.items()}
+        is_plain = is_untouched(self) and all(factors.values())
+        return [factors.get("gate_up_proj"), factors.get("down_proj")] if is_plain else None
 
     def forward(
         self,

@@ -14,9 +14,11 @@ from torch import Tensor
 from zoo.devices import kind_of
 from zoo.errors import InputError
 from zoo.inputs.rows import IGNORED
+from zoo.kernels import fusions
 from zoo.models.config import MoeConfig
 from zoo.models.layers import checkpointing
 from zoo.models.network import Network
+from zoo.models.revision import is_untouched
 from zoo.tasks.packing import Integers, Packing, integers
 
 # The head runs in chunks, each with at most this many logits and this many tokens.
@@ -31,19 +33,52 @@ def head_rows(network: Network) -> int:
 
 
 def _chunk_logprobs(network: Network, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-    return network.logits(hidden).log_softmax(1, dtype=torch.float32)[rows, targets]
+    logits = network.logits(hidden)
+    # Targets share rows if only a hook on the head brings in a gradient.
+    if not network.kernels.runs_triton(logits) or (logits.requires_grad and len(targets) > len(logits)):
+        return logits.log_softmax(1, dtype=torch.float32)[rows, targets]
+    return (_LogProbabilities.apply if logits.requires_grad else fusions.log_probabilities)(logits, rows, targets)
+
+
+class _LogProbabilities(torch.autograd.Function):
+    """The fusion with its gradient, for logits that have one row for each target."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+        slopes = logits.new_empty(logits.shape)
+        ctx.save_for_backward(slopes)
+        return fusions.log_probabilities(logits, rows, targets, slopes)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (slopes,) = ctx.saved_tensors
+        return torch.mul(slopes, grad[:, None], out=torch.empty_like(slopes)), None, None
+
+
+def _through_a_frozen_head(network: Network, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+    """A result depends on one row of `hidden` alone. So its gradient is formed now, and the head need not run again."""
+    inputs = hidden.detach().requires_grad_()
+    logprobs = _chunk_logprobs(network, inputs, rows, targets)
+    (slopes,) = torch.autograd.grad(logprobs.sum(), inputs)
+    return logprobs.detach() + ((hidden - hidden.detach()).float() * slopes).sum(1)
 
 
 def log_probabilities(network: Network, hidden: Tensor, rows: Integers, targets: Integers) -> Tensor:
     """Returns the log-probability of each `targets[i]`, as predicted from `hidden[rows[i]]`.
 
-    The head runs in chunks and is recomputed in the backward pass, so only one chunk's logits are in memory at a time.
+    The head runs in chunks, so only one chunk's logits are in memory at a time. The backward pass runs it again,
+    unless it is frozen and on the Triton kernels.
     """
     if not len(rows):  # Run the head anyway, because DDP expects a gradient for every parameter.
         return network.logits(hidden[:1])[:0, 0].float()
     order = rows.argsort(kind="stable")
     chunk_rows = head_rows(network)
+    recompute = hidden.requires_grad or any(parameter.requires_grad for parameter in network.parameters())
+    has_fused_gradient = recompute and torch.is_grad_enabled() and network.kernels.runs_triton(hidden)
     distinct_rows, inverse = np.unique(rows[order], return_inverse=True)
+    if has_fused_gradient:  # A row with several targets runs once for each.
+        distinct_rows, inverse = rows[order], np.arange(len(rows))
     targets_per_chunk = np.bincount(inverse // chunk_rows).tolist()
     rows_to_run, row_in_chunk, sorted_targets, original_order = (
         torch.from_numpy(x).to(hidden.device)
@@ -51,10 +86,12 @@ def log_probabilities(network: Network, hidden: Tensor, rows: Integers, targets:
     )
     states = hidden.index_select(0, rows_to_run).split(chunk_rows)
     chunks = zip(states, row_in_chunk.split(targets_per_chunk), sorted_targets.split(targets_per_chunk), strict=True)
-    recompute = hidden.requires_grad or any(parameter.requires_grad for parameter in network.parameters())
     head = network.lm_head or network.decoder.embed_tokens
-    function = functools.partial(_chunk_logprobs, network)
-    results = [checkpointing.call(head, *chunk, recompute=recompute, function=function) for chunk in chunks]
+    if has_fused_gradient and is_untouched(head) and not any(weight.requires_grad for weight in head.parameters()):
+        results = [_through_a_frozen_head(network, *chunk) for chunk in chunks]
+    else:
+        function = functools.partial(_chunk_logprobs, network)
+        results = [checkpointing.call(head, *chunk, recompute=recompute, function=function) for chunk in chunks]
     return torch.cat(results)[original_order]
 
 

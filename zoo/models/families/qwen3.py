@@ -23,6 +23,8 @@ from zoo.models.network import Network
 
 
 class Attention(AttentionBranch):
+    takes_norm = True
+
     def __init__(self, config: Config, kernels: Kernels, index: int, qk_norm: bool) -> None:
         super().__init__(config, kernels, index)
         width = config.hidden_size
@@ -38,8 +40,8 @@ class Attention(AttentionBranch):
             self.q_norm = RMSNorm(config.head_dim, config.rms_norm_eps, kernels)
             self.k_norm = RMSNorm(config.head_dim, config.rms_norm_eps, kernels)
 
-    def compute(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
-        q, k, v = project(x, [self.q_proj, self.k_proj, self.v_proj])
+    def compute(self, x: Tensor, batch: Batch, residual: Tensor | None = None, norm: RMSNorm | None = None) -> Tensor:
+        q, k, v = project(x, [self.q_proj, self.k_proj, self.v_proj], norm)
         return add_residual(residual, self.o_proj, self.attend(q, k, v, batch, self._norms()))
 
     def attention_weights(self, x: Tensor, batch: Batch) -> list[Tensor]:
@@ -59,8 +61,8 @@ class DecoderLayer(nn.Module):
         self.mlp = feed_forward(config, kernels, index)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        hidden = add_residual(hidden, self.self_attn, self.input_layernorm(hidden), batch)
-        return add_feed_forward(hidden, self.mlp, self.post_attention_layernorm(hidden), batch)
+        hidden = add_residual(hidden, self.self_attn, hidden, batch, norm=self.input_layernorm)
+        return add_feed_forward(hidden, self.mlp, hidden, batch, norm=self.post_attention_layernorm)
 
 
 def build_decoder(config: Config, kernels: Kernels, qk_norm: bool = True) -> Decoder:

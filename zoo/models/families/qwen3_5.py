@@ -24,11 +24,13 @@ from zoo.models.layers.weights import Role
 from zoo.models.network import Network
 
 
-def norm(width: int, config: Config, kernels: Kernels) -> RMSNorm:
+def centred_norm(width: int, config: Config, kernels: Kernels) -> RMSNorm:
     return RMSNorm(width, config.rms_norm_eps, kernels, zero_centered=True)
 
 
 class GatedAttention(AttentionBranch):
+    takes_norm = True
+
     def __init__(self, config: Config, kernels: Kernels, index: int) -> None:
         super().__init__(config, kernels, index)
         width = config.hidden_size
@@ -39,11 +41,11 @@ class GatedAttention(AttentionBranch):
         self.k_proj = linear(width, kv_width, split=self.key_split)
         self.v_proj = linear(width, kv_width, split=self.key_split)
         self.o_proj = linear(q_width, width, split=self.output_split)
-        self.q_norm = norm(config.head_dim, config, kernels)
-        self.k_norm = norm(config.head_dim, config, kernels)
+        self.q_norm = centred_norm(config.head_dim, config, kernels)
+        self.k_norm = centred_norm(config.head_dim, config, kernels)
 
-    def compute(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
-        q, k, v = project(x, [self.q_proj, self.k_proj, self.v_proj])
+    def compute(self, x: Tensor, batch: Batch, residual: Tensor | None = None, norm: RMSNorm | None = None) -> Tensor:
+        q, k, v = project(x, [self.q_proj, self.k_proj, self.v_proj], norm)
         q, gate = q.view(x.shape[0], -1, 2, self.head_dim).unbind(2)
         mixed = self.attend(q, k, v, batch, (self.q_norm, self.k_norm)).view(gate.shape)
         return add_residual(residual, self.o_proj, self.kernels.output_gate(mixed, gate).flatten(1))
@@ -57,19 +59,19 @@ class GatedAttention(AttentionBranch):
 class DecoderLayer(nn.Module):
     def __init__(self, config: Config, kernels: Kernels, index: int) -> None:
         super().__init__()
-        self.input_layernorm = norm(config.hidden_size, config, kernels)
+        self.input_layernorm = centred_norm(config.hidden_size, config, kernels)
         self.linear = config.delta is not None and index in config.delta.layers
         if config.delta and self.linear:
             self.linear_attn = GatedDeltaNet(config, config.delta, kernels, index)
         else:
             self.self_attn = GatedAttention(config, kernels, index)
-        self.post_attention_layernorm = norm(config.hidden_size, config, kernels)
+        self.post_attention_layernorm = centred_norm(config.hidden_size, config, kernels)
         self.mlp = feed_forward(config, kernels, index)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         mixer = self.linear_attn if self.linear else self.self_attn
-        hidden = add_residual(hidden, mixer, self.input_layernorm(hidden), batch)
-        return add_feed_forward(hidden, self.mlp, self.post_attention_layernorm(hidden), batch)
+        hidden = add_residual(hidden, mixer, hidden, batch, norm=self.input_layernorm)
+        return add_feed_forward(hidden, self.mlp, hidden, batch, norm=self.post_attention_layernorm)
 
 
 class Qwen3_5(Network):
@@ -78,7 +80,7 @@ class Qwen3_5(Network):
     def __init__(self, config: Config, kernels: KernelChoice = "auto") -> None:
         super().__init__(config, kernels)
         layers = (DecoderLayer(config, self.kernels, index) for index in range(config.num_hidden_layers))
-        decoder = Decoder(config, layers, norm(config.hidden_size, config, self.kernels))
+        decoder = Decoder(config, layers, centred_norm(config.hidden_size, config, self.kernels))
         is_multimodal = family_of(config.model_type).vision
         self.model = VisionLanguageModel(config, self.kernels, decoder) if is_multimodal else decoder
 
@@ -92,11 +94,11 @@ class MtpHead(nn.Module):
     def __init__(self, config: Config, kernels: Kernels) -> None:
         super().__init__()
         width = config.hidden_size
-        self.pre_fc_norm_embedding = norm(width, config, kernels)
-        self.pre_fc_norm_hidden = norm(width, config, kernels)
+        self.pre_fc_norm_embedding = centred_norm(width, config, kernels)
+        self.pre_fc_norm_hidden = centred_norm(width, config, kernels)
         self.fc = Linear(2 * width, width, kernels, role=Role.OTHER)
         self.layers = nn.ModuleList([DecoderLayer(config, kernels, 0)])
-        self.norm = norm(width, config, kernels)
+        self.norm = centred_norm(width, config, kernels)
 
     def forward(self, embeddings: Tensor, hidden: Tensor, batch: Batch) -> Tensor:
         """`hidden` is from after the model's final norm, or this head's own output. Row i has position i."""

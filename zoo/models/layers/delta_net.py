@@ -31,6 +31,7 @@ class Convolution(WeightOwner):
 class GatedDeltaNet(Branch, WeightOwner):
     A_log: nn.Parameter
     dt_bias: nn.Parameter
+    takes_norm = True
 
     def __init__(self, config: Config, delta: DeltaConfig, kernels: Kernels, index: int) -> None:
         super().__init__()
@@ -64,9 +65,9 @@ class GatedDeltaNet(Branch, WeightOwner):
         """Give the heads memories from about one token to about a thousand."""
         parameter.uniform_(*(0, 2.77) if name == "A_log" else (-6.9, -2.3))
 
-    def compute(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
+    def compute(self, x: Tensor, batch: Batch, residual: Tensor | None = None, norm: RMSNorm | None = None) -> Tensor:
         tokens, key_dim, value_dim = x.shape[0], self.delta.key_head_dim, self.delta.value_head_dim
-        qkv, z, b, a = project(x, [self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a])
+        qkv, z, b, a = project(x, [self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a], norm)
         value_width = z.shape[1]  # On a mesh, this rank's share.
         key_width = (qkv.shape[1] - value_width) // 2
         qkv = self.conv1d(qkv, batch.segments, *self.window.for_kernel(batch))

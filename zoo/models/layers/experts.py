@@ -16,6 +16,7 @@ from zoo.errors import InputError
 from zoo.kernels import ExpertWeights
 from zoo.kernels.quantized import Matrix
 from zoo.kernels.table import Kernels
+from zoo.kernels.terms import Factors
 from zoo.models.config import Config, ExpertLayout
 from zoo.models.layers.linear import Linear
 from zoo.models.layers.split import Split
@@ -41,6 +42,11 @@ class Experts(Adaptable):
 
     def weights(self) -> ExpertWeights:
         raise NotImplementedError
+
+    def adapters_factors(self) -> Sequence[Factors | None] | None:
+        """For a fusion: the adapter's terms of gate and up, and of down. None if the adapter has to be called."""
+        adapter = active_adapter(self)
+        return (None, None) if adapter is None else adapter.as_factors()
 
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor, **added: Tensor | None) -> Tensor:
         if (adapter := active_adapter(self)) is not None:

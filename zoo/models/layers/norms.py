@@ -3,7 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from zoo.kernels import fusions
 from zoo.kernels.table import Kernels
+from zoo.kernels.terms import Norm
 from zoo.models.layers.split import WHOLE
 from zoo.models.layers.weights import WeightOwner
 
@@ -32,15 +34,22 @@ class RMSNorm(WeightOwner):
         """The normalised x, times silu(`gate`) if that is given."""
         return self.kernels.rms_norm(x, self.weight, self.eps, zero_centered=self.zero_centered, gate=gate)
 
+    def _as_term(self) -> Norm:
+        """This norm as an argument of a fusion."""
+        return Norm(self.weight, self.eps, self.zero_centered)
+
 
 class LayerNorm(WeightOwner):
     weight: nn.Parameter
     bias: nn.Parameter
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, kernels: Kernels) -> None:
         super().__init__()
+        self.kernels = kernels
         self.add_weight("weight", (width,), split=WHOLE)
         self.add_weight("bias", (width,), split=WHOLE)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.kernels.can_fuse(x):
+            return fusions.layer_norm(x, self.weight, self.bias, 1e-6)
         return F.layer_norm(x, self.weight.shape, self.weight.to(x.dtype), self.bias.to(x.dtype), eps=1e-6).to(x.dtype)

@@ -16,7 +16,7 @@ from zoo.kernels.table import Kernels
 from zoo.models.config import RopeConfig, VisionConfig
 from zoo.models.layers import checkpointing
 from zoo.models.layers.branch import add_residual
-from zoo.models.layers.linear import Linear
+from zoo.models.layers.linear import Linear, project_gelu
 from zoo.models.layers.norms import LayerNorm
 from zoo.models.layers.rope import frequencies
 from zoo.models.layers.weights import Role, WeightOwner, adapted
@@ -72,14 +72,14 @@ class VisionMLP(nn.Module):
         self.linear_fc2 = _linear(config.intermediate_size, config.hidden_size, kernels)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return add_residual(residual, self.linear_fc2, F.gelu(self.linear_fc1(x), approximate="tanh"))
+        return add_residual(residual, self.linear_fc2, project_gelu(x, self.linear_fc1))
 
 
 class VisionBlock(nn.Module):
     def __init__(self, config: VisionConfig, kernels: Kernels) -> None:
         super().__init__()
-        self.norm1, self.attn = LayerNorm(config.hidden_size), VisionAttention(config, kernels)
-        self.norm2, self.mlp = LayerNorm(config.hidden_size), VisionMLP(config, kernels)
+        self.norm1, self.attn = LayerNorm(config.hidden_size, kernels), VisionAttention(config, kernels)
+        self.norm2, self.mlp = LayerNorm(config.hidden_size, kernels), VisionMLP(config, kernels)
 
     def forward(self, hidden: Tensor, segments: Segments, cos: Tensor, sin: Tensor) -> Tensor:
         hidden = add_residual(hidden, self.attn, self.norm1(hidden), segments, cos, sin)
@@ -93,7 +93,7 @@ class Merger(nn.Module):
         super().__init__()
         self.joined = config.hidden_size * config.spatial_merge_size**2
         self.norm_width = self.joined if norm_joined else config.hidden_size
-        self.norm = LayerNorm(self.norm_width)
+        self.norm = LayerNorm(self.norm_width, kernels)
         self.linear_fc1 = _linear(self.joined, self.joined, kernels)
         self.linear_fc2 = _linear(self.joined, config.out_hidden_size, kernels)
 
