@@ -9,6 +9,7 @@ from tests import drafting
 from tests.generation.test_scheduler import drain, submit
 from tests.generation.test_speculation import wordy
 from tests.interrupts import in_time, interrupted, places
+from zoo.engine import model_runner
 from zoo.engine.step_lock import StepLock
 
 STEM = [1, 2, 3, 4, 5, 6, 7] * 3
@@ -60,11 +61,14 @@ def test_wherever_an_interrupt_comes_the_turn_ends_and_those_who_wait_go_on():
             ],
         ),
         pytest.param("qwen3_5", "mtp", SHARED, marks=pytest.mark.slow),
+        pytest.param("qwen3_5", None, ["engine/run_ahead", "engine/step", "cache/pool"], marks=pytest.mark.slow),
     ],
 )
 def test_wherever_an_interrupt_comes_later_replies_are_right_and_another_threads_call_ends(
-    copy_of, family, speculate, files
+    copy_of, monkeypatch, family, speculate, files
 ):
+    if "engine/run_ahead" in files:
+        monkeypatch.setattr(model_runner, "RUNS_AHEAD", {"cpu"})
     checkpoint = copy_of(family)
     options = {"max_tokens": 5, "ignore_eos": True, "speculate": speculate, "temperature": 1, "seed": 3}
     if speculate:

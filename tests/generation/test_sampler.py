@@ -7,8 +7,9 @@ import torch
 import transformers
 
 import zoo
+from zoo.kernels.fusions.sampling import NOT_FINITE
 from zoo.sampling.options import parse_options
-from zoo.sampling.sample import NOT_FINITE, SamplerInput, SamplerMode, sample
+from zoo.sampling.sample import SamplerInput, SamplerMode, sample
 from zoo.sampling.sampler import Sampler
 from zoo.sampling.settings import GenerationConfig, SamplingParams
 

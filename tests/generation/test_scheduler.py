@@ -9,7 +9,7 @@ import torch
 import zoo
 from tests import drafting
 from tests.tiny import assert_nothing_held, picture, random_ids, turn
-from zoo.engine import limits, step
+from zoo.engine import limits, model_runner, step
 from zoo.inputs.prompts import TemplateOptions
 from zoo.sampling.settings import SamplingParams
 
@@ -44,8 +44,9 @@ def drain(model):
 
 @pytest.mark.parametrize(("family", "memory"), [("qwen3_vl", "100kB"), ("qwen3_5_moe", "330kB"), ("qwen3_5", "70kB")])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("runs_ahead", [(), ("cpu",)], ids=["in turn", "running ahead"])
 def test_random_arrivals_and_cancellations_in_a_tiny_cache_change_no_reply_and_leak_nothing(
-    copy_of, monkeypatch, family, memory, seed
+    copy_of, monkeypatch, family, memory, seed, runs_ahead
 ):
     folder, rng, jobs = copy_of(family), random.Random(seed), []
     kinds = [None, "ngram", *(["mtp"] if "3_5" in family and drafting.add_head(folder) else [])]
@@ -53,6 +54,7 @@ def test_random_arrivals_and_cancellations_in_a_tiny_cache_change_no_reply_and_l
     stems = ["", "All of these begin alike. ", "So do these, for a while."]
     with monkeypatch.context() as patch:
         patch.setattr(limits, "PREFILL_CHUNK", dict.fromkeys(["cpu", "gpu"], rng.choice([7, 24, 512])))
+        patch.setattr(model_runner, "RUNS_AHEAD", runs_ahead)
         for _ in range(150):
             if rng.random() < 0.2:
                 parts = [picture(8, 16, rng.randrange(2))] * (rng.random() < 0.3)

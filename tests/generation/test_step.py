@@ -31,7 +31,7 @@ def logits_of(generate, *, replayed):
     def spy(*args):
         result = run(*args)
         seen.extend(own[-1:].flatten().float().clone() for own in result.hidden)
-        seen.extend(torch.tensor([sampled.token for sampled in row]) for row in result.sampled)
+        seen.extend(torch.tensor([sampled.token for sampled in row]) for row in result.wait())
         return result
 
     with pytest.MonkeyPatch.context() as patch:
@@ -51,6 +51,20 @@ def test_replays_are_exact_while_the_cache_grows_and_rows_leave(checkpoint, repl
 
     assert torch.equal(logits_of(generate, replayed=True), logits_of(generate, replayed=False))
     assert len(replays) > 30
+
+
+def test_recordings_for_memory_that_has_moved_are_dropped(text_model):
+    text_model.generate(PROMPT, max_tokens=200, ignore_eos=True)
+    engine = text_model._driver.engine
+    assert engine.pool.pages.moves > 3
+    assert {shape.moves for shape in engine.runner.recordings._kept} == {engine.pool.pages.moves}
+
+
+def test_a_pool_that_starts_large_as_on_a_gpu_never_moves_under_a_long_reply(checkpoint):
+    model = zoo.load(checkpoint("qwen3_5"), device="cpu")
+    (pool := model._driver.engine.pool).start_large()
+    moves = {(pool.pages.moves, pool.states.moves) for _ in model.stream(PROMPT, max_tokens=300, ignore_eos=True)}
+    assert len(moves) == 1
 
 
 def new_weight(model):
@@ -135,7 +149,7 @@ def test_three_rows_in_a_bucket_of_four_after_warm_ups_equal_plain_decoding(load
     expected, shapes = load(family).generate_batch(prompts, **options), []
 
     def warmed(self, key, tokens, work):
-        shapes.append(key[0])
+        shapes.append(key.sizes[0])
         return (work(), work())[1]
 
     monkeypatch.setattr(model_runner, "BUCKETS", {"cpu": (4,), "gpu": (4,)})
@@ -165,8 +179,8 @@ def test_graphs_are_warmed_up_captured_once_for_a_shape_and_then_only_replayed(c
             events.append("replay")
             super().replay()
 
-    def prepare_and_note(stepper, rows, fixed):
-        key, work = prepare(stepper, rows, fixed)
+    def prepare_and_note(*args):
+        key, work = prepare(*args)
         return key, lambda: events.append(scopes[-1] if scopes else "eager") or work()
 
     def generate(rows):

@@ -28,6 +28,7 @@ from zoo.sizes import format_size
 
 _STATE_SHARE = 0.25  # Of cache_memory, for slots. It is fixed, because a store that has grown keeps its memory.
 _SHARE_OF_FREE_MEMORY = 0.85  # The rest is for activations, recorded steps and the copies that growth makes.
+_FIRST_TOKENS, _FIRST_STATES = 8192, 8
 _CURE = "use a 16-bit cache_dtype, or drop caches and streams that are no longer needed"
 
 
@@ -40,6 +41,7 @@ class CachedSequence:
     cursor: Cursor = field(default_factory=Cursor)
     state: int | None = None  # its slot
     next_state: int | None = None  # the slot that a pass is writing
+    state_after_next: int | None = None  # and that of a pass which was queued behind it
 
 
 class Pool:
@@ -59,6 +61,7 @@ class Pool:
         self._free_memory = free_memory if limit is None and not (frugal or lockstep) else None
         self._starved: set[Store] = set()  # those whose last growth ran out of memory
         self.lock = threading.RLock()
+        self.last_queued: torch.cuda.Event | None = None  # the end of a pass that the host did not wait for
         self.reclaim: weakref.WeakMethod[Callable[[], bool]] | None = None  # frees something, or says that it cannot
 
         paged = [state for state in dict.fromkeys(declared) if isinstance(state, PagedState)]
@@ -76,6 +79,11 @@ class Pool:
         if limit is not None and self.has_pages:
             self.pages.max_size = limit // self.pages.row_bytes
         self.follow_free_memory()
+
+    def start_large(self) -> None:
+        """For a GPU, where each growth costs all captured graphs: begin with room for a few usual replies."""
+        self.pages.first_size = int(min(_FIRST_TOKENS // PAGE_SIZE, self.pages.max_size / 4))
+        self.states.first_size = int(min(_FIRST_STATES, self.states.max_size / 4))
 
     def follow_free_memory(self) -> None:
         """Set the default limit anew, since the rest of the program takes and frees memory too."""
@@ -151,11 +159,22 @@ class Pool:
                     raise
             return self._reserve(sequence, count, insist=True)
 
+    def reserve_ahead(self, sequence: CachedSequence) -> CachedSequence:
+        """Make room for the token after the one that is reserved. Returns the sequence as that token's pass sees it."""
+        self._reserve(sequence, 2, insist=False)
+        if self.has_slots and sequence.state_after_next is None:
+            (sequence.state_after_next,) = self._take(self.states, 1, insist=False)
+        return CachedSequence(
+            sequence.pages, sequence.length + 1, sequence.cursor, sequence.next_state, sequence.state_after_next
+        )
+
     def _reclaim(self) -> bool:
         free = self.reclaim and self.reclaim()
         return bool(free and free())
 
     def _reserve(self, sequence: CachedSequence, count: int, insist: bool) -> None:
+        if self.last_queued is not None:  # The pass that this is for may run on another stream.
+            torch.cuda.current_stream(self.device).wait_event(self.last_queued)
         if self.has_slots and sequence.next_state is None:
             (sequence.next_state,) = self._take(self.states, 1, insist)
         pages, last = sequence.pages, sequence.length // PAGE_SIZE
@@ -168,8 +187,8 @@ class Pool:
         """Give back what was reserved and not filled."""
         with self.lock:
             kept = _pages_for(sequence.length)
-            pages, states = sequence.pages[kept:], _present(sequence.next_state)
-            sequence.pages, sequence.next_state = sequence.pages[:kept], None
+            pages, states = sequence.pages[kept:], _present(sequence.next_state, sequence.state_after_next)
+            sequence.pages, sequence.next_state, sequence.state_after_next = sequence.pages[:kept], None, None
             self.pages.leave(pages)
             self.states.leave(states)
 
@@ -196,7 +215,8 @@ class Pool:
         """Count the tokens of a pass that has succeeded. Until then the sequence stays as it was."""
         with self.lock:
             old = _present(sequence.state)
-            sequence.state, sequence.next_state = sequence.next_state, None
+            later = sequence.state_after_next
+            sequence.state, sequence.next_state, sequence.state_after_next = sequence.next_state, later, None
             sequence.length += count
             sequence.cursor = cursor or sequence.cursor
             self.states.leave(old)
@@ -213,8 +233,8 @@ class Pool:
     def release(self, sequences: Sequence[CachedSequence]) -> None:
         with self.lock:
             for sequence in sequences:
-                pages, states = sequence.pages, _present(sequence.state, sequence.next_state)
-                sequence.pages, sequence.state, sequence.next_state = [], None, None
+                pages, states = sequence.pages, _present(sequence.state, sequence.next_state, sequence.state_after_next)
+                sequence.pages, sequence.state, sequence.next_state, sequence.state_after_next = [], None, None, None
                 self.pages.leave(reversed(pages))
                 self.states.leave(states)
 

@@ -38,6 +38,7 @@ class Store:
             self.tensors = [torch.empty(0, *shape, device=device, dtype=dtype) for shape, dtype in rows]
         self.row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in rows)
         self.max_size = math.inf
+        self.first_size = 0  # the rows that its first growth aims for
         self.moves = 0  # Counts the times that any of the tensors may have changed its address.
         self._users: list[int] = []
         self._free: list[int] = []
@@ -76,7 +77,8 @@ class Store:
         if count > len(self._free):
             needed = self.in_use + count
             growths = (self._growth, _SMALL_GROWTH, 1) if insist else (self._growth,)
-            self._grow_to_any({max(needed, int(min(self.max_size, growth * self.size))) for growth in growths})
+            wanted = [growth * self.size for growth in growths] + [self.first_size] * (not self.size)
+            self._grow_to_any({max(needed, int(min(self.max_size, size))) for size in wanted})
         rows = [self._free.pop() for _ in range(count)]
         self.share(rows)
         return rows

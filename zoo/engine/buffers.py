@@ -1,6 +1,10 @@
-"""The memory that a step's inputs are written into. It is allocated once, so a recorded step finds them there."""
+"""How a step's inputs reach the device and its results the host, with one copy for the inputs and no waiting.
 
-import math
+The inputs are written into memory that stays where it is, so a recorded step finds them there.
+"""
+
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,47 +13,71 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from zoo.engine import limits
-from zoo.models.layers.state import PAGE_SIZE
 from zoo.models.network import Network
 
 MAX_VERIFIED = 64  # tokens in a step of fixed shape
+_ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is aligned otherwise.
+_TORCH_DTYPES = {"int32": torch.int32, "int64": torch.int64, "float64": torch.float64, "uint8": torch.uint8}
 
 
 class Buffers:
     def __init__(self, network: Network) -> None:
         self._device = network.device
-        self._memory: dict[str, Tensor] = {}
-        self._tokens = limits.prefill_chunk(network) + 8 * limits.MAX_RUNNING + MAX_VERIFIED
-        self._rows = max(MAX_VERIFIED, 2 * limits.MAX_RUNNING)
-        self._pages = max(1024, 4 * math.ceil(network.config.context_length / PAGE_SIZE))
+        self._inputs: dict[int, Tensor] = {}  # by their size, which is a power of two
+        tokens = limits.prefill_chunk(network) + 8 * limits.MAX_RUNNING + MAX_VERIFIED
         # Text, pictures and drafts all enter the blocks from here, in whatever shape the model gives a token.
-        self.embeddings = self._allocate((self._tokens, *network.embedding_shape), network.dtype)
+        self.embeddings = self._allocate((tokens, *network.embedding_shape), network.dtype)
         self.hidden = self._allocate((4 * MAX_VERIFIED, network.config.hidden_size), network.dtype)
 
-    def by_token(self, name: str, values: NDArray[Any]) -> Tensor:
-        """Up to three values for each token of the largest step."""
-        return self._put(name, values, 3 * self._tokens)
-
-    def by_row(self, name: str, values: NDArray[Any]) -> Tensor:
-        """A row of values, always of one width, for each token that is chosen."""
-        return self._put(name, values, self._rows * math.prod(values.shape[1:]))
-
-    def indices(self, name: str, arrays: list[NDArray[np.int32]]) -> list[Tensor]:
-        """The arrays that `pool.locate` gives, on the device."""
-        slots, table, *by_sequence = arrays
-        rest = self.by_token(f"{name} sequences", np.stack(by_sequence))
+    def upload(self, arrays: Sequence[NDArray[Any] | None]) -> list[Any]:
+        """A tensor for each array, valid until the next upload. Arrays of the same shapes get the same addresses."""
+        offsets, size = [], 0
+        for array in arrays:
+            offsets.append(size)
+            size += 0 if array is None else array.nbytes + -array.nbytes % _ALIGNMENT
+        packed = np.empty(size, np.uint8)
+        for array, offset in zip(arrays, offsets, strict=True):
+            if array is not None:
+                packed[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+        capacity = 1 << size.bit_length()
+        if capacity not in self._inputs:
+            self._inputs[capacity] = self._allocate((capacity,), torch.uint8)
+        memory = self._inputs[capacity]
+        memory.narrow(0, 0, size).copy_(_pinned(torch.from_numpy(packed), self._device), non_blocking=True)
         return [
-            self.by_token(f"{name} slots", slots),
-            self._put(f"{name} table", table, self._rows * self._pages),
-            *rest,
+            None if array is None else _view(memory, offset, array)
+            for array, offset in zip(arrays, offsets, strict=True)
         ]
-
-    def _put(self, name: str, values: NDArray[Any], capacity: int) -> Tensor:
-        source = torch.from_numpy(np.ascontiguousarray(values))
-        if name not in self._memory:
-            self._memory[name] = self._allocate((capacity,), source.dtype)
-        return self._memory[name].narrow(0, 0, source.numel()).view(source.shape).copy_(source)
 
     @torch.inference_mode(False)
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, device=self._device, dtype=dtype)
+
+
+def _view(memory: Tensor, offset: int, like: NDArray[Any]) -> Tensor:
+    return memory.narrow(0, offset, like.nbytes).view(_torch_dtype(like.dtype)).view(like.shape)
+
+
+@functools.cache
+def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    return _TORCH_DTYPES[dtype.name]
+
+
+def _pinned(values: Tensor, device: torch.device) -> Tensor:
+    """A copy from other memory would wait for the card. PyTorch reuses pinned memory only once its copy is done."""
+    return values.pin_memory() if device.type == "cuda" else values
+
+
+class Download:
+    """Copies of a step's results, which are begun at once, so that the next step may write over the originals."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.arrived = None
+        self._copies = [tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True) for tensor in tensors]
+        if tensors and tensors[0].is_cuda:
+            self.arrived = torch.cuda.current_stream(tensors[0].device).record_event()
+
+    def wait(self) -> list[Tensor]:
+        if self.arrived is not None:
+            self.arrived.synchronize()
+        return self._copies

@@ -14,7 +14,7 @@ from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 import torch
 
 from zoo.cache.store import is_out_of_memory
-from zoo.engine import scheduler, step
+from zoo.engine import run_ahead, scheduler, step
 from zoo.engine.engine import Engine
 from zoo.engine.job import Job
 from zoo.engine.request import Request
@@ -157,9 +157,8 @@ class Driver:
             plan = scheduler.plan(engine, list(job_of), token_budget, every_request)
             for request, error in plan.failures.items():
                 self._fail(job_of[request], error, request)
-            plan = Plan(
-                {request: count for request, count in plan.token_counts.items() if not job_of[request].cancelled}
-            )
+            wanted = {request: count for request, count in plan.token_counts.items() if not job_of[request].cancelled}
+            plan = run_ahead.narrow(engine, Plan(wanted, may_run_ahead=len(jobs) == len(self._jobs)))
             if not plan.token_counts:
                 return
             output = step.run(engine, plan)
@@ -233,4 +232,5 @@ class Driver:
                 pool.give_back()
                 self._ran_out_of_memory = False
             if not self._jobs:
+                self.engine.ahead = None
                 pool.allow_growth()

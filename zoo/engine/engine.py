@@ -1,17 +1,27 @@
 """The state that lasts from step to step for one network, and how a request takes and leaves its share."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from torch import nn
 
 from zoo.cache.pool import CachedSequence, Pool
-from zoo.engine.model_runner import ModelRunner
+from zoo.engine.model_runner import ModelRunner, RunResult
 from zoo.engine.mtp import MtpDrafter
 from zoo.engine.prefix_cache import PrefixCache
 from zoo.engine.request import Request
 from zoo.errors import InputError
 from zoo.memory.room import Room
-from zoo.models.revision import Watcher
+from zoo.models.revision import Revision, Watcher
+
+
+@dataclass(frozen=True)
+class StepAhead:
+    """A decode step that was queued before its turn. `run_ahead.py` makes and uses it."""
+
+    result: RunResult
+    starts: dict[Request, tuple[CachedSequence, int]]  # by row: the sequence, and the length that it must have by then
+    revision: Revision
 
 
 class Engine:
@@ -27,6 +37,7 @@ class Engine:
         self.prefixes = PrefixCache(runner.pool, prefix_memory)
         self.watcher = Watcher(runner.network, runner.network.tower)
         self.drafter: MtpDrafter | None = None
+        self.ahead: StepAhead | None = None
         self._load_draft_head = load_draft_head
 
     def notice_changes(self, *, closely: bool = False) -> None:

@@ -1,8 +1,9 @@
 """One pass of the model with its sampling. The host fills the buffers; the device's part never waits for the host."""
 
 import functools
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from zoo.cache.pool import CachedSequence, Pool, locate
 from zoo.devices import kind_of
-from zoo.engine.buffers import MAX_VERIFIED, Buffers
-from zoo.engine.recordings import Recordings, Work
+from zoo.engine.buffers import MAX_VERIFIED, Buffers, Download
+from zoo.engine.recordings import Recordings, Shape, Work
 from zoo.kernels import Segments
+from zoo.kernels.fusions.sampling import GENERATED, SEEN
 from zoo.models.batch import Batch
 from zoo.models.network import Network
 from zoo.models.positions import Cursor, Placement, visual_tokens
@@ -22,6 +24,7 @@ from zoo.sampling.settings import SamplingParams
 # The numbers of rows that steps are recorded for. An idle row is nearly free on a GPU, and is not on a CPU.
 BUCKETS = {"cpu": (), "gpu": (1, 2, 4, 8, 16, 24, 32)}
 _NARROWEST_TABLE = {"cpu": 8, "gpu": 512}  # A wider table is a new shape, and only the CPU kernels work for its width.
+RUNS_AHEAD = {"gpu"}  # A CPU has done a step by the time that it is queued.
 _IDLE = SamplerInput(SamplingParams())
 
 
@@ -37,11 +40,25 @@ class Row:
 
 @dataclass(frozen=True)
 class RunResult:
-    """What one pass gave for each row. The tensors last until the next step."""
+    """What one pass gives for each row. The device may still be at work, and the tensors last until the next pass."""
 
-    sampled: list[list[SampledToken]]  # by row
+    download: Download
+    places: Sequence[slice]  # of each row among all that was sampled
     embeddings: Sequence[Tensor]
     hidden: Sequence[Tensor]
+    tokens: Tensor | None  # all that were sampled, on the device, for `run_after`
+
+    def wait(self) -> list[list[SampledToken]]:
+        """The tokens that were sampled, by row."""
+        results = self.download.wait()
+        sampled = read_sampled(results) if results else []
+        return [sampled[place] for place in self.places]
+
+    def of_rows(self, rows: list[int]) -> "RunResult":
+        """Only the tokens of these rows, in this order."""
+        if rows == list(range(len(self.places))):
+            return self
+        return RunResult(self.download, [self.places[row] for row in rows], (), (), None)
 
 
 class ModelRunner:
@@ -69,57 +86,70 @@ class ModelRunner:
             (size for size in sizes if size >= rows and (width == 1 or size * width <= self.max_verified)), rows
         )
 
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether queueing a step takes the host little time, and the device then works by itself."""
+        return self._kind in RUNS_AHEAD and self.recordings.active
+
     def run(self, rows: Sequence[Row], decodes_only: bool) -> RunResult:
         """The rows of a step that `decodes_only` have one length, and sample after every token."""
+        return self._run(rows, decodes_only, None)
+
+    def run_after(self, rows: Sequence[Row], tokens: Tensor) -> RunResult:
+        """Decode the same rows as the last pass. Their ids are its `tokens`, which the host has not seen yet."""
+        result = self._run(rows, True, tokens)
+        self.pool.last_queued = result.download.arrived
+        return result
+
+    def _run(self, rows: Sequence[Row], decodes_only: bool, tokens: Tensor | None) -> RunResult:
         live = len(rows)
         if decodes_only:
             width = len(rows[0].ids)
             idle = Row(None, [0] * width, Placement(np.zeros((3, width), np.int64), [], Cursor()), [_IDLE] * width)
             rows = [*rows, *[idle] * (self.bucket(live, width) - live)]
-        shape, work = self.prepare(rows, decodes_only)
+        shape, work = self.prepare(rows, decodes_only, tokens)
         counts = [len(row.ids) for row in rows]
         hidden, *results = self.recordings.run(shape, sum(counts), work) if decodes_only else work()
-        sampled = iter(read_sampled(results) if results else ())
+        ends = itertools.accumulate(len(row.sampler_inputs) for row in rows[:live])
         return RunResult(
-            [[next(sampled) for _ in row.sampler_inputs] for row in rows[:live]],
+            Download(results),
+            list(itertools.starmap(slice, itertools.pairwise([0, *ends]))),
             self.buffers.embeddings[: sum(counts)].split(counts)[:live],
             hidden.split(counts)[:live],
+            results[0] if results else None,
         )
 
-    def prepare(self, rows: Sequence[Row], decodes_only: bool) -> tuple[Hashable, Work]:
-        """Fill the buffers. Returns the step's shape, and its work, which gives the hidden states and the tokens."""
-        network, buffers, counts = self.network, self.buffers, [len(row.ids) for row in rows]
+    def prepare(self, rows: Sequence[Row], decodes_only: bool, tokens: Tensor | None = None) -> tuple[Shape, Work]:
+        """Upload the inputs. Returns the step's shape, and its work, which gives the hidden states and the tokens."""
+        network, counts = self.network, [len(row.ids) for row in rows]
         sampler_inputs = [sampler_input for row in rows for sampler_input in row.sampler_inputs]
         mode = SamplerMode.of(sampler_inputs, self.vocab_size)
-        ids = buffers.by_token("ids", np.array([token for row in rows for token in row.ids], np.int64))
-        placements, embeddings = [row.placement for row in rows], buffers.embeddings[: len(ids)]
-        positions = buffers.by_token(
-            "positions", np.concatenate([placement.positions for placement in placements], axis=1)
+        placements = [row.placement for row in rows]
+        starts = np.cumsum([0, *counts], dtype=np.int32)
+        packing = starts, np.full(len(rows), -1, np.int32), starts[1:][[bool(row.sampler_inputs) for row in rows]] - 1
+        ids, positions, numbers, marks, *indices = self.buffers.upload(
+            [
+                np.array([token for row in rows for token in row.ids], np.int64),
+                np.concatenate([placement.positions for placement in placements], axis=1),
+                *mode.arrays(sampler_inputs),
+                *locate([row.sequence for row in rows], counts, self.narrowest_table),
+                *(() if decodes_only else packing),
+            ]
         )
-        visual = visual_tokens(placements, network.device)
-        indices = buffers.indices("model", locate([row.sequence for row in rows], counts, self.narrowest_table))
-        stored = self.pool.describe(
-            indices, self._room_for_snapshots(len(ids)) if decodes_only and counts[0] > 1 else ()
-        )
-        numbers = marks = picked = None
-        if mode.draws or mode.marked:
-            numbers = buffers.by_row(
-                "numbers",
-                np.array([sampler_input.numbers(self.vocab_size) for sampler_input in sampler_inputs], np.float64),
-            )
-        if mode.marked:
-            blank = np.zeros(self.vocab_size, np.uint8)
-            marks = buffers.by_row(
-                "marks",
-                np.stack(
-                    [blank if sampler_input.marks is None else sampler_input.marks for sampler_input in sampler_inputs]
-                ),
-            )
+        if tokens is not None:
+            torch.clamp(tokens, min=0, out=ids)  # A request whose logits were not finite ends, but needs a valid id.
+            if marks is not None:
+                marks.scatter_(1, ids[:, None], SEEN | GENERATED)
+        picked = None
         if decodes_only:
             segments = self.even_segments(len(rows), counts[0])
         else:
-            segments, ends = Segments.of(counts, device=network.device), np.cumsum(counts) - 1
-            picked = buffers.by_row("picked", ends[[bool(row.sampler_inputs) for row in rows]])
+            *indices, uploaded_starts, parents, picked = indices
+            segments = replace(Segments.of(counts), starts=uploaded_starts, parents=parents)
+        snapshots = self._room_for_snapshots(len(ids)) if decodes_only and counts[0] > 1 else ()
+        stored = self.pool.describe(indices, snapshots)
+        visual = visual_tokens(placements, network.device)
+        embeddings = self.buffers.embeddings[: len(ids)]
 
         def work() -> list[Tensor]:
             batch = Batch(segments, positions, stored, visual, ids=ids)
@@ -127,10 +157,10 @@ class ModelRunner:
             if not sampler_inputs:
                 return [hidden]
             logits = network.logits(hidden if picked is None else hidden.index_select(0, picked))
-            return [hidden, *sample(logits, numbers, marks, mode)]
+            return [hidden, *sample(logits, numbers, marks, mode, fused=network.kernels.can_fuse(logits))]
 
-        memory = self.pool.pages.moves, self.pool.states.moves
-        return (len(rows), counts[0], indices[1].shape[1], mode, *memory), work
+        moves = self.pool.pages.moves + self.pool.states.moves
+        return Shape("model", moves, (len(rows), counts[0], indices[1].shape[1], mode)), work
 
     def roll_back(self, sequence: CachedSequence, token: int) -> None:
         """After a step that checked drafts, set a sequence's slot to its snapshot after this token of the step."""

@@ -4,7 +4,8 @@ The head reads pairs: hidden state i with the embedding of token i + 1. So it tr
 a `DraftState` holds the hidden states that it has yet to read. What it caches while drafting is written over later.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from zoo.cache.pool import Pool, locate
 from zoo.engine.model_runner import ModelRunner
-from zoo.engine.recordings import Work
+from zoo.engine.recordings import Shape, Work
 from zoo.engine.request import DraftState, Request
 from zoo.kernels import Segments
 from zoo.models.batch import Batch
@@ -33,6 +34,7 @@ class MtpDrafter:
         self._runner = runner
         # It holds no more tokens than the model's pool does, so it needs no limit of its own.
         self.pool = Pool(declared_states(head), runner.pool.device, runner.pool.dtype, None)
+        self.pool.pages.first_size = runner.pool.pages.first_size
 
     def follow(self, requests: Sequence[Request], embeddings: Sequence[Tensor], hidden: Sequence[Tensor]) -> None:
         """Read all pairs that a step of the model has completed, from its inputs and outputs, before its commit."""
@@ -70,8 +72,8 @@ class MtpDrafter:
         self.pool.advance(draft.sequence, request.cached_length - draft.sequence.length)
         draft.hidden = hidden.clone()
 
-    def prepare(self, requests: Sequence[Request], rows: int, depth: int) -> tuple[Hashable, Work]:
-        """Fill the buffers for a pass over the unread pairs, padded to one length, and one for each further draft."""
+    def prepare(self, requests: Sequence[Request], rows: int, depth: int) -> tuple[Shape, Work]:
+        """Upload the inputs of a pass over the unread pairs, padded to one length, and one for each further draft."""
         runner = self._runner
         network, buffers = runner.network, runner.buffers
         reach = _MAX_UNREAD + depth - 1  # the tokens that a row can write to the cache
@@ -93,31 +95,35 @@ class MtpDrafter:
         slots, table, lengths, read, write = locate(sequences, [reach] * rows, runner.narrowest_table)
         slots = slots.reshape(rows, reach)
         row_numbers = np.arange(rows)[:, None]
-        batches = []
+        arrays: list[Any] = [ids.ravel(), row_numbers[:, 0] * _MAX_UNREAD + unread - 1, table, read, write]
         for index in range(depth):
             columns = unread[:, None] + index - 1 if index else np.arange(_MAX_UNREAD)[None]
             visible = (lengths - reach + columns[:, -1] + 1).astype(np.int32)
-            indices = buffers.indices(
-                f"draft {index}", [slots[row_numbers, columns].ravel(), table, visible, read, write]
+            arrays += (
+                slots[row_numbers, columns].ravel(),
+                visible,
+                all_positions[:, row_numbers, columns].reshape(3, -1),
             )
-            positions = buffers.by_token(
-                f"draft {index} positions", all_positions[:, row_numbers, columns].reshape(3, -1)
-            )
-            batches.append((runner.even_segments(rows, columns.shape[1]), positions, self.pool.describe(indices)))
-        first_tokens = buffers.by_token("ids", ids.ravel())
-        last_pairs = buffers.by_row("picked", row_numbers[:, 0] * _MAX_UNREAD + unread - 1)
+        first_tokens, last_pairs, pages, read, write, *by_pass = buffers.upload(arrays)
+        batches = []
+        for index in range(depth):
+            its_slots, visible, positions = by_pass[3 * index : 3 * index + 3]
+            stored = self.pool.describe([its_slots, pages, visible, read, write])
+            batches.append((runner.even_segments(rows, 1 if index else _MAX_UNREAD), positions, stored))
+        # The recordings keep `work`. If it held the drafter or the runner, only the cyclic collector could free them.
+        head, vocab_size = self.head, runner.vocab_size
 
         def work() -> list[Tensor]:
             tokens, states, drafts = first_tokens, hidden, list[Tensor]()
             for batch in batches:
                 embeddings = buffers.embeddings[: len(tokens)].copy_(network.embed(tokens))
-                states = self.head(embeddings, states, Batch(*batch))
+                states = head(embeddings, states, Batch(*batch))
                 states = states if drafts else states.index_select(0, last_pairs)
-                tokens = network.logits(states)[:, : runner.vocab_size].argmax(1)
+                tokens = network.logits(states)[:, :vocab_size].argmax(1)
                 drafts.append(tokens)
             return [torch.stack(drafts, dim=1)]
 
-        return ("draft", rows, depth, table.shape[1], self.pool.pages.moves), work
+        return Shape("draft", self.pool.pages.moves, (rows, depth, table.shape[1])), work
 
 
 def adapt_depth(request: Request, drafted: int, accepted: int) -> None:

@@ -1,7 +1,9 @@
 """Steps of fixed shape, recorded once and replayed: as CUDA graphs on a GPU, and as tapes on the CPU kernels."""
 
-from collections.abc import Callable, Hashable
-from typing import Any
+import contextlib
+import gc
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +19,26 @@ _MAX_TAPES, _MAX_TAPED_TOKENS = 8, 16
 _MAX_GRAPHS = 128
 
 
+class Shape(NamedTuple):
+    """Steps of one shape share a recording."""
+
+    pool: str  # the name of the pool that it reads
+    moves: int  # how often that pool's memory has moved
+    sizes: Hashable
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The collector could free an old graph, which CUDA does not allow during a capture."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Graph:
     """A CUDA graph with the interface of a tape. Graphs share one pool, so read one's results before another runs."""
 
@@ -24,14 +46,15 @@ class Graph:
         self._device, self._memory, self._stream, self._graph = device, memory, stream, torch.cuda.CUDAGraph()
 
     def record(self, work: Work) -> list[Tensor]:
-        """Run the work once to compile its kernels, then capture it. A step never reads what it writes over."""
+        """Run the work once to compile and tune kernels, then capture it. A step never reads what it writes over."""
         with torch.cuda.device(self._device):
             stream = self._stream
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 work()
             torch.cuda.current_stream().wait_stream(stream)
-            with torch.cuda.graph(self._graph, pool=self._memory, stream=stream, capture_error_mode="thread_local"):
+            capture = torch.cuda.graph(self._graph, pool=self._memory, stream=stream, capture_error_mode="thread_local")
+            with _without_garbage_collection(), capture:
                 results = work()
         self.replay()
         return results
@@ -46,14 +69,18 @@ class Recordings:
         self._device = network.device
         tuned = {"cpu": "cpu", "cuda": "triton"}.get(self._device.type)
         all_tuned = tuned is not None and all(choice in ("auto", tuned) for choice in network.kernels.choices.values())
-        self._possible = enabled and all_tuned
-        self._kept: dict[Hashable, tuple[Tape | Graph, list[Tensor], Work]] = {}
+        self.enabled = enabled and all_tuned
+        self._kept: dict[Shape, tuple[Tape | Graph, list[Tensor], Work]] = {}
         self._revision = Revision()
         self._memory: Any = None
 
     @property
     def active(self) -> bool:
-        return self._possible and self._revision.can_record
+        return self.enabled and self._revision.can_record
+
+    @property
+    def count(self) -> int:
+        return len(self._kept)
 
     def follow(self, revision: Revision) -> None:
         """Drop all recordings, unless the network's structure is the one that they were made with."""
@@ -61,7 +88,7 @@ class Recordings:
             self._kept, self._memory = {}, None
         self._revision = revision
 
-    def run(self, shape: Hashable, tokens: int, work: Work) -> list[Tensor]:
+    def run(self, shape: Shape, tokens: int, work: Work) -> list[Tensor]:
         """Do the work of a step of this shape: by a replay if there is a recording, and else in Python."""
         on_cpu = self._device.type == "cpu"
         if not self.active or (on_cpu and tokens > _MAX_TAPED_TOKENS):
@@ -75,6 +102,10 @@ class Recordings:
         recording = self._blank()
         results = recording.record(work)
         self._kept[shape] = recording, results, work  # The function keeps alive the tensors that it reads.
+        # Those for memory that has moved are of no use. They go last, since graphs share a pool only while one lives.
+        self._kept = {
+            old: kept for old, kept in self._kept.items() if old.pool != shape.pool or old.moves == shape.moves
+        }
         return results
 
     def _blank(self) -> Tape | Graph:

@@ -18,6 +18,7 @@ from zoo.errors import CacheFullError
 class Plan:
     token_counts: dict[Request, int] = field(default_factory=dict)  # The pool has room for these.
     failures: dict[Request, Exception] = field(default_factory=dict)  # It will never have room for these.
+    may_run_ahead: bool = False  # whether the same requests are likely to have the next step too
 
 
 def plan(engine: Engine, requests: Sequence[Request], token_budget: int, preemptible: Sequence[Request]) -> Plan:
@@ -60,6 +61,8 @@ def plan(engine: Engine, requests: Sequence[Request], token_budget: int, preempt
         planned[request] = count
         if not request.is_decoding:
             token_budget -= count
+    # Single tokens come first, where the GPU's kernels give them tiles of their own.
+    result.token_counts = dict(sorted(planned.items(), key=lambda item: item[1] > 1))
     return result
 
 

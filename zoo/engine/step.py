@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
+from zoo.engine import run_ahead
 from zoo.engine.engine import Engine
 from zoo.engine.limits import step_bytes
 from zoo.engine.model_runner import Row, RunResult
@@ -17,10 +18,11 @@ from zoo.engine.mtp import adapt_depth
 from zoo.engine.request import Request
 from zoo.engine.scheduler import Plan
 from zoo.errors import CacheFullError, NumericalError
+from zoo.kernels.fusions.sampling import NOT_FINITE
 from zoo.replies.reply import Piece
-from zoo.sampling.sample import NOT_FINITE
+from zoo.sampling.sample import SampledToken
 
-_ROW_WIDTHS = (1, 2, 3, 4, 8)  # A decode step pads each request's token and drafts to one of these.
+ROW_WIDTHS = (1, 2, 3, 4, 8)  # A decode step pads each request's token and drafts to one of these.
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class StepOutput:
     """Everything is in the order of the plan."""
 
     result: RunResult
+    sampled: list[list[SampledToken]]
     drafts: list[list[int]]
     row_width: int  # 1 if no drafts were checked
 
@@ -38,11 +41,15 @@ def run(engine: Engine, plan: Plan) -> StepOutput:
     decodes_only = all(request.is_decoding for request in requests)
     drafts = _draft(engine, requests) if decodes_only else [[] for _ in requests]
     width = _row_width(drafts)
-    rows = [
-        _row(request, plan.token_counts[request], ids, width) for request, ids in zip(requests, drafts, strict=True)
-    ]
-    with engine.room.hold(_bytes_for(engine, requests, rows) if engine.room.limited else 0, "the next step"):
-        result = engine.runner.run(rows, decodes_only)
+    result = run_ahead.take(engine, plan)
+    if result is None:
+        rows = [
+            _row(request, plan.token_counts[request], ids, width) for request, ids in zip(requests, drafts, strict=True)
+        ]
+        with engine.room.hold(_bytes_for(engine, requests, rows) if engine.room.limited else 0, "the next step"):
+            result = engine.runner.run(rows, decodes_only)
+    if decodes_only and plan.may_run_ahead:
+        run_ahead.launch(engine, requests, result)
     followed = [index for index, request in enumerate(requests) if request.uses_draft_head and width == 1]
     if engine.drafter and followed:
         engine.drafter.follow(
@@ -50,7 +57,7 @@ def run(engine: Engine, plan: Plan) -> StepOutput:
             [result.embeddings[index] for index in followed],
             [result.hidden[index] for index in followed],
         )
-    return StepOutput(result, drafts, width)
+    return StepOutput(result, result.wait(), drafts, width)
 
 
 def commit(engine: Engine, plan: Plan, output: StepOutput) -> Iterator[tuple[Request, list[Piece] | Exception]]:
@@ -71,12 +78,12 @@ def commit(engine: Engine, plan: Plan, output: StepOutput) -> Iterator[tuple[Req
 
 def _row_width(drafts: Iterable[Sequence[int]]) -> int:
     longest = max(map(len, drafts))
-    return next(width for width in _ROW_WIDTHS if width > longest)
+    return next(width for width in ROW_WIDTHS if width > longest)
 
 
 def _draft(engine: Engine, requests: Sequence[Request]) -> list[list[int]]:
     """Each request's drafts, with cache reserved for them. There are none if that would push out another request."""
-    widest = max(width for width in _ROW_WIDTHS if width == 1 or width * len(requests) <= engine.runner.max_verified)
+    widest = max(width for width in ROW_WIDTHS if width == 1 or width * len(requests) <= engine.runner.max_verified)
     drafted: dict[Request, list[int]] = {}
     if widest > 1:
         drafted = {
@@ -119,7 +126,7 @@ def _advance(engine: Engine, request: Request, count: int, output: StepOutput, i
     drafts = output.drafts[index]
     pieces = []
     request.writer.drafted += len(drafts)
-    for sampled, draft in zip(output.result.sampled[index], [*drafts, None], strict=False):
+    for sampled, draft in zip(output.sampled[index], [*drafts, None], strict=False):
         if sampled.token == NOT_FINITE:
             raise _not_finite(engine)
         request.writer.accepted += sampled.token == draft

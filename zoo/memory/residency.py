@@ -125,8 +125,9 @@ class _Upload:
     def __call__(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         while len(self._running) > 1:  # Keep the host from running far ahead and piling up copies on the GPU.
             self._running.popleft().synchronize()
+        staged = values.pin_memory()  # A copy straight from the mapped file would hold up the host, and be slower.
         with torch.cuda.stream(self._stream):
-            copy = values.to(self._device, dtype, non_blocking=True)
+            copy = staged.to(self._device, dtype, non_blocking=True)
         copy.record_stream(torch.cuda.current_stream(self._device))
         return copy
 

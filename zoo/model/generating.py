@@ -1,8 +1,10 @@
 """A model's methods that generate."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Unpack
 
+from zoo.engine import warm_up
 from zoo.engine.admission import name_prompt
 from zoo.errors import ZooError
 from zoo.inputs.frames import VideoSource
@@ -57,6 +59,15 @@ class Generating(ModelBase):
             name_prompt(error, job.failed_index, len(each_prompt))
             raise
         return [replies[index] for index in range(len(each_prompt))]
+
+    def _warm_up_steps(self, speculate: str | None) -> list[Callable[[], object]]:
+        """Work after which no generation waits for a kernel to be compiled or tuned."""
+        # This loads the draft head. Under a limit on memory it is all that there is room for.
+        first = functools.partial(self.generate, [0], max_tokens=2, speculate=speculate)
+        if self._runtime.room.limited:
+            return [first]
+        usual = self._admission.defaults.sampling
+        return [first, *warm_up.steps(self._driver.engine, usual, speculates=speculate is not None)]
 
     def _pieces(
         self, prompt: Prompt, images: Sequence[ImageSource] | None, videos: Sequence[VideoSource] | None,

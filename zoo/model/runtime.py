@@ -107,6 +107,8 @@ class Runtime:
         vocab_size = min(network.config.vocab_size, self._tokenizer_size or network.config.vocab_size)
         # NCCL's watchdog cannot see into a CUDA graph, and a group cannot be closed while one lives.
         can_record = not self.room.limited and not (self.ranks and network.device.type != "cpu")
+        if can_record and network.device.type == "cuda":
+            pool.start_large()
         prefix_memory = PREFIX_MEMORY if self._cache.prefix_memory is None else self._cache.prefix_memory
         return Engine(
             ModelRunner(network, pool, vocab_size, can_record),

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from zoo.kernels.fusions.sampling import FORBIDDEN, GENERATED, SEEN
 from zoo.sampling.bans import Bans
 from zoo.sampling.grammar import Constraint
-from zoo.sampling.sample import FORBIDDEN, GENERATED, SEEN, SamplerInput
+from zoo.sampling.sample import SamplerInput
 from zoo.sampling.settings import SamplingParams
 
 
@@ -59,6 +60,16 @@ class Sampler:
                 marks[token : token + 1] = SEEN | GENERATED
             sampler_inputs.append(SamplerInput(self._settings, uniform, self._with_bans(marks, drafts[:count])))
         return sampler_inputs
+
+    @property
+    def can_look_ahead(self) -> bool:
+        """Whether the inputs for a token can be made before the one before it is known."""
+        return not (self._constraint or self._bans)
+
+    def input_after_next(self) -> SamplerInput:
+        """Returns the input for the token after the next. The device has to add the next one's mark."""
+        self._uniforms += itertools.islice(self._random_numbers, max(0, 2 - len(self._uniforms)))
+        return SamplerInput(self._settings, self._uniforms[1], self._marks)
 
     def accept(self, token: int) -> None:
         del self._uniforms[0]
