@@ -201,8 +201,8 @@ def test_list_shows_what_is_here_without_the_network(hub, checkpoint, monkeypatc
 def test_check_prints_a_row_for_every_case():
     result = run("check")
     rows = result.stdout.splitlines()[1:]
-    assert (result.exit_code, len(rows)) == (0, len(cases.cases()))
-    assert {row.split()[0] for row in rows if row.endswith(" ok")} == OPS.keys()
+    assert (result.exit_code, len(rows)) == (0, len(cases.cases()) + 1)
+    assert {row.split()[0] for row in rows if row.endswith(" ok")} == {*OPS, "decode"}
 
 
 def test_check_fails_for_a_wrong_kernel_and_a_crashing_one_and_runs_the_rest(monkeypatch):
@@ -210,7 +210,8 @@ def test_check_fails_for_a_wrong_kernel_and_a_crashing_one_and_runs_the_rest(mon
     monkeypatch.setattr(route_op, "forward_kernel", lambda op, backend: lambda *args: 1 / 0)
     result = run("check", "--device=cpu")
     assert result.exit_code == 1
-    assert {row.split()[0] for row in result.stdout.splitlines() if "FAILED" in row} == {"output_gate", "route"}
+    failed = {row.split()[0] for row in result.stdout.splitlines() if "FAILED" in row}
+    assert failed == {"output_gate", "route", "decode"}  # The decode step has a router.
 
 
 def test_triton_without_a_gpu_is_an_error_and_no_fallback(checkpoint):

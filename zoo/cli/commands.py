@@ -144,9 +144,19 @@ def info(**arguments: Any) -> None:
 @flags.device_flag
 @flags.dtype_flag
 @flags.kernels_flag
+@click.option("--all-tiles", is_flag=True, help="Check every tile that tuning may choose, and not only the first.")
 def check(**arguments: Any) -> None:
     """Compare every kernel with its reference on this device. The exit status is 1 if any differs."""
     run_command("check", **arguments)
+
+
+@main.command()
+@click.argument("source", metavar="MODEL")
+@flags.load_flags
+@flags.cache_flags
+def tune(**arguments: Any) -> None:
+    """Compile and time the kernels that generating with this model needs, and show the fastest for each shape."""
+    run_command("tune", **arguments)
 
 
 @main.command()

@@ -46,6 +46,7 @@ _LOAD_FLAGS = [
     dtype_flag,
     kernels_flag,
     quantize_flag,
+    click.option("--quantize-activations", is_flag=True, help="Multiply an FP8 checkpoint on FP8 matrix units."),
     click.option("--adapter", help="A LoRA in peft's format: a folder or a hub id."),
     click.option("--max-memory", help="Stay within this much memory, such as 4GB, by streaming the weights."),
     click.option("--num-layers", type=int, help="Load only the first blocks."),

@@ -9,6 +9,7 @@ import click
 
 from zoo.cli.console import note
 from zoo.cli.settings import load_options
+from zoo.cli.tune import warm_up
 from zoo.extras import require_extra
 from zoo.loading.load import load
 from zoo.sizes import parse_size
@@ -32,8 +33,7 @@ def run(source: str, host: str, port: int, **flags: Any) -> None:
         model = load(source, **load_options(flags))
         name = flags["name"] or (Path(source).resolve().name if Path(source).exists() else source)
         app = build(model, name, policy, defaults)
-        # Warm up, so that the first client need not wait for the compiler.
-        model.generate([0], max_tokens=2, speculate=flags["speculate"])
+        warm_up(model, flags["speculate"])
         if flags["thinking"]:
             model.processor("Hello", thinking=True)
         if not policy.local_only and policy.api_key is None:
