@@ -9,25 +9,23 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
-import uv
 from packaging.requirements import Requirement
 from packaging.version import Version
 
 import zoo
 from tests import clips
+from tests.environments import UV, attempt, find_python, run
 from tests.tiny import picture
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
-UV = uv.find_uv_bin()
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 OLDEST_PYTHON = PROJECT["requires-python"].removeprefix(">=")
 COLOUR = (200, 30, 40)
@@ -54,20 +52,6 @@ print(json.dumps({
     "refusal": refusal,
 }))
 """
-
-
-def attempt(*command, cwd=None, **settings):
-    """Without what the suite has set for itself, and with uv on the path."""
-    ours = ("PYTHON", "GIT_", "TRITON", "OMP_NUM_THREADS", "VIRTUAL_ENV")
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-    inherited |= {"PATH": f"{os.environ['PATH']}:{Path(UV).parent}", "CUDA_VISIBLE_DEVICES": ""}
-    return subprocess.run(command, cwd=cwd, env=inherited | settings, capture_output=True, text=True, errors="replace")
-
-
-def run(*command, cwd=None, **settings):
-    done = attempt(*command, cwd=cwd, **settings)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.fixture(scope="module")
@@ -122,17 +106,6 @@ def newest_python_with_torch(folder):
     supported = list(itertools.takewhile(lambda version: not attempt(*resolve, version).returncode, versions))
     assert supported, "the package index has no torch, or cannot be reached"
     return supported[-1]
-
-
-def find_python(version, folder):
-    """One that is installed, or else conda-forge's, or else uv's."""
-    if (found := attempt(UV, "python", "find", "--system", "--no-project", version)).returncode == 0:
-        return found.stdout.strip()
-    if shutil.which("micromamba"):
-        run("micromamba", "create", "--yes", "--prefix", folder, "--channel=conda-forge", f"python={version}")
-        return str(folder / "bin" / "python")
-    run(UV, "python", "install", "--no-bin", version, UV_PYTHON_INSTALL_DIR=str(folder))
-    return run(UV, "python", "find", "--managed-python", version, UV_PYTHON_INSTALL_DIR=str(folder)).strip()
 
 
 def floors():

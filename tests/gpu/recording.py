@@ -1,6 +1,7 @@
 """Stand-ins for a GPU: a launcher that records, and the steps that a full-size model takes."""
 
 import contextlib
+import math
 from dataclasses import dataclass
 from unittest import mock
 
@@ -16,6 +17,7 @@ from zoo.engine import limits
 from zoo.engine.model_runner import ModelRunner, Row
 from zoo.engine.mtp import MtpDrafter
 from zoo.engine.request import DraftState
+from zoo.kernels import table
 from zoo.kernels.gpu import launch
 from zoo.kernels.library import IMPLEMENTATIONS
 from zoo.kernels.quantized import allocate
@@ -29,7 +31,7 @@ from zoo.models.positions import Cursor, Placement
 from zoo.sampling.sampler import Sampler
 from zoo.sampling.settings import SamplingParams
 
-H100 = launch.Card(227 * 1024, 132)
+H100 = launch.Card("H100", 90, 227 * 1024, 132)
 # The smallest and largest dense models, and both vision towers (heads of 64 and 72).
 DENSE = ["Qwen3-0.6B", "Qwen3-32B", "Qwen3-VL-4B-Instruct", "Qwen3-VL-8B-Instruct"]
 # Experts stored separately, transposed and fused.
@@ -48,6 +50,10 @@ class Launch:
         return f"{self.kernel.fn.__module__.split('.')[-2]}.{self.kernel.fn.__name__}"
 
     @property
+    def programs(self):
+        return math.prod(self.grid)
+
+    @property
     def backward(self):
         return self.kernel.fn.__module__.endswith("_backward")
 
@@ -58,8 +64,13 @@ class Launch:
         )
 
         def kind(parameter, value):
+            if isinstance(value, tuple):
+                return tuple(kind(parameter, item) for item in value)
             if isinstance(value, torch.Tensor):
-                return value.dtype, value.storage_offset() * value.element_size() % 16 == 0
+                return (
+                    value.dtype,
+                    parameter.do_not_specialize_on_alignment or value.storage_offset() * value.itemsize % 16 == 0,
+                )
             if isinstance(value, int):
                 return value >= 2**31, parameter.do_not_specialize or (value == 1, value % 16 == 0)
             return type(value)
@@ -77,9 +88,30 @@ class Recorder(launch.Launcher):
     def card(self, device):
         return self._card
 
+    def can_time(self, device):
+        return False
+
     def launch(self, kernel, grid, *arguments, **constants):
-        assert len({argument.device for argument in arguments if isinstance(argument, torch.Tensor)}) == 1
+        assert len({tensor.device for tensor in launch.tensors_among(arguments)}) == 1
         self.launches.append(Launch(kernel, grid, arguments, constants))
+
+
+class Timer(Recorder):
+    """Also lets kernels be tuned. `cost(launches)` gives the seconds of a candidate that made these launches."""
+
+    def __init__(self, card, cost=len):
+        super().__init__(card)
+        self.cost, self.timed, self.capturing = cost, [], False
+
+    def can_time(self, device):
+        return not self.capturing
+
+    def seconds(self, work, device):
+        before = len(self.launches)
+        work()
+        self.timed.append(self.launches[before:])
+        del self.launches[before:]
+        return self.cost(self.timed[-1])
 
 
 class InsideOps(TorchDispatchMode):
@@ -97,11 +129,21 @@ class InsideOps(TorchDispatchMode):
         pass
 
 
+class PyTorchLaunches(InsideOps):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def see(self, operation, values):
+        if not operation.is_view and "empty" not in str(operation) and "view" not in str(operation):
+            self.names.append(str(operation))
+
+
 @contextlib.contextmanager
-def recording(card=H100):
-    real, launch.launcher = launch.launcher, Recorder(card)
+def recording(card=H100, launcher=None):
+    real, launch.launcher = launch.launcher, launcher or Recorder(card)
     try:
-        with InsideOps():
+        with InsideOps(), mock.patch.object(table, "is_traced", lambda: False):  # Fusions run as they would unwatched.
             yield launch.launcher.launches
     finally:
         launch.launcher = real
@@ -131,11 +173,15 @@ def _stepper(network):
     return ModelRunner(network, pool, network.config.vocab_size - 9, record=False)
 
 
-def step(network, counts, past=0, sampling=None, verify=False):
+def step(network, counts, past=0, sampling=None, verify=False, runner=None):
     """The device's part of an engine step that adds `counts` tokens to sequences of `past`, ready to be called."""
+    return preparing(network, counts, past, sampling, verify, runner)()
+
+
+def preparing(network, counts, past=0, sampling=None, verify=False, runner=None):
+    """The host's part, which returns the device's."""
     with mock.patch.object(limits, "PREFILL_CHUNK", dict.fromkeys(["cpu", "gpu"], sum(counts))):
-        stepper, rows = _stepper(network), []
-    stepper.buffers._rows = max(stepper.buffers._rows, len(counts))
+        stepper, rows = runner or _stepper(network), []
     for count in counts:
         stepper.pool.reserve(sequence := CachedSequence(), past + count)
         sequence.length = past
@@ -143,7 +189,7 @@ def step(network, counts, past=0, sampling=None, verify=False):
             [0] * (count - 1) * verify
         )
         rows.append(Row(sequence, [0] * count, Placement(np.zeros((3, count), np.int64), [], Cursor()), choices))
-    return stepper.prepare(rows, decodes_only=verify or max(counts) == 1)[1]
+    return lambda: torch.no_grad()(stepper.prepare(rows, decodes_only=verify or max(counts) == 1)[1])
 
 
 def draft(network, rows, depth):
@@ -155,7 +201,7 @@ def draft(network, rows, depth):
     layout.positions = lambda start, end: np.zeros((3, end - start))
     hidden = torch.empty(2, config.hidden_size, device=network.device, dtype=network.dtype)
     requests = [mock.Mock(tokens=[1, 2, 3], layout=layout, draft_state=DraftState(hidden=hidden)) for _ in range(rows)]
-    return drafter.prepare(requests, rows, depth)[1]
+    return torch.no_grad()(drafter.prepare(requests, rows, depth)[1])
 
 
 def without_cache(network, lengths, parents=None):

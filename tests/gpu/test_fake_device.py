@@ -2,6 +2,7 @@
 
 import contextlib
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -30,7 +31,8 @@ class DeviceOnly(InsideOps):
 
 @contextlib.contextmanager
 def fake_gpu():
-    with recording() as launches, FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+    cannot_pin = mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    with recording() as launches, FakeTensorMode(allow_non_fake_inputs=True), cannot_pin, torch.no_grad():
         yield launches
 
 
