@@ -1,25 +1,20 @@
-"""The sections on single kernels: their errors, their times, and the search for better tiles."""
+"""The sections on single kernels: their errors, their times, and the times of all their tiles."""
 
-import contextlib
 import itertools
-import math
 import multiprocessing
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from typing import Any
-from unittest import mock
 
 import torch
 
 from benchmarks.gpu.timing import Bench
-from benchmarks.gpu.workloads import Call, Workload, attention, workloads
+from benchmarks.gpu.workloads import Call, Workload, workloads
 from zoo.kernels.cases import cases
-from zoo.kernels.compare import TOLERANCE
-from zoo.kernels.gpu import launch
-from zoo.kernels.gpu.tiles import Tile
-from zoo.kernels.ops.attention import gpu as attention_kernels
+from zoo.kernels.compare import TOLERANCE, Case
+from zoo.kernels.fusion_cases import fusion_cases
+from zoo.kernels.gpu import launch, tuning
 
 
 def table(*columns: str) -> str:
@@ -41,12 +36,16 @@ def attempt(work: Callable[[], float]) -> float | str:
         return f"{type(error).__name__}: {lines[0 if isinstance(error, RuntimeError) else -1][:100]}"
 
 
+def _cases(bench: Bench) -> list[Case]:
+    return [*cases(), *fusion_cases(launch.card(torch.empty(0, device=bench.device).device).float8)]
+
+
 def _error(bench: Bench, index: int) -> float | str:
-    return attempt(partial(cases()[index].error, "triton", bench.device, bench.dtype, bench.dtype))
+    return attempt(partial(_cases(bench)[index].error, "triton", bench.device, bench.dtype, bench.dtype))
 
 
 def errors(bench: Bench) -> Iterator[str]:
-    all_cases, limit = cases(), TOLERANCE[bench.dtype]
+    all_cases, limit = _cases(bench), TOLERANCE[bench.dtype]
     chosen = list(range(len(all_cases)))
     if bench.toy:  # Keep the first forward and the first backward case of each op.
         chosen = sorted(
@@ -101,63 +100,19 @@ def times(bench: Bench) -> Iterator[str]:
             yield row(workload.op, workload.label + ", backward" * backward, shown[0], *floors, peers, ratio)
 
 
-@contextlib.contextmanager
-def _launching(changes: Mapping[str, Mapping[str, int]]) -> Iterator[dict[str, dict[str, Any]]]:
-    """Override the launch constants of the named kernels. Yields the original constants of each kernel launched."""
-    real_launch, seen = launch.launcher.launch, dict[str, dict[str, Any]]()
-
-    def change(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        seen[name := f"{kernel.fn.__module__.split('.')[-2]}.{kernel.fn.__name__}"] = constants
-        real_launch(kernel, grid, *arguments, **constants | dict(changes.get(name, {})))
-
-    with mock.patch.object(launch.launcher, "launch", change):
-        yield seen
-
-
-def _best(timings: Mapping[Any, float | str]) -> tuple[Any, float]:
-    """The fastest setting and its seconds. A setting that failed has an error's text in place of a time."""
-    seconds = {setting: math.inf if isinstance(time, str) else time for setting, time in timings.items()}
-    return min(seconds.items(), key=lambda item: item[1])
-
-
 def sweep(bench: Bench) -> Iterator[str]:
-    def combinations(*choices: tuple[int, ...]) -> list[tuple[int, ...]]:
-        return list(itertools.product(*choices))[: 1 if bench.toy else None]
-
-    yield "The best tiles for `_ATTENTION` in zoo/kernels/gpu/tiles.py, and then the best options of each launch.\n"
-    yield table("Case", "Kernel", "Best", "Microseconds", "As shipped")
-    for workload in (workload for workload in attention(bench) if workload.op == "attention"):
-        timings = {}
-        for tile in itertools.starmap(Tile, combinations((64, 128), (32, 64, 128), (4, 8), (2, 3, 4))):
-            with mock.patch.object(attention_kernels, "attention_tile", return_value=tile):
-                timings[tile] = attempt(partial(_seconds, bench, workload.call, workload, False))
-        tile, best_seconds = _best(timings)
-        yield row(
-            workload.label,
-            "attention._attend",
-            tile,
-            f"{best_seconds * 1e6:,.1f}",
-            f"{bench.seconds(workload.call) * 1e6:,.1f}",
-        )
-    for workload in workloads(bench):
-        for backward in (False, True)[: 1 + bool(workload.trained and not bench.toy)]:
-            shipped_seconds, timed = _seconds(bench, workload.call, workload, backward), workload.call
-            if backward:
-                timed = _backward(workload.call, workload)
-            with _launching({}) as seen:
-                timed()
-            for name, constants in seen.items():
-                results = {}
-                for warps, stages in combinations((2, 4, 8), (1, 2, 3, 4) if "num_stages" in constants else (3,)):
-                    with _launching({name: {"num_warps": warps, "num_stages": stages}}):
-                        results[f"{warps} warps, {stages} stages"] = attempt(
-                            partial(_seconds, bench, workload.call, workload, backward)
-                        )
-                options, best_seconds = _best(results)
-                yield row(
-                    workload.label + ", backward" * backward,
-                    name,
-                    options,
-                    f"{best_seconds * 1e6:,.1f}",
-                    f"{shipped_seconds * 1e6:,.1f}",
-                )
+    """Tune on every workload. A first guess that loses by much should change places in its kernel's list."""
+    if bench.device.type == "cpu":  # The interpreter is timed by the host's clock.
+        vars(launch.launcher).update(can_time=lambda device: True, seconds=lambda work, device: bench.seconds(work))
+    yield "Microseconds of every candidate. The first is the guess that serves when tuning is off.\n"
+    yield table("Kernel", "Shape", "Winner", "First guess over winner", "Candidates")
+    for workload in itertools.islice(workloads(bench), 3 if bench.toy else None):
+        known = len(tuning.timings)
+        for backward in (False, True)[: 1 + bool(workload.trained)]:
+            if isinstance(fault := attempt(partial(_seconds, bench, workload.call, workload, backward)), str):
+                yield row(workload.op, workload.label, f"FAILED: {fault}", "", "")
+        for entry in list(tuning.timings.values())[known:]:
+            timed = zip(entry.candidates, entry.seconds, strict=True)
+            candidates = "; ".join(f"{candidate}: {seconds * 1e6:,.1f}" for candidate, seconds in timed)
+            gain = f"{entry.seconds[0] / entry.seconds[entry.winner]:.2f}x"
+            yield row(entry.kernel, entry.shape, entry.candidates[entry.winner], gain, candidates)

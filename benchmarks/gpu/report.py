@@ -16,7 +16,7 @@ from pathlib import Path
 import click
 
 # Each section's share of the time. Time that a section does not use goes to the later ones.
-SECTIONS = {"errors": 2, "times": 2.5, "Qwen3-VL-4B": 1.5, "Qwen3.5-35B-A3B": 2}
+SECTIONS = {"errors": 1.5, "times": 2.5, "Qwen3-VL-4B": 1.7, "Qwen3.5-35B-A3B": 2.3}
 
 
 def _section_lines(section: str, toy: bool) -> Iterator[str]:
@@ -38,9 +38,11 @@ def _section_lines(section: str, toy: bool) -> Iterator[str]:
 def _run_section(section: str, toy: bool, seconds: float) -> str:
     """The section's text, from a child process that is killed after `seconds`. A failure is noted in the text."""
     command = [sys.executable, "-m", "benchmarks", "gpu", f"--child={section}", *["--toy"] * toy]
-    offline = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    # Tuning compiles four times as much, which only a sweep has the time for.
+    tunes = "1" if section == "sweep" else os.environ.get("ZOO_TUNE", "0")
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "ZOO_TUNE": tunes}
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=offline, process_group=0
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment, process_group=0
     ) as child:
         try:
             text, log = child.communicate(timeout=seconds)
@@ -63,7 +65,7 @@ def _version(package: str) -> str:
 @click.command()
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), default="gpu-report.md", show_default=True)
 @click.option("--only", multiple=True, type=click.Choice(list(SECTIONS)), help="Run this section. Repeatable.")
-@click.option("--sweep", is_flag=True, help="Search for better tiles instead.")
+@click.option("--sweep", is_flag=True, help="Time every candidate tile of every kernel instead.")
 @click.option("--seconds", type=click.FloatRange(1), help="For all sections.  [default: 460, or an hour to sweep]")
 @click.option("--toy", is_flag=True, help="Tiny sizes, to test the report itself.")
 @click.option("--child", hidden=True)

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.gpu.timing import Bench
-from zoo.kernels import ExpertWeights, Pages, PageTable, Segments, States, quantize
+from zoo.kernels import ExpertWeights, Pages, PageTable, Segments, States
+from zoo.kernels.quantized import Matrix, allocate
 from zoo.kernels.table import OPS, Kernels
 
 TRITON = Kernels.choose("triton")
@@ -73,16 +75,27 @@ def _small_ops(bench: Bench) -> Iterator[Workload]:
     yield Workload("causal_conv", f"{tokens} rows", call, 2 * x.nbytes, 0, peer, [x, taps])
 
 
+def _stored_as(weight: Tensor, format: str) -> tuple[Matrix, int]:
+    """The weight, or random codes of its shape, with their bytes."""
+    if format == "16 bits":
+        return weight, weight.nbytes
+    stored = allocate(weight.shape, format, weight.device)
+    stored.values.view(torch.uint8).random_(127)
+    stored.scales.fill_(1e-3)
+    return stored, stored.values.nbytes + stored.scales.nbytes
+
+
 def _projections(bench: Bench) -> Iterator[Workload]:
-    depth, width = bench.size(2560, 32), bench.size(9728, 32)
-    weight = bench.random(width, depth, scale=0.02)
-    for format in ("bf16", "int8", "int4"):
-        stored = weight if format == "bf16" else quantize(weight, format)
-        size = stored.nbytes if isinstance(stored, Tensor) else stored.values.nbytes + stored.scales.nbytes
-        for rows in (1, bench.size(16, 2), bench.size(4096, 17)):
-            x, flops = bench.random(rows, depth), 2 * rows * weight.numel()
+    wide, narrow = bench.size(9728, 32), bench.size(2560, 64)
+    few, many = ((1, 2), 17) if bench.toy else ((1, 8, 32), 4096)
+    sizes = [(wide, narrow, (*few, many), ("16 bits", "fp8", "int8", "int4")), (narrow, wide, few, ("16 bits", "int4"))]
+    for width, depth, counts, formats in sizes:
+        weight = bench.random(width, depth, scale=0.02)
+        for format, rows in itertools.product(formats, counts):
+            (stored, size), x = _stored_as(weight, format), bench.random(rows, depth)
             call, peers = partial(TRITON.project, x, [stored]), {"F.linear, unquantised": partial(F.linear, x, weight)}
-            yield Workload("project", f"{rows} rows, {format}", call, size, flops, peers, [x] * (rows > 16), rows <= 16)
+            label, flops = f"{rows} rows, {width} x {depth}, {format}", 2 * rows * weight.numel()
+            yield Workload("project", label, call, size, flops, peers, [x] * (rows == many), rows in few)
     count, side, width = bench.size(4800, 4), bench.size(16, 2), bench.size(1024, 16)
     patches, filters, bias = (
         bench.random(count, 6 * side**2),
@@ -121,12 +134,30 @@ def attention(bench: Bench) -> Iterator[Workload]:
             [q, k, v],
         )
         if causal:
-            pages = Pages(*(x.view(-1, 16, *x.shape[1:]).transpose(1, 2).contiguous().detach() for x in (k, v)))
-            order = torch.arange(tokens // 16, dtype=torch.int32, device=bench.device)
-            table, query = PageTable(order[None], order.new_full((1,), tokens)), q[:1].detach()
-            call = partial(TRITON.paged_attention, query, pages, table, Segments.of([1], device=bench.device))
-            peers = {"SDPA": partial(_sdpa, query, k.detach(), v.detach(), False)}
-            yield Workload("paged_attention", f"1 row on {tokens}, D {dim}", call, 2 * k.nbytes, 0, peers, brief=True)
+            yield from _paged_attention(bench, q.shape[1], k.shape[1], dim)
+
+
+def _paged_attention(bench: Bench, heads: int, kv_heads: int, dim: int) -> Iterator[Workload]:
+    context, chunk = bench.size(32_768, 32), bench.size(512, 16)
+    k, v = (bench.random(context + chunk, kv_heads, dim) for _ in range(2))
+    pages = Pages(*(x.view(-1, 16, kv_heads, dim).transpose(1, 2).contiguous() for x in (k, v)))
+    steps = {  # For each sequence, its new tokens and all its tokens.
+        f"decode on {context}": [(1, context)],
+        f"verify 4 on {context}": [(4, context)],
+        f"decode on {context} and a prompt of {chunk}": [(1, context), (chunk, chunk)],
+    }
+    for rows in (2,) if bench.toy else (8, 32):
+        steps[f"{rows} x decode on {context // rows}"] = [(1, context // rows)] * rows
+    for label, members in steps.items():
+        new, lengths = zip(*members, strict=True)
+        firsts = torch.tensor([0, *lengths[:-1]]).cumsum(0) // 16
+        numbers = (firsts[:, None] + torch.arange(context // 16)).clamp(max=len(pages.keys) - 1)
+        table = PageTable(*(x.to(bench.device, torch.int32) for x in (numbers, torch.tensor(lengths))))
+        q = bench.random(sum(new), heads, dim)
+        call = partial(TRITON.paged_attention, q, pages, table, Segments.of(new, device=bench.device))
+        peers = {"SDPA, unmasked": partial(_sdpa, q, k[:context], v[:context], False)} if len(new) == 1 else {}
+        size = 2 * sum(lengths) * k[0].nbytes
+        yield Workload("paged_attention", f"{label}, D {dim}", call, size, 0, peers, brief=True)
 
 
 def _grouped_experts(x: Tensor, gate_up: Tensor, down: Tensor, shares: Tensor, chosen: Tensor) -> Tensor:
@@ -141,12 +172,12 @@ def _experts(bench: Bench) -> Iterator[Workload]:
     count, top_k, width, inner = bench.size(256, 2), bench.size(8, 1), bench.size(2048, 32), bench.size(512, 16)
     gate_up, down = bench.random(count, 2 * inner, width, scale=0.02), bench.random(count, width, inner, scale=0.02)
     weights = ExpertWeights(gate_up[:, :inner], gate_up[:, inner:], down)
-    for tokens in (1, bench.size(16, 2), bench.size(4096, 17)):
+    for tokens in (1, 2, 33) if bench.toy else (1, 8, 32, 4096):
         x, routing = bench.random(tokens, width), TRITON.route(bench.random(tokens, count), top_k)
         size, flops = len(routing[1].unique()) * 3 * down[0].nbytes, 6 * tokens * top_k * inner * width
         call = partial(TRITON.experts, x, weights, *routing)
         peers = {"F.grouped_mm": partial(_grouped_experts, x, gate_up, down, *routing)}
-        yield Workload("experts", f"{tokens} rows", call, size, flops, peers, [x] * (tokens > 16), tokens <= 16)
+        yield Workload("experts", f"{tokens} rows", call, size, flops, peers, [x] * (tokens > 32), tokens <= 32)
     rows = bench.random(count * (rows_per_expert := bench.size(128, 4)), inner)
     counts = torch.full((count,), rows_per_expert, dtype=torch.int32, device=bench.device)
     peers = {"F.grouped_mm": partial(lambda: F.grouped_mm(rows, down.mT, offs=counts.cumsum(0).int()))}

@@ -20,7 +20,8 @@ def run(folder, *flags, missing=("av",)):
     for name in missing:
         (folder / f"{name}.py").write_text("raise ImportError('not installed')")
     command = [sys.executable, "-m", "benchmarks", "gpu", "--toy", *flags]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
+    search_path = os.pathsep.join([str(folder), str(ROOT)])
+    environment = {**os.environ, "PYTHONPATH": search_path, "TRITON_CACHE_DIR": str(folder / "triton cache")}
     status = subprocess.run(command, cwd=folder, env=environment, capture_output=True).returncode
     return status, (folder / "gpu-report.md").read_text()
 
@@ -42,7 +43,8 @@ def test_the_toy_run_reports_every_op_and_both_models(tmp_path):
     status, report = run(tmp_path)
     assert status == 0, report
     for section in report.split("\n## ")[1:3]:
-        assert set(re.findall(r"^\| ([a-z_]+) \|", section, re.MULTILINE)) == OPS.keys()
+        assert set(re.findall(r"^\| ([a-z_]+) \|", section, re.MULTILINE)) >= OPS.keys()
+    assert len(re.findall(r"^\| (Verify|Decode).* \| int4 \| \d", report, re.MULTILINE)) == 2 * 5
     assert report.count("| transformers |") == report.count("to the bit |  |  | ok") == 2
 
 
@@ -55,4 +57,4 @@ def test_a_failing_section_does_not_stop_the_next(tmp_path):
 @pytest.mark.slow
 def test_the_sweep_prints_tiles(tmp_path):
     status, report = run(tmp_path, "--sweep")
-    assert (status, report.count("Tile(rows=")) == (0, 3), report
+    assert (status, len(re.findall(r"^\| project \|.* warps.*cuBLAS", report, re.MULTILINE))) == (0, 3), report
