@@ -1,14 +1,13 @@
 """Steps of fixed shape, recorded once and replayed: as CUDA graphs on a GPU, and as tapes on the CPU kernels."""
 
-import contextlib
-import gc
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from zoo.kernels.cpu.tape import Tape
+from zoo.kernels.garbage_collection import no_garbage_collection
 from zoo.models.network import Network
 from zoo.models.revision import Revision
 
@@ -27,18 +26,6 @@ class Shape(NamedTuple):
     sizes: Hashable
 
 
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """The collector could free an old graph, which CUDA does not allow during a capture."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class Graph:
     """A CUDA graph with the interface of a tape. Graphs share one pool, so read one's results before another runs."""
 
@@ -54,7 +41,7 @@ class Graph:
                 work()
             torch.cuda.current_stream().wait_stream(stream)
             capture = torch.cuda.graph(self._graph, pool=self._memory, stream=stream, capture_error_mode="thread_local")
-            with _without_garbage_collection(), capture:
+            with no_garbage_collection(), capture:  # Freeing an old graph is not allowed during a capture.
                 results = work()
         self.replay()
         return results

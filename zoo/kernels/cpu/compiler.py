@@ -4,10 +4,8 @@ numba infers the types and writes LLVM IR. Left to itself, it would then optimis
 it, once alone and again inside each caller. Here helpers stay unoptimised IR, and LLVM runs once, on the whole kernel.
 """
 
-import contextlib
 import functools
-import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -17,6 +15,7 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from zoo.kernels.cpu import processor
 from zoo.kernels.cpu.frontend import define, intrinsic, lower
+from zoo.kernels.garbage_collection import no_garbage_collection
 
 _lower_helper = functools.cache(lower)
 
@@ -47,7 +46,8 @@ def inline_choice(choose: Callable[..., Callable[..., Any]]) -> Any:
 
 def compile_kernel(function: Callable[..., None], parameters: Sequence[types.Type], symbol: str) -> bytes:
     """Compile `function` to an object file that exports only `symbol`, a void C function with these parameters."""
-    with global_compiler_lock, _no_garbage_collection():
+    # numba's many small objects would trigger collections that also scan all of PyTorch's.
+    with global_compiler_lock, no_garbage_collection():
         lowered = lower(function, tuple(parameters))
         lowered.library.add_ir_module(_c_wrapper(lowered, symbol))
         module = lowered.library.linked_module()
@@ -58,18 +58,6 @@ def compile_kernel(function: Callable[..., None], parameters: Sequence[types.Typ
         builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
         builder.getModulePassManager().run(module, builder)
         return machine.emit_object(module)
-
-
-@contextlib.contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Pause the garbage collector: numba's many small objects trigger collections that also scan all of PyTorch's."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _c_wrapper(lowered: Any, symbol: str) -> ir.Module:
