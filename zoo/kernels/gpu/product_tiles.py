@@ -1,6 +1,5 @@
 """Candidate tiles for the loops of `product.py`. The first of each list is the guess, and none has been timed by us."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -139,4 +138,5 @@ def for_float8_units(product: Product, rows: float) -> list[Tile]:
     tiles = [Tile(side, 128 // product.matrices, 8, 4, 128), Tile(min(64, side), 64, 4, 4, 128)]
     most_stages = [product.card.shared_memory // ((product.matrices * t.columns + t.rows) * 128 + 2048) for t in tiles]
     fitted = [replace(tile, stages=min(tile.stages, most)) for tile, most in zip(tiles, most_stages, strict=True)]
-    return distinct(*(fitted if rows == math.inf or rows > 64 else reversed(fitted)))
+    prefers_large = rows > 64 and product.card.capability // 10 != 10  # On a B200, the large one spills.
+    return distinct(*(fitted if prefers_large else reversed(fitted)))
