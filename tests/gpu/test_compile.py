@@ -55,7 +55,8 @@ def test_every_launch_compiles_fits_and_uses_the_matrix_units(metadata, target):
     def ops_of(reports):
         return {report["kernel"].partition(".")[0] for report in reports}
 
-    assert ops_of(guesses) == {*OPS, "fusions"} - {"patch_embed"}  # That one launches `project`'s kernel.
+    # The folder "gpu" has the kernels that ops share, and `patch_embed` launches those of `project`.
+    assert ops_of(guesses) == {*OPS, "fusions", "gpu"} - {"patch_embed"}
     backward = {path.parent.name for path in Path(zoo.__file__).parent.glob("kernels/ops/*/gpu_backward.py")}
     assert ops_of(report for report in guesses if report["backward"]) >= backward - {"project"}
     assert [report for report in reports if not report["fits"] or report["tf32"]] == []
