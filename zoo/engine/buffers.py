@@ -3,7 +3,6 @@
 The inputs are written into memory that stays where it is, so a recorded step finds them there.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from zoo.models.network import Network
 
 MAX_VERIFIED = 64  # tokens in a step of fixed shape
 _ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is aligned otherwise.
-_TORCH_DTYPES = {"int32": torch.int32, "int64": torch.int64, "float64": torch.float64, "uint8": torch.uint8}
+_TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in ("int32", "int64", "float64", "uint8")}
 
 
 class Buffers:
@@ -55,12 +54,7 @@ class Buffers:
 
 
 def _view(memory: Tensor, offset: int, like: NDArray[Any]) -> Tensor:
-    return memory.narrow(0, offset, like.nbytes).view(_torch_dtype(like.dtype)).view(like.shape)
-
-
-@functools.cache
-def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
-    return _TORCH_DTYPES[dtype.name]
+    return memory.narrow(0, offset, like.nbytes).view(_TORCH_DTYPES[like.dtype]).view(like.shape)
 
 
 def _pinned(values: Tensor, device: torch.device) -> Tensor:

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from zoo.devices import dtype_name
 from zoo.errors import KernelError
 from zoo.kernels.format import Format
 from zoo.kernels.gpu.launch import card, launch
@@ -115,7 +116,7 @@ def bits_per_weight(weight: Matrix) -> int:
 
 
 def storage_name(weight: Matrix) -> str:
-    return str(weight.dtype).removeprefix("torch.") if isinstance(weight, Tensor) else weight.format
+    return dtype_name(weight.dtype) if isinstance(weight, Tensor) else weight.format
 
 
 def weights_per_value(weight: Matrix) -> int:

@@ -7,11 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from zoo.devices import dtype_name
 from zoo.kernels.gpu.groups import find_rows, stack
 from zoo.kernels.gpu.launch import card, launch
 from zoo.kernels.gpu.matrix import layout, load_tile, pointers, storage_name
 from zoo.kernels.gpu.tiles import Tile, scalar_dots
-from zoo.kernels.gpu.tuning import describe_size, dtype_name, run_fastest
+from zoo.kernels.gpu.tuning import describe_size, run_fastest
 from zoo.kernels.layout import Matrices
 from zoo.kernels.quantized import parts
 

@@ -7,10 +7,10 @@ import torch
 import triton
 from torch import Tensor
 
+from zoo.devices import dtype_name
 from zoo.kernels.gpu.launch import Card, card
 from zoo.kernels.gpu.matrix import bits_per_weight, storage_name
 from zoo.kernels.gpu.tiles import MIN_DOT, Tile, padded, scalar_dots
-from zoo.kernels.gpu.tuning import dtype_name
 from zoo.kernels.quantized import Matrix, format_of
 
 _MOST_SPLITS = 16

@@ -25,6 +25,7 @@ from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources
 
+from zoo.devices import dtype_name
 from zoo.kernels.gpu import launch, tuning_switch
 
 Candidate = TypeVar("Candidate")
@@ -139,10 +140,6 @@ def size_class(size: int, limits: Sequence[int]) -> float:
 def describe_size(size: int, limits: Sequence[int], noun: str) -> str:
     limit = size_class(size, limits)
     return f"over {limits[-1]} {noun}" if limit == math.inf else f"up to {limit} {noun}"
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _recall_or_time(

@@ -17,10 +17,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from zoo.devices import dtype_name
 from zoo.kernels.gpu.launch import launch
 from zoo.kernels.gpu.ragged import find_block
 from zoo.kernels.gpu.tiles import Tile, padded, scalar_dots
-from zoo.kernels.gpu.tuning import Library, describe_size, dtype_name, run_fastest
+from zoo.kernels.gpu.tuning import Library, describe_size, run_fastest
 from zoo.kernels.layout import Segments, block_slots, unit_stride
 from zoo.kernels.ops.attention.gpu_tiles import forward_tiles, parts_of_sums
 

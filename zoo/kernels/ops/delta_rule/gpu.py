@@ -10,10 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from zoo.devices import dtype_name
 from zoo.errors import KernelError
 from zoo.kernels.gpu.launch import card, launch
 from zoo.kernels.gpu.tiles import MIN_DOT, Tile, padded, scalar_dots
-from zoo.kernels.gpu.tuning import describe_size, dtype_name, run_fastest
+from zoo.kernels.gpu.tuning import describe_size, run_fastest
 from zoo.kernels.layout import Segments, States, block_slots, state_tensors, unit_stride
 from zoo.kernels.ops.delta_rule.gpu_kernels import _prepare, _recur, _scan
 

@@ -13,16 +13,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from zoo.devices import dtype_name
 from zoo.kernels.gpu.groups import stack
 from zoo.kernels.gpu.launch import launch
 from zoo.kernels.gpu.matrix import layout, storage_name
 from zoo.kernels.gpu.tiles import all_registers
-from zoo.kernels.gpu.tuning import describe_size, dtype_name, run_fastest, size_class
+from zoo.kernels.gpu.tuning import describe_size, run_fastest, size_class
 from zoo.kernels.layout import ExpertWeights
 from zoo.kernels.ops.experts.gpu_by_token import contract, expand
 from zoo.kernels.ops.grouped_project.gpu import product
-from zoo.kernels.ops.project.gpu import project
-from zoo.kernels.ops.rms_norm.gpu import rms_norm
+from zoo.kernels.ops.project.gpu import normalise, project
 from zoo.kernels.ops.swiglu.gpu import sigmoid
 from zoo.kernels.quantized import Matrix, contiguous, storage
 from zoo.kernels.terms import Factors, Norm
@@ -95,7 +95,7 @@ def experts(
         return contract(hidden, down, shares, chosen, added, slot[2:], factors[1])
 
     def run_sorted(chosen: Tensor) -> Tensor:
-        inputs = rms_norm(x, norm.weight, norm.eps, zero_centered=norm.zero_centered) if norm else x
+        inputs = normalise(x, norm) if norm else x
         order, counts, out = chosen.new_empty(chosen.numel()), chosen.new_empty(count), x.new_empty(tokens, width)
         launch(_sort, (count,), chosen, order, counts, chosen.numel(), BLOCK=_BLOCK)
         hidden = product(inputs, [gate, up], counts, order, factors[0])

@@ -8,10 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from zoo.devices import dtype_name
 from zoo.kernels.gpu.launch import launch
 from zoo.kernels.gpu.product_backward import describe_share, gradient_tiles, input_gradient
 from zoo.kernels.gpu.tiles import Tile
-from zoo.kernels.gpu.tuning import dtype_name, run_fastest
+from zoo.kernels.gpu.tuning import run_fastest
 
 __all__ = ["input_gradient", "weight_gradient"]
 
@@ -35,12 +36,13 @@ def _outer(
 
 def weight_gradient(grad: Tensor, x: Tensor, counts: Tensor, dtype: torch.dtype) -> Tensor:
     groups, width, depth = counts.shape[0], grad.shape[1], x.shape[1]
+    x, counts = x.contiguous(), counts.contiguous()
     out = grad.new_empty(groups, width, depth, dtype=dtype)
 
     def run(tile: Tile) -> None:
         launch(
             _outer, (triton.cdiv(width, tile.rows), triton.cdiv(depth, tile.rows), groups),
-            grad, x.contiguous(), out, counts.contiguous(), WIDTH=width, DEPTH=depth,
+            grad, x, out, counts, WIDTH=width, DEPTH=depth,
             SIDE=tile.rows, STEP=tile.step, GROUP_BLOCK=triton.next_power_of_2(groups), **tile.options(grad.device),
         )  # fmt: skip
 

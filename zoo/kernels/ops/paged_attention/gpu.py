@@ -17,9 +17,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from zoo.devices import dtype_name
 from zoo.kernels.gpu.launch import card, launch
 from zoo.kernels.gpu.tiles import Tile, padded
-from zoo.kernels.gpu.tuning import describe_size, dtype_name, run_fastest
+from zoo.kernels.gpu.tuning import describe_size, run_fastest
 from zoo.kernels.layout import Pages, PageTable, Segments, unit_stride
 from zoo.kernels.ops.attention.gpu import absorb, base_two_scale, store_sums, zero_sums
 from zoo.kernels.ops.attention.gpu_tiles import forward_tiles, paged_tiles, parts_of_sums

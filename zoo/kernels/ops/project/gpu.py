@@ -62,7 +62,7 @@ def project(
     if not x.shape[0]:
         return tuple(x.new_empty(0, weight.shape[0]) for weight in weights[: 1 if activation == "swiglu" else None])
     if norm and (x.shape[0] > 1 or float8_inputs):
-        x, norm = _normalise(x, norm), None
+        x, norm = normalise(x, norm), None
     x, factors = x.contiguous(), factors or [None] * len(weights)
     reductions = [term.A for term in factors if term]
     narrow = iter(project(x, reductions, norm=norm) if reductions else ())
@@ -162,7 +162,7 @@ def _low_rank_arguments(call: _Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def _call_library(call: _Call) -> Sequence[Tensor]:
-    x = _normalise(call.x, call.norm) if call.norm else call.x
+    x = normalise(call.x, call.norm) if call.norm else call.x
     weights = (widen(weight, x.dtype) for weight in call.weights)
     if call.residual is not None and not (call.biases or call.activation):
         return [torch.addmm(call.residual, x, next(weights).T)]
@@ -173,7 +173,7 @@ def _call_library(call: _Call) -> Sequence[Tensor]:
     return outs if call.residual is None else [outs[0].add_(call.residual)]
 
 
-def _normalise(x: Tensor, norm: Norm) -> Tensor:
+def normalise(x: Tensor, norm: Norm) -> Tensor:
     return rms_norm(x, norm.weight, norm.eps, zero_centered=norm.zero_centered)
 
 

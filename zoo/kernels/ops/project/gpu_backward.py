@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from zoo.devices import dtype_name
 from zoo.kernels.gpu import product_backward as grouped
 from zoo.kernels.gpu.matrix import widen
-from zoo.kernels.gpu.tuning import dtype_name, run_fastest
+from zoo.kernels.gpu.tuning import run_fastest
 from zoo.kernels.ops.project.gpu import LIBRARY, MOST_WIDENED
 from zoo.kernels.quantized import Matrix, as_stack, contiguous
 
