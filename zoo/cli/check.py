@@ -10,7 +10,7 @@ from zoo.cli.console import note
 from zoo.cli.table import column_widths, print_row
 from zoo.devices import default_activations, parse_device, parse_dtype
 from zoo.kernels.backends import has_float8_units, resolve_backend
-from zoo.kernels.cases import cases
+from zoo.kernels.cases import cases, packed_cases
 from zoo.kernels.compare import TOLERANCE, Case
 from zoo.kernels.fusion_cases import fusion_cases
 from zoo.kernels.published_cases import REPEATS, published_cases
@@ -36,7 +36,7 @@ def run(device: str | None, dtype: str | None, kernels: str, all_tiles: bool) ->
 
     setting = backend, torch_device, activations, weights
     limit = f"{TOLERANCE[activations]:.1e}"
-    small = cases()
+    small = [*cases(), *packed_cases()]
     if backend == "triton":  # FP8 matrix units add less exactly than fp32's limit allows.
         small += fusion_cases(float8=has_float8_units(torch_device) and activations != torch.float32)
     repeated = [*((case, 1) for case in small), *((case, REPEATS) for case in (published_cases() if on_gpu else ()))]

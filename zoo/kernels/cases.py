@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.kernels.compare import Case, Inputs
+from zoo.kernels.compare import REORDERED, Case, Inputs
 from zoo.kernels.format import FORMATS
 from zoo.kernels.layout import ExpertWeights, Pages, PageTable, Segments, States
 
@@ -230,8 +230,27 @@ def _hybrid_cases() -> Iterator[Case]:
         yield Case(op, "snapshots", partial(run, lengths=(1, 4), parents=(None, 0), snapshots=True))
 
 
+def _unpacked_formats() -> list[str]:
+    return [name for name, format in FORMATS.items() if not format.packing and name != "fp8_rows"]
+
+
+def packed_cases() -> Iterator[Case]:
+    """Each of the other formats in both of its decoders' forms, and a few of them in every kernel that uses those."""
+    for format in sorted(FORMATS.keys() - _unpacked_formats()):
+        project = partial(run_project, depth=812, widths=(20,), format=format)
+        for rows in (1, 3):
+            yield Case("project", f"{rows} x {format}", partial(project, rows=rows))
+    for format in ("q4_k", f"uint4_g128{REORDERED}"):
+        project = partial(run_project, rows=70, depth=512, widths=(40, 40), activation="swiglu", format=format)
+        yield Case("project", f"70 x {format}", project)
+        yield Case("project", f"backward, {format}", project, backward=True)
+        for tokens in (1, 20):
+            experts = partial(run_experts, tokens=tokens, experts=3, top_k=2, width=48, inner=32, format=format)
+            yield Case("experts", f"{tokens} x {format}", experts)
+
+
 def _quantized_cases() -> Iterator[Case]:
-    for format in FORMATS:
+    for format in _unpacked_formats():
         project = partial(run_project, depth=300, format=format)
         experts = partial(run_experts, experts=3, top_k=2, width=144, inner=128, format=format)
         for rows in (1, 7, 150):
@@ -260,7 +279,7 @@ def _backward_cases() -> Iterator[Case]:
     yield case("project", "q, k, v + bias", project, widths=(130, 36, 36), bias=True)
     yield case("project", "SwiGLU", project, widths=(100, 100), activation="swiglu")
     yield case("project", "residual", project, widths=(100,), residual=True)
-    for format in FORMATS:
+    for format in _unpacked_formats():
         yield case("project", format, project, rows=20, widths=(130,), format=format)
     rotary = partial(run_rotary, tokens=5, heads=4, kv_heads=2, store=False)
     yield case("rotary", "partial, D 256", rotary, dim=256, turned=64, norm=True, gated=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,11 +10,13 @@ from torch import Tensor
 
 from zoo.kernels.format import FORMATS
 from zoo.kernels.fusions import FUSIONS
+from zoo.kernels.packing import Float8, Packing
 from zoo.kernels.quantized import Matrix, Quantized, quantize
 from zoo.kernels.table import OPS
 
 # Relative RMS error. In 16 bits both sides round their result, so this is a few units in the last place.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+REORDERED = ", reordered"
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -58,16 +60,47 @@ class Inputs:
         return self.leaf(weight) if self.weight_dtype == self.dtype else weight  # Narrower weights stay frozen.
 
     def matrix(self, *shape: int, format: str | None) -> Matrix:
-        """[..., N, K]. In a format that zoo cannot encode, it has random bytes and scales."""
+        """[..., N, K]. In a format that zoo cannot encode, it has random bytes and scales.
+
+        A format's name may be followed by REORDERED, which gives each matrix its columns in a random order.
+        """
+        if format and format.endswith(REORDERED):
+            stored: Any = self.matrix(*shape, format=format.removesuffix(REORDERED))
+            columns = torch.rand(*shape[:-2], 1, shape[-1], **self._seeded).argsort()
+            return replace(stored, columns=columns.to(self.device))
         weight = self.weight(math.prod(shape[:-1]), shape[-1]).view(shape)
         if format is None or FORMATS[format].encode:
             return weight if format is None else quantize(weight, format)
         values_shape, scales_shape = FORMATS[format].shapes(shape)
+        if packing := FORMATS[format].packing:
+            values = torch.randint(256, values_shape, dtype=torch.uint8, **self._seeded)
+            return Quantized(values, self._tame(packing, values, shape[-1]), shape[-1], format).to(self.device)
         # Seven ones are left out, which in float8 mean NaN.
         signs, magnitudes = (torch.randint(top, values_shape, **self._seeded) for top in (2, 127))
         values = (signs * 128 + magnitudes).to(torch.uint8).view(FORMATS[format].value_dtype)
         scales = torch.rand(scales_shape, **self._seeded) / (50 * math.sqrt(shape[-1]))
         return Quantized(values, scales, shape[-1], format).to(self.device)
+
+    def _tame(self, packing: Packing, values: Tensor, depth: int) -> Tensor:
+        """Give blocks of random bytes factors that keep a product near 1. Returns the scales that lie beside them."""
+        blocks = values.unflatten(-1, (-1, packing.nbytes))
+        largest = max(packing.levels or [1 << packing.codes.width]) * (64 if packing.group_scales else 1)
+
+        def noise() -> Tensor:
+            return torch.rand(*blocks.shape[:-1], 1, **self._seeded)
+
+        def factors() -> Tensor:
+            return ((0.5 + noise()) * 2 / (largest * math.sqrt(depth))).half()
+
+        for offset in (packing.factor_at, packing.minimum_at):
+            if offset is not None and packing.factor_is_exponent:
+                blocks[..., offset : offset + 1] = (factors().float().log2() + 128).to(torch.uint8)
+            elif offset is not None:
+                blocks[..., offset : offset + 2] = factors().view(torch.uint8)
+        if isinstance(packing.group_scales, Float8):
+            blocks[..., packing.group_scales.offset :][..., : packing.size // packing.group] &= 0x6F
+        second = (noise() * (1 << packing.codes.width)).floor() if packing.has_zeros else 0.5 + noise()
+        return torch.cat([factors(), second.half()], -1)[..., : packing.scales_per_block].flatten(-2).contiguous()
 
     def order(self, count: int) -> Tensor:
         return torch.randperm(count, **self._seeded).to(self.device, torch.int32)

@@ -1,5 +1,6 @@
 """What a format of quantised weights has to say about itself. Each one is a file in `formats/`."""
 
+import importlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from zoo.fields import Fields
+from zoo.kernels.packing import Packing
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Format:
     """
 
     name: str
-    # Powers of two: at most 128 rows, and 16 columns or more. Each block has one element of `scales`.
+    # Powers of two: at most 128 rows, and 16 columns or more. Each block has one element of `scales`, unless packed.
     block: tuple[int, int]
     value_dtype: torch.dtype
     scale_dtype: torch.dtype  # the usual one; the kernels take any float
@@ -44,14 +46,30 @@ class Format:
     # its scales, and a function that says what is wrong with a `quantization_config`, if anything is.
     scales_suffix: str | None = None
     objection: Callable[[Fields], str | None] | None = None
+    packing: Packing | None = None  # if it comes from `register_packing`
+    gpu_constants: tuple[Any, ...] = ()  # for a Triton decoder that serves several formats; they follow its STRIDES
+
+    @property
+    def values_per_block(self) -> int:
+        """In one row."""
+        return self.packing.nbytes if self.packing else self.block[1] // self.weights_per_value
+
+    @property
+    def scales_per_block(self) -> int:
+        return self.packing.scales_per_block if self.packing else 1
+
+    @property
+    def group(self) -> int:
+        """The columns that share a scale."""
+        return self.packing.group if self.packing else self.block[1]
 
     def shapes(self, shape: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shapes of the values and of the scales, for a matrix or a stack of this shape."""
         *stack, rows, depth = shape
         block_rows, block_columns = self.block
         blocks = math.ceil(depth / block_columns)
-        row_length = depth if self.transposable else blocks * block_columns // self.weights_per_value
-        return (*stack, rows, row_length), (*stack, math.ceil(rows / block_rows), blocks)
+        row_length = depth if self.transposable else blocks * self.values_per_block
+        return (*stack, rows, row_length), (*stack, math.ceil(rows / block_rows), blocks * self.scales_per_block)
 
     def nbytes(self, shape: Sequence[int]) -> int:
         values, scales = map(math.prod, self.shapes(shape))
@@ -64,6 +82,21 @@ FORMATS: dict[str, Format] = {}
 def register_format(format: Format) -> Format:
     FORMATS[format.name] = format
     return format
+
+
+def register_packing(name: str, packing: Packing, scale_dtype: torch.dtype = torch.float16) -> Format:
+    """Register a format whose three decoders all follow from its description."""
+
+    def cpu_decoder() -> CpuDecoder:
+        return importlib.import_module("zoo.kernels.cpu.packed").decoder(packing)
+
+    def gpu_decoder() -> Any:
+        return importlib.import_module("zoo.kernels.gpu.packed").read_packed
+
+    decoders = packing.decode, cpu_decoder, gpu_decoder
+    return register_format(
+        Format(name, (1, packing.size), torch.uint8, scale_dtype, *decoders, packing=packing, gpu_constants=(packing,))
+    )
 
 
 def apply_scales(codes: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:

@@ -1,10 +1,11 @@
-"""One row of inputs times rows of int4 weights, which is bound by arithmetic unless each code costs very little.
+"""One row of inputs times rows of four-bit weights, which is bound by arithmetic unless each code costs very little.
 
 So codes are never converted: they are multiplied as bytes. Each lane takes two words, which hold 16 codes. The inputs
 that meet them become integers of 22 bits with one factor, and each integer is cut into three digits that fit a byte.
 That adds an error of about 3e-7 to a result, and more if all 16 inputs are under 1e-25. An infinite one gives NaN.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -32,17 +33,19 @@ from zoo.kernels.cpu.simd import (
     widen,
 )
 from zoo.kernels.cpu.tile import copy
+from zoo.kernels.packing import ZERO_BITS, Beside, Packing
 
-_GROUP = 32  # The columns that share a scale.
+_SIGNED_GROUP = 32  # The columns of int4 that share a scale.
 _COLUMNS, _DIGITS, _DIGIT_BITS = 16, 3, 7  # Of a lane. The last digit has the sign too.
 _LARGEST, _TINY = 2.0 ** (_DIGITS * _DIGIT_BITS) - 1, 1e-25
 _RUN, _DEEPEST = _COLUMNS * LANES, 1 << 15  # Columns at a time, and in all. Those that are left over go as floats.
-_BYTES, _SCALES, _AHEAD = _RUN // 2, _RUN // _GROUP, 2048
+_BYTES, _AHEAD = _RUN // 2, 2048
 # Which 16 columns of a run each lane takes. In this order, no word has to leave its 128 bits of a register.
 _ORDER = tuple(lane // 4 * 2 + lane % 2 + lane // 2 % 2 * LANES // 2 for lane in range(LANES))
 # A run's inputs become vectors: four for each digit, one for the excess, and one of factors.
 _EXCESS, _FACTORS = 4 * _DIGITS, (4 * _DIGITS + 1) * LANES
 _AS_BYTES, _AS_HALVES, _AS_WORDS = (ir.VectorType(ir.IntType(bits), LANES * 32 // bits) for bits in (8, 16, 32))
+_FUSED = ("contract",)
 _AS_FLOATS = ir.VectorType(ir.FloatType(), LANES)
 
 
@@ -73,43 +76,58 @@ def _write_digits(columns: Any, inverses: Any, target: Any) -> Any:
     return types.void(columns, inverses, target), emit
 
 
-@intrinsic
-def _products(values: Any, digits: Any) -> Any:
-    """For each lane of a run, the sum of its codes times their integers."""
+def _integer_sums(builder: Any, values: Any, digits: Any, signed: bool) -> tuple[Any, Any]:
+    """For each lane of a run: the sum of its codes times their integers, and the excess.
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        # Hidden from the optimiser, which would keep the digits for the next row and run out of registers.
-        hidden_digits = builder.asm(
-            ir.FunctionType(args[1].type, [args[1].type]), "", "=r,0", [args[1]], side_effect=True
-        )
-        first, second = (builder.load(_vector(builder, args[0], i, _AS_WORDS), align=1) for i in (0, 1))
-        codes = []
-        for word in (0, 1):
-            words = builder.bitcast(pick(builder, first, second, [2 * lane + word for lane in _ORDER]), _AS_HALVES)
-            raised = builder.xor(words, _AS_HALVES(0x8888))
-            for half in (raised, builder.lshr(raised, _AS_HALVES(4))):
-                codes.append(builder.bitcast(builder.and_(half, _AS_HALVES(0x0F0F)), _AS_BYTES))
-        sums = builder.sub(_AS_WORDS(0), builder.load(_vector(builder, hidden_digits, _EXCESS, _AS_WORDS)))
-        for place in range(_DIGITS):
-            partial = _AS_HALVES(0)
-            for index, nibbles in enumerate(codes, 4 * place):
-                inputs = builder.load(_vector(builder, hidden_digits, index, _AS_BYTES))
-                partial = builder.add(partial, multiply_pairs(builder, nibbles, inputs))
-            sums = builder.add(sums, multiply_pairs(builder, partial, _AS_HALVES(1 << place * _DIGIT_BITS)))
-        return builder.sitofp(sums, _AS_FLOATS)
-
-    return Vector(LANES)(values, digits), emit
+    An unsigned code counts as 8 less than it is, which keeps the sums small.
+    """
+    # Hidden from the optimiser, which would keep the digits for the next row and run out of registers.
+    hidden_digits = builder.asm(ir.FunctionType(digits.type, [digits.type]), "", "=r,0", [digits], side_effect=True)
+    first, second = (builder.load(_vector(builder, values, i, _AS_WORDS), align=1) for i in (0, 1))
+    codes = []
+    for word in (0, 1):
+        words = builder.bitcast(pick(builder, first, second, [2 * lane + word for lane in _ORDER]), _AS_HALVES)
+        raised = builder.xor(words, _AS_HALVES(0x8888)) if signed else words
+        for half in (raised, builder.lshr(raised, _AS_HALVES(4))):
+            codes.append(builder.bitcast(builder.and_(half, _AS_HALVES(0x0F0F)), _AS_BYTES))
+    excess = builder.load(_vector(builder, hidden_digits, _EXCESS, _AS_WORDS))
+    sums = builder.sub(_AS_WORDS(0), excess)
+    for place in range(_DIGITS):
+        partial = _AS_HALVES(0)
+        for index, nibbles in enumerate(codes, 4 * place):
+            inputs = builder.load(_vector(builder, hidden_digits, index, _AS_BYTES))
+            partial = builder.add(partial, multiply_pairs(builder, nibbles, inputs))
+        sums = builder.add(sums, multiply_pairs(builder, partial, _AS_HALVES(1 << place * _DIGIT_BITS)))
+    return builder.sitofp(sums, _AS_FLOATS), builder.sitofp(excess, _AS_FLOATS)
 
 
-@intrinsic
-def _scales(pointer: Any) -> Any:
-    """The scale of each lane's group."""
+def _run_products(packing: Packing | None) -> Any:
+    """An intrinsic that gives each lane's products of one run, but for its inputs' factor."""
+    group, per_group = (packing.group, packing.scales_per_block) if packing else (_SIGNED_GROUP, 1)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        raw = builder.load(_vector(builder, args[0], 0, ir.VectorType(args[0].type.pointee, _SCALES)), align=1)
-        return widen(builder, pick(builder, raw, raw, [lane * _COLUMNS // _GROUP for lane in _ORDER]), pointer.dtype)
+    @intrinsic
+    def products(values: Any, scales: Any, digits: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            kind = ir.VectorType(args[1].type.pointee, max(1, _RUN // group) * per_group)
+            stored = builder.load(_vector(builder, args[1], 0, kind), align=1)
 
-    return Vector(LANES)(pointer), emit
+            def by_lane(index: int) -> Any:
+                return pick(builder, stored, stored, [lane * _COLUMNS // group * per_group + index for lane in _ORDER])
+
+            sums, excess = _integer_sums(builder, args[0], args[2], signed=packing is None)
+            if packing:
+                if packing.beside == Beside.SCALE_AND_ZERO:
+                    zeros, step = widen(builder, by_lane(1), scales.dtype), 1.0
+                else:
+                    bits = builder.and_(builder.zext(by_lane(0), _AS_WORDS), _AS_WORDS((1 << ZERO_BITS) - 1))
+                    zeros, step = builder.sitofp(bits, _AS_FLOATS), packing.zero_step
+                share = builder.fadd(_AS_FLOATS(1), builder.fmul(zeros, _AS_FLOATS(-step / 8), flags=_FUSED), flags=_FUSED)
+                sums = builder.fadd(sums, builder.fmul(excess, share, flags=_FUSED), flags=_FUSED)
+            return builder.fmul(sums, widen(builder, by_lane(0), scales.dtype))
+
+        return Vector(LANES)(values, scales, digits), emit
+
+    return products
 
 
 @inline
@@ -129,30 +147,39 @@ def _arrange(x: Pointer, target: Pointer) -> None:
     store(target, _FACTORS, peaks / _LARGEST + zeros, LANES)
 
 
-def multiply_as_integers(
-    x: Pointer, all_values: Pointer, all_scales: Pointer, first: int, count: int, depth: int, sums: Pointer
-) -> None:
-    """One row of inputs times the `count` rows of the weight from `first` on."""
-    values, scales = row_of(all_values, all_scales, first, depth)
-    arranged = scratch(_DEEPEST)
-    runs = min(depth, _DEEPEST) // _RUN
-    for run in range(runs):
-        for line in range(0, 4 * _BYTES, 64):  # The first weights arrive meanwhile.
-            prefetch(values, 4 * run * _BYTES + line)
-        _arrange(at(x, run * _RUN), at(arranged, run * _RUN))
-    for n0 in range(0, count, 2):  # One row's sums alone would leave the processor waiting.
-        n1 = min(n0 + 1, count - 1)
-        w0, w1 = row_of(values, scales, n0, depth), row_of(values, scales, n1, depth)
-        r0 = r1 = fill(0.0)
-        for k in range(runs * _RUN, depth, LANES):
-            inputs = load(x, k, depth - k)
-            r0, r1 = r0 + inputs * read(w0, k, depth - k), r1 + inputs * read(w1, k, depth - k)
+def integer_product(packing: Packing | None) -> Callable[..., None]:
+    """A decoder's `multiply_rows`, for a packing of plain nibbles, or with None for int4."""
+    products = _run_products(packing)
+    group_bits = (packing.group if packing else _SIGNED_GROUP).bit_length() - 1
+    per_group = packing.scales_per_block if packing else 1
+
+    def multiply_as_integers(
+        x: Pointer, all_values: Pointer, all_scales: Pointer, first: int, count: int, depth: int, sums: Pointer
+    ) -> None:
+        """One row of inputs times the `count` rows of the weight from `first` on."""
+        values, scales = row_of(all_values, all_scales, first, depth)
+        arranged = scratch(_DEEPEST)
+        runs = min(depth, _DEEPEST) // _RUN
         for run in range(runs):
-            for line in range(0, 2 * _BYTES, 64):
-                prefetch(w0[0], 2 * run * _BYTES + line + max(_AHEAD, depth))
-            prefetch(w0[1], 2 * run * _SCALES + _AHEAD // 8)
-            digits = at(arranged, run * _RUN)
-            factors = load(digits, _FACTORS, LANES)
-            r0 += _products(at(w0[0], run * _BYTES), digits) * (factors * _scales(at(w0[1], run * _SCALES)))
-            r1 += _products(at(w1[0], run * _BYTES), digits) * (factors * _scales(at(w1[1], run * _SCALES)))
-        sums[n0], sums[n1] = total(r0), total(r1)
+            for line in range(0, 4 * _BYTES, 64):  # The first weights arrive meanwhile.
+                prefetch(values, 4 * run * _BYTES + line)
+            _arrange(at(x, run * _RUN), at(arranged, run * _RUN))
+        for n0 in range(0, count, 2):  # One row's sums alone would leave the processor waiting.
+            n1 = min(n0 + 1, count - 1)
+            w0, w1 = row_of(values, scales, n0, depth), row_of(values, scales, n1, depth)
+            r0 = r1 = fill(0.0)
+            for k in range(runs * _RUN, depth, LANES):
+                inputs = load(x, k, depth - k)
+                r0, r1 = r0 + inputs * read(w0, k, depth - k), r1 + inputs * read(w1, k, depth - k)
+            for run in range(runs):
+                first_scale = (run * _RUN >> group_bits) * per_group
+                for line in range(0, 2 * _BYTES, 64):
+                    prefetch(w0[0], 2 * run * _BYTES + line + max(_AHEAD, depth))
+                prefetch(w0[1], 2 * first_scale + _AHEAD // 8)
+                digits = at(arranged, run * _RUN)
+                factors = load(digits, _FACTORS, LANES)
+                r0 += products(at(w0[0], run * _BYTES), at(w0[1], first_scale), digits) * factors
+                r1 += products(at(w1[0], run * _BYTES), at(w1[1], first_scale), digits) * factors
+            sums[n0], sums[n1] = total(r0), total(r1)
+
+    return multiply_as_integers

@@ -58,7 +58,7 @@ class CodePointer(types.CPointer):
         self.format = format
         super().__init__(_ELEMENTS[format.value_dtype])
         # The name goes into the key of the cache on disk, which must change with the format's decoder.
-        source = Path(format.cpu_decoder.__code__.co_filename).read_bytes()
+        source = Path(format.cpu_decoder.__code__.co_filename).read_bytes() + repr(format.packing).encode()
         self.name = f"{format.name}_{hashlib.sha256(source).hexdigest()[:12]}*"
 
     @property

@@ -62,7 +62,8 @@ _is_padded = _constant(lambda format: not format.transposable)
 # Sizes are given as shifts, because a signed division would cost several instructions.
 block_row_bits = _constant(lambda format: format.block[0].bit_length() - 1)
 block_column_bits = _constant(lambda format: format.block[1].bit_length() - 1)
-_packing_bits = _constant(lambda format: format.weights_per_value.bit_length() - 1)
+_values_per_block = _constant(lambda format: format.values_per_block, if_plain=1)
+_scales_per_block = _constant(lambda format: format.scales_per_block)
 
 
 @inline
@@ -71,13 +72,13 @@ def row_of(values: Pointer, scales: Pointer, n: int, depth: int) -> Row:
         return at(values, n * depth), scales
     bits = block_column_bits(values)
     blocks = (depth + (1 << bits) - 1) >> bits
-    length = blocks << (bits - _packing_bits(values)) if _is_padded(values) else depth
-    return at(values, n * length), at(scales, (n >> block_row_bits(values)) * blocks)
+    length = blocks * _values_per_block(values) if _is_padded(values) else depth
+    return at(values, n * length), at(scales, (n >> block_row_bits(values)) * blocks * _scales_per_block(values))
 
 
 @inline
 def prefetch_column(row: Row, k: int) -> None:
-    prefetch(row[0], k >> _packing_bits(row[0]))
+    prefetch(row[0], k * _values_per_block(row[0]) >> block_column_bits(row[0]))
 
 
 def _read_plain(values: Pointer, scales: Pointer, column: int, left: int) -> Floats:

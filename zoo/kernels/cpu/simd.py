@@ -8,7 +8,7 @@ Vectors take `+ - * /` with each other and with scalars, and `a * b + c` becomes
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -93,6 +93,25 @@ def multiply_pairs(builder: Any, a: Any, b: Any) -> Any:
         for start in (0, 1)
     )
     return builder.add(even, odd)
+
+
+def look_up(builder: Any, table: Sequence[int], indices: Any) -> Any:
+    """Of a constant table of 16, the entry at each lane's index, as floats."""
+    floats = ir.VectorType(_F32, LANES)
+    entries = [float(entry) for entry in table]
+    if "+avx512f" in FEATURES:
+        return _call(builder, "llvm.x86.avx512.permvar.sf.512", floats, ir.Constant(floats, entries), indices)
+    if "+avx2" in FEATURES:
+        early, late = (
+            _call(builder, "llvm.x86.avx2.permps", floats, ir.Constant(floats, half), indices)
+            for half in (entries[:8], entries[8:])
+        )
+        return builder.select(builder.icmp_signed("<", indices, _all(_I32, LANES, 8)), early, late)
+    whole, result = ir.Constant(ir.VectorType(_F32, len(entries)), entries), ir.Constant(floats, None)
+    for lane in map(_I32, range(LANES)):
+        entry = builder.extract_element(whole, builder.extract_element(indices, lane))
+        result = builder.insert_element(result, entry, lane)
+    return result
 
 
 def widen(builder: Any, raw: Any, stored: types.Type) -> Any:

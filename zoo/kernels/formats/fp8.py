@@ -1,18 +1,17 @@
-"""fp8, as Qwen publishes it: a float8 (e4m3) for each weight, and a scale for each block of 128 x 128."""
+"""fp8, as Qwen publishes it: a float8 (e4m3) for each weight, and a scale for each block of 128 x 128.
 
+fp8_rows has a scale for each 128 weights of one row. It holds checkpoints with a scale for each row or each matrix.
+"""
+
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from zoo.fields import Fields
 from zoo.kernels.format import CpuDecoder, Format, apply_scales, register_format
 
-BLOCK = (128, 128)
-
-
-def decode(values: Tensor, scales: Tensor) -> Tensor:
-    return apply_scales(values, scales, BLOCK)
+BLOCK, ROW_BLOCK = (128, 128), (1, 128)
 
 
 def objection(settings: Fields) -> str | None:
@@ -46,22 +45,15 @@ def gpu_decoder() -> Any:
             weights = halves.to(tl.float32) * 256
         else:
             weights = codes.to(tl.float32)
-        return weights, load_scales(scales, rows, start, live, DEPTH, STRIDES, STEP, 128, 128)
+        return weights, load_scales(scales, rows, start, live, DEPTH, STRIDES, STEP, STRIDES[4], 128)
 
     return read_fp8
 
 
-register_format(
-    Format(
-        "fp8",
-        BLOCK,
-        torch.float8_e4m3fn,
-        torch.float32,
-        decode,
-        cpu_decoder,
-        gpu_decoder,
-        transposable=True,
-        scales_suffix="_scale_inv",
-        objection=objection,
-    )
-)
+def _format(name: str, block: tuple[int, int], **options: Any) -> Format:
+    decoders = partial(apply_scales, block=block), cpu_decoder, gpu_decoder
+    return Format(name, block, torch.float8_e4m3fn, torch.float32, *decoders, gpu_constants=block[:1], **options)
+
+
+register_format(_format("fp8", BLOCK, transposable=True, scales_suffix="_scale_inv", objection=objection))
+register_format(_format("fp8_rows", ROW_BLOCK))

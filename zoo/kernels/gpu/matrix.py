@@ -1,6 +1,7 @@
 """Loading a tile of a weight in any format, inside a matrix product."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,8 +24,9 @@ def load_tile(
 ) -> tl.tensor:  # fmt: skip
     """STEP columns from `start` of these rows of a weight, in DTYPE, and 0 past DEPTH and in rows that are not `live`.
 
-    STRIDES are those of the values and then of the scales. FORMAT is None for a plain weight, or a format's decoder.
-    That takes the other parameters, and returns codes [rows, STEP], in fp32 or DTYPE, and their `load_scales`.
+    STRIDES are those of the values and of the scales, and then the format's `gpu_constants`. FORMAT is None for a plain
+    weight, or a format's decoder. That takes the other parameters, and returns codes [rows, STEP], in fp32 or DTYPE,
+    and their `load_scales`.
     """
     if FORMAT is None:
         tile = load_values(values, rows, start, live, DEPTH, STRIDES, STEP)
@@ -93,12 +95,18 @@ def widen(weight: Matrix, dtype: torch.dtype) -> Tensor:
 def pointers(weight: Matrix) -> tuple[Tensor, Tensor | None]:
     """A weight as two arguments of a kernel: its values and its scales. On a card that lacks float8, that is bytes."""
     values, scales = parts(weight)
-    if weights_per_value(weight) > 1 and not _has_whole_words(values):
+    if _is_read_in_words(format_of(weight)) and not _has_whole_words(values):
         raise KernelError(
             "the rows of packed weights, such as int4, must be contiguous and begin at multiples of 4 bytes"
         )
     lacks_dtype = values.dtype == torch.float8_e4m3fn and not card(values.device).float8
     return values.view(torch.int8) if lacks_dtype else values, scales
+
+
+def _is_read_in_words(format: Format | None) -> bool:
+    if format and format.packing:
+        return format.packing.is_plain_nibbles
+    return format is not None and format.weights_per_value > 1
 
 
 def _has_whole_words(values: Tensor) -> bool:
@@ -112,23 +120,21 @@ def tuples_of_pointers(weights: Sequence[Matrix]) -> tuple[tuple[Tensor, ...], t
 
 
 def bits_per_weight(weight: Matrix) -> int:
-    return 8 * parts(weight)[0].itemsize // weights_per_value(weight)
+    """Rounded up, and without the scales that lie beside the values."""
+    format, bits = format_of(weight), 8 * parts(weight)[0].itemsize
+    return math.ceil(bits * format.values_per_block / format.block[1]) if format else bits
 
 
 def storage_name(weight: Matrix) -> str:
     return dtype_name(weight.dtype) if isinstance(weight, Tensor) else weight.format
 
 
-def weights_per_value(weight: Matrix) -> int:
-    format = format_of(weight)
-    return format.weights_per_value if format else 1
-
-
 def layout(weight: Matrix) -> dict[str, Any]:
     """The constants of `load_tile`. An axis of one can have any stride, so a contiguous part's are worked out."""
     present = (part for part in parts(weight) if part is not None)
     strides = [(part.shape[-1], 1) if part.is_contiguous() else part.stride()[-2:] for part in present]
-    return {"FORMAT": _decoder(format_of(weight)), "STRIDES": sum(strides, ())}
+    format = format_of(weight)
+    return {"FORMAT": _decoder(format), "STRIDES": sum(strides, ()) + (format.gpu_constants if format else ())}
 
 
 @functools.cache

@@ -33,7 +33,10 @@ class Product:
     @classmethod
     def of(cls, x: Tensor, weight: Matrix, outputs: int, gated: bool) -> Self:
         bits, format = bits_per_weight(weight), format_of(weight)
-        run = min(128 // bits, format.block[1] if format else 16)
+        if format and format.packing and not format.packing.is_plain_nibbles:
+            run, bits = 16, 8  # Each weight is loaded as a byte.
+        else:
+            run = min(128 // bits, format.group if format else 16)
         sizes = outputs, weight.shape[-1], 1 + gated
         return cls(card(x.device), x.dtype, scalar_dots(x), storage_name(weight), bits, run, *sizes)
 

@@ -3,6 +3,7 @@
 For a gradient it runs in separate steps, each of which has one. An adapter adds its own terms to those steps.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -18,7 +19,7 @@ from zoo.kernels.op import Op
 from zoo.kernels.ops.experts import reference
 from zoo.kernels.ops.grouped_project import op as grouped_project
 from zoo.kernels.ops.swiglu import op as swiglu
-from zoo.kernels.quantized import Matrix
+from zoo.kernels.quantized import Matrix, columns_of, storage
 
 
 @register(fake=lambda x, *others: x.new_empty(x.shape))
@@ -36,11 +37,24 @@ def _experts(
     )
 
 
+def share_a_kernel(weights: ExpertWeights) -> bool:
+    """Whether the fused kernels take them: gate and up have one format, and no columns are reordered."""
+    gate, up, down = (
+        matrices if isinstance(matrices, Matrix) else matrices[0] for matrices in (weights.gate, weights.up, weights.down)
+    )
+    return storage(gate) == storage(up) and all(columns_of(matrix) is None for matrix in (gate, up, down))
+
+
 def tuned(
     backend: str, x: Tensor, weights: ExpertWeights, shares: Tensor, chosen: Tensor,
     *, shared: Tensor | None = None, shared_gate: Tensor | None = None, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     projections = weights.gate, weights.up, weights.down
+    if not share_a_kernel(weights):
+        return _in_steps(
+            grouped_project.tuned, backend, x, weights, shares, chosen,
+            shared=shared, shared_gate=shared_gate, residual=residual,
+        )  # fmt: skip
     added = shared, shared_gate, residual
     stacks = [projection for projection in projections if isinstance(projection, Matrix)]
     if len(stacks) == 3:
@@ -79,15 +93,16 @@ def mix(
     return (out if residual is None else out + residual).to(x.dtype)
 
 
-def differentiable(
-    backend: str, x: Tensor, weights: ExpertWeights, shares: Tensor, chosen: Tensor, **added: Tensor | None
-) -> Tensor:
+def _in_steps(
+    multiply: Callable[..., Tensor], backend: str, x: Tensor, weights: ExpertWeights, shares: Tensor, chosen: Tensor,
+    **added: Tensor | None,
+) -> Tensor:  # fmt: skip
     def run(rows: Tensor, counts: Tensor) -> Tensor:
-        gate = grouped_project.differentiable(backend, rows, weights.gate, counts)
-        up = grouped_project.differentiable(backend, rows, weights.up, counts)
-        return grouped_project.differentiable(backend, swiglu.tuned(backend, gate, up), weights.down, counts)
+        gate, up = multiply(backend, rows, weights.gate, counts), multiply(backend, rows, weights.up, counts)
+        return multiply(backend, swiglu.tuned(backend, gate, up), weights.down, counts)
 
     return mix(run, len(weights.gate), x, shares, chosen, **added)
 
 
+differentiable = functools.partial(_in_steps, grouped_project.differentiable)
 experts = Op(reference.experts, reference.check, tuned, differentiable)

@@ -5,7 +5,7 @@ from zoo.errors import KernelError
 from zoo.kernels.contract import expect, expect_matrix
 from zoo.kernels.layout import ExpertWeights
 from zoo.kernels.ops.project.reference import project
-from zoo.kernels.quantized import Quantized, storage
+from zoo.kernels.quantized import Quantized
 
 
 def experts(
@@ -59,5 +59,3 @@ def check(
     for name, shape in (("gate", (inner, width)), ("up", (inner, width)), ("down", (width, inner))):
         if isinstance(matrices := getattr(weights, name), (Tensor, Quantized)):
             expect_matrix(f"weights.{name}", matrices, count, *shape)
-    if storage(weights.gate[0]) != storage(weights.up[0]):
-        raise KernelError("gate and up must be stored in one format")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zoo.errors import KernelError
 from zoo.kernels.backends import backward_kernels, forward_kernel
 from zoo.kernels.cpu.tape import on_host
 from zoo.kernels.flat import as_list, flat_weights, matrices_from, weights_from
@@ -13,7 +14,7 @@ from zoo.kernels.layout import Matrices
 from zoo.kernels.library import register
 from zoo.kernels.op import Op
 from zoo.kernels.ops.grouped_project import reference
-from zoo.kernels.quantized import Matrix
+from zoo.kernels.quantized import Matrix, as_stored, columns_of, in_stored_order
 
 
 @register(fake=lambda grad, counts, values, scales, formats, depths: grad.new_empty(grad.shape[0], depths[0]))
@@ -68,7 +69,14 @@ def _grouped_project(
 
 def differentiable(backend: str, x: Tensor, weights: Matrices, counts: Tensor) -> Tensor:
     """Passes on every matrix of a list, so that each gets a gradient."""
-    return _grouped_project(backend, x, counts, *flat_weights(as_list(weights)))
+    matrices = as_list(weights)
+    orders = [columns for matrix in matrices if (columns := columns_of(matrix)) is not None]
+    if orders:
+        if len(orders) < len(matrices):
+            raise KernelError("either all matrices have reordered columns, or none")
+        by_group = torch.cat(orders).flatten(0, -2)
+        x = in_stored_order(x, by_group.repeat_interleave(counts, 0, output_size=x.shape[0]))
+    return _grouped_project(backend, x, counts, *flat_weights(list(map(as_stored, matrices))))
 
 
 def tuned(backend: str, x: Tensor, weights: Matrices, counts: Tensor) -> Tensor:

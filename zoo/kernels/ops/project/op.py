@@ -20,7 +20,7 @@ from zoo.kernels.library import refuse_gradient, register
 from zoo.kernels.op import Op
 from zoo.kernels.ops.project import reference
 from zoo.kernels.ops.swiglu import op as swiglu
-from zoo.kernels.quantized import Matrix
+from zoo.kernels.quantized import Matrix, as_stored, columns_of, in_stored_order
 
 
 @register(fake=lambda grads, values, scales, formats, depths: grads[0].new_empty(grads[0].shape[0], depths[0]))
@@ -78,7 +78,27 @@ def tuned(
     backend: str, x: Tensor, weights: Sequence[Matrix], biases: Sequence[Tensor] | None = None,
     *, activation: str | None = None, residual: Tensor | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
+    if any(columns_of(weight) is not None for weight in weights):
+        return _one_by_one(backend, x, weights, biases, activation, residual)
     return tuple(_project(backend, x, *flat_weights(weights), list(biases or ()), residual, activation is not None))
+
+
+def _one_by_one(
+    backend: str, x: Tensor, weights: Sequence[Matrix], biases: Sequence[Tensor] | None,
+    activation: str | None, residual: Tensor | None,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """For weights with reordered columns, each of which needs the inputs in its own order."""
+    outs: list[Tensor] = []
+    for index, weight in enumerate(weights):
+        inputs = x if (columns := columns_of(weight)) is None else in_stored_order(x, columns)
+        bias = biases and biases[index : index + 1]
+        outs += tuned(backend, inputs, [as_stored(weight)], bias, residual=None if activation else residual)
+    return _gated(backend, outs, residual) if activation else tuple(outs)
+
+
+def _gated(backend: str, gate_and_up: Sequence[Tensor], residual: Tensor | None) -> tuple[Tensor]:
+    out = swiglu.tuned(backend, *gate_and_up)
+    return (out if residual is None else out + residual,)
 
 
 def differentiable(
@@ -87,8 +107,7 @@ def differentiable(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     if activation is None:
         return tuned(backend, x, weights, biases, residual=residual)
-    out = swiglu.tuned(backend, *tuned(backend, x, weights, biases))
-    return (out if residual is None else out + residual,)
+    return _gated(backend, tuned(backend, x, weights, biases), residual)
 
 
 project = Op(reference.project, reference.check, tuned, differentiable)
