@@ -13,7 +13,7 @@ import zoo
 from tests.oracle import load_transformers
 from zoo.inputs.byte_pairs import BYTE_OF_CHARACTER, byte_pair_definition
 from zoo.kernels.compare import relative_error
-from zoo.loading.quantization import format_for
+from zoo.loading.recipes import format_for
 from zoo.models.layers.weights import declared_weights, set_weight
 
 CONTROL = [

@@ -36,12 +36,13 @@ def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def parse_dtype(dtype: torch.dtype | str | None, option: str) -> torch.dtype | None:
+def parse_dtype(dtype: torch.dtype | str | None, option: str, *others: str) -> torch.dtype | None:
+    """`others` are further values of the option, which the caller has looked for, and which an error lists too."""
     if dtype is None or dtype == "auto":
         return None
     name = dtype_name(dtype).lower()
     if _ALIASES.get(name, name) not in DTYPES:
-        raise InputError(f"{option} must be one of {', '.join(DTYPES)}, not {dtype!r}")
+        raise InputError(f"{option} must be one of {', '.join([*DTYPES, *others])}, not {dtype!r}")
     return DTYPES[_ALIASES.get(name, name)]
 
 

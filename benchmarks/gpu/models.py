@@ -17,7 +17,7 @@ from benchmarks.gpu.kernels import attempt, row, table
 from benchmarks.gpu.timing import Bench
 from zoo.engine.warm_up import made_up_row, scratch_sequences
 from zoo.kernels.quantized import allocate
-from zoo.loading.quantization import format_for
+from zoo.loading.recipes import format_for
 from zoo.models.layers.weights import declared_weights, set_weight, weight_of
 from zoo.sampling.settings import SamplingParams
 

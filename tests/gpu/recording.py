@@ -22,7 +22,7 @@ from zoo.kernels.gpu import launch
 from zoo.kernels.library import IMPLEMENTATIONS
 from zoo.kernels.quantized import allocate
 from zoo.loading.draft_head import draft_head_config
-from zoo.loading.quantization import format_for
+from zoo.loading.recipes import format_for
 from zoo.lora.targets import add_lora
 from zoo.models.families.qwen3_5 import MtpHead
 from zoo.models.layers.state import declared_states

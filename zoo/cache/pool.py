@@ -21,6 +21,7 @@ from torch import Tensor
 from zoo.cache.store import Store, is_out_of_memory
 from zoo.errors import CacheFullError
 from zoo.kernels import PageTable
+from zoo.kernels.int8_pages import row_width
 from zoo.models.batch import Stored
 from zoo.models.layers.state import PAGE_SIZE, PagedState, SlotState, State
 from zoo.models.positions import Cursor
@@ -29,7 +30,7 @@ from zoo.sizes import format_size
 _STATE_SHARE = 0.25  # Of cache_memory, for slots. It is fixed, because a store that has grown keeps its memory.
 _SHARE_OF_FREE_MEMORY = 0.85  # The rest is for activations, recorded steps and the copies that growth makes.
 _FIRST_TOKENS, _FIRST_STATES = 8192, 8
-_CURE = "use a 16-bit cache_dtype, or drop caches and streams that are no longer needed"
+_CURE = 'use a narrower cache_dtype, such as "int8", or drop caches and streams that are no longer needed'
 
 
 @dataclass
@@ -48,15 +49,18 @@ class Pool:
     """Grows with use, up to `limit` bytes. Growth moves the memory, so passes take turns under `lock`.
 
     With no limit it keeps to a share of what `free_memory` reports, if that is given. The pools of a mesh work in
-    `lockstep`: no request may wait on one rank alone, so running out of memory is raised as it comes.
+    `lockstep`: no request may wait on one rank alone, so running out of memory is raised as it comes. With `int8`,
+    the states that can be are kept so, and `dtype` is that of the others.
     """
 
     def __init__(
         self, declared: Sequence[State], device: torch.device, dtype: torch.dtype, limit: int | None,
         frugal: bool = False, *, free_memory: Callable[[], int] | None = None, lockstep: bool = False,
+        int8: bool = False,
     ) -> None:  # fmt: skip
         self.declared, self.device, self.dtype = declared, device, dtype
         self.lockstep = lockstep
+        self.int8 = int8
         self._frugal = frugal
         self._free_memory = free_memory if limit is None and not (frugal or lockstep) else None
         self._starved: set[Store] = set()  # those whose last growth ran out of memory
@@ -66,7 +70,8 @@ class Pool:
 
         paged = [state for state in dict.fromkeys(declared) if isinstance(state, PagedState)]
         self._slotted = [state for state in dict.fromkeys(declared) if isinstance(state, SlotState)]
-        self.pages = Store([(_page_shape(state), dtype) for state in paged], device, frugal)
+        dtypes = [torch.int8 if int8 and state.takes_int8 else dtype for state in paged]
+        self.pages = Store(list(zip(map(_page_shape, paged, dtypes), dtypes, strict=True)), device, frugal)
         self.states = Store([(state.shape, state.dtype) for state in self._slotted], device, frugal)
         tensors = [*self.pages.tensors, *self.states.tensors]
         self._tensors: dict[Hashable, Tensor] = dict(zip([*paged, *self._slotted], tensors, strict=True))
@@ -318,8 +323,8 @@ def locate(
     return [np.asarray(values, np.int32) for values in (np.concatenate(slots), table, lengths, read, write)]
 
 
-def _page_shape(state: PagedState) -> tuple[int, ...]:
-    return *state.shape[:-1], PAGE_SIZE // state.tokens_per_row, state.shape[-1]
+def _page_shape(state: PagedState, dtype: torch.dtype) -> tuple[int, ...]:
+    return *state.shape[:-1], PAGE_SIZE // state.tokens_per_row, row_width(state.shape[-1], dtype)
 
 
 def _pages_for(tokens: int) -> int:

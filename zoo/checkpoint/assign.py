@@ -4,69 +4,23 @@ Every weight must be filled, and every tensor must be used.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from zoo.checkpoint.assignment import Assignment, Source
 from zoo.checkpoint.experts import Piece, pieces
+from zoo.checkpoint.readable import Readable
 from zoo.checkpoint.selection import EMBEDDING, HEAD, bare
-from zoo.checkpoint.tensors import StoredTensor, format_in_checkpoint
+from zoo.checkpoint.tensors import StoredTensor
 from zoo.errors import CheckpointError, UnsupportedError
-from zoo.kernels.format import Format
-from zoo.kernels.quantized import Matrix, Quantized, allocate, parts
-from zoo.models.layers.weights import Declaration, Role, WeightOwner, declared_weights
+from zoo.kernels.format import FORMATS
+from zoo.models.layers.weights import Declaration, Role, declared_weights
 from zoo.models.network import Network
 
 
-@dataclass(frozen=True)
-class Source:
-    """A mapped tensor that fills a whole weight, or some rows of one expert in a stack."""
-
-    matrix: Matrix
-    expert: int | None = None
-    first_row: int = 0
-
-    def place_in(self, weight: Matrix) -> Matrix:
-        """Returns the view of `weight` that this source fills."""
-        return weight if self.expert is None else weight[self.expert].narrow(-2, self.first_row, self.matrix.shape[0])
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """One weight of the network, and the mapped tensors that fill it."""
-
-    owner: WeightOwner
-    attribute: str
-    declaration: Declaration
-    shape: tuple[int, ...]
-    sources: list[Source]
-
-    @property
-    def stored_dtype(self) -> torch.dtype:
-        return parts(self.sources[0].matrix)[0].dtype
-
-    def gather(self, device: torch.device, dtype: torch.dtype) -> Matrix:
-        """Returns the weight on `device`, assembled from its sources.
-
-        On a CPU, a whole tensor that keeps its dtype stays memory-mapped. Quantised values are never cast to `dtype`.
-        """
-        first = self.sources[0].matrix
-        if self.sources[0].expert is None:
-            return first.to(device, dtype) if isinstance(first, Tensor) else first.to(device)
-        if isinstance(first, Tensor):
-            stack: Matrix = torch.empty(self.shape, device=device, dtype=dtype)
-        else:
-            stack = allocate(self.shape, first.format, device, first.scales.dtype)
-        for source in self.sources:
-            for target, part in zip(parts(source.place_in(stack)), parts(source.matrix), strict=True):
-                if target is not None and part is not None:
-                    target.copy_(part)
-        return stack
-
-
-def match(network: Network, tensors: Mapping[str, StoredTensor], transposed: bool = False) -> list[Assignment]:
-    """Returns an assignment for each weight, after checking all names and shapes. No weight is loaded yet.
+def match(network: Network, tensors: Mapping[str, Readable], transposed: bool = False) -> list[Assignment]:
+    """Returns an assignment for each weight, after checking all names and shapes. No weight is read yet.
 
     A head or embedding that the checkpoint lacks is removed from the network. `transposed` says that the stacks of
     experts are stored transposed, and the network's are not.
@@ -78,63 +32,64 @@ def match(network: Network, tensors: Mapping[str, StoredTensor], transposed: boo
     return match_module(network, tensors, transposed)
 
 
-def match_module(root: nn.Module, tensors: Mapping[str, StoredTensor], transposed: bool = False) -> list[Assignment]:
-    unfilled: list[tuple[Assignment, list[Piece], Format | None]] = []
+def match_module(root: nn.Module, tensors: Mapping[str, Readable], transposed: bool = False) -> list[Assignment]:
+    assignments = []
     expected_shapes: dict[str, tuple[int, ...]] = {}
     for name, owner, attribute, declaration in declared_weights(root):
-        assignment = Assignment(owner, attribute, declaration, tuple(getattr(owner, attribute).shape), [])
-        needed = pieces(bare(name), assignment.shape, tensors, transposed)
-        format = _stored_format(assignment, needed, tensors)
-        for piece in needed:
-            expected_shapes[piece.name] = piece.shape
-            if format:
-                expected_shapes[piece.name], expected_shapes[f"{piece.name}{format.scales_suffix}"] = format.shapes(
-                    piece.shape
-                )
-        unfilled.append((assignment, needed, format))
+        shape = tuple(getattr(owner, attribute).shape)
+        needed = pieces(bare(name), shape, tensors, transposed)
+        expected_shapes |= {piece.name: piece.shape for piece in needed}
+        present = [piece for piece in needed if piece.name in tensors]
+        _check_formats(declaration, present, tensors)
+        sources = [
+            Source(tensors[piece.name], piece.shape[-1], piece.expert, piece.first_row, piece.transposed)
+            for piece in present
+        ]
+        assignments.append(Assignment(name, owner, attribute, declaration, shape, sources))
     _check(expected_shapes, tensors)
-    for assignment, needed, format in unfilled:
-        assignment.sources.extend(_map(piece, format, tensors) for piece in needed)
-    return [assignment for assignment, _, _ in unfilled]
+    return assignments
 
 
-def _map(piece: Piece, format: Format | None, tensors: Mapping[str, StoredTensor]) -> Source:
-    values = tensors[piece.name].map()
-    matrix: Matrix = values
-    if format:
-        scales = tensors[f"{piece.name}{format.scales_suffix}"]
-        if scales.dtype.itemsize == 1:
-            raise UnsupportedError(f"{scales.name} is stored in 8 bits; scales must have 16 or 32")
-        matrix = Quantized(values, scales.map(), piece.shape[-1], format.name)
-    return Source(matrix.mT if piece.transposed else matrix, piece.expert, piece.first_row)
-
-
-def _stored_format(assignment: Assignment, needed: list[Piece], tensors: Mapping[str, StoredTensor]) -> Format | None:
-    """Returns the quantisation format in which a weight is stored, or None if it is not quantised.
-
-    The format is read from the tensors themselves, so the config's lists of quantised modules are not needed.
-    """
-    formats = {piece.name: format_in_checkpoint(piece.name, tensors) for piece in needed if piece.name in tensors}
-    name, format = next(((name, format) for name, format in formats.items() if format), ("", None))
-    if format is None:
-        return None
-    stored_as = f"{tensors[name].name} is stored in {format.name.upper()}"
-    role = assignment.declaration.role
+def _check_formats(declaration: Declaration, needed: list[Piece], tensors: Mapping[str, Readable]) -> None:
+    """The format is read from the tensors themselves, so the config's lists of quantised modules are not needed."""
+    for piece in needed:
+        if isinstance(tensor := tensors[piece.name], StoredTensor) and tensor.raw_dtype == torch.float8_e4m3fn:
+            if declaration.role is None:
+                raise UnsupportedError(
+                    f"{tensor.name} is stored in FP8, which zoo takes only for projections and experts"
+                )
+            raise CheckpointError(f"the checkpoint lacks {piece.name}_scale_inv, the scales of FP8; is it complete?")
+    kinds = {(tensors[piece.name].quantization, tensors[piece.name].reordered) for piece in needed}
+    first = next((tensors[piece.name] for piece in needed if tensors[piece.name].quantization), None)
+    if first is None or first.quantization is None:
+        return
+    stored_as = f"{first.name} is stored in {first.quantization.upper()}"
+    role, format = declaration.role, FORMATS[first.quantization]
     block_rows = format.block[0]
-    if role is None or (role == Role.EMBEDDING and block_rows > 1):  # An embedding is read one row at a time.
+    # An embedding is read one row at a time.
+    if role is None or (
+        role == Role.EMBEDDING and (block_rows > 1 or format.value_dtype.is_floating_point or first.reordered)
+    ):
         raise UnsupportedError(f"{stored_as}, which zoo takes only for projections and experts")
-    if len(set(formats.values())) > 1:
+    if len(kinds) > 1:
         raise UnsupportedError(f"{stored_as} and other experts of its block are not; store them alike")
-    split = assignment.declaration.split
     # In a fused stack, no quantisation block may span the boundary between the gate and up rows.
-    if len(assignment.shape) == 3 and split and split.count % block_rows:
+    split, is_in_a_stack = declaration.split, len(first.shape) == 3 or needed[0].expert is not None
+    if is_in_a_stack and split and split.count % block_rows:
         raise UnsupportedError(
             f"{stored_as} for stacked experts, whose width must be a multiple of {block_rows}, not {split.count}"
         )
-    return format
 
 
-def _check(expected_shapes: Mapping[str, tuple[int, ...]], tensors: Mapping[str, StoredTensor]) -> None:
+def _fits(tensor: Readable, shape: tuple[int, ...]) -> bool:
+    """A format that comes from outside zoo need not say how much of its last block is padding."""
+    format = FORMATS.get(tensor.quantization or "")
+    if format and format.scales_suffix and not tensor.reordered:
+        return format.shapes(tensor.shape) == format.shapes(shape)
+    return tensor.shape == shape
+
+
+def _check(expected_shapes: Mapping[str, tuple[int, ...]], tensors: Mapping[str, Readable]) -> None:
     if missing := [name for name in expected_shapes if name not in tensors]:
         raise CheckpointError(f"the checkpoint lacks {_some(missing)}; is it complete, and is config.json its own?")
     if surplus := sorted(tensors[name].name for name in tensors.keys() - expected_shapes.keys()):
@@ -143,7 +98,7 @@ def _check(expected_shapes: Mapping[str, tuple[int, ...]], tensors: Mapping[str,
             "To take a decoder from among other tensors, give its key_prefix="
         )
     for name, shape in expected_shapes.items():
-        if tensors[name].shape != shape:
+        if not _fits(tensors[name], shape):
             raise CheckpointError(
                 f"{tensors[name].name} has shape {list(tensors[name].shape)}, and config.json makes it {list(shape)}; "
                 "is that the checkpoint's own config?"

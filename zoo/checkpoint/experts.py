@@ -1,21 +1,21 @@
-"""The layout of a checkpoint's experts (separate, fused or transposed), and the tensors that make up a stack."""
+"""The layout of a checkpoint's experts (see `layers/experts.py`), and the tensors that make up a stack."""
 
 import dataclasses
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from zoo.checkpoint.tensors import StoredTensor
+from zoo.checkpoint.readable import Readable
 from zoo.errors import CheckpointError
 from zoo.models.config import Config, ExpertLayout
 from zoo.models.layers.experts import STACKS, stack_shapes
 
-_STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+_STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|gate_proj|up_proj|down_proj)")
 _SEPARATE = re.compile(r".*\.experts\.\d+\.\w+\.weight")
-_STACKED: tuple[ExpertLayout, ...] = ("fused", "transposed")
+_STACKED: tuple[ExpertLayout, ...] = ("fused", "transposed", "stacked")
 
 
-def settle_layout(config: Config, tensors: Mapping[str, StoredTensor]) -> Config:
+def settle_layout(config: Config, tensors: Mapping[str, Readable]) -> Config:
     """Returns the config with the expert layout that the tensors' names and shapes show.
 
     Each tensor narrows down the possible layouts. A square stack fits both fused and transposed, so the block's other
@@ -28,11 +28,13 @@ def settle_layout(config: Config, tensors: Mapping[str, StoredTensor]) -> Config
     for name, tensor in tensors.items():
         fits: set[ExpertLayout]
         if stack := _STACK.fullmatch(name):
-            shapes = {layout: stack_shapes(config, layout)[stack[2]] for layout in _STACKED}
+            shapes = {layout: stack_shapes(config, layout).get(stack[2]) for layout in _STACKED}
             if not (fits := {layout for layout, shape in shapes.items() if shape == tensor.shape}):
+                wanted = str(list(shapes["fused"] or shapes["stacked"] or ()))
+                wanted += f" or, transposed, {list(shapes['transposed'])}" if shapes["transposed"] else ""
                 raise CheckpointError(
-                    f"{tensor.name} has shape {list(tensor.shape)}, and config.json makes it {list(shapes['fused'])} "
-                    f"or, transposed, {list(shapes['transposed'])}; is that the checkpoint's own config?"
+                    f"{tensor.name} has shape {list(tensor.shape)}, and config.json makes it {wanted}; "
+                    "is that the checkpoint's own config?"
                 )
         elif _SEPARATE.fullmatch(name):
             fits = {"separate"}
@@ -50,6 +52,16 @@ def settle_layout(config: Config, tensors: Mapping[str, StoredTensor]) -> Config
     return dataclasses.replace(config, moe=dataclasses.replace(config.moe, layout=layout))
 
 
+def layout_for_one_launch(tensors: Mapping[str, Readable]) -> ExpertLayout:
+    """How to stack separate experts. Gate and up share a stack, unless their formats or their columns differ."""
+    for name, gate in tensors.items():
+        if _SEPARATE.fullmatch(name) and name.endswith("gate_proj.weight"):
+            up = tensors.get(name.removesuffix("gate_proj.weight") + "up_proj.weight", gate)
+            if gate.reordered or gate.quantization != up.quantization:
+                return "stacked"
+    return "fused"
+
+
 @dataclass(frozen=True)
 class Piece:
     """A stored tensor that a parameter needs."""
@@ -61,7 +73,7 @@ class Piece:
     transposed: bool = False
 
 
-def pieces(name: str, shape: tuple[int, ...], tensors: Mapping[str, StoredTensor], transposed: bool) -> list[Piece]:
+def pieces(name: str, shape: tuple[int, ...], tensors: Mapping[str, Readable], transposed: bool) -> list[Piece]:
     """Returns the stored tensors that fill the parameter `name`.
 
     Usually that is the tensor of the same name. A fused stack can also be filled from separate experts, or from a
@@ -74,7 +86,7 @@ def pieces(name: str, shape: tuple[int, ...], tensors: Mapping[str, StoredTensor
         return [Piece(name, shape)]
     if not any(f"{stack[1]}.{expert}.up_proj.weight" in tensors for expert in range(shape[0])):
         return [Piece(name, shape)]
-    projections = STACKS[stack[2]]
+    projections = STACKS.get(stack[2], (stack[2],))
     rows = shape[1] // len(projections)
     return [
         Piece(f"{stack[1]}.{expert}.{projection}.weight", (rows, shape[2]), expert, index * rows)

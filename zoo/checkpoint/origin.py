@@ -2,32 +2,47 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from zoo.checkpoint.readable import Readable
 from zoo.checkpoint.selection import HEAD, bare
 from zoo.checkpoint.tensors import StoredTensor
+from zoo.kernels.quantized import Matrix, Quantized, parts
 
 
-@dataclass(frozen=True)
-class KeptTensor:
-    """A `StoredTensor` that is already mapped, so that it can still be read after its file has been removed."""
+@dataclass(frozen=True, eq=False)
+class KeptTensor(Readable):
+    """A tensor that is already mapped, so that it can still be read after its file has been removed."""
 
     name: str
     shape: tuple[int, ...]
-    dtype: torch.dtype
-    raw: Tensor  # its mapped bytes
+    contents: Matrix  # Values in float8 are kept as bytes, since PyTorch cannot unpickle them.
+    value_dtype: torch.dtype
+    quantization: str | None = None
+    reordered: bool = False
 
     @classmethod
-    def of(cls, tensor: StoredTensor) -> Self:
-        return cls(tensor.name, tensor.shape, tensor.dtype, tensor.map().flatten().view(torch.uint8))
+    def of(cls, tensor: Readable) -> Self:
+        contents = tensor.raw() if isinstance(tensor, StoredTensor) else tensor.map()
+        dtype = parts(contents)[0].dtype
+        raw = _viewed_as(contents, torch.uint8) if dtype.itemsize == 1 else contents
+        return cls(tensor.name, tensor.shape, raw, dtype, tensor.quantization, tensor.reordered)
 
-    def map(self) -> Tensor:
-        return self.raw.view(self.dtype).view(self.shape)
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.contents.scales.dtype if isinstance(self.contents, Quantized) else self.value_dtype
+
+    def map(self) -> Matrix:
+        return _viewed_as(self.contents, self.value_dtype)
+
+
+def _viewed_as(matrix: Matrix, dtype: torch.dtype) -> Matrix:
+    return matrix.view(dtype) if isinstance(matrix, Tensor) else replace(matrix, values=matrix.values.view(dtype))
 
 
 @dataclass(frozen=True)
@@ -43,9 +58,7 @@ class Origin:
     adapter_tables: Mapping[str, KeptTensor] = field(default_factory=dict)
 
 
-def set_aside(
-    stored: Sequence[StoredTensor], used: Iterable[StoredTensor], tower: bool
-) -> tuple[dict[str, KeptTensor], bool]:
+def set_aside(stored: Sequence[Readable], used: Iterable[Readable], tower: bool) -> tuple[dict[str, KeptTensor], bool]:
     """Returns the unused tensors that a save must copy, and whether the save would then lose nothing.
 
     Those tensors are the multi-token prediction head and, with `tower`, the vision tower.

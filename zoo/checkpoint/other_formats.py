@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 from zoo.errors import UnsupportedError
 
-_GGUF = 'GGUF, which zoo does not read; load the original safetensors checkpoint, with quantize="int8" or "int4"'
+_GGUF = 'GGUF; name the file itself, or on the hub its variant, as in "owner/repo:Q4_K_M"'
 _PICKLE = (
     "a pickle, which can run code when it is opened; zoo reads only safetensors, "
     "so convert it with safetensors.torch.save_file if you trust it"

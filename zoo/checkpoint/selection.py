@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Iterable, Sequence
 
-from zoo.checkpoint.tensors import StoredTensor
+from zoo.checkpoint.readable import Readable
 from zoo.errors import CheckpointError
 from zoo.models.config import Config
 from zoo.models.config.family import Family, family_of
@@ -25,9 +25,7 @@ def bare(name: str) -> str:
     return re.sub(f"^{_WRAPPERS}", "", name)
 
 
-def select(
-    tensors: Sequence[StoredTensor], key_prefix: str | None, config: Config, foreign: bool
-) -> dict[str, StoredTensor]:
+def select(tensors: Sequence[Readable], key_prefix: str | None, config: Config, foreign: bool) -> dict[str, Readable]:
     """Returns the model's tensors by their bare names.
 
     From a published checkpoint, that is all of them. From a larger model that contains a decoder, it is the decoder
@@ -61,7 +59,7 @@ def select(
     return _by_name(found, family)
 
 
-def _find_decoder(tensors: Sequence[StoredTensor], key_prefix: str | None, landmark: str) -> str | None:
+def _find_decoder(tensors: Sequence[Readable], key_prefix: str | None, landmark: str) -> str | None:
     """Returns the prefix of the decoder to load, found by its `landmark` tensor, or None if there is no decoder."""
     pattern = re.compile(rf"((?:.*\.)?)(?<!mtp\.){re.escape(landmark)}")
     prefixes = sorted({match[1] for tensor in tensors if (match := pattern.fullmatch(tensor.name))})
@@ -81,26 +79,26 @@ def _quoted(prefixes: Sequence[str]) -> str:
     return " and ".join(f'"{prefix}"' for prefix in prefixes)
 
 
-def _by_name(tensors: Iterable[tuple[str, StoredTensor]], family: Family) -> dict[str, StoredTensor]:
-    found: dict[str, StoredTensor] = {}
+def _by_name(tensors: Iterable[tuple[str, Readable]], family: Family) -> dict[str, Readable]:
+    found: dict[str, Readable] = {}
     for name, tensor in tensors:
         if _IGNORED.search(name) or any(re.match(pattern, name) for pattern in family.ignored_tensors):
             continue
         if (first := found.setdefault(name, tensor)) is not tensor:
             raise CheckpointError(
-                f"{first.name} in {first.shard.path.name} and {tensor.name} in {tensor.shard.path.name} "
+                f"{first.name} in {first.files[0].path.name} and {tensor.name} in {tensor.files[0].path.name} "
                 "are the same parameter; remove one"
             )
     return found
 
 
-def drop_later_blocks(tensors: dict[str, StoredTensor], depth: int) -> None:
+def drop_later_blocks(tensors: dict[str, Readable], depth: int) -> None:
     for name in list(tensors):
         if (block := re.match(r"layers\.(\d+)\.", name)) and int(block[1]) >= depth:
             del tensors[name]
 
 
-def settle_head(config: Config, tensors: dict[str, StoredTensor]) -> Config:
+def settle_head(config: Config, tensors: dict[str, Readable]) -> Config:
     """Decides whether the head is tied, for a config that says so and a checkpoint that stores a head anyway.
 
     A head that equals the embedding is dropped from `tensors`. One that differs is used, and the returned config is
@@ -114,7 +112,7 @@ def settle_head(config: Config, tensors: dict[str, StoredTensor]) -> Config:
     return config
 
 
-def settle_tower(config: Config, tensors: dict[str, StoredTensor], vision: bool) -> Config:
+def settle_tower(config: Config, tensors: dict[str, Readable], vision: bool) -> Config:
     """Removes the vision tower from the config and from `tensors`, unless it is both wanted and stored.
 
     A text-only fine-tune may keep the tower's config and none of its tensors.

@@ -6,7 +6,7 @@ file, which fails for one larger than RAM.
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,19 +16,23 @@ from torch import Tensor
 
 from zoo.checkpoint.file_names import INDEX, SINGLE
 from zoo.checkpoint.other_formats import refuse_other_contents, refuse_other_formats
+from zoo.checkpoint.readable import Readable
 from zoo.errors import CheckpointError, UnsupportedError
 from zoo.fields import OPENING_BYTES, Fields, refuse_dangling_link, refuse_stand_in
-from zoo.kernels.format import FORMATS, Format
 from zoo.memory.mapped import MappedFile
 from zoo.sizes import format_size
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_CODE_DTYPES = {"F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "U8": torch.uint8}  # read only for a known format
+FLOATS = tuple(_DTYPES)
+# These are read only as parts of a quantised weight.
+_CODE_DTYPES = {
+    "F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "U8": torch.uint8, "I32": torch.int32, "I64": torch.int64,
+}  # fmt: skip
 _LARGEST_HEADER = 100_000_000  # The format's own limit.
 
 
 @dataclass(frozen=True)
-class StoredTensor:
+class StoredTensor(Readable):
     name: str
     shard: MappedFile
     format: str
@@ -37,50 +41,61 @@ class StoredTensor:
     size: int
 
     @property
-    def dtype(self) -> torch.dtype:
-        if self.format in _DTYPES:
-            return _DTYPES[self.format]
-        readable = [*_DTYPES, *(name for name, dtype in _CODE_DTYPES.items() if _stored_formats(dtype))]
-        if self.format not in readable:
-            raise UnsupportedError(f"{self.name} is stored as {self.format}; use a checkpoint in {', '.join(readable)}")
-        return _CODE_DTYPES[self.format]
+    def is_plain(self) -> bool:
+        return self.format in _DTYPES
 
     @property
-    def holds_codes(self) -> bool:
-        return self.format in _CODE_DTYPES
+    def dtype(self) -> torch.dtype:
+        if not self.is_plain:
+            raise UnsupportedError(
+                f"{self.name} is stored as {self.format}, with no scales that zoo knows; "
+                f"use a checkpoint in {', '.join(_DTYPES)}, or a quantised one that the manual lists"
+            )
+        return _DTYPES[self.format]
+
+    @property
+    def raw_dtype(self) -> torch.dtype:
+        return _CODE_DTYPES.get(self.format) or self.dtype
 
     @property
     def aligned(self) -> bool:
-        return not self.start % self.dtype.itemsize
+        return not self.start % self.raw_dtype.itemsize
+
+    @property
+    def files(self) -> Sequence[MappedFile]:
+        return [self.shard]
 
     def map(self) -> Tensor:
-        raw = torch.frombuffer(self.shard.memory, dtype=torch.uint8, count=self.size, offset=self.start)
-        return (raw if self.aligned else raw.clone()).view(self.dtype).view(self.shape)
+        return self.raw().to(self.dtype)  # No copy is made, and codes without scales raise.
 
-    def equals(self, other: "StoredTensor") -> bool:
-        """Whether both hold the same bytes. The files are read, not mapped, so that no page stays resident."""
-        if (self.format, self.shape) != (other.format, other.shape):
+    def raw(self) -> Tensor:
+        """The mapped tensor, also if it holds codes."""
+        if not self.size:
+            return torch.empty(self.shape, dtype=self.raw_dtype)
+        raw = torch.frombuffer(self.shard.memory, dtype=torch.uint8, count=self.size, offset=self.start)
+        return (raw if self.aligned else raw.clone()).view(self.raw_dtype).view(self.shape)
+
+    def copy(self) -> Tensor:
+        """A small tensor, read from the file so that no page stays resident."""
+        with self.shard.path.open("rb") as file:
+            file.seek(self.start)
+            contents = bytearray(file.read(self.size))
+        return torch.frombuffer(contents, dtype=self.raw_dtype).view(self.shape) if contents else self.raw()
+
+    def release(self) -> None:
+        if self.size:
+            start = self.shard.span[0] + self.start
+            self.shard.release((start, start + self.size))
+
+    def equals(self, other: Readable) -> bool:
+        """The files are read, not mapped, so that no page stays resident."""
+        if not isinstance(other, StoredTensor) or (self.format, self.shape) != (other.format, other.shape):
             return False
         with self.shard.path.open("rb") as ours, other.shard.path.open("rb") as theirs:
             ours.seek(self.start)
             theirs.seek(other.start)
             chunk_sizes = (min(1 << 18, self.size - done) for done in range(0, self.size, 1 << 18))
             return all(ours.read(chunk_size) == theirs.read(chunk_size) for chunk_size in chunk_sizes)
-
-
-def _stored_formats(value_dtype: torch.dtype) -> list[Format]:
-    return [format for format in FORMATS.values() if format.scales_suffix and format.value_dtype == value_dtype]
-
-
-def format_in_checkpoint(name: str, tensors: Mapping[str, StoredTensor]) -> Format | None:
-    """Returns the quantisation format of a stored tensor, or None if it is not quantised.
-
-    The format is the one whose scales are stored beside the tensor. If there are no scales, it is the first that fits
-    the dtype, so that the scales can be reported as missing.
-    """
-    possible = _stored_formats(tensors[name].dtype)
-    with_scales = [format for format in possible if f"{name}{format.scales_suffix}" in tensors]
-    return next(iter(with_scales + possible), None)
 
 
 def shard_names(folder: Path) -> list[str]:

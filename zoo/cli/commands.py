@@ -24,7 +24,7 @@ def main() -> None:
     """Run Qwen3, Qwen3-VL and Qwen3.5 models."""
 
 
-@main.command(epilog=f"MODEL is a name from `zoo list`, a hub id or a folder; by default {DEFAULT_MODEL}.")
+@main.command(epilog=f"MODEL is a name from `zoo list`, a hub id, a folder or a GGUF file; by default {DEFAULT_MODEL}.")
 @click.argument("words", nargs=-1, metavar="[MODEL] PROMPT")
 @click.option("--image", "images", multiple=True, help="A picture's path or URL. Repeatable.")
 @click.option("--video", "videos", multiple=True, help="A video's path or URL. Repeatable.")
@@ -124,6 +124,23 @@ def features(**arguments: Any) -> None:
 def evaluate(**arguments: Any) -> None:
     """Run tasks of lm-evaluation-harness."""
     run_command("evaluate", **arguments)
+
+
+@main.command()
+@click.argument("source", metavar="MODEL")
+@click.argument("out", type=click.Path())
+@click.option(
+    "--quantize", metavar="FORMAT", default="int4", show_default=True, callback=flags.known_format, help="int4 or int8."
+)
+@flags.quantize_vision_flag
+@click.option(
+    "--calibration", type=click.File(encoding="utf-8-sig"), help="A file of text like that which the model will meet."
+)
+@flags.mmproj_flag
+@flags.revision_flag
+def quantize(**arguments: Any) -> None:
+    """Write a quantised copy of a model into the folder OUT, in far less memory than the model takes."""
+    run_command("quantize", **arguments)
 
 
 @main.command("list")

@@ -19,18 +19,20 @@ from zoo.cli.console import note, printable
 from zoo.cli.settings import check_config, load_options, video_options
 from zoo.devices import dtype_name
 from zoo.extraction.digests import of_checkpoint, of_input_files
-from zoo.extraction.index import Index, begun_by_first_release
+from zoo.extraction.index import Index, glance_at
 from zoo.extraction.job import Job, Outcome, store
 from zoo.extraction.manifest import Entry, read_manifest
-from zoo.extraction.recipe import Recipe, remaining
+from zoo.extraction.recipe import STORED_NAMES, Recipe, remaining
 from zoo.extraction.stored import StoredFeatures
 from zoo.extraction.team import Team
 from zoo.extraction.writer import Writer, claim
-from zoo.hub.locate import locate_config
+from zoo.gguf_format.files import is_gguf
+from zoo.hub.locate import locate_config, open_gguf
 from zoo.inputs.prompts import TemplateOptions
 from zoo.inputs.selection import SELECTORS, Selection
 from zoo.loading.adapters import find_base
 from zoo.loading.load import load
+from zoo.loading.recipes import MIXED, PLAIN
 from zoo.sizes import parse_size
 from zoo.tasks.features import Extractor
 from zoo.tasks.layers import resolve_layers
@@ -43,7 +45,11 @@ def run(name: str, manifest: Path, out: Path, **flags: Any) -> None:
     layers = [int(word) if re.fullmatch(r"-?\d+", word) else word for word in words]
     options = {**video_options(flags), "max_pixels": flags["max_pixels"]}
     shard_bytes = parse_size(flags["shard_size"], "--shard-size")
-    entries = read_manifest(manifest, begun_by_first_release(out))
+    begun = glance_at(out)
+    entries = read_manifest(manifest, bool(begun and begun.is_of_first_release))
+    if begun and begun.shards and flags["quantize"] == MIXED and begun.settings.get("quantize") == STORED_NAMES[PLAIN]:
+        note(f"{out} was begun with the int4 that is now called {PLAIN}, and goes on with that.")
+        flags["quantize"] = PLAIN
     if flags["raw"] and all(entry.sources for entry in entries):
         raise click.UsageError("Every row has an image or video, which needs the template that --raw omits.")
     if any(isinstance(entry.video, str) and not entry.options.keys() & {*SELECTORS, "nframes"} for entry in entries):
@@ -89,8 +95,9 @@ def _job(name: str, source: Path, layers: list[Any], options: dict[str, Any], fl
     prompting = {key: flags[key] for key in ("system", "thinking", "raw", "add_generation_prompt")}
     dtype = dtype_name(model.dtype)
     files = path, flags["config"] and locate_config(flags["config"], inputs=True), peft.folder if peft else None
-    checkpoint, input_files = of_checkpoint(*files), of_input_files(*files)
-    shaping = {key: flags[key] for key in ("quantize", "num_layers", "key_prefix")}
+    gguf = open_gguf(path, vision=flags["vision"], mmproj=flags["mmproj"]).paths if is_gguf(path) else ()
+    checkpoint, input_files = of_checkpoint(*files, gguf), of_input_files(*files)
+    shaping = {key: flags[key] for key in ("quantize", "quantize_vision", "num_layers", "key_prefix")}
     recipe = Recipe(checkpoint, input_files, dtype, extractor.layers, pool, **prompting, **shaping, options=options)
     return Job(recipe, source, reader, extractor)
 

@@ -11,18 +11,23 @@ from zoo.choices import BACKENDS, MAX_TOKENS, SPECULATIONS
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def _known_format(context: click.Context, flag: click.Parameter, name: str | None) -> str | None:
+def known_format(context: click.Context, flag: click.Parameter, name: str | None) -> str | None:
     """The formats are looked up only once one is named, because that imports PyTorch."""
     if name is None:
         return None
-    from zoo.kernels.quantized import encodable_formats
+    from zoo.loading.recipes import recipe_names
 
-    return click.Choice(encodable_formats()).convert(name, flag, context)
+    return click.Choice(recipe_names()).convert(name, flag, context)
 
 
 quantize_flag = click.option(
-    "--quantize", metavar="FORMAT", callback=_known_format, help="Narrow the weights as they load, to int8 or int4."
+    "--quantize", metavar="FORMAT", callback=known_format, help="Narrow the weights as they load, to int8 or int4."
 )
+quantize_vision_flag = click.option(
+    "--quantize-vision", metavar="FORMAT", callback=known_format, help="The same for the vision tower."
+)
+mmproj_flag = click.option("--mmproj", help="The GGUF file with the vision tower.  [default: the one beside the model]")
+vision_flag = click.option("--vision/--no-vision", default=True, help="Load the vision tower.")
 device_flag = click.option("--device", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")
 kernels_flag = click.option("--kernels", type=click.Choice(BACKENDS), default="auto", show_default=True)
 dtype_flag = click.option("--dtype", help="float32, float16 or bfloat16, for weights and activations.")
@@ -41,11 +46,14 @@ _VIDEO_FLAGS = [
 ]
 _LOAD_FLAGS = [
     click.option("--max-pixels", type=int, help="Scale images and frames down to this many pixels; 1024 make a token."),
-    click.option("--vision/--no-vision", default=True, help="Load the vision tower."),
+    vision_flag,
+    mmproj_flag,
     device_flag,
     dtype_flag,
     kernels_flag,
     quantize_flag,
+    quantize_vision_flag,
+    click.option("--experts-device", metavar="cpu", help="Keep routed experts in the host's memory, beside a GPU."),
     click.option("--quantize-activations", is_flag=True, help="Multiply an FP8 checkpoint on FP8 matrix units."),
     click.option("--adapter", help="A LoRA in peft's format: a folder or a hub id."),
     click.option("--max-memory", help="Stay within this much memory, such as 4GB, by streaming the weights."),
@@ -56,7 +64,7 @@ _LOAD_FLAGS = [
 ]
 _CACHE_FLAGS = [
     click.option("--cache-memory", help="The limit for keys and values, such as 4GB."),
-    click.option("--cache-dtype", help="The dtype of keys and values."),
+    click.option("--cache-dtype", help="The dtype of keys and values, which may be int8."),
     click.option("--prefix-memory", help="The limit for prompts that are kept for reuse; 0 for none.  [default: 1GB]"),
     click.option(
         "--speculate", type=click.Choice(SPECULATIONS), help="Draft tokens from the text, or with Qwen3.5's head."

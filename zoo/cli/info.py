@@ -1,20 +1,23 @@
 """`zoo info`."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
 from zoo.cache.pool import PAGE_SIZE, Pool
 from zoo.cli.table import column_widths, print_row
 from zoo.devices import dtype_name
-from zoo.hub.locate import Source, locate_config
+from zoo.gguf_format.files import is_gguf
+from zoo.hub.locate import Source, config_of, locate_config, open_gguf
 from zoo.kernels.format import FORMATS
 from zoo.kernels.quantized import encodable_formats
 from zoo.loading.adapters import find_base, naming_the_base
 from zoo.loading.from_config import from_config
 from zoo.loading.plan import with_fused_experts
-from zoo.loading.quantization import format_for
+from zoo.loading.recipes import choose_formats
 from zoo.models.config import Config
+from zoo.models.config.quantization import stored_method
 from zoo.models.layers.state import declared_states
 from zoo.models.layers.weights import declared_weights
 from zoo.models.network import Network
@@ -25,11 +28,11 @@ from zoo.sizes import format_size
 def run(name: str, revision: str | None) -> None:
     base, revision, adapter = find_base(name, revision, None, config_only=True)
     with naming_the_base(name, base):
-        config = Config.read(locate_config(base, revision, inputs=False))
+        config = config_of(path := locate_config(base, revision, inputs=False))
     network = from_config(with_fused_experts(config), device="meta").network  # Separate ones take seconds to build.
     rows = [
         *(_adapter(adapter, base) if adapter else ()),
-        *_architecture(config, network),
+        *_architecture(config, network, _stored_as(config, path)),
         *_weights(network),
         *_cache(network),
     ]
@@ -45,9 +48,16 @@ def _adapter(adapter: PeftConfig, base: Source) -> Iterator[tuple[str, str]]:
     yield "Base", str(base)
 
 
-def _architecture(config: Config, network: Network) -> Iterator[tuple[str, str]]:
+def _stored_as(config: Config, path: Path) -> str:
+    if is_gguf(path):
+        return f"GGUF, {format_size(sum(file.stat().st_size for file in open_gguf(path).paths))}"
+    method = stored_method(config._fields)
+    return (method.upper() if method in ("fp8", "awq", "gptq") else method) or dtype_name(config.dtype or "not stated")
+
+
+def _architecture(config: Config, network: Network, stored_as: str) -> Iterator[tuple[str, str]]:
     yield "Family", f"{type(network).__name__} ({config.model_type})"
-    yield "Stored as", "FP8" if config.fp8 else dtype_name(config.dtype or "not stated")
+    yield "Stored as", stored_as
     scanning = f", {len(config.delta.layers)} of them with the delta rule" if config.delta else ""
     yield "Blocks", f"{config.num_hidden_layers} of width {config.hidden_size:,}{scanning}"
     yield "Context", f"{config.context_length:,} tokens"
@@ -77,10 +87,10 @@ def _weights(network: Network) -> Iterator[tuple[str, str]]:
 
 def weight_bytes(network: Network, chosen: str | None) -> int:
     """The size with this format, and with the weights that it leaves alone in 16 bits."""
+    formats = choose_formats(network, chosen)
     total = 0
-    for _, owner, attribute, declaration in declared_weights(network):
-        shape = getattr(owner, attribute).shape
-        format = format_for(declaration, chosen)
+    for name, owner, attribute, _ in declared_weights(network):
+        shape, format = getattr(owner, attribute).shape, formats.get(name)
         if chosen == "fp8" and format != chosen:  # The published checkpoints leave the head and the embedding alone.
             format = None
         total += FORMATS[format].nbytes(shape) if format else 2 * shape.numel()

@@ -11,6 +11,7 @@ from zoo.cli.table import column_widths, print_row
 from zoo.devices import dtype_name, parse_device, parse_dtype
 from zoo.errors import InputError
 from zoo.extras import require_extra
+from zoo.gguf_format.files import is_gguf
 from zoo.hub.locate import folder_of, locate
 from zoo.inputs.image_files import read_image
 from zoo.models.config import Config
@@ -44,6 +45,8 @@ def run(
             raise InputError("this model reads only text; leave out --image")
 
     folder = folder_of(path := locate(source, revision, approve))
+    if is_gguf(path):
+        raise InputError(f"zoo parity compares checkpoints that transformers loads as they are, and {path} is GGUF")
     if weight_files(path) != weight_files(folder):
         raise InputError(f"transformers would load other weights from {folder}; move {path.name} to its own folder")
     outcome = compare(Peer(folder, device, dtype), loading, texts, pictures)

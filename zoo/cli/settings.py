@@ -10,7 +10,8 @@ from zoo.choices import DEFAULT_MODEL, FALLBACK_MODEL
 from zoo.cli.console import note
 from zoo.errors import HubRefusedError, InputError
 from zoo.extraction.manifest import parse_option
-from zoo.hub.locate import locate
+from zoo.gguf_format.files import is_gguf
+from zoo.hub.locate import locate, open_gguf
 from zoo.inputs.frames import choose
 from zoo.inputs.selection import SELECTORS, FrameRate, Selection
 from zoo.inputs.sources import describe, explained, resolve
@@ -31,10 +32,13 @@ def load_options(flags: Mapping[str, Any]) -> dict[str, Any]:
 def check_config(name: str, loading: Mapping[str, Any], approve: Callable[[Config], object]) -> Path:
     """Passes the config to `approve` before any weights are downloaded, and returns the checkpoint's path."""
     base, revision, _ = find_base(name, loading["revision"], loading["adapter"])
-    if loading["config"] is None:
-        return locate(base, revision, approve)
-    approve(read_config(loading["config"])[0])
-    return locate(base, revision, None)
+    if loading["config"] is not None:
+        approve(read_config(loading["config"])[0])
+    vision, mmproj = loading["vision"], loading["mmproj"]
+    path = locate(base, revision, approve if loading["config"] is None else None, vision=vision and mmproj is None)
+    if loading["config"] is None and is_gguf(path):
+        approve(open_gguf(path, vision=vision, mmproj=mmproj).config())
+    return path
 
 
 def video_options(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,4 +96,7 @@ class Settings:
 
 def _require_vision(config: Config) -> None:
     if config.vision is None:
-        raise InputError("this model reads only text; for --image or --video use a vision model such as Qwen3-VL-2B")
+        raise InputError(
+            "this model reads only text; for --image or --video use a vision model such as Qwen3-VL-2B, "
+            "or give a GGUF model its --mmproj"
+        )

@@ -33,7 +33,7 @@ class MtpDrafter:
         self.head = head
         self._runner = runner
         # It holds no more tokens than the model's pool does, so it needs no limit of its own.
-        self.pool = Pool(declared_states(head), runner.pool.device, runner.pool.dtype, None)
+        self.pool = Pool(declared_states(head), runner.pool.device, runner.pool.dtype, None, int8=runner.pool.int8)
         self.pool.pages.first_size = runner.pool.pages.first_size
 
     def follow(self, requests: Sequence[Request], embeddings: Sequence[Tensor], hidden: Sequence[Tensor]) -> None:

@@ -14,6 +14,7 @@ from zoo.checkpoint.input_files import input_files_in, needed_among
 from zoo.checkpoint.tensors import weight_files
 from zoo.extraction.manifest import Entry, find
 from zoo.extraction.prefetch import prefetch
+from zoo.gguf_format.files import is_gguf
 from zoo.hub.download import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from zoo.hub.locate import folder_of
 from zoo.inputs.sources import explained
@@ -34,10 +35,17 @@ def _file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def of_checkpoint(source: Path, config: Path | None = None, adapter: Path | None = None) -> str:
-    """Hashes every byte of the weights and settings, since a fine-tune may change only a few rows of one tensor."""
+def of_checkpoint(
+    source: Path, config: Path | None = None, adapter: Path | None = None, gguf: Sequence[Path] = ()
+) -> str:
+    """Hashes every byte of the weights and settings, since a fine-tune may change only a few rows of one tensor.
+
+    `gguf` has the files of a model in GGUF, which hold its settings too.
+    """
     logging.getLogger("zoo").info("reading the checkpoint")
-    files = {path.name: path for path in (*map(folder_of(source).joinpath, _SETTINGS_FILES), *weight_files(source))}
+    files = {f"gguf/{index}": path for index, path in enumerate(gguf)}
+    if not gguf:
+        files = {path.name: path for path in (*map(folder_of(source).joinpath, _SETTINGS_FILES), *weight_files(source))}
     if config:
         files |= {f"config/{name}": config.parent / name for name in _SETTINGS_FILES} | {f"config/{CONFIG}": config}
     if adapter:
@@ -49,7 +57,11 @@ def of_checkpoint(source: Path, config: Path | None = None, adapter: Path | None
 
 def of_input_files(source: Path, config: Path | None = None, adapter: Path | None = None) -> str:
     """Hashes all tokenizer, template and processor files, including those that `of_checkpoint` leaves out."""
-    folders = {"model": folder_of(source), "config": config and config.parent, "adapter": adapter}
+    folders = {
+        "model": None if is_gguf(source) else folder_of(source),
+        "config": config and config.parent,
+        "adapter": adapter,
+    }
     files = {
         f"{role}/{name}": folder / name
         for role, folder in folders.items()

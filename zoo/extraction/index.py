@@ -75,9 +75,9 @@ class Index:
         return json.dumps({"format": FORMAT, "version": VERSION, **vars(self)}, indent=1).encode()
 
 
-def begun_by_first_release(folder: Path) -> bool:
-    """Whether the first release began this folder. A faulty index is reported later, once the folder is claimed."""
+def glance_at(folder: Path) -> Index | None:
+    """The folder's index, if it has a sound one. A faulty index is reported later, once the folder is claimed."""
     try:
-        return Index._decode(folder / INDEX).is_of_first_release
+        return Index._decode(folder / INDEX)
     except (OSError, ValueError, LookupError, TypeError, StorageError):
-        return False
+        return None

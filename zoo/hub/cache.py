@@ -8,12 +8,16 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import huggingface_hub
+import huggingface_hub.constants
 import huggingface_hub.errors
 
 from zoo.checkpoint.file_names import CONFIG, INDEX, SINGLE
 from zoo.checkpoint.input_files import INPUT_FILES, PROCESSOR_FILES, TEMPLATE_FILES, VOCABULARY_FILES, needed_among
 from zoo.checkpoint.tensors import shard_names
 from zoo.fields import Fields
+from zoo.gguf_format.files import models_among, part_names, towers_among, with_variant
+
+ANY_TOWER = "mmproj-of-any-kind"  # the name under which it is noted that a repository has none
 
 
 def snapshot_with(hub_id: str, revision: str | None, names: Sequence[str]) -> Path | None:
@@ -40,10 +44,46 @@ def missing_inputs(hub_id: str, snapshot: Path) -> list[str]:
 
 def record_absences(snapshot: Path, listing: Collection[str]) -> None:
     """Note in the cache, as the hub's client does, which input and weight files the repository does not have."""
+    for name in {*INPUT_FILES, SINGLE, INDEX}.difference(listing):
+        record_absence(snapshot, name)
+
+
+def record_absence(snapshot: Path, name: str) -> None:
     with contextlib.suppress(OSError):  # With a cache that cannot be written, the next start asks the hub again.
-        for name in {*INPUT_FILES, SINGLE, INDEX}.difference(listing):
-            _absence_mark(snapshot, name).parent.mkdir(parents=True, exist_ok=True)
-            _absence_mark(snapshot, name).touch()
+        _absence_mark(snapshot, name).parent.mkdir(parents=True, exist_ok=True)
+        _absence_mark(snapshot, name).touch()
+
+
+def _repository_folder(hub_id: str) -> Path:
+    return Path(huggingface_hub.constants.HF_HUB_CACHE, "--".join(["models", *hub_id.split("/")]))
+
+
+def _files_in(snapshot: Path) -> list[str]:
+    return [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()]
+
+
+def cached_gguf(hub_id: str, revision: str | None, variant: str) -> Path | None:
+    """Returns the first part of this variant, if the cache has all its parts.
+
+    Fetching another variant later may have moved the branch on, so without a `revision` older snapshots count too.
+    """
+    folder = _repository_folder(hub_id)
+    reference = folder / "refs" / (revision or "main")
+    current = folder / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision or "main")
+    older = sorted(folder.glob("snapshots/*"), key=lambda path: -path.stat().st_mtime) if revision is None else []
+    for snapshot in (current, *older):
+        names = _files_in(snapshot)
+        found = with_variant(models_among(names), variant)
+        if len(found) == 1 and set(part_names(found[0])) <= set(names):
+            return snapshot / found[0]
+    return None
+
+
+def may_lack_tower(hub_id: str, path: Path) -> bool:
+    """Whether the snapshot of this GGUF file has no mmproj, and the repository is not known to have none."""
+    snapshots = _repository_folder(hub_id) / "snapshots"
+    snapshot = snapshots / path.relative_to(snapshots).parts[0]
+    return not towers_among(_files_in(snapshot)) and not _absence_mark(snapshot, ANY_TOWER).exists()
 
 
 def has_no_weights(snapshot: Path) -> bool:

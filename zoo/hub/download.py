@@ -15,7 +15,18 @@ from zoo.checkpoint.input_files import needed_among
 from zoo.checkpoint.other_formats import refuse_other_formats
 from zoo.checkpoint.tensors import shard_names
 from zoo.errors import CheckpointError, HubRefusedError, HubUnreachableError, UnsupportedError, ZooError
-from zoo.hub.cache import cached, has_no_weights, missing_inputs, record_absences, snapshot_with
+from zoo.gguf_format.files import choose_variant, models_among, part_names, towers_among, variant_of
+from zoo.hub.cache import (
+    ANY_TOWER,
+    cached,
+    cached_gguf,
+    has_no_weights,
+    may_lack_tower,
+    missing_inputs,
+    record_absence,
+    record_absences,
+    snapshot_with,
+)
 from zoo.hub.errors import Result, call_hub
 from zoo.models.config import Config
 
@@ -64,10 +75,16 @@ class _Repository:
         record_absences(snapshot, self.files)
         return snapshot
 
+    def refuse_other_formats(self) -> None:
+        if variants := list(dict.fromkeys(map(variant_of, models_among(self.files)))):
+            example = f"{self.hub_id}:{'Q4_K_M' if 'Q4_K_M' in variants else variants[0]}"
+            raise UnsupportedError(f'{self.hub_id} has GGUF files ({", ".join(variants)}); name one, as in "{example}"')
+        refuse_other_formats(self.files, self.hub_id)
+
     def _require(self, names: Iterable[str]) -> None:
         if absent := [name for name in names if name not in self.files]:
             if not self.has_weights and ADAPTER_WEIGHTS not in self.files:
-                refuse_other_formats(self.files, self.hub_id)
+                self.refuse_other_formats()
             if absent[0] == CONFIG and ADAPTER_CONFIG in self.files:
                 raise CheckpointError(
                     f"{self.hub_id} holds an adapter, and a whole model is needed here; name its base"
@@ -82,7 +99,7 @@ def fetch(hub_id: str, revision: str | None, approve: Callable[[Config], object]
         if approve:
             approve(Config.read(repository.get(CONFIG)))
         if not repository.has_weights:
-            refuse_other_formats(repository.files, hub_id)
+            repository.refuse_other_formats()
             raise UnsupportedError(f"{hub_id} has no {SINGLE} and no {INDEX}; zoo reads only safetensors")
         if ADAPTER_WEIGHTS in repository.files:
             warnings.warn(
@@ -98,6 +115,30 @@ def fetch(hub_id: str, revision: str | None, approve: Callable[[Config], object]
     if approve:
         approve(Config.read(snapshot))
     return snapshot
+
+
+def fetch_gguf(name: str, revision: str | None, *, vision: bool) -> Path:
+    """Fetches the parts of "owner/repo:variant", and with `vision` any mmproj. Returns the first part."""
+    hub_id, _, variant = name.partition(":")
+
+    def download(repository: _Repository) -> Path:
+        parts = part_names(choose_variant(repository.files, variant, hub_id))
+        towers = towers_among(repository.files)
+        for file in (*parts, *towers[:vision]):
+            snapshot = repository.get(file)
+        if not towers:
+            record_absence(snapshot, ANY_TOWER)
+        return snapshot / parts[0]
+
+    path = cached_gguf(hub_id, revision, variant)
+    if path and revision is None and not (vision and may_lack_tower(hub_id, path)):
+        return path
+    try:
+        return download(_Repository(hub_id, revision, retry=path is None))
+    except (HubUnreachableError, HubRefusedError):
+        if path is None:
+            raise
+        return path
 
 
 def fetch_settings(hub_id: str, revision: str | None, *, inputs: bool) -> Path:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from zoo.checkpoint.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from zoo.checkpoint.other_formats import refuse_other_formats
@@ -17,9 +18,13 @@ from zoo.errors import (
     suggestion,
 )
 from zoo.fields import refuse_dangling_link
+from zoo.gguf_format.files import is_gguf, models_among
 from zoo.hub import download as hub
 from zoo.hub.names import hub_id_of, short_names
 from zoo.models.config import Config
+
+if TYPE_CHECKING:
+    from zoo.gguf_format.checkpoint import GgufCheckpoint
 
 Source = str | os.PathLike[str]
 
@@ -52,15 +57,22 @@ def is_checkpoint(path: str | Path) -> bool:
     return bool(path) and os.path.isfile(Path(path, "config.json"))  # noqa: PTH113  # Path's raises for a long name.
 
 
-def locate(source: Source, revision: str | None, approve: Callable[[Config], object] | None) -> Path:
+def locate(
+    source: Source, revision: str | None, approve: Callable[[Config], object] | None, *, vision: bool = True
+) -> Path:
     """Returns the checkpoint's folder, or its one file, and downloads it if need be.
 
     `approve` sees its config first, and can raise before any weights are downloaded. None says that it needs no config.
+    A GGUF file has its config inside, so it is left to the caller. With `vision`, its mmproj is downloaded too.
     """
     location = _resolve(source, revision, needs_config=approve is not None)
     if isinstance(location, str):
         with _hint_at_mistyped_path(location):
+            if ":" in location:
+                return hub.fetch_gguf(location, revision, vision=vision)
             return hub.fetch(location, revision, approve)
+    if is_gguf(location):
+        return location
     if location.is_file() and location.suffix != ".safetensors":
         refuse_other_formats([location.name], location.parent)
         raise UnsupportedError(f"{location} is a file; name a folder with config.json and safetensors weights")
@@ -76,11 +88,26 @@ def locate_config(source: Source, revision: str | None = None, *, inputs: bool) 
     location = _resolve(source, revision, needs_config=True)
     if isinstance(location, str):
         with _hint_at_mistyped_path(location):
+            if ":" in location:
+                return hub.fetch_gguf(location, revision, vision=True)
             location = hub.fetch_settings(location, revision, inputs=inputs)
+    if is_gguf(location):
+        return location
     if location.is_file() and location.suffix != ".safetensors":
         refuse_other_formats([location.name], location.parent)
         return location
     return folder_of(location) / CONFIG
+
+
+def open_gguf(path: Path, *, vision: bool = True, mmproj: object = None) -> "GgufCheckpoint":
+    from zoo.gguf_format.checkpoint import GgufCheckpoint  # The gguf package takes a tenth of a second to import.
+
+    return GgufCheckpoint.open(path, vision=vision, mmproj=mmproj)
+
+
+def config_of(path: Path) -> Config:
+    """From what `locate_config` returns."""
+    return open_gguf(path).config() if is_gguf(path) else Config.read(path)
 
 
 def local_adapter(source: object) -> Path | None:
@@ -99,7 +126,7 @@ def adapter_named(source: Source, revision: str | None, *, config_only: bool) ->
     if isinstance(source, str) and hub_id_of(source.strip()):
         return None, revision
     location = _resolve(source, revision, needs_config=False)
-    if isinstance(location, str):
+    if isinstance(location, str) and ":" not in location:
         with _hint_at_mistyped_path(location):
             if hub.holds_adapter(location, revision, config_only=config_only):
                 return hub.fetch_adapter(location, revision, config_only=config_only), None
@@ -143,7 +170,7 @@ def _hint_at_mistyped_path(hub_id: str) -> Iterator[None]:
     try:
         yield
     except (ModelNotFoundError, HubUnreachableError) as error:
-        path = Path(hub_id)
+        path = Path(hub_id.partition(":")[0])
         if hub_id_of(hub_id) or not os.path.isdir(path.parent):  # noqa: PTH112
             raise
         nearest = suggestion(path.name, (entry.name for entry in path.parent.glob("*")))
@@ -162,7 +189,7 @@ def folder_of(path: Path) -> Path:
 
 
 def _resolve(source: Source, revision: str | None, *, needs_config: bool) -> Path | str:
-    """Returns a path that exists, or a hub id."""
+    """Returns a path that exists, or a hub id, which for a GGUF file ends in ":" and its variant."""
     if not isinstance(source, (str, os.PathLike)) or not os.fspath(source).strip():
         raise InputError(f'a model is a name such as "Qwen3-0.6B", a hub id or a folder, not {source!r}')
     name = os.fspath(source).strip()
@@ -181,10 +208,17 @@ def _resolve(source: Source, revision: str | None, *, needs_config: bool) -> Pat
             raise CheckpointError(f"{path} holds an adapter, and a whole model is needed here; name its base")
         if any(path.glob("*.safetensors")):
             raise CheckpointError(f"{path} has no config.json; put it there, or give it with config=")
+        if len(models := models_among(file.name for file in path.iterdir())) == 1:
+            return _resolve(path / models[0], revision, needs_config=True)
+        if models:
+            raise CheckpointError(f"{path} has several GGUF models; name one of {', '.join(models[:8])}")
         refuse_other_formats((file.name for file in path.iterdir()), path)
         hint = _nested_model_hint(path)
         raise CheckpointError(f"{path} has no config.json; name the folder that holds the checkpoint's files{hint}")
-    if _is_hub_id(source):
+    hub_id, _, variant = name.removeprefix("hf.co/").partition(":")
+    if isinstance(source, str) and variant and _is_hub_id(hub_id):
+        return f"{hub_id}:{variant}"
+    if _is_hub_id(source) and not (name.lower().endswith(".gguf") and os.path.isdir(path.parent)):  # noqa: PTH112
         return name
     refuse_dangling_link(path)
     if page := re.match(r"(?:https?://)?(?:huggingface|hf)\.co/([^/]+/[^/?#]+)", name):

@@ -14,8 +14,8 @@ _FILES = {
     "image": ("preprocessor_config.json",),
     "video": ("video_preprocessor_config.json", "preprocessor_config.json"),
 }
-_PUBLISHED_PIXELS = {"image": (256 * 256, 4096 * 4096), "video": (64 * 64, 24 * 1024 * 1024)}
-_CLASSES = {"image": "Qwen2VLImageProcessor", "video": "Qwen3VLVideoProcessor"}
+PUBLISHED_PIXELS = {"image": (256 * 256, 4096 * 4096), "video": (64 * 64, 24 * 1024 * 1024)}
+PROCESSOR_CLASSES = {"image": "Qwen2VLImageProcessor", "video": "Qwen3VLVideoProcessor"}
 # Fine-tuning tools also write names that transformers does not have, such as Qwen3VLImageProcessor.
 _CLASS_NAMES = {"image": r"Qwen\w*ImageProcessor\w*", "video": r"Qwen3\w*VideoProcessor"}
 _FILTERS = {0: "nearest-exact", 2: "bilinear", 3: "bicubic"}  # Pillow's numbers, and PyTorch's names.
@@ -104,7 +104,7 @@ def _is_on(fields: Fields, key: str) -> bool:
 
 def _pixel_limits(fields: Fields, noun: str) -> tuple[int, int]:
     size = fields.section("size")
-    min_pixels, max_pixels = _PUBLISHED_PIXELS[noun]
+    min_pixels, max_pixels = PUBLISHED_PIXELS[noun]
     min_pixels = size.integer("shortest_edge", size.integer("min_pixels", min_pixels))
     max_pixels = size.integer("longest_edge", size.integer("max_pixels", max_pixels))
     if noun == "image":  # transformers reads these two for images alone.
@@ -133,7 +133,7 @@ def _frame_rate(fields: Fields) -> FrameRate:
 def _refusal(fields: Fields, noun: str) -> str | None:
     key = f"{noun}_processor_type"
     if key in fields and not re.fullmatch(_CLASS_NAMES[noun], str(fields.values[key])):
-        return f'"{key}" in {fields.where} is {fields.values[key]!r}; zoo implements {_CLASSES[noun]}'
+        return f'"{key}" in {fields.where} is {fields.values[key]!r}; zoo implements {PROCESSOR_CLASSES[noun]}'
     if (resample := fields.integer("resample", 3, least=0)) not in _FILTERS:
         return f'"resample" in {fields.where} is {resample}; zoo implements 0 (nearest), 2 (bilinear) and 3 (bicubic)'
     size = fields.section("size")

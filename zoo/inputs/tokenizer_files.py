@@ -62,7 +62,7 @@ class TokenizerFiles:
         definition["added_tokens"] = _added_tokens(definition, folder, settings, named)
         texts = {role: token["content"] for role, token in named.items()}
         if not has_tokenizer_json:  # tokenizer.json says itself what goes around a text.
-            definition["post_processor"] = _post_processor(definition, settings, texts)
+            definition["post_processor"] = post_processor(definition, settings, texts)
         return cls(path, file.text(), settings, texts)
 
 
@@ -200,7 +200,7 @@ def _added_tokens(
     return [added_token(new_ids.get(text) or vocabulary[text], token) for text, token in tokens.items() if text]
 
 
-def _post_processor(definition: Mapping[str, Any], settings: Fields, named: Mapping[str, str]) -> Any:
+def post_processor(definition: Mapping[str, Any], settings: Fields, named: Mapping[str, str]) -> Any:
     """Returns the post-processor for `add_bos_token` and `add_eos_token`."""
     before, after = (
         [named[role]] if role in named and settings.flag(f"add_{role}", False) else []

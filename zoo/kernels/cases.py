@@ -10,6 +10,7 @@ from torch import Tensor
 
 from zoo.kernels.compare import REORDERED, Case, Inputs
 from zoo.kernels.format import FORMATS
+from zoo.kernels.int8_pages import from_rows, to_rows
 from zoo.kernels.layout import ExpertWeights, Pages, PageTable, Segments, States
 
 
@@ -129,6 +130,7 @@ def run_rotary(
     norm: bool,
     store: bool,
     gated: bool = False,
+    int8: bool = False,
 ) -> list[Tensor]:
     q, k, v = make.values(tokens, heads + 2 * kv_heads, dim).split([heads, kv_heads, kv_heads], dim=1)
     if gated:  # As in Qwen3.5: gates lie between the query heads, and the norms are zero-centred.
@@ -138,10 +140,12 @@ def run_rotary(
     if not store:
         return list(op(q, k, angles.cos(), angles.sin(), **norms))
     pages = Pages(*make.values(2, tokens // 16 + 2, kv_heads, 16, dim))
+    if int8:  # Keys that are not turned are the same on both sides, and so are rounded alike.
+        pages, angles = Pages(to_rows(pages.keys, torch.int8), to_rows(pages.values, torch.int8)), 0 * angles
     slots = make.order(tokens + 16)[:tokens].clone()
     slots[3::7] = -1
     outs = op(q, k, angles.cos(), angles.sin(), **norms, v=v, pages=pages, slots=slots)
-    return [*outs, pages.keys, pages.values]
+    return [*outs, from_rows(pages.keys, dim), from_rows(pages.values, dim)]
 
 
 def run_attention(
@@ -155,8 +159,9 @@ def run_attention(
 
 
 def run_paged_attention(
-    op: Callable[..., Any], make: Inputs, new: Sequence[int], stored: Sequence[int], heads: int, kv_heads: int, dim: int
-) -> list[Tensor]:
+    op: Callable[..., Any], make: Inputs, new: Sequence[int], stored: Sequence[int],
+    heads: int, kv_heads: int, dim: int, int8: bool = False,
+) -> list[Tensor]:  # fmt: skip
     most = max(stored) // 16 + 1
     pages = Pages(*make.values(2, len(new) * most, kv_heads, 16, dim))
     table = PageTable(make.order(len(new) * most).view(-1, most), torch.tensor(stored).to(make.device, torch.int32))
@@ -164,6 +169,8 @@ def run_paged_attention(
         for tensor in (pages.keys, pages.values):
             tensor[row[length // 16], :, length % 16 :] = math.nan
             tensor[row[length // 16 + 1 :]] = math.nan
+    if int8:
+        pages = Pages(to_rows(pages.keys, torch.int8), to_rows(pages.values, torch.int8))
     return [op(make.values(sum(new), heads, dim), pages, table, Segments.of(new, device=make.device))]
 
 
@@ -235,7 +242,20 @@ def _unpacked_formats() -> list[str]:
 
 
 def packed_cases() -> Iterator[Case]:
-    """Each of the other formats in both of its decoders' forms, and a few of them in every kernel that uses those."""
+    """Each of the other formats in both of its decoders' forms, and a few of them in every kernel that uses those.
+
+    Pages of int8 are here too.
+    """
+    for dim in (72, 128):
+        heads: dict[str, Any] = {"heads": 3, "kv_heads": 1, "dim": dim, "int8": True}
+        yield Case(
+            "rotary", f"int8 pages, D {dim}", partial(run_rotary, tokens=9, turned=64, norm=False, store=True, **heads)
+        )
+        yield Case(
+            "paged_attention",
+            f"int8 pages, D {dim}",
+            partial(run_paged_attention, new=(1, 40), stored=(70, 45), **heads),
+        )
     for format in sorted(FORMATS.keys() - _unpacked_formats()):
         project = partial(run_project, depth=812, widths=(20,), format=format)
         for rows in (1, 3):

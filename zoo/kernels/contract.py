@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from zoo.errors import KernelError
+from zoo.kernels.int8_pages import row_width
 from zoo.kernels.layout import Pages, Segments, States, state_tensors
 from zoo.kernels.quantized import Matrix
 
@@ -39,7 +40,10 @@ def expect_matrix(name: str, weight: Matrix, *shape: int | None) -> None:
 
 
 def expect_pages(pages: Pages, kv_heads: int | None, dim: int) -> None:
-    expect("pages.keys", pages.keys, None, kv_heads, None, dim)
+    dtype = torch.int8 if pages.keys.dtype == torch.int8 else None
+    expect("pages.keys", pages.keys, None, kv_heads, None, row_width(dim, pages.keys.dtype), dtype=dtype)
+    if dtype and dim % 2:
+        raise KernelError(f"pages of int8 need heads of an even size, not {dim}")
     expect("pages.values", pages.values, *pages.keys.shape, dtype=pages.keys.dtype)
     if not (pages.keys.is_contiguous() and pages.values.is_contiguous()):
         raise KernelError("pages must be contiguous")

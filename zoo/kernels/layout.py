@@ -72,7 +72,10 @@ class Generations:
 
 @dataclass(frozen=True)
 class Pages:
-    """One layer's stored keys and values. Slot `n` is row `n % page_size` of page `n // page_size`."""
+    """One layer's stored keys and values. Slot `n` is row `n % page_size` of page `n // page_size`.
+
+    In pages of int8, a row has D codes and then a float16 scale for each 32 of them: D + 2 * ceil(D / 32) bytes.
+    """
 
     keys: Tensor  # [pages, kv_heads, page_size, D], contiguous
     values: Tensor  # the same

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 ZERO_BITS = 6  # of a scale that has its zero point inside
+AFFINE_GROUP = 64  # the weights that share such a scale, in the formats that zoo encodes
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Bits:
 
 @dataclass(frozen=True)
 class Integers:
-    """Integers whose bits are `low` and above those `high`, less `zero`. `signed` ones are bytes in two's complement."""
+    """Integers with the bits of `low` and above those of `high`, less `zero`. `signed` ones are plain signed bytes."""
 
     kind: ClassVar[str] = "integers"  # Triton cannot ask for a class.
     low: Bits

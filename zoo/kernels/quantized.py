@@ -91,7 +91,9 @@ class Quantized:
         """The weight that the codes stand for, in fp32."""
         stored = FORMATS[self.format].decode(self.values, self.scales)[..., : as_stored(self).shape[-1]]
         if self.columns is not None:
-            stored = stored.new_zeros(*self.shape[:-1], self.depth + 1).scatter(-1, self.columns.expand_as(stored), stored)
+            stored = stored.new_zeros(*self.shape[:-1], self.depth + 1).scatter(
+                -1, self.columns.expand_as(stored), stored
+            )
         return stored[..., : self.depth].contiguous()
 
     def check(self) -> None:
@@ -101,7 +103,11 @@ class Quantized:
         if format is None or self.values.dtype != format.value_dtype or not is_matrix:
             known = ", ".join(f"{format.name} ({format.value_dtype})" for format in FORMATS.values())
             raise KernelError(f"quantised weights are matrices of {known} with float scales")
-        if format.packing and format.packing.beside == Beside.SCALE_WITH_ZERO_INSIDE and self.scales.dtype != torch.half:
+        if (
+            format.packing
+            and format.packing.beside == Beside.SCALE_WITH_ZERO_INSIDE
+            and self.scales.dtype != torch.half
+        ):
             raise KernelError(f"the scales of {self.format} weights must stay in float16, whose bits hold their zeros")
         if format.packing and (self.values.stride(-1) != 1 or self.scales.numel() > 1 < self.scales.stride(-1)):
             raise KernelError(f"the rows of {self.format} weights must be contiguous")

@@ -1,11 +1,9 @@
 """The two things that `load` and `from_config` build alike: the empty network, and what reads its inputs."""
 
-import json
-
 import torch
 
 from zoo.engine.admission import Admission
-from zoo.fields import Fields, Folder
+from zoo.fields import Folder
 from zoo.inputs.prompts import PromptReader
 from zoo.loading.options import LoadOptions
 from zoo.memory.room import Room
@@ -18,7 +16,7 @@ from zoo.sampling.settings import GenerationConfig
 
 def empty_network(config: Config, activations: torch.dtype, options: LoadOptions) -> Network:
     """The network with its weights on the meta device. It already knows where and in which dtype it will compute."""
-    warn_of_unused(Fields(json.loads(config._source), "the config"))
+    warn_of_unused(config._fields)
     network = build_on_meta(config, options.kernels)
     network.decoder.embed_tokens.activations = torch.empty(0, device=options.device, dtype=activations)
     return network

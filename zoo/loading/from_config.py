@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-import zoo.kernels
 from zoo.checkpoint.input_files import read_files
 from zoo.checkpoint.origin import Origin
 from zoo.checkpoint.overlay import overlaid
@@ -16,7 +15,8 @@ from zoo.kernels.table import KernelChoice
 from zoo.loading.build import empty_network, read_inputs
 from zoo.loading.options import LoadOptions, read_config
 from zoo.loading.plan import activation_dtype, wanted_part, weight_dtype, with_layout_for_kernels
-from zoo.loading.quantization import format_for
+from zoo.loading.quantization import encode
+from zoo.loading.recipes import choose_formats
 from zoo.memory.room import UNLIMITED
 from zoo.model import Model
 from zoo.model.runtime import Runtime
@@ -48,18 +48,18 @@ def from_config(
         cache_memory=cache_memory, cache_dtype=cache_dtype, prefix_memory=prefix_memory, quantize=quantize,
     )  # fmt: skip
     given, folder = read_config(config)
-    built = with_layout_for_kernels(replace(wanted_part(given, options), fp8=False), options)
+    built = with_layout_for_kernels(replace(wanted_part(given, options), fp8=False), options, {})
     stored_dtype = given.dtype or torch.float32
     network = empty_network(built, activation_dtype(stored_dtype, options), options)
     with overlaid(folder) if folder else contextlib.nullcontext() as inputs:
         admission = read_inputs(built, inputs, options, UNLIMITED, None)
         origin = Origin(files=read_files(inputs.paths) if inputs else {})
     values_dtype = weight_dtype(stored_dtype, 2, network.dtype, options)
-    for _, owner, attribute, declaration in declared_weights(network):
+    formats = choose_formats(network, options.quantize)
+    for name, owner, attribute, _ in declared_weights(network):
         values = torch.empty(getattr(owner, attribute).shape, device=options.device, dtype=values_dtype)
         if not values.is_meta:
             owner.initialize(attribute, values, given.initializer_range)
-        format = format_for(declaration, options.quantize)
-        set_weight(owner, attribute, zoo.kernels.quantize(values, format) if format else values)
+        set_weight(owner, attribute, encode(values, formats[name]) if name in formats else values)
     runtime = Runtime(network, admission.reader, options.cache, UNLIMITED, None)
     return Model(network, admission, runtime, origin).eval()

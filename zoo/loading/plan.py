@@ -1,18 +1,21 @@
 """From a config, the stored tensors and the options, to what will be built and in which dtypes."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 
-from zoo.checkpoint.experts import settle_layout
+from zoo.checkpoint.experts import layout_for_one_launch, settle_layout
+from zoo.checkpoint.readable import Readable
 from zoo.checkpoint.selection import EMBEDDING, drop_later_blocks, settle_head, settle_tower
-from zoo.checkpoint.tensors import StoredTensor, format_in_checkpoint
+from zoo.checkpoint.tensors import StoredTensor
 from zoo.devices import default_activations
 from zoo.errors import InputError
 from zoo.inputs.prompts import PromptReader
 from zoo.loading.options import LoadOptions
 from zoo.models.config import Config
+from zoo.models.config.quantization import OWN_METHOD, stored_method
 from zoo.models.network import build_on_meta
 from zoo.parallel.sharding import require_divisible
 from zoo.peft_format.config import PeftConfig
@@ -22,7 +25,7 @@ from zoo.peft_format.tables import settle_tables
 @dataclass(frozen=True)
 class Plan:
     config: Config  # of the network to build
-    tensors: Mapping[str, StoredTensor]  # that fill it, by their bare names
+    tensors: Mapping[str, Readable]  # that fill it, by their bare names
     activations: torch.dtype
     transposes_experts: bool  # whether their stacks are stored transposed, and the network's are not
     base_is_tied: bool  # whether the head is the embedding, before an adapter brings its own
@@ -35,12 +38,13 @@ def approve(config: Config, options: LoadOptions) -> None:
     PromptReader(config, None, options.max_pixels)
     if options.mesh is not None:
         require_divisible(build_on_meta(with_fused_experts(config), options.kernels), options.mesh.size())
-    if options.quantize and config.fp8:
-        raise _quantized_twice("fp8")
+    method = stored_method(config._fields)
+    if options.quantize and method and method != OWN_METHOD:  # In zoo's own layout, it may be only the tower.
+        raise _quantized_twice("quantize", method)
 
 
 def make_plan(
-    config: Config, selected: Mapping[str, StoredTensor], options: LoadOptions,
+    config: Config, selected: Mapping[str, Readable], options: LoadOptions,
     peft: PeftConfig | None, adapter_tensors: list[StoredTensor],
 ) -> Plan:  # fmt: skip
     """Keep what is both stored and wanted, and let the tensors decide what the config leaves open."""
@@ -51,21 +55,26 @@ def make_plan(
     config = settle_head(config, tensors)
     config = settle_tower(config, tensors, options.vision)
     config = settle_layout(config, tensors)
-    codes = [name for name, tensor in tensors.items() if tensor.holds_codes]
-    formats = {name: format for name in codes if (format := format_in_checkpoint(name, tensors))}
-    config = replace(config, fp8=any(format.name == "fp8" for format in formats.values()))
+    formats = {name: tensor.quantization for name, tensor in tensors.items() if tensor.quantization}
+    config = replace(config, fp8="fp8" in formats.values())
     approve(config, options)
     if options.kernels.quantize_activations and not config.fp8:
-        raise InputError("quantize_activations is for FP8 checkpoints, and this one has no FP8 weights")
-    if options.quantize and formats:
-        raise _quantized_twice(next(iter(formats.values())).name)
+        raise InputError(
+            "quantize_activations is for FP8 checkpoints, and this one has no FP8 weights in square blocks"
+        )
+    for name, format in formats.items():
+        option = "quantize_vision" if name.startswith("visual.") else "quantize"
+        if getattr(options, option):
+            raise _quantized_twice(option, format)
+    if options.quantize_vision and config.vision is None:
+        raise InputError("quantize_vision needs a vision tower, and this model has none")
+    if options.experts_on_host and config.moe is None:
+        raise InputError("experts_device is for a model with routed experts, and this one has none")
 
-    not_weights = {*codes, *(f"{name}{format.scales_suffix}" for name, format in formats.items())}
-    plain = [tensor for name, tensor in tensors.items() if name not in not_weights]
-    stored_dtype = (tensors.get(EMBEDDING) or max(plain, key=lambda tensor: tensor.size)).dtype
+    stored_dtype = _usual_dtype(config, tensors)
     base_is_tied = config.tie_word_embeddings
     config, adapter_tables = settle_tables(peft, adapter_tensors, config, tensors) if peft else (config, {})
-    built = with_layout_for_kernels(config, options)
+    built = with_layout_for_kernels(config, options, tensors)
     transposes_experts = bool(config.moe and config.moe.layout == "transposed" and built.moe != config.moe)
     return Plan(
         built, tensors, activation_dtype(stored_dtype, options), transposes_experts, base_is_tied, adapter_tables
@@ -82,11 +91,23 @@ def with_fused_experts(config: Config) -> Config:
     return replace(config, moe=config.moe and replace(config.moe, layout="fused"))
 
 
-def with_layout_for_kernels(config: Config, options: LoadOptions) -> Config:
-    """Experts are fused for Triton, whose one launch needs one tensor, and to be quantised along their rows."""
+def with_layout_for_kernels(config: Config, options: LoadOptions, tensors: Mapping[str, Readable]) -> Config:
+    """Experts are stacked for Triton, whose one launch needs one tensor, and fused to be quantised along their rows."""
+    if config.moe is None or (options.quantize and config.moe.layout != "stacked"):
+        return with_fused_experts(config)
     on_gpu = options.device.type not in ("cpu", "meta") or options.kernels.choices["experts"] == "triton"
-    needs_stack = config.moe and config.moe.layout == "separate" and on_gpu and options.memory_limit is None
-    return with_fused_experts(config) if options.quantize or needs_stack else config
+    if config.moe.layout == "separate" and on_gpu and options.memory_limit is None and not options.experts_on_host:
+        return replace(config, moe=replace(config.moe, layout=layout_for_one_launch(tensors)))
+    return config
+
+
+def _usual_dtype(config: Config, tensors: Mapping[str, Readable]) -> torch.dtype:
+    """The dtype of the plain weights. If the embedding is quantised too, those that are left say little."""
+    if EMBEDDING in tensors and tensors[EMBEDDING].quantization:
+        return config.dtype or torch.bfloat16
+    plain = [tensor for tensor in tensors.values() if not tensor.quantization]
+    largest = tensors.get(EMBEDDING) or max(plain, key=lambda tensor: math.prod(tensor.shape), default=None)
+    return largest.dtype if largest else torch.bfloat16
 
 
 def activation_dtype(stored: torch.dtype, options: LoadOptions) -> torch.dtype:
@@ -99,7 +120,8 @@ def weight_dtype(stored: torch.dtype, axes: int, activations: torch.dtype, optio
     return options.dtype or (stored if as_stored else activations)
 
 
-def _quantized_twice(format: str) -> InputError:
+def _quantized_twice(option: str, format: str) -> InputError:
     return InputError(
-        f"quantize cannot be combined with an {format.upper()} checkpoint; leave it out, or load the 16-bit one"
+        f"{option} cannot be combined with a checkpoint that is quantised already ({format.upper()}); "
+        "leave it out, or load the 16-bit one"
     )

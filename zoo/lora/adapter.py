@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from zoo.errors import InputError
 from zoo.kernels.quantized import Matrix, Quantized
 from zoo.lora.terms import EmbeddingLowRank, ExpertsLowRank, LowRank, Term, TokenRows
-from zoo.models.layers.experts import Experts, stack_shapes
+from zoo.models.layers.experts import Experts, OnHost, stack_shapes
 from zoo.models.layers.linear import Linear
 from zoo.models.layers.vision import PatchProjection
 from zoo.models.layers.weights import (
@@ -90,6 +90,11 @@ class Adapter:
     def attach(self, replacements: Mapping[str, Tensor]) -> None:
         """Puts the terms on their layers, and swaps in trainable fp32 copies of `replacements`."""
         network = self.network
+        adapted = (site.module for name, site in sites(network).items() if name in self.terms)
+        if any(isinstance(module, Experts) and isinstance(module.place, OnHost) for module in adapted):
+            raise InputError(
+                "an adapter on the experts cannot be combined with experts_device; merge and save it first"
+            )
         changed = (*self.terms, *self.token_rows, *replacements)
         if not self.keeps_tie and any(HEAD in name or "embed_tokens" in name for name in changed):
             _untie(network)
@@ -138,6 +143,8 @@ class Adapter:
             delta = self.terms[name].delta()
             moe = self.network.config.moe
             delta = delta.mT if moe and moe.layout == "transposed" else delta
+        elif attribute in ("gate_proj", "up_proj") and f"{site}.gate_up_proj" in self.terms:
+            delta = self.terms[f"{site}.gate_up_proj"].delta().chunk(2, dim=1)[attribute == "up_proj"]
         elif attribute == "weight" and site in self.terms:
             delta = self.terms[site].delta().view(weight.shape) if weight.dim() > 2 else self.terms[site].delta()
         elif ".experts." in site and attribute == "weight":
@@ -151,16 +158,20 @@ class Adapter:
             return weight
         return delta.add_(weight.detach())
 
-    @torch.inference_mode(False)
-    def merge(self) -> None:
-        """Merges the terms into the weights. It makes new parameters, since the head may share the embedding's."""
+    def require_mergeable(self) -> None:
         found = sites(self.network)
         for name in (*self.terms, *self.token_rows):
             if any(buffer.itemsize == 1 for buffer in found[name].module.buffers()):
                 raise InputError(
                     f"an adapter cannot be merged into quantised weights such as {name}; "
-                    "save_adapter, and load it with the 16-bit model"
+                    "save_adapter, and load it with this model or the 16-bit one"
                 )
+
+    @torch.inference_mode(False)
+    def merge(self) -> None:
+        """Merges the terms into the weights. It makes new parameters, since the head may share the embedding's."""
+        self.require_mergeable()
+        found = sites(self.network)
         for name in [name for name, _ in self.network.named_parameters(remove_duplicate=False)]:
             weight = self.network.get_parameter(name)
             if (merged := self.merged(name, weight)) is not weight:

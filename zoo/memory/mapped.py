@@ -93,8 +93,11 @@ class MappedFiles:
     def __init__(self, files: Iterable[MappedFile] = ()) -> None:
         self._files = list(dict.fromkeys(files))
 
+    def add(self, files: Iterable[MappedFile]) -> None:
+        self._files = list(dict.fromkeys([*self._files, *files]))
+
     def holding(self, tensor: Tensor) -> MappedFile | None:
-        address = tensor.data_ptr() if tensor.is_cpu else 0
+        address = tensor.data_ptr() if tensor.is_cpu and tensor.numel() else 0
         return next((file for file in self._files if file.span[0] <= address < file.span[1]), None)
 
     def release(self, tensor: Tensor) -> None:

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.kernels.quantized import Matrix, parts
+from zoo.kernels.quantized import Matrix, parts, tensors_of
 from zoo.memory.mapped import MappedFiles, span_of
 
 # This is subtracted from a newly loaded unit's priority. It is above 1, because in the middle of a pass the counts of
@@ -86,13 +86,13 @@ class Residency:
                 continue
             unit.ready = None
             if self._device.type == "cpu":
-                for matrix in unit.stored:
-                    self._files.release(parts(matrix)[0])
+                for part in itertools.chain.from_iterable(map(tensors_of, unit.stored)):
+                    self._files.release(part)
             return True
         return False
 
     def read_ahead(self, matrices: Sequence[Matrix]) -> None:
-        for values, _ in map(parts, matrices):
+        for values in itertools.chain.from_iterable(map(tensors_of, matrices)):
             if file := self._files.holding(values):
                 file.read_ahead(span_of(values))
 
@@ -104,7 +104,7 @@ class Residency:
             self._files.release(values)
         if isinstance(matrix, Tensor):
             return moved
-        return replace(matrix, values=moved, scales=matrix.scales.to(self._device))
+        return replace(matrix, values=moved).to(self._device)
 
     def _decay(self) -> None:
         self._uses //= 2

@@ -9,13 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zoo.errors import InputError
 from zoo.kernels import ExpertWeights
 from zoo.kernels.backends import resolve_backend
-from zoo.kernels.quantized import Matrix, concatenate, map_parts, parts
+from zoo.kernels.quantized import Matrix, concatenate, map_parts, parts, tensors_of
 from zoo.kernels.table import Kernels
 from zoo.memory.budget import Budget
 from zoo.memory.mapped import MappedFiles
@@ -58,7 +57,7 @@ class StreamedFiles(Place):
 
     def rows(self, ids: Tensor, table: Tensor) -> Tensor:
         if not self._in_file(table):
-            return F.embedding(ids, table)
+            return super().rows(ids, table)
         file, size = self.files.holding(table), table[0].nbytes
         distinct, places = ids.cpu().unique(return_inverse=True)
         if not file or not len(distinct) or distinct[0] < 0 or distinct[-1] >= len(table):
@@ -164,7 +163,7 @@ def _refuse_gradients(*tensors: Tensor | None) -> None:
 
 
 def _size(matrix: Matrix) -> int:
-    return parts(matrix)[0].nbytes
+    return sum(part.nbytes for part in tensors_of(matrix))
 
 
 def _stack(matrices: Sequence[Matrix]) -> Matrix:

@@ -16,6 +16,7 @@ from zoo.engine.model_runner import ModelRunner
 from zoo.errors import InputError
 from zoo.inputs.prompts import PromptReader
 from zoo.memory.room import Room
+from zoo.models.layers.experts import OnHost
 from zoo.models.layers.state import declared_states
 from zoo.models.network import Network
 from zoo.parallel.mesh import Ranks
@@ -29,6 +30,7 @@ class CacheSettings:
     dtype: torch.dtype | None
     memory: int | None
     prefix_memory: int | None
+    int8: bool = False
 
 
 class Runtime:
@@ -67,7 +69,7 @@ class Runtime:
                 self._pool = pool = Pool(
                     self._declared, network.device, wanted_dtype, self._cache.memory, frugal=self.room.limited,
                     free_memory=functools.partial(free_gpu_memory, network.device) if on_gpu else None,
-                    lockstep=self.ranks is not None,
+                    lockstep=self.ranks is not None, int8=self._cache.int8,
                 )  # fmt: skip
             return pool
 
@@ -107,6 +109,7 @@ class Runtime:
         vocab_size = min(network.config.vocab_size, self._tokenizer_size or network.config.vocab_size)
         # NCCL's watchdog cannot see into a CUDA graph, and a group cannot be closed while one lives.
         can_record = not self.room.limited and not (self.ranks and network.device.type != "cpu")
+        can_record &= not any(isinstance(getattr(module, "place", None), OnHost) for module in network.modules())
         if can_record and network.device.type == "cuda":
             pool.start_large()
         prefix_memory = PREFIX_MEMORY if self._cache.prefix_memory is None else self._cache.prefix_memory

@@ -17,6 +17,7 @@ from zoo.lora.terms import Term
 from zoo.model.base import ModelBase
 from zoo.parallel.mesh import refuse_under_fsdp
 from zoo.saving.gathering import write_whole
+from zoo.saving.quantized import quantized_weights
 
 
 class Training(ModelBase):
@@ -94,10 +95,15 @@ class Training(ModelBase):
     def save(self, folder: Source, *, dtype: torch.dtype | str | None = None) -> None:
         """Write a checkpoint that transformers loads too, with any adapter merged in. The model stays as it is.
 
-        Weights keep their dtypes unless `dtype` is given. `folder` may be the one that the model came from.
+        Weights keep their dtypes unless `dtype` is given. Quantised ones keep their codes, and only zoo reads most
+        of their layouts. `folder` may be the one that the model came from.
         On a mesh and under FSDP2, every rank calls this.
         """
         self._runtime.room.refuse_if_limited("save")
+        if self._runtime.ranks and quantized_weights(self.network):
+            raise InputError(
+                "a quantised model cannot be saved from a mesh; load it in one process, or use `zoo quantize`"
+            )
         adapter = self._current_adapter()
         if adapter is None and any(isinstance(module, Term) for module in self.network.modules()):
             raise InputError("the network has another model's adapter, which would be lost; save it from that model")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from zoo.errors import InputError, UnsupportedError
 from zoo.kernels.format import FORMATS
-from zoo.kernels.quantized import Matrix, concatenate, contiguous
+from zoo.kernels.quantized import Matrix, concatenate, contiguous, take_columns
 from zoo.models.layers.branch import Branch
 from zoo.models.layers.linear import Linear
 from zoo.models.layers.split import WHOLE, Split
@@ -36,14 +36,18 @@ class Cut:
     def shape_of_part(self, shape: Sequence[int]) -> tuple[int, ...]:
         return tuple(size // self.parts if axis == self.split.axis else size for axis, size in enumerate(shape))
 
-    def take(self, whole: Matrix, rank: int) -> Matrix:
-        """This rank's part: a view if it is contiguous, and else a copy."""
+    def take(self, whole: Matrix, rank: int, *, whole_rows: bool = False) -> Matrix:
+        """This rank's part: a view if it is contiguous, and else a copy. `whole_rows` is for `take_columns`."""
         if self.parts == 1:
             return whole
         axis = self.split.axis - len(whole.shape)
         pieces, start = [], 0
         for length in self.section_lengths(whole.shape):
-            pieces.append(whole.narrow(axis, start + self.part_of(rank) * length // self.parts, length // self.parts))
+            place = start + self.part_of(rank) * length // self.parts, length // self.parts
+            is_one_range = axis == -1 and len(self.split.sections) == 1
+            pieces.append(
+                take_columns(whole, *place, whole_rows=whole_rows) if is_one_range else whole.narrow(axis, *place)
+            )
             start += length
         return contiguous(concatenate(pieces, axis) if len(pieces) > 1 else pieces[0])
 

@@ -5,17 +5,19 @@ the place of the base's before the network is built, so they stay when the adapt
 """
 
 import dataclasses
+import functools
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from zoo.checkpoint.readable import DerivedTensor, Readable, part_of
 from zoo.checkpoint.selection import EMBEDDING, HEAD, bare
 from zoo.checkpoint.tensors import StoredTensor
 from zoo.errors import CheckpointError
+from zoo.kernels.quantized import Matrix, parts
 from zoo.models.config import Config
 from zoo.peft_format.config import PeftConfig
 
@@ -38,21 +40,28 @@ def is_base_table(name: str, peft: PeftConfig, tied: bool) -> bool:
     return ".original_module." in name or not (peft.saves(name) or follows_embedding)
 
 
-@dataclass(frozen=True)
-class _ResizedTable(StoredTensor):
-    source: StoredTensor
+def _resized(stored: Readable, size: int) -> Readable:
+    """The table with so many rows. A quantised one that has to grow is decoded."""
+    added = size - stored.shape[0]
 
-    def map(self) -> Tensor:
-        table = self.source.map()
-        added = self.shape[0] - self.source.shape[0]
+    @functools.cache
+    def whole() -> Matrix:
         if added <= 0:
-            return table[: self.shape[0]]
+            return stored.read(slice(0, size))
+        table = stored.map()
+        table = table if isinstance(table, Tensor) else table.dequantize()
         # transformers draws new rows from a very narrow distribution around the mean of the old ones.
         return torch.cat([table, table.mean(0, dtype=torch.float32).to(table.dtype).expand(added, -1)])
 
+    is_decoded = added > 0 and stored.quantization is not None
+    return DerivedTensor(
+        stored.name, (size, *stored.shape[1:]), torch.float32 if is_decoded else stored.dtype, [stored],
+        lambda rows: part_of(whole(), rows), quantization=None if is_decoded else stored.quantization,
+    )  # fmt: skip
+
 
 def settle_tables(
-    peft: PeftConfig, adapter: Sequence[StoredTensor], config: Config, tensors: dict[str, StoredTensor]
+    peft: PeftConfig, adapter: Sequence[StoredTensor], config: Config, tensors: dict[str, Readable]
 ) -> tuple[Config, dict[str, StoredTensor]]:
     """Put the adapter's tables among the base's `tensors`. Returns the config that fits them, and those tables."""
     vocab_size = _vocabulary_size(peft, adapter, config)
@@ -71,10 +80,7 @@ def settle_tables(
             continue
         if (stored := tensors[name]).shape[0] != config.vocab_size:  # Matching the tensors will refuse this one.
             continue
-        shape = (vocab_size, *stored.shape[1:])
-        tensors[name] = _ResizedTable(
-            stored.name, stored.shard, stored.format, shape, stored.start, stored.size, stored
-        )
+        tensors[name] = _resized(stored, vocab_size)
         served_tables = (EMBEDDING, HEAD) if tied else (name,)
         new_ids = range(config.vocab_size, vocab_size)
         if not all(_trains_new_rows(peft, adapter, served, new_ids, tied) for served in served_tables):
@@ -115,8 +121,10 @@ def _trains_new_rows(peft: PeftConfig, adapter: Sequence[StoredTensor], table: s
     return set(new) <= set(indices) or any(unwrapped(tensor.name) == table for tensor in adapter)
 
 
-def _same_values(first: StoredTensor, second: StoredTensor) -> bool:
-    if first.format == second.format or first.shape != second.shape:
+def _same_values(first: StoredTensor, second: Readable) -> bool:
+    if second.quantization or first.shape != second.shape:
+        return False
+    if isinstance(second, StoredTensor) and first.format == second.format:
         return first.equals(second)
-    pieces = zip(first.map().split(1024), second.map().split(1024), strict=True)
+    pieces = zip(first.map().split(1024), parts(second.map())[0].split(1024), strict=True)
     return all(torch.equal(a, b.to(a.dtype)) for a, b in pieces)

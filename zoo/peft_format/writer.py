@@ -18,6 +18,7 @@ from zoo.checkpoint.overlay import superseded
 from zoo.checkpoint.selection import HEAD, bare
 from zoo.checkpoint.staging import staged
 from zoo.errors import InputError, StorageError
+from zoo.kernels.quantized import parts
 from zoo.lora.adapter import Adapter, sites
 from zoo.lora.targets import scale_of
 from zoo.lora.terms import EmbeddingLowRank
@@ -136,5 +137,5 @@ def _base_tables(adapter: Adapter, origin: Origin) -> dict[str, Tensor]:
                 wrapper = ".token_adapter.base_layer"
             else:
                 wrapper = ".base_layer" if site in adapter.terms else ""
-            tables[f"{site}{wrapper}.weight"] = table.map()
+            tables[f"{site}{wrapper}.weight"] = parts(table.map())[0]
     return tables

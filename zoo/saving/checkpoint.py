@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from zoo.checkpoint.staging import staged
 from zoo.checkpoint.tensors import INDEX, SINGLE, shard_names
 from zoo.devices import dtype_name
 from zoo.errors import CheckpointError, InputError, StorageError
-from zoo.kernels.quantized import parts
+from zoo.kernels.quantized import Matrix, Quantized, tensors_of
 from zoo.lora.adapter import Adapter
 from zoo.lora.terms import Term
 from zoo.models.config import Config, ExpertLayout
@@ -28,13 +28,18 @@ from zoo.models.config.family import family_of
 from zoo.models.layers.experts import STACKS
 from zoo.models.layers.weights import declared_weights
 from zoo.models.network import Network
+from zoo.saving.quantized import Layout, quantized_weights
 
 SHARD_BYTES = 2 * 10**9  # A shard that is merged, cast or on a GPU is held in memory while it is written.
 
 
-def save(network: Network, adapter: Adapter | None, origin: Origin, target: Path, dtype: torch.dtype | None) -> None:
-    if any(buffer.itemsize == 1 for buffer in network.buffers()):
-        raise InputError("a model with quantize or FP8 weights cannot be saved; save_adapter, or load the 16-bit model")
+def save(
+    network: Network, adapter: Adapter | None, origin: Origin, target: Path, dtype: torch.dtype | None,
+    shard_bytes: int | None = None, release: Callable[[Tensor], None] = lambda tensor: None,
+) -> None:  # fmt: skip
+    """`release` is given each tensor when it has been written."""
+    if adapter:
+        adapter.require_mergeable()
     if network.device.type == "meta":
         raise InputError("a model on the meta device has no weights to save")
     if (target / ADAPTER_CONFIG).exists():
@@ -44,14 +49,17 @@ def save(network: Network, adapter: Adapter | None, origin: Origin, target: Path
             f"{target} has tensors that this model left out, and that saving would lose; use another folder"
         )
     base_weights = dict[str, Any](network.named_parameters()) | (adapter.originals if adapter else {})
-    settings = _settings(
-        network.config, dtype or parts(max(base_weights.values(), key=lambda weight: weight.shape.numel()))[0].dtype
-    )
-    moe = Config.read(settings).moe
-    tensors = itertools.chain(
-        _published(network, adapter, moe.layout if moe else None, dtype),
-        ((name, kept.map()) for name, kept in origin.untouched.items()),
-    )
+    plain = [weight for weight in base_weights.values() if isinstance(weight, Tensor)]
+    untouched = {name: kept.map() for name, kept in origin.untouched.items()}
+    layout = Layout.choose(network, untouched)
+    usual_dtype = max(plain, key=Tensor.numel).dtype
+    if quantized_weights(network):  # The weights that are left say little.
+        usual_dtype = network.config.dtype or torch.bfloat16
+    settings = _settings(network.config, dtype or usual_dtype, layout)
+    # Quantised experts stay as they lie, which is how they can be mapped again.
+    moe = network.config.moe if layout.settings else Config.read(settings).moe
+    weights = itertools.chain(_published(network, adapter, moe.layout if moe else None, dtype), untouched.items())
+    tensors = itertools.chain.from_iterable(itertools.starmap(layout.tensors, weights))
     with staged(target) as stage:
         with contextlib.suppress(CheckpointError):  # A damaged index names no shards.
             stage.obsolete += [SINGLE, INDEX, *shard_names(target)]
@@ -64,7 +72,7 @@ def save(network: Network, adapter: Adapter | None, origin: Origin, target: Path
         weight_map = dict[str, str]()
         total_size = 0
         only_shard = None
-        for index, (shard, is_last) in enumerate(_shards(tensors)):
+        for index, (shard, is_last) in enumerate(_shards(tensors, shard_bytes or SHARD_BYTES)):
             if is_last and not index:
                 only_shard = shard
                 break
@@ -72,6 +80,8 @@ def save(network: Network, adapter: Adapter | None, origin: Origin, target: Path
             stage.write(name, shard, {SHARD_MARK: name})
             weight_map |= dict.fromkeys(shard, name)
             total_size += sum(tensor.nbytes for tensor in shard.values())
+            for tensor in shard.values():
+                release(tensor)
             shard.clear()
         for name, contents in {**origin.files, CONFIG: _json(settings)}.items():
             stage.write(name, contents)
@@ -85,7 +95,7 @@ def _json(value: Any) -> bytes:
     return json.dumps(value, indent=2).encode() + b"\n"
 
 
-def _settings(config: Config, dtype: torch.dtype) -> dict[str, Any]:
+def _settings(config: Config, dtype: torch.dtype, layout: Layout) -> dict[str, Any]:
     """Returns the config.json that the model came from, updated with what has changed since it was loaded."""
     settings = json.loads(config._source)
     text_settings = settings.get("text_config") or settings
@@ -97,7 +107,7 @@ def _settings(config: Config, dtype: torch.dtype) -> dict[str, Any]:
     if text_settings.get("layer_types"):
         text_settings["layer_types"] = text_settings["layer_types"][:depth]
     for section in (settings, text_settings, settings.get("vision_config") or {}):
-        for key in ("torch_dtype", "quantization_config"):
+        for key in ("torch_dtype", "quantization_config", "quantization"):
             section.pop(key, None)
         section["dtype"] = dtype_name(dtype)
     settings["tie_word_embeddings"] = text_settings["tie_word_embeddings"] = config.tie_word_embeddings
@@ -110,15 +120,19 @@ def _settings(config: Config, dtype: torch.dtype) -> dict[str, Any]:
         != reloaded
     ):
         raise InputError("the model's Config was edited after it was read; give from_config the edited JSON to save it")
-    return settings
+    return settings | ({"quantization_config": dict(layout.settings)} if layout.settings else {})
 
 
-def _checked_state(network: Network) -> dict[str, Tensor]:
+def _checked_state(network: Network) -> dict[str, Matrix]:
     """Returns the network's tensors without its adapter's, after checking that loading would accept them."""
     adapter_ids = {
         id(tensor) for module in network.modules() if isinstance(module, Term) for tensor in module.parameters()
     }
-    state = {name: x.detach() for name, x in network.state_dict(keep_vars=True).items() if id(x) not in adapter_ids}
+    quantized = quantized_weights(network)
+    left_out = adapter_ids | {id(part) for weight in quantized.values() for part in tensors_of(weight)[1:]}
+    by_values = {id(weight.values): weight for weight in quantized.values()}
+    tensors = network.state_dict(keep_vars=True).items()
+    state = {name: by_values.get(id(x), x.detach()) for name, x in tensors if id(x) not in left_out}
     with torch.device("meta"):
         expected = type(network)(network.config, "auto").state_dict()
     advice = "put back the module that was added, replaced or removed"
@@ -137,16 +151,18 @@ def _checked_state(network: Network) -> dict[str, Tensor]:
 
 def _published(
     network: Network, adapter: Adapter | None, layout: ExpertLayout | None, dtype: torch.dtype | None
-) -> Iterator[tuple[str, Tensor]]:
+) -> Iterator[tuple[str, Matrix]]:
     """Yields the tensors to save, on the CPU, with the adapter merged in and the experts converted to `layout`."""
     state = _checked_state(network)
     precise = {name for name, _, _, declaration in declared_weights(network) if declaration.precise}
 
-    def value(name: str) -> Tensor:
-        weight = state[name]
+    def value(name: str) -> Any:
+        if isinstance(weight := state[name], Quantized):
+            return weight.to("cpu")
         merged = weight if adapter is None else adapter.merged(name, weight)
         keeps_dtype = weight.dim() == 1 and name in precise
-        present_dtype = parts(adapter.originals.get(name, weight) if adapter else weight)[0].dtype
+        original = adapter.originals.get(name, weight) if adapter else weight
+        present_dtype = original.dtype if isinstance(original, Tensor) else weight.dtype
         return merged.to("cpu", present_dtype if keeps_dtype else dtype or present_dtype)
 
     moe = network.config.moe
@@ -154,6 +170,9 @@ def _published(
         block, marker, rest = name.partition(".experts.")
         if not marker or not moe or moe.layout == layout:
             yield name, value(name)
+        elif rest == "gate_proj":
+            fused = torch.cat([value(block + marker + part) for part in STACKS["gate_up_proj"]], dim=1)
+            yield from _stack_in_layout(block + marker, "gate_up_proj", fused, layout)
         elif rest in STACKS:
             yield from _stack_in_layout(
                 block + marker, rest, value(name).mT if moe.layout == "transposed" else value(name), layout
@@ -179,8 +198,8 @@ def _stack_in_layout(
             yield f"{prefix}{index}.{part}.weight", rows.clone()
 
 
-def _shards(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[dict[str, Tensor], bool]]:
-    """Yields the tensors in shards of up to SHARD_BYTES, each with whether it is the last.
+def _shards(tensors: Iterator[tuple[str, Tensor]], most_bytes: int) -> Iterator[tuple[dict[str, Tensor], bool]]:
+    """Yields the tensors in shards of up to `most_bytes`, each with whether it is the last.
 
     A tensor that shares memory with another in its shard is copied, because safetensors refuses shared tensors.
     """
@@ -188,7 +207,7 @@ def _shards(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[dict[str, T
     size = 0
     addresses = set[int]()
     for name, tensor in tensors:
-        if shard and size + tensor.nbytes > SHARD_BYTES:
+        if shard and size + tensor.nbytes > most_bytes:
             yield shard, False
             shard = {}
             size = 0

@@ -2,9 +2,11 @@
 
 import dataclasses
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from zoo.checkpoint.origin import Origin
 from zoo.errors import InputError
@@ -37,14 +39,18 @@ class Saver:
         """Call this when the model gets an adapter, so that `save_adapter` can tell whether the base has changed."""
         self._stored.take_samples(as_stored=as_stored)
 
-    def save(self, adapter: Adapter | None, target: Path, dtype: torch.dtype | None) -> None:
+    def save(
+        self, adapter: Adapter | None, target: Path, dtype: torch.dtype | None,
+        *, shard_bytes: int | None = None, release: Callable[[Tensor], None] | None = None,
+    ) -> None:  # fmt: skip
+        """`release` is for a model that is loaded only to be saved. It is given each tensor that has been written."""
         if changed := self._stored.changed_settings():
             raise InputError(
                 f"{changed[0]} was changed on the layer, and a checkpoint has only the config's value; "
                 "put it back, save, and then edit config.json"
             )
-        saving.save(self.network, adapter, self._origin, target, dtype)
-        if adapter is None and dtype is None:
+        saving.save(self.network, adapter, self._origin, target, dtype, shard_bytes, release or (lambda tensor: None))
+        if adapter is None and dtype is None and release is None:
             self._origin = Origin(
                 str(target), folder=target, files=self._origin.files, untouched=self._origin.untouched
             )

@@ -121,7 +121,9 @@ def _run_products(packing: Packing | None) -> Any:
                 else:
                     bits = builder.and_(builder.zext(by_lane(0), _AS_WORDS), _AS_WORDS((1 << ZERO_BITS) - 1))
                     zeros, step = builder.sitofp(bits, _AS_FLOATS), packing.zero_step
-                share = builder.fadd(_AS_FLOATS(1), builder.fmul(zeros, _AS_FLOATS(-step / 8), flags=_FUSED), flags=_FUSED)
+                share = builder.fadd(
+                    _AS_FLOATS(1), builder.fmul(zeros, _AS_FLOATS(-step / 8), flags=_FUSED), flags=_FUSED
+                )
                 sums = builder.fadd(sums, builder.fmul(excess, share, flags=_FUSED), flags=_FUSED)
             return builder.fmul(sums, widen(builder, by_lane(0), scales.dtype))
 

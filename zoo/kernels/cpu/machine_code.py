@@ -21,7 +21,7 @@ from zoo.kernels.cpu.compiler import compile_kernel
 _logger = logging.getLogger("zoo")
 _loading = threading.Lock()
 _addresses: dict[str, int] = {}
-_SOURCES = ("cpu/*.py", "ops/*/cpu*.py", "ops/*/reference.py", "packing.py", "formats/affine.py")  # with constants
+_SOURCES = ("cpu/*.py", "ops/*/cpu*.py", "ops/*/reference.py", "packing.py", "int8_pages.py")  # with constants
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 

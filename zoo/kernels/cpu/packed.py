@@ -166,7 +166,7 @@ def decoder(packing: Packing) -> CpuDecoder:
     @intrinsic
     def vector_at(values: Any, scales: Any, column: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            block = _Block(builder, packing, *args[:2], builder.udiv(args[2], _I64(size)), scales.dtype)
+            block = _Block(builder, packing, args[0], args[1], builder.udiv(args[2], _I64(size)), scales.dtype)
             first = builder.urem(args[2], _I64(size))
             return block.weights(first, *block.scales_and_minima(builder.udiv(first, _I64(packing.group)), 1), 0)
 
@@ -177,7 +177,7 @@ def decoder(packing: Packing) -> CpuDecoder:
         """Partial sums of one block's weights times the inputs at `x`."""
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            block = _Block(builder, packing, *args[:3], scales.dtype)
+            block = _Block(builder, packing, args[0], args[1], args[2], scales.dtype)
             terms = block.scales_and_minima(_I64(0), size // packing.group)
             inputs = builder.bitcast(args[3], ir.VectorType(_F32, LANES).as_pointer())
             sums = None

@@ -24,7 +24,7 @@ from zoo.kernels.cpu.simd import (
     store,
     total,
 )
-from zoo.kernels.formats.affine import GROUP
+from zoo.kernels.packing import AFFINE_GROUP as GROUP
 from zoo.kernels.packing import ZERO_BITS, Packing
 
 _TRIALS, _SPACING = 7, 0.4  # Each trial spreads the group over this many more codes than the one before.
@@ -88,9 +88,10 @@ def _store_scale(x: Pointer, importance: Pointer, top: float, target: Pointer) -
         return
     zero_step, nearest = (top + 1) / _ZEROS, int(target[0])
     best, least = nearest, 1e38
-    for zero_trial in range(-1, 3):
+    reach = 1 if top < 16 else 2  # With more codes, the steps between the scales that can be stored matter more.
+    for zero_trial in range(-reach, 2 + reach):
         zero_code = min(max(int(zero / zero_step) + zero_trial, 0), _ZEROS - 1)
-        for scale_trial in range(2):
+        for scale_trial in range(1 - reach, 1 + reach):
             upper_bits = ((nearest - zero_code) >> ZERO_BITS) + scale_trial
             bits = min(max(upper_bits, 0), _LARGEST_HALF >> ZERO_BITS) << ZERO_BITS | zero_code
             target[0] = bits

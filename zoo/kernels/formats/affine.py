@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zoo.kernels.format import register_packing
+from zoo.kernels.packing import AFFINE_GROUP as GROUP
 from zoo.kernels.packing import Beside, Bits, Integers, Packing
 from zoo.kernels.quantized import Quantized, allocate
 
-GROUP = 64
 _CODES = {
     "affine4": Integers(Bits(0, 4)),
     "affine5": Integers(Bits(0, 4, 32), Bits(32, 1, 8)),

@@ -5,7 +5,7 @@ from typing import Literal
 
 from zoo.fields import Fields
 
-ExpertLayout = Literal["separate", "fused", "transposed"]
+ExpertLayout = Literal["separate", "fused", "transposed", "stacked"]
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,9 @@ from zoo.fields import Fields
 from zoo.models.config.delta import DeltaConfig, read_delta
 from zoo.models.config.experts import MoeConfig, read_moe
 from zoo.models.config.family import Family, family_of
+from zoo.models.config.quantization import stored_method
 from zoo.models.config.rope import RopeConfig, read_rope
-from zoo.models.config.unsupported import refuse_unsupported, stored_format
+from zoo.models.config.unsupported import refuse_unsupported
 from zoo.models.config.vision import VisionConfig, read_vision
 
 
@@ -57,6 +58,11 @@ class Config:
         """The most tokens that a sequence can hold."""
         yarn = self.rope.yarn
         return max(self.max_position_embeddings, int(yarn.factor * yarn.original_length) if yarn else 0)
+
+    @property
+    def _fields(self) -> Fields:
+        """All that config.json says."""
+        return Fields(json.loads(self._source), "the config")
 
     def first(self, count: int) -> Self:
         """The config of this model's first `count` blocks."""
@@ -111,7 +117,7 @@ class Config:
             vision=read_vision(top, hidden_size, vocab_size) if family.vision and "vision_config" in top else None,
             moe=moe,
             delta=read_delta(text, depth) if family.delta_rule else None,
-            fp8="fp8" in (stored_format(top), stored_format(text)),
+            fp8=stored_method(top) == "fp8",
             settings=_read_settings(text, family.settings) if family.settings else None,
             _source=json.dumps(dict(top.values), default=dtype_name),
         )

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 
 from zoo.errors import UnsupportedError
 from zoo.fields import Fields
-from zoo.kernels.format import FORMATS
 from zoo.models.config.family import Family
 
 # The values that zoo implements, for keys whose other values change the result of every call.
@@ -49,23 +48,6 @@ def refuse_unsupported(top: Fields, text: Fields, family: Family) -> None:
             raise UnsupportedError(f"{key} has no effect at the top of {top.where}; move it into text_config")
         if _rope_type(top.section("vision_config").section(key)) not in (None, "axial"):
             raise UnsupportedError(f"{top.where} scales the tower's positions in {key}, which zoo does not implement")
-
-
-def stored_format(level: Fields) -> str | None:
-    """The name of the format that the config says its weights are quantised to. One that zoo cannot read raises."""
-    key = next((key for key in ("quantization_config", "quantization") if key in level), None)
-    if key is None:
-        return None
-    settings = level.section(key)
-    method = settings.text("quant_method", "an unnamed method")
-    format = FORMATS.get(method.lower())
-    cure = 'load the unquantised checkpoint with quantize="int4" or "int8", or Qwen\'s FP8 one'
-    if format is None or format.scales_suffix is None:
-        name = method.upper() if method.lower() in ("awq", "gptq") else method
-        raise UnsupportedError(f"{level.where} is quantised with {name}, which zoo does not read; {cure}")
-    if format.objection and (objection := format.objection(settings)):
-        raise UnsupportedError(f"{level.where} {objection}; {cure}")
-    return format.name
 
 
 def _rope_type(rope: Fields) -> str | None:

@@ -5,6 +5,7 @@ Activations are packed, [T, H]; `Batch` says which tokens belong together and wh
 """
 
 from functools import partial
+from typing import ClassVar
 
 from torch import Tensor, nn
 
@@ -33,7 +34,7 @@ class Attention(AttentionBranch):
         linear = partial(Linear, kernels=kernels, role=Role.ATTENTION, bias=config.attention_bias)
         self.q_proj = linear(width, q_width, split=self.query_split)
         self.k_proj = linear(width, kv_width, split=self.key_split)
-        self.v_proj = linear(width, kv_width, split=self.key_split)
+        self.v_proj = linear(width, kv_width, split=self.key_split, sensitivity=7)
         self.o_proj = linear(q_width, width, split=self.output_split)
         self.qk_norm = qk_norm
         if qk_norm:
@@ -53,6 +54,9 @@ class Attention(AttentionBranch):
 
 
 class DecoderLayer(nn.Module):
+    # For quantising: a norm's weight shows which of a branch's inputs are large.
+    norm_before: ClassVar = {"self_attn": "input_layernorm", "mlp": "post_attention_layernorm"}
+
     def __init__(self, config: Config, kernels: Kernels, index: int, qk_norm: bool) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, kernels)

@@ -5,6 +5,7 @@ each attention head is rotated, and the vision tower is Qwen3-VL's without deeps
 """
 
 from functools import partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +40,7 @@ class GatedAttention(AttentionBranch):
         linear = partial(Linear, kernels=kernels, role=Role.ATTENTION, bias=config.attention_bias)
         self.q_proj = linear(width, 2 * q_width, split=self.query_split)  # Each head is followed by its gate.
         self.k_proj = linear(width, kv_width, split=self.key_split)
-        self.v_proj = linear(width, kv_width, split=self.key_split)
+        self.v_proj = linear(width, kv_width, split=self.key_split, sensitivity=7)
         self.o_proj = linear(q_width, width, split=self.output_split)
         self.q_norm = centred_norm(config.head_dim, config, kernels)
         self.k_norm = centred_norm(config.head_dim, config, kernels)
@@ -57,6 +58,13 @@ class GatedAttention(AttentionBranch):
 
 
 class DecoderLayer(nn.Module):
+    # For quantising: a norm's weight shows which of a branch's inputs are large.
+    norm_before: ClassVar = {
+        "linear_attn": "input_layernorm",
+        "self_attn": "input_layernorm",
+        "mlp": "post_attention_layernorm",
+    }
+
     def __init__(self, config: Config, kernels: Kernels, index: int) -> None:
         super().__init__()
         self.input_layernorm = centred_norm(config.hidden_size, config, kernels)

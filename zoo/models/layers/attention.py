@@ -37,8 +37,8 @@ class AttentionBranch(Branch):
         self.key_split = Split.by_outputs(kv_heads, "key and value heads", repeated=True)
         self.output_split = Split.by_inputs(heads, "attention heads")
         self._rope = Rope(config.rope)
-        self._keys = PagedState("keys", index, (kv_heads, config.head_dim), split=self.key_split)
-        self._values = PagedState("values", index, (kv_heads, config.head_dim), split=self.key_split)
+        self._keys = PagedState("keys", index, (kv_heads, config.head_dim), split=self.key_split, takes_int8=True)
+        self._values = PagedState("values", index, (kv_heads, config.head_dim), split=self.key_split, takes_int8=True)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, norms: Norms | None = None) -> Tensor:
         """Normalise and rotate q and k, store k and v if the batch has a cache, and attend. Returns [T, heads * D].

@@ -46,8 +46,8 @@ class GatedDeltaNet(Branch, WeightOwner):
             delta.num_key_heads, "key heads of the delta rule", sections=(key_width, key_width, value_width)
         )
 
-        self.in_proj_qkv = Linear(width, delta.conv_channels, kernels, role=role, split=by_key_head)
-        self.in_proj_z = Linear(width, value_width, kernels, role=role, split=by_head)
+        self.in_proj_qkv = Linear(width, delta.conv_channels, kernels, role=role, split=by_key_head, sensitivity=9)
+        self.in_proj_z = Linear(width, value_width, kernels, role=role, split=by_head, sensitivity=2)
         # These two are small, and their errors would change how fast the state fades.
         self.in_proj_b = Linear(width, heads, kernels, role=role, split=by_head, precise=True)
         self.in_proj_a = Linear(width, heads, kernels, role=role, split=by_head, precise=True)

@@ -5,34 +5,50 @@
 | separate | `N.gate_proj.weight` and `N.up_proj.weight` [I, H], `N.down_proj.weight` [H, I] |
 | fused | `gate_up_proj` [E, 2I, H], `down_proj` [E, H, I] |
 | transposed | `gate_up_proj` [E, H, 2I], `down_proj` [E, I, H] |
+| stacked | `gate_proj` and `up_proj` [E, I, H], `down_proj` [E, H, I] |
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 from torch import Tensor, nn
 
 from zoo.errors import InputError
-from zoo.kernels import ExpertWeights
+from zoo.kernels import ExpertWeights, experts
+from zoo.kernels.ops.experts.op import add_to_routed, share_a_kernel
 from zoo.kernels.quantized import Matrix
 from zoo.kernels.table import Kernels
 from zoo.kernels.terms import Factors
 from zoo.models.config import Config, ExpertLayout
 from zoo.models.layers.linear import Linear
 from zoo.models.layers.split import Split
-from zoo.models.layers.weights import Adaptable, Declaration, Role, WeightOwner, active_adapter, weight_of
+from zoo.models.layers.weights import Adaptable, Declaration, Place, Role, WeightOwner, active_adapter, weight_of
 from zoo.models.revision import is_intercepted
 
 STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}  # and what each is made of
+_SENSITIVITIES = {"gate_proj": 2, "up_proj": 4, "gate_up_proj": 6, "down_proj": 4}  # as in a dense block
 _NOUN = "channels of an expert"
 
 
 def stack_shapes(config: Config, layout: ExpertLayout) -> dict[str, tuple[int, ...]]:
     assert config.moe
     count, inner, width = config.moe.num_experts, config.moe.moe_intermediate_size, config.hidden_size
+    if layout == "stacked":
+        return {**dict.fromkeys(STACKS["gate_up_proj"], (count, inner, width)), "down_proj": (count, width, inner)}
     if layout == "transposed":
         return {"gate_up_proj": (count, width, 2 * inner), "down_proj": (count, inner, width)}
     return {"gate_up_proj": (count, 2 * inner, width), "down_proj": (count, width, inner)}
+
+
+class OnHost(Place):
+    """Routed experts that stay in the host's memory, and run on the CPU kernels beside a model on a GPU."""
+
+    def experts(
+        self, kernels: Kernels, x: Tensor, weights: ExpertWeights, shares: Tensor, chosen: Tensor, **added: Any
+    ) -> Tensor:
+        run = experts.using("cpu") if kernels.choices["experts"] == "triton" else kernels.experts
+        out = run(x.cpu().float(), weights, shares.cpu(), chosen.cpu()).to(x.device)
+        return add_to_routed(out, **added).to(x.dtype)
 
 
 class Experts(Adaptable):
@@ -42,6 +58,10 @@ class Experts(Adaptable):
 
     def weights(self) -> ExpertWeights:
         raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to` leaves experts that are on the host as they are."""
+        return self if isinstance(self.place, OnHost) else super()._apply(fn, recurse)
 
     def adapters_factors(self) -> Sequence[Factors | None] | None:
         """For a fusion: the adapter's terms of gate and up, and of down. None if the adapter has to be called."""
@@ -54,7 +74,7 @@ class Experts(Adaptable):
         return self.place.experts(self.kernels, x, self.weights(), shares, chosen, **added)
 
 
-class StackedExperts(WeightOwner, Experts):
+class StackedExperts(Experts, WeightOwner):
     def __init__(self, config: Config, layout: ExpertLayout, kernels: Kernels) -> None:
         super().__init__()
         self.kernels = kernels
@@ -62,12 +82,20 @@ class StackedExperts(WeightOwner, Experts):
         inner = stack_shapes(config, "fused")["down_proj"][2]
         splits = {
             "gate_up_proj": Split.by_outputs(inner, _NOUN, sections=(1, 1)).along(2 if self.transposed else 1),
+            **dict.fromkeys(STACKS["gate_up_proj"], Split.by_outputs(inner, _NOUN).along(1)),
             "down_proj": Split.by_inputs(inner, _NOUN).along(1 if self.transposed else 2),
         }
         for name, shape in stack_shapes(config, layout).items():
-            self._declare(name, shape, Declaration(splits[name], role=Role.EXPERTS))
+            fed_by = (".",) if name == "down_proj" else ()
+            self._declare(name, shape, Declaration(splits[name], False, Role.EXPERTS, _SENSITIVITIES[name], fed_by))
+
+    @property
+    def _is_fusable(self) -> bool:
+        return super()._is_fusable and share_a_kernel(self.weights())
 
     def weights(self) -> ExpertWeights:
+        if "gate_proj" in self._declarations:
+            return ExpertWeights(*(weight_of(self, name) for name in self._declarations))
         gate_up, down = (weight_of(self, name).mT if self.transposed else weight_of(self, name) for name in STACKS)
         inner = down.shape[-1]
         return ExpertWeights(gate_up.narrow(-2, 0, inner), gate_up.narrow(-2, inner, inner), down)

@@ -1,5 +1,6 @@
 """The second half of a block: one SwiGLU network, or a router and many."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,9 +29,10 @@ class MLP(Branch):
         self.kernels = kernels
         self.working_width = 4 * inner
         role, by_outputs, by_inputs = Role.FEED_FORWARD, Split.by_outputs(inner, noun), Split.by_inputs(inner, noun)
-        self.gate_proj = Linear(width, inner, kernels, role=role, split=by_outputs, bias=bias)
-        self.up_proj = Linear(width, inner, kernels, role=role, split=by_outputs, bias=bias)
-        self.down_proj = Linear(inner, width, kernels, role=role, split=by_inputs, bias=bias)
+        linear = partial(Linear, kernels=kernels, role=role, bias=bias)
+        self.gate_proj = linear(width, inner, split=by_outputs, sensitivity=2)
+        self.up_proj = linear(width, inner, split=by_outputs, sensitivity=4)
+        self.down_proj = linear(inner, width, split=by_inputs, sensitivity=4, fed_by=("gate_proj", "up_proj"))
 
     def compute(self, x: Tensor, residual: Tensor | None = None, norm: RMSNorm | None = None) -> Tensor:
         hidden = project_swiglu(x, self.gate_proj, self.up_proj, self.kernels, norm)

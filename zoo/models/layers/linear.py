@@ -14,7 +14,7 @@ from zoo.kernels.table import Kernels
 from zoo.kernels.terms import Factors
 from zoo.models.layers.norms import RMSNorm
 from zoo.models.layers.split import WHOLE, Split
-from zoo.models.layers.weights import Declaration, Place, Role, WeightOwner, active_adapter, adapted, weight_of
+from zoo.models.layers.weights import Declaration, Role, WeightOwner, active_adapter, adapted, weight_of
 from zoo.models.revision import is_untouched
 
 _MOST_ROWS_WITH_FUSED_ADAPTERS = 64  # With more, launches matter little, and the vendor's library may be faster.
@@ -24,7 +24,8 @@ class Linear(WeightOwner):
     """x [T, inputs] times a weight [outputs, inputs], plus a bias.
 
     `role` tells LoRA and quantisation what it is for, and `split` tells a mesh how to divide it. A `precise` one is
-    never quantised.
+    never quantised. `quantize="int4"` gives more bits to one of greater `sensitivity`, and rounds one better if it
+    knows the sibling layers that it is `fed_by`, whose outputs multiply to make its inputs.
     """
 
     weight: nn.Parameter
@@ -41,10 +42,12 @@ class Linear(WeightOwner):
         split: Split | None = None,
         bias: bool = False,
         precise: bool = False,
+        sensitivity: float = 1,
+        fed_by: tuple[str, ...] = (),
     ) -> None:
         super().__init__()
         self.kernels = kernels
-        self._declare("weight", (outputs, inputs), Declaration(split, precise, Role(role)))
+        self._declare("weight", (outputs, inputs), Declaration(split, precise, Role(role), sensitivity, fed_by))
         if bias:
             self.add_weight("bias", (outputs,), split=WHOLE if split and split.gives_term else split)
         else:
@@ -88,7 +91,7 @@ def _project(
 
 def can_fuse(x: Tensor, modules: Sequence[Any]) -> bool:
     """Whether a fusion may read the weights of these modules itself."""
-    return modules[0].kernels.can_fuse(x) and all(type(module.place) is Place for module in modules)
+    return modules[0].kernels.can_fuse(x) and all(module._is_fusable for module in modules)
 
 
 def _factors(x: Tensor, layers: Sequence[Linear]) -> list[Factors | None] | None:
@@ -157,7 +160,7 @@ class Embedding(WeightOwner):
         if isinstance(table, Tensor):
             rows = self.place.rows(ids, table)
         else:
-            codes: Any = map_parts(lambda part: part[ids.flatten()], table)
+            codes: Any = map_parts(lambda part: self.place.rows(ids.flatten(), part), table)
             rows = codes.dequantize().view(*ids.shape, -1)
         return adapted(self, ids, rows.to(self.activations.device, self.activations.dtype))
 

@@ -20,7 +20,8 @@ PAGE_SIZE = 16  # tokens
 class PagedState:
     """State that grows with a sequence, such as keys: `shape` (heads, width) for each `tokens_per_row` tokens.
 
-    `name` and `layer`, the block's index, tell it from the network's other states. It has the cache's dtype.
+    `name` and `layer`, the block's index, tell it from the network's other states. It has the cache's dtype. Under
+    `cache_dtype="int8"` it has the activations', unless it `takes_int8`: its rows are then those of `kernels.Pages`.
     """
 
     name: str
@@ -29,6 +30,7 @@ class PagedState:
     _: KW_ONLY
     split: Split | None = None
     tokens_per_row: int = 1
+    takes_int8: bool = False
 
     def pages(self, batch: Batch) -> Tensor:
         """[pages, heads, 16 / tokens_per_row, width], in a batch that has a cache.

@@ -10,18 +10,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zoo.kernels import ExpertWeights
-from zoo.kernels.quantized import Matrix, Quantized, parts
+from zoo.kernels.quantized import Matrix, Quantized, tensors_of
 from zoo.kernels.table import Kernels
 from zoo.models.layers.split import Split
 
 SCALES = "_scale_inv"  # After a weight's name in `state_dict`, as in the published FP8 checkpoints.
+COLUMNS = "_columns"
 _FP8 = torch.float8_e4m3fn
 
 
 class Role(enum.StrEnum):
     """What a projection is for. The first five are the groups that `add_lora` takes, and the first three its default.
 
-    `quantize` leaves VISION and ROUTER alone, gives HEAD and EMBEDDING 8 bits, and the others the chosen format.
+    `quantize` leaves ROUTER alone, and VISION to `quantize_vision`. HEAD and EMBEDDING may get more bits than the rest.
     """
 
     ATTENTION = enum.auto()
@@ -40,6 +41,8 @@ class Declaration:
     split: Split | None  # None if the layer did not say, which a mesh refuses
     precise: bool = False  # whether rounding it would do harm
     role: Role | None = None  # of a matrix that is read through its place, and so can be quantised or streamed
+    sensitivity: float = 1  # the harm of rounding the whole matrix, as a multiple of that for attention's queries
+    fed_by: tuple[str, ...] = ()  # sibling layers, or "." for its own, whose outputs multiply to make its inputs
 
 
 class Place:
@@ -56,13 +59,19 @@ class Place:
         return kernels.experts(x, weights, shares, chosen, **added)
 
     def rows(self, ids: Tensor, table: Tensor) -> Tensor:
-        return F.embedding(ids, table)
+        """Of an embedding, or of its codes or its scales."""
+        return F.embedding(ids, table) if table.numel() else table.new_empty(*ids.shape, 0)
 
 
 class Adaptable(nn.Module):
     """A module whose output its child `adapter`, if it has one, adds to."""
 
     place = Place()
+
+    @property
+    def _is_fusable(self) -> bool:
+        """Whether a fusion can read its weights as they lie."""
+        return type(self.place) is Place and not any(name.endswith(COLUMNS) for name in self._buffers)
 
 
 def active_adapter(module: Adaptable) -> Any:
@@ -101,7 +110,7 @@ class WeightOwner(Adaptable):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to` moves codes and scales, and does not cast them."""
-        fixed = {id(part) for name in self._quantized for part in parts(weight_of(self, name))}
+        fixed = {id(part) for name in self._quantized for part in tensors_of(weight_of(self, name))}
         return super()._apply(lambda x: x.to(fn(x.new_empty(0)).device) if id(x) in fixed else fn(x), recurse)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -119,13 +128,14 @@ def weight_of(owner: WeightOwner, name: str = "weight") -> Matrix:
     values = getattr(owner, name)
     if name not in owner._quantized:
         return values
-    return Quantized(values, getattr(owner, name + SCALES), *owner._quantized[name])
+    return Quantized(values, getattr(owner, name + SCALES), *owner._quantized[name], owner._buffers.get(name + COLUMNS))
 
 
 def set_weight(owner: WeightOwner, name: str, weight: Matrix) -> None:
     """Replace a weight by one in any format. Codes and scales become buffers, which nothing trains."""
     if name in owner._quantized:
         del owner._buffers[name], owner._buffers[name + SCALES]
+        owner._buffers.pop(name + COLUMNS, None)
         owner._quantized = {other: entry for other, entry in owner._quantized.items() if other != name}
         owner.register_parameter(name, None)
     if isinstance(weight, Tensor):
@@ -134,6 +144,8 @@ def set_weight(owner: WeightOwner, name: str, weight: Matrix) -> None:
     delattr(owner, name)
     owner.register_buffer(name, weight.values)
     owner.register_buffer(name + SCALES, weight.scales)
+    if weight.columns is not None:
+        owner.register_buffer(name + COLUMNS, weight.columns)
     owner._quantized = {**owner._quantized, name: (weight.depth, weight.format)}
 
 

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from zoo.errors import KernelError
 from zoo.kernels.cpu.launch import fp32, kernel
+from zoo.kernels.cpu.pages import read_row, row_width
 from zoo.kernels.cpu.simd import WIDE, Pointer, at, exp, fill_wide, given, if_less, inline, load_wide, scratch, store
-from zoo.kernels.cpu.tile import TILE_ROWS, clear, copy, multiply
+from zoo.kernels.cpu.tile import TILE_ROWS, clear, multiply
 from zoo.kernels.layout import PageTable, Segments, unit_stride
 
 MAX_DIM = 256
@@ -94,13 +95,13 @@ def _attend(
             key = first_key + j
             if given(table):
                 page = int(table[segment * table_stride + key // page_size])
-                k_offset = v_offset = ((page * kv_heads + kv_head) * page_size + key % page_size) * dim
+                k_offset = v_offset = ((page * kv_heads + kv_head) * page_size + key % page_size) * row_width(k, dim)
             else:
                 row = starts[parent] + key if key < prefix_length else start + key - prefix_length
                 k_offset = row * k_stride + kv_head * dim
                 v_offset = row * v_stride + kv_head * dim
-            copy(at(k, k_offset), at(keys, j * _PITCH), dim)
-            copy(at(v, v_offset), at(values, j * _PITCH), dim)
+            read_row(at(k, k_offset), at(keys, j * _PITCH), dim)
+            read_row(at(v, v_offset), at(values, j * _PITCH), dim)
         for j in range(0, count, TILE_ROWS):  # scores = K Q^T
             multiply(at(keys, j * _PITCH), _PITCH, 1, queries, dim, at(scores, j * WIDE), False)
         if causal:  # Only keys after the program's first query can be hidden from any of its queries.

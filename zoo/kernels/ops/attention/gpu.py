@@ -19,6 +19,7 @@ from torch import Tensor
 
 from zoo.devices import dtype_name
 from zoo.kernels.gpu.launch import launch
+from zoo.kernels.gpu.pages import load_rows, row_width
 from zoo.kernels.gpu.ragged import find_block
 from zoo.kernels.gpu.tiles import Tile, padded, scalar_dots
 from zoo.kernels.gpu.tuning import Library, describe_size, run_fastest
@@ -51,8 +52,7 @@ def _add_values(
     WIDTH: tl.constexpr = acc[0].shape[1]
     sums = ()
     for part in tl.static_range(len(acc)):
-        d = part * WIDTH + tl.arange(0, WIDTH)[None, :]
-        values = tl.load(rows + d, live & (d < DIM), 0.0).to(p.dtype)
+        values = load_rows(rows, live, part * WIDTH, WIDTH, DIM, p.dtype)
         sums += (tl.dot(p, values, acc[part] * rescale[:, None], input_precision="ieee"),)  # type: ignore[assignment]
     return sums
 
@@ -70,7 +70,6 @@ def absorb(
     whole blocks. `k` and `v` point at one head. Their strides are between tokens or, if `pages` is a row of the page
     table, between pages.
     """
-    d = tl.arange(0, queries.shape[1])[None, :]
     for start in range(begin, end, COLUMNS):
         key = start + tl.arange(0, COLUMNS)
         if pages is None:
@@ -78,9 +77,9 @@ def absorb(
             offsets = 0
         else:
             token_or_page = tl.load(pages + key // PAGE, key < end, 0).to(tl.int64)[:, None]
-            offsets = (key % PAGE * DIM)[:, None]
+            offsets = (key % PAGE * row_width(k, DIM))[:, None]
         live = (key < end)[:, None]  # Slots past the end may hold NaN, and 0 * NaN is NaN.
-        keys = tl.load(k + token_or_page * k_stride + offsets + d, live & (d < DIM), 0.0).to(queries.dtype)
+        keys = load_rows(k + token_or_page * k_stride + offsets, live, 0, queries.shape[1], DIM, queries.dtype)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
         if last_visible is not None:
             scores = tl.where(key[None, :] <= last_visible, scores, -float("inf"))

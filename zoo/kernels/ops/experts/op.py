@@ -40,7 +40,8 @@ def _experts(
 def share_a_kernel(weights: ExpertWeights) -> bool:
     """Whether the fused kernels take them: gate and up have one format, and no columns are reordered."""
     gate, up, down = (
-        matrices if isinstance(matrices, Matrix) else matrices[0] for matrices in (weights.gate, weights.up, weights.down)
+        matrices if isinstance(matrices, Matrix) else matrices[0]
+        for matrices in (weights.gate, weights.up, weights.down)
     )
     return storage(gate) == storage(up) and all(columns_of(matrix) is None for matrix in (gate, up, down))
 
@@ -88,9 +89,16 @@ def mix(
     counts = chosen.new_zeros(count).index_add_(0, ids, chosen.new_ones(ids.shape))
     results = run(x.index_select(0, order // chosen.shape[1]), counts).index_select(0, order.argsort())
     out = (results.unflatten(0, chosen.shape) * shares[:, :, None]).sum(1)
+    return add_to_routed(out, shared, shared_gate, residual).to(x.dtype)
+
+
+def add_to_routed(
+    out: Tensor, shared: Tensor | None = None, shared_gate: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
+    """The op's keywords, added to the fp32 sum of the routed experts."""
     if shared is not None and shared_gate is not None:
         out = torch.addcmul(out, shared, shared_gate.float().sigmoid())
-    return (out if residual is None else out + residual).to(x.dtype)
+    return out if residual is None else out + residual
 
 
 def _in_steps(

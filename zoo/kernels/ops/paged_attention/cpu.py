@@ -14,6 +14,7 @@ from torch import Tensor
 
 from zoo.errors import KernelError
 from zoo.kernels.cpu.launch import from_fp32, kernel
+from zoo.kernels.cpu.pages import is_int8, read_row, row_width
 from zoo.kernels.cpu.simd import (
     LANES,
     WIDE,
@@ -33,11 +34,11 @@ from zoo.kernels.cpu.simd import (
 )
 from zoo.kernels.cpu.tile import clear
 from zoo.kernels.layout import Pages, PageTable, Segments
-from zoo.kernels.ops.attention.cpu import attend, prepare_queries
+from zoo.kernels.ops.attention.cpu import MAX_DIM, attend, prepare_queries
 
 _MIN_SPLIT_KEYS = 128
 _BLOCK_KEYS = 16  # The engine's page size, and a multiple of LANES.
-_SCORES_SIZE = 2 * _BLOCK_KEYS
+_SCORES_SIZE, _BLOCK_SIZE = 2 * _BLOCK_KEYS, MAX_DIM * _BLOCK_KEYS
 
 
 @inline
@@ -131,7 +132,8 @@ def _decode(
     split = program % splits
     if starts[segment + 1] - starts[segment] != 1:
         return
-    group = heads // kv_heads
+    group, width = heads // kv_heads, row_width(k, dim)
+    wide_keys, wide_values = scratch(_BLOCK_SIZE), scratch(_BLOCK_SIZE)
     pages = at(table, segment * table_stride)
     first_head, last_head = kv_head * group, (kv_head + 1) * group - 1
     for head in range(first_head, last_head + 1):
@@ -144,16 +146,23 @@ def _decode(
         logical_page, slot = divmod(key, page_size)
         count = min(_BLOCK_KEYS, end - key, page_size - slot)
         page = int(pages[logical_page])
-        offset = ((page * kv_heads + kv_head) * page_size + slot) * dim
+        offset = ((page * kv_heads + kv_head) * page_size + slot) * width
         next_page = pages[min(key + page_size, end - 1) // page_size]
-        prefetch_offset = (next_page - page) * kv_heads * page_size * dim
+        prefetch_offset = (next_page - page) * kv_heads * page_size * width
+        for j in range(count if is_int8(k) else 0):  # Codes are widened once, for all the heads of the group.
+            for line in range(0, width, 64):
+                prefetch(k, offset + prefetch_offset + j * width + line)
+                prefetch(v, offset + prefetch_offset + j * width + line)
+            read_row(at(k, offset + j * width), at(wide_keys, j * dim), dim)
+            read_row(at(v, offset + j * width), at(wide_values, j * dim), dim)
         for head in range(first_head, last_head + 1, 2):
             partial = at(partials, ((segment * heads + head) * splits + split) * (dim + 2))
-            query = at(q, starts[segment] * q_stride + head * dim)
-            _attend_block(
-                query, at(k, offset), at(v, offset), prefetch_offset, count, dim,
-                partial, splits * (dim + 2), head < last_head,
-            )  # fmt: skip
+            query, head_stride = at(q, starts[segment] * q_stride + head * dim), splits * (dim + 2)
+            if is_int8(k):
+                _attend_block(query, wide_keys, wide_values, 0, count, dim, partial, head_stride, head < last_head)
+            else:
+                keys, values = at(k, offset), at(v, offset)
+                _attend_block(query, keys, values, prefetch_offset, count, dim, partial, head_stride, head < last_head)
         key += count
 
 

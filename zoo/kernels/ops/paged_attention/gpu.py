@@ -19,6 +19,7 @@ from torch import Tensor
 
 from zoo.devices import dtype_name
 from zoo.kernels.gpu.launch import card, launch
+from zoo.kernels.gpu.pages import row_width
 from zoo.kernels.gpu.tiles import Tile, padded
 from zoo.kernels.gpu.tuning import describe_size, run_fastest
 from zoo.kernels.layout import Pages, PageTable, Segments, unit_stride
@@ -93,8 +94,8 @@ def _attend_pages(
     visible = cached + tl.minimum((first_row + ROWS - 1) // GROUP + 1, tokens)
     share = tl.cdiv(visible, splits * COLUMNS) * COLUMNS
     begin, end = split * share, tl.minimum((split + 1) * share, visible)
-    k += kv_head * PAGE * DIM
-    v += kv_head * PAGE * DIM
+    k += kv_head * PAGE * row_width(k, DIM)
+    v += kv_head * PAGE * row_width(v, DIM)
     table += segment.to(tl.int64) * table_stride
     if PROMPTS:  # First the blocks that all the queries see in full, which need no mask on the scores.
         unmasked_end = tl.minimum(cached + first_row // GROUP + 1, end) // COLUMNS * COLUMNS

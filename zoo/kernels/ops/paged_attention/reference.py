@@ -6,6 +6,7 @@ from torch import Tensor
 
 from zoo.errors import KernelError
 from zoo.kernels.contract import expect, expect_groups, expect_packed, expect_pages
+from zoo.kernels.int8_pages import from_rows
 from zoo.kernels.layout import Pages, PageTable, Segments
 from zoo.kernels.ops.attention.reference import attend
 
@@ -21,6 +22,7 @@ def paged_attention(q: Tensor, pages: Pages, table: PageTable, segments: Segment
     for segment, length in enumerate(table.lengths.tolist()):
         used = table.pages[segment, : math.ceil(length / page_size)]
         k, v = (rearrange(x[used], "page head row d -> (page row) head d")[:length] for x in (pages.keys, pages.values))
+        k, v = from_rows(k, q.shape[2]), from_rows(v, q.shape[2])
         outs += [out for out, _ in attend(q[starts[segment] : starts[segment + 1]], k, v, causal=True)]
     return torch.cat(outs)
 

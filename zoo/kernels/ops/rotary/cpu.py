@@ -11,6 +11,7 @@ from torch import Tensor
 
 from zoo.kernels.contract import expect_slots
 from zoo.kernels.cpu.launch import fp32, from_fp32, kernel, real
+from zoo.kernels.cpu.pages import row_width, write_row
 from zoo.kernels.cpu.simd import LANES, Pointer, at, given, inline, load, store
 from zoo.kernels.cpu.tile import copy
 from zoo.kernels.layout import Pages, unit_stride
@@ -51,9 +52,11 @@ def _rotary(
         key = at(k, token * k_stride + head * dim)
         _norm_and_rotate(key, k_weight, out, cos_row, sin_row, dim, half, real(eps), offset)
         if slot >= 0:
-            cache_offset = ((slot // page_size * kv_heads + head) * page_size + slot % page_size) * dim
-            copy(out, at(k_cache, cache_offset), dim)
-            copy(at(v, token * v_stride + head * dim), at(v_cache, cache_offset), dim)
+            cache_offset = ((slot // page_size * kv_heads + head) * page_size + slot % page_size) * row_width(
+                k_cache, dim
+            )
+            write_row(out, at(k_cache, cache_offset), dim)
+            write_row(at(v, token * v_stride + head * dim), at(v_cache, cache_offset), dim)
 
 
 def rotary(

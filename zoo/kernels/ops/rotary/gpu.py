@@ -8,11 +8,15 @@ One program owns `_HEADS` heads of one token: the first programs along axis 1 ta
 x1, x2 and the rest are loaded as separate tiles, so that the rotation moves no values between threads.
 """
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from zoo.kernels.gpu.masks import masked
+from zoo.kernels.gpu.pages import store_rounded
 from zoo.kernels.gpu.tuning import launch_with_best_warps
 from zoo.kernels.layout import Pages, unit_stride
 
@@ -110,8 +114,13 @@ def rotary(
     tokens, heads, dim = q.shape
     kv_heads = k.shape[1]
     half = cos.shape[1]
-    q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
     q_weight, k_weight, slots = (None if x is None else x.contiguous() for x in (q_weight, k_weight, slots))
+    if pages and slots is not None and pages.keys.dtype == torch.int8:  # A group's scale needs all of its channels.
+        norms: dict[str, Any] = {"q_weight": q_weight, "k_weight": k_weight, "eps": eps, "zero_centered": zero_centered}
+        q_out, k_out = rotary(q, k, cos, sin, **norms)
+        store_rounded(k_out, v, pages, slots)
+        return q_out, k_out
+    q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
     k_cache, v_cache = (pages.keys, pages.values) if pages else (None, None)
     page_size = pages.keys.shape[2] if pages else 1
     launch_with_best_warps(

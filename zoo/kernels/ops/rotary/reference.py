@@ -3,6 +3,7 @@ from torch import Tensor
 
 from zoo.errors import KernelError
 from zoo.kernels.contract import expect, expect_pages
+from zoo.kernels.int8_pages import to_rows
 from zoo.kernels.layout import Pages
 from zoo.kernels.ops.rms_norm.reference import rms_norm
 
@@ -31,8 +32,8 @@ def rotary(
     if pages is not None and slots is not None and v is not None:
         kept, page_size = slots >= 0, pages.keys.shape[2]
         page, row = slots[kept] // page_size, slots[kept] % page_size
-        pages.keys[page, :, row] = k[kept].to(pages.keys.dtype)
-        pages.values[page, :, row] = v[kept].to(pages.values.dtype)
+        pages.keys[page, :, row] = to_rows(k[kept], pages.keys.dtype)
+        pages.values[page, :, row] = to_rows(v[kept], pages.values.dtype)
     return q, k
 
 

@@ -1,0 +1,48 @@
+"""`zoo quantize`."""
+
+import logging
+from pathlib import Path
+from typing import TextIO
+
+import click
+
+from zoo.checkpoint.scratch import Scratch
+from zoo.checkpoint.staging import folder_to_write
+from zoo.cli.console import note
+from zoo.errors import InputError, StorageError
+from zoo.hub.locate import folder_of
+from zoo.loading.find import find
+from zoo.loading.load import load_found
+from zoo.loading.options import LoadOptions
+from zoo.sizes import format_size
+
+_SHARD_BYTES = 256 * 10**6  # One shard is in memory at a time.
+
+
+def run(
+    source: str, out: str, quantize: str, quantize_vision: str | None, calibration: TextIO | None,
+    mmproj: str | None, revision: str | None,
+) -> None:  # fmt: skip
+    try:
+        text = calibration.read() if calibration else None
+    except UnicodeDecodeError as error:
+        raise click.BadParameter("it is not UTF-8 text; save it as UTF-8.", param_hint="--calibration") from error
+    options = LoadOptions.parse(
+        device="cpu", dtype=None, kernels="auto", vision=True, num_layers=None, max_pixels=None, cache_memory=None,
+        cache_dtype=None, prefix_memory=None, quantize=quantize, quantize_vision=quantize_vision, calibration=text,
+    )  # fmt: skip
+    target = folder_to_write(out)
+    if target.exists() and not target.is_dir():
+        raise StorageError(f"{target} is a file; name a folder to save into")
+    found = find(source, revision, None, None, mmproj, options)
+    if found.peft:
+        raise InputError(f"{source} is an adapter; merge and save it first, or quantise its base")
+    if target == folder_of(found.path).resolve() and not found.gguf:
+        raise StorageError(f"{target} holds the model that is being quantised, which would be lost; use another folder")
+    logging.getLogger("zoo").info("quantising")
+    scratch = Scratch(target.parent)
+    model = load_found(found, options, None, scratch)
+    logging.getLogger("zoo").info("writing")
+    model._saver.save(None, target, None, shard_bytes=_SHARD_BYTES, release=scratch.files.release)
+    size = sum(file.stat().st_size for file in Path(target).glob("model*.safetensors"))
+    note(f"{target} holds the model in {quantize}: {format_size(size)}.")
