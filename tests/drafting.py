@@ -60,7 +60,7 @@ class Oracle:
             f"mtp.{_NAMES[name.partition('.')[0]]}.{name.partition('.')[2]}": x
             for name, x in self.head.state_dict().items()
         }
-        checkpoint.store(checkpoint.tensors() | tiny.experts_as(own, "separate", 48))
+        checkpoint.store(checkpoint.tensors() | tiny.experts_as(own, "separate", self.text.config.hidden_size))
         return self
 
 

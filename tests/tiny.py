@@ -13,8 +13,8 @@ import zoo
 from tests.oracle import load_transformers
 from zoo.inputs.byte_pairs import BYTE_OF_CHARACTER, byte_pair_definition
 from zoo.kernels.compare import relative_error
-from zoo.loading.recipes import format_for
-from zoo.models.layers.weights import declared_weights, set_weight
+from zoo.models.layers.weights import set_weight
+from zoo.saving.quantized import quantized_weights
 
 CONTROL = [
     "<|endoftext|>",
@@ -155,14 +155,12 @@ def load_oracle(folder):
     return load_transformers(folder, torch.float32).requires_grad_(False)
 
 
-def dequantised(source, format):
-    """The plain model, with each weight that `quantize` narrows rounded through the public function."""
-    model = zoo.load(source, device="cpu", kernels="reference")
-    for _, owner, name, declaration in declared_weights(model.network):
-        if chosen := format_for(declaration, format):
-            weight = getattr(owner, name)
-            turn = torch.transpose if getattr(owner, "transposed", False) else lambda tensor, *axes: tensor
-            set_weight(owner, name, turn(zoo.kernels.quantize(turn(weight, 1, 2), chosen).dequantize(), 1, 2))
+def dequantised(source, recipe):
+    """The model that `quantize` gives, with its codes decoded, on the reference kernels."""
+    model = zoo.load(source, device="cpu", kernels="reference", quantize=recipe)
+    for name, weight in quantized_weights(model.network).items():
+        path, _, attribute = name.rpartition(".")
+        set_weight(model.network.get_submodule(path), attribute, weight.dequantize())
     return model
 
 

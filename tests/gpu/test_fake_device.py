@@ -11,8 +11,11 @@ from torch.utils._pytree import tree_leaves
 
 pytest.importorskip("triton")
 
+import zoo
 from tests.gpu.recording import MODELS, InsideOps, build, draft, recording, step
+from tests.tiny import experts_as
 from zoo.kernels.gpu.launch import Launcher
+from zoo.models.layers.experts import OnHost
 from zoo.sampling.settings import SamplingParams
 
 EVERY_FILTER = SamplingParams(
@@ -91,3 +94,19 @@ def test_a_launch_runs_under_its_tensors_device(monkeypatch):
     kernel = {(1,): lambda tensor: seen.extend(current)}
     Launcher().launch(kernel, (1,), SimpleNamespace(device=torch.device("cuda:1")))
     assert seen == [torch.device("cuda:1")]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
+def test_with_experts_on_the_host_only_they_stay_there(copy_of, monkeypatch, family):
+    source = copy_of(family)
+    source.store(experts_as(source.tensors(), "fused", 48))  # Choosing among separate ones needs real values.
+    monkeypatch.setattr("zoo.loading.options.parse_device", torch.device)
+    with fake_gpu() as launches:
+        network = zoo.load(source, device="cuda", dtype="bf16", experts_device="cpu").network
+        on_host = {name for name, tensor in network.state_dict().items() if tensor.is_cpu}
+        assert on_host == {name for name in network.state_dict() if ".experts." in name} != set()
+        with mock.patch("zoo.models.layers.experts.OnHost.experts", autospec=True, side_effect=OnHost.experts) as calls:
+            tokens = step(network, [1], 40, SamplingParams())()[1]
+    assert tokens.device.type == "cuda"
+    assert calls.call_count == len(network.config.moe.layers)
+    assert not any(launch.name.startswith(("experts", "grouped")) for launch in launches)

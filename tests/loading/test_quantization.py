@@ -8,7 +8,7 @@ from tests import tiny
 from tests.tiny import CONFIGS, assert_equal, dequantised, random_ids
 from zoo.cli.info import weight_bytes
 from zoo.kernels.compare import relative_error
-from zoo.loading import quantization
+from zoo.models.layers.weights import weight_of
 
 IDS = random_ids(1, 20)
 
@@ -16,8 +16,7 @@ IDS = random_ids(1, 20)
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_moe"])
 @pytest.mark.parametrize("format", ["int8", "int4"])
 @pytest.mark.slow_interpreted
-def test_a_quantised_model_equals_its_dequantised_weights(checkpoint, backend, device, monkeypatch, family, format):
-    monkeypatch.setattr(quantization, "_CHUNK", 500)
+def test_a_quantised_model_equals_its_dequantised_weights(checkpoint, backend, device, family, format):
     model = zoo.load(checkpoint(family), kernels=backend, device=device, dtype="fp32", quantize=format)
     cache = model.new_cache()
     logits = torch.cat([model(chunk, cache=cache).logits for chunk in IDS.split([19, 1], dim=1)], dim=1)
@@ -57,5 +56,5 @@ def test_only_gates_norms_and_the_tower_stay_wide_and_info_counts_the_bytes(form
     )
     wide = {name.split(".")[-2] for name, own in model.network.decoder.named_parameters() if own.dim() > 1}
     assert wide == {"conv1d", "gate", "shared_expert_gate", "in_proj_a", "in_proj_b"}
-    assert model.network.lm_head.weight.dtype == torch.int8
+    assert weight_of(model.network.lm_head).format in ("int8", "affine6")
     assert sum(t.nbytes for t in model.state_dict().values()) == weight_bytes(plain, format)

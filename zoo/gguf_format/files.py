@@ -72,7 +72,8 @@ def with_variant(models: Iterable[str], variant: str) -> list[str]:
 def choose_variant(names: Iterable[str], variant: str, place: str) -> str:
     """The first part of the one model of this variant."""
     models = models_among(names)
-    found = with_variant(models, variant)
+    # Mixtures such as UD-Q4_K_XL are often named without their first letters.
+    found = with_variant(models, variant) or with_variant(models, f"UD-{variant}")
     if len(found) > 1:
         raise ModelNotFoundError(f'{place} has {" and ".join(found)}; put one of these after the ":"')
     if not found:

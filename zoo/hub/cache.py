@@ -4,6 +4,7 @@ Every library caches only the files that it reads, so a file that is not in a sn
 """
 
 import contextlib
+import urllib.parse
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -62,6 +63,11 @@ def _files_in(snapshot: Path) -> list[str]:
     return [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()]
 
 
+def variant_mark(variant: str) -> str:
+    """The name under which it is noted that a repository has no variant of exactly this name."""
+    return f"variant-{urllib.parse.quote(variant.lower(), safe='')}"
+
+
 def cached_gguf(hub_id: str, revision: str | None, variant: str) -> Path | None:
     """Returns the first part of this variant, if the cache has all its parts.
 
@@ -74,6 +80,8 @@ def cached_gguf(hub_id: str, revision: str | None, variant: str) -> Path | None:
     for snapshot in (current, *older):
         names = _files_in(snapshot)
         found = with_variant(models_among(names), variant)
+        if _absence_mark(snapshot, variant_mark(variant)).exists():
+            found = with_variant(models_among(names), f"UD-{variant}")
         if len(found) == 1 and set(part_names(found[0])) <= set(names):
             return snapshot / found[0]
     return None

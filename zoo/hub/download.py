@@ -15,7 +15,7 @@ from zoo.checkpoint.input_files import needed_among
 from zoo.checkpoint.other_formats import refuse_other_formats
 from zoo.checkpoint.tensors import shard_names
 from zoo.errors import CheckpointError, HubRefusedError, HubUnreachableError, UnsupportedError, ZooError
-from zoo.gguf_format.files import choose_variant, models_among, part_names, towers_among, variant_of
+from zoo.gguf_format.files import choose_variant, models_among, part_names, towers_among, variant_of, with_variant
 from zoo.hub.cache import (
     ANY_TOWER,
     cached,
@@ -26,6 +26,7 @@ from zoo.hub.cache import (
     record_absence,
     record_absences,
     snapshot_with,
+    variant_mark,
 )
 from zoo.hub.errors import Result, call_hub
 from zoo.models.config import Config
@@ -128,6 +129,8 @@ def fetch_gguf(name: str, revision: str | None, *, vision: bool) -> Path:
             snapshot = repository.get(file)
         if not towers:
             record_absence(snapshot, ANY_TOWER)
+        if not with_variant(parts, variant):
+            record_absence(snapshot, variant_mark(variant))
         return snapshot / parts[0]
 
     path = cached_gguf(hub_id, revision, variant)

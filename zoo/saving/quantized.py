@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from zoo.checkpoint.quantized.native import COLUMNS, SHAPE, own_suffix
+from zoo.checkpoint.selection import EMBEDDING, HEAD, bare
 from zoo.kernels.format import FORMATS
 from zoo.kernels.quantized import Matrix, Quantized
 from zoo.models.config.quantization import OWN_METHOD, OWN_VERSION, quantization_settings, stored_method
-from zoo.models.layers.weights import SCALES, Role, declared_weights, weight_of
+from zoo.models.layers.weights import SCALES, declared_weights, weight_of
 from zoo.models.network import Network
 
 
@@ -31,6 +32,7 @@ def quantized_weights(network: Network) -> dict[str, Quantized]:
 class Layout:
     settings: Mapping[str, Any]  # the config's `quantization_config`; empty if no weight is quantised
     scales_suffix: str | None = None  # None for zoo's own
+    has_tied_head: bool = False  # transformers ties the head's codes to the embedding's, but not its scales.
 
     @classmethod
     def choose(cls, network: Network, others: Mapping[str, Matrix]) -> Self:
@@ -45,7 +47,8 @@ class Layout:
         group = FORMATS["int8"].group
         are_simple = all(len(x.shape) == 2 and not x.depth % group and x.columns is None for x in weights)
         if formats == {"int8"} and are_simple and len(own) == len(weights) and network.config.moe is None:
-            return cls(_compressed_tensors(network, own, group), "_scale")
+            has_tied_head = network.config.tie_word_embeddings and EMBEDDING in map(bare, own)
+            return cls(_compressed_tensors([*own, *[HEAD] * has_tied_head], group), "_scale", has_tied_head)
         return cls({"quant_method": OWN_METHOD, "version": OWN_VERSION, "formats": sorted(formats)})
 
     def tensors(self, name: str, weight: Matrix) -> Iterator[tuple[str, Tensor]]:
@@ -54,18 +57,16 @@ class Layout:
             return
         yield name, weight.values
         yield name + (self.scales_suffix or own_suffix(weight.format)), weight.scales
+        if self.has_tied_head and bare(name) == EMBEDDING:
+            yield f"{HEAD}{self.scales_suffix}", weight.scales
         if self.scales_suffix is None:
             yield name + SHAPE, torch.tensor(weight.shape, device="cpu")
         if weight.columns is not None:
             yield name + COLUMNS, weight.columns
 
 
-def _compressed_tensors(network: Network, weights: Mapping[str, Quantized], group: int) -> dict[str, Any]:
-    """A tied head is named too, since it shares the embedding's codes."""
-    layers = [name.removesuffix(".weight") for name in weights]
-    embeddings = {name for name, _, _, declaration in declared_weights(network) if declaration.role == Role.EMBEDDING}
-    if network.config.tie_word_embeddings and embeddings & weights.keys():
-        layers.append("lm_head")
+def _compressed_tensors(names: list[str], group: int) -> dict[str, Any]:
+    layers = [name.removesuffix(".weight") for name in names]
     scheme = {
         "num_bits": 8,
         "type": "int",

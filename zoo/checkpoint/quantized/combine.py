@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from zoo.checkpoint.quantized import floats, integers, native
 from zoo.checkpoint.quantized.companions import Companions
 from zoo.checkpoint.readable import Readable
+from zoo.checkpoint.selection import HEAD
 from zoo.checkpoint.tensors import StoredTensor
 from zoo.fields import Fields
 
@@ -31,6 +32,8 @@ def combine(stored: Sequence[StoredTensor], settings: Fields) -> list[Readable]:
             weight = floats.read(tensor, companions) or reader.read(tensor, companions)
         weights += [weight] if weight else []
     used = {id(source) for weight in weights for source in getattr(weight, "sources", ())}
+    if HEAD not in by_name and (tied_scales := by_name.get(f"{HEAD}_scale")) and weights:  # They are the embedding's.
+        used.add(id(tied_scales))
     others = (tensor for tensor in stored if id(tensor) not in used)
     is_quantized = bool(weights or settings.values)
     return [*(tensor for tensor in others if not (is_quantized and _OF_ACTIVATIONS.search(tensor.name))), *weights]
