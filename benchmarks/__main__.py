@@ -20,7 +20,7 @@ BENCHMARKS = {
     "startup": ("startup:main", "Seconds from starting a process to its first token."),
     "prompt-memory": ("prompt_memory:main", "Peak memory at several prompt lengths."),
     "max-memory": ("max_memory:main", "Streaming within a limit beside accelerate's disk offload."),
-    "quantization": ("quantization:main", "KL divergence of int8 and int4 beside llama.cpp's formats."),
+    "quantization": ("quantization:main", "KL divergence of zoo's quantisation beside llama.cpp's."),
     "training": ("training:main", "A LoRA step with a shared prefix beside peft."),
     "features": ("features:main", "Features of video clips beside transformers."),
     "gpu": ("gpu.report:main", "Check and time every Triton kernel and two models on a GPU."),

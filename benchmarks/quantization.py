@@ -1,11 +1,16 @@
-"""How far int8 and int4 move a trained model's predictions, beside llama.cpp's Q8_0 and Q4_0."""
+"""How far quantisation moves a trained model's predictions: zoo's recipes beside llama.cpp's, and the int8 cache.
 
+llama.cpp's files are made by its own tools and run by zoo, so their figures leave out its rounding of activations.
+"""
+
+import ast
 import re
+import sysconfig
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import TextIO
+from typing import Any, TextIO
 
 import click
 import torch
@@ -13,16 +18,31 @@ from torch import Tensor
 
 import zoo
 from benchmarks.common.options import count_option
+from tests import llama_cpp
 from zoo.hub.locate import locate
 
 Predictor = Callable[[list[int]], Tensor]  # T token ids -> logits [T, vocabulary]
 
 
-def language_reference() -> str:
-    """The paragraphs of Python's language reference, which comes with Python, less its code and tables."""
-    paragraphs = (text for name in sorted(topics) for text in topics[name].split("\n\n"))
+def _prose(texts: Iterable[str]) -> str:
+    """The long paragraphs of these texts, less their code and tables."""
+    paragraphs = (paragraph for text in texts for paragraph in text.split("\n\n"))
     kept = (" ".join(text.split()) for text in paragraphs if len(text) > 200 and re.match("[A-Z][a-z]* ", text))
     return "\n\n".join(dict.fromkeys(kept))
+
+
+def language_reference() -> str:
+    """Python's language reference, which comes with Python."""
+    return _prose(topics[name] for name in sorted(topics))
+
+
+def library_docstrings() -> str:
+    """The docstrings of the modules of Python's library, and of their functions and classes."""
+    modules = (ast.parse(path.read_bytes()) for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
+    nodes = (node for module in modules for node in (module, *module.body))
+    return _prose(
+        ast.get_docstring(x) or "" for x in nodes if isinstance(x, ast.Module | ast.ClassDef | ast.FunctionDef)
+    )
 
 
 def passages(model: zoo.Model, text: str, count: int, length: int) -> list[list[int]]:
@@ -59,42 +79,28 @@ def divergence(predict: Predictor, texts: Sequence[list[int]], exact: Sequence[T
 @click.option("--text", type=click.File(encoding="utf-8"), help="English text.  [default: Python's language reference]")
 @click.option("--passages", "count", default=8, type=click.IntRange(1), show_default=True)
 @count_option("--length", 256)
-def main(name: str, text: TextIO | None, count: int, length: int) -> None:
+@click.option("--calibration", type=click.File(encoding="utf-8"), help="Other text.  [default: Python's docstrings]")
+def main(name: str, text: TextIO | None, count: int, length: int, calibration: TextIO | None) -> None:
     """Report the KL divergence from the unquantised MODEL, which must be trained."""
-    from benchmarks.common import llama_runner
-
     folder = locate(name, None, lambda config: None)
-    unquantized = zoo.load(folder, device="cpu")
-    texts = passages(unquantized, text.read() if text else language_reference(), count, length)
+    unquantized, test_text = zoo.load(folder, device="cpu"), text.read() if text else language_reference()
+    texts = passages(unquantized, test_text, count, length)
     exact = [zoo_predictor(unquantized)(ids).double().log_softmax(1) for ids in texts]
+    paragraphs = (calibration.read() if calibration else library_docstrings()).split("\n\n")
+    calibration_text = "\n\n".join(paragraph for paragraph in paragraphs if paragraph not in test_text)
 
-    def report(label: str, size: int, predictors: Sequence[Predictor]) -> None:
-        figures = " | ".join(f"{divergence(predict, texts, exact):.5f}" for predict in predictors)
-        click.echo(f"| {label} | {size / 1e6:.2f} | {figures} |")
+    def report(label: str, source: Path, **options: Any) -> None:
+        model = zoo.load(source, device="cpu", **options)
+        size = sum(tensor.nbytes for tensor in model.state_dict().values())
+        click.echo(f"| {label} | {size / 1e6:.2f} | {divergence(zoo_predictor(model), texts, exact):.5f} |")
 
-    def llama_predictor(runner: llama_runner.Runner, chunk: int) -> Predictor:
-        def predict(ids: list[int]) -> Tensor:
-            runner.truncate(0)
-            return torch.cat([runner.logits(ids[i : i + chunk], chunk).clone() for i in range(0, len(ids), chunk)])
-
-        return predict
-
-    click.echo("| | Weights, MB | KL, whole passages | KL, token by token |\n| --- | --- | --- | --- |")
+    click.echo("| | Weights, MB | KL divergence |\n| --- | --- | --- |")
+    for recipe in ("int8", "int4_plain", "int4"):
+        report(f"zoo {recipe}", folder, quantize=recipe)
+    report("zoo int4, calibrated", folder, quantize="int4", calibration=calibration_text)
+    report("Unquantised, with the int8 cache", folder, cache_dtype="int8")
     with tempfile.TemporaryDirectory() as scratch:
-        bf16_gguf = llama_runner.write_gguf(folder, Path(scratch, "bf16.gguf"))
-        for format, gguf_type in (("int8", "Q8_0"), ("int4", "Q4_0")):
-            model = zoo.load(folder, device="cpu", quantize=format)
-            size = sum(tensor.nbytes for tensor in model.state_dict().values())
-            report(f"zoo {format}", size, [zoo_predictor(model), zoo_predictor(model, 1)])
-            runner = llama_runner.Runner(path := llama_runner.quantize(bf16_gguf, gguf_type), length)
-            report(
-                f"llama.cpp {gguf_type}",
-                llama_runner.tensor_bytes(path),
-                [llama_predictor(runner, length), llama_predictor(runner, 1)],
-            )
-        runner = llama_runner.Runner(bf16_gguf, length)  # A control: the unquantised GGUF should hardly diverge.
-        report(
-            "llama.cpp bf16",
-            llama_runner.tensor_bytes(bf16_gguf),
-            [llama_predictor(runner, length), llama_predictor(runner, 1)],
-        )
+        llama_cpp.convert([folder, "--outtype=bf16", f"--outfile={scratch}/bf16.gguf"])
+        for kind in ("Q8_0", "Q4_0", "IQ4_NL", "Q4_K_M"):
+            llama_cpp.program("llama-quantize", f"{scratch}/bf16.gguf", path := Path(scratch, f"{kind}.gguf"), kind)
+            report(f"llama.cpp's {kind}", path)

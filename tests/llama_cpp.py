@@ -43,7 +43,7 @@ def _unpack_source():
     (HOME / "source").symlink_to(next(HOME.glob("unpacked/*/vendor/llama.cpp")))
 
 
-def program(name, *arguments):
+def program(name: str, *arguments: object) -> str:
     return run(_once("bin", _install_programs) / name, *map(str, arguments))
 
 
@@ -51,7 +51,7 @@ def source():
     return _once("source", _unpack_source)
 
 
-def convert(*jobs):
+def convert(*jobs: list[object]) -> None:
     """Each job is the converter's arguments. "--unmerged" gives dense Qwen3.5 the layout of earlier converters."""
     run(sys.executable, "-m", __name__, str(source()), json.dumps(jobs, default=str), cwd=Path(__file__).parents[1])
 

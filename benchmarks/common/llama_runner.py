@@ -71,10 +71,6 @@ def quantize(source: Path, kind: str) -> Path:
     return target
 
 
-def tensor_bytes(path: Path) -> int:
-    return sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)
-
-
 class Runner:
     """One sequence in llama.cpp, with a KV cache of `context` tokens."""
 

@@ -17,7 +17,7 @@ from benchmarks.gpu.kernels import attempt, row, table
 from benchmarks.gpu.timing import Bench
 from zoo.engine.warm_up import made_up_row, scratch_sequences
 from zoo.kernels.quantized import allocate
-from zoo.loading.recipes import format_for
+from zoo.loading.recipes import choose_formats
 from zoo.models.layers.weights import declared_weights, set_weight, weight_of
 from zoo.sampling.settings import SamplingParams
 
@@ -84,11 +84,13 @@ def _step_seconds(model: zoo.Model, bench: Bench, members: Sequence[tuple[int, i
 
 def _make_int4(model: zoo.Model) -> None:
     """Give the weights that `quantize="int4"` would round random codes, which takes no time."""
-    for _, owner, name, declaration in list(declared_weights(model.network)):
-        if format := format_for(declaration, "int4"):
+    formats = choose_formats(model.network, "int4")
+    for full_name, owner, name, _ in list(declared_weights(model.network)):
+        if format := formats.get(full_name):
             weight = allocate(weight_of(owner, name).shape, format, model.device)
             weight.values.view(torch.uint8).random_(256)
-            weight.scales.fill_(0.004 if format == "int4" else 0.0002)
+            # The last bits of the others' scales put their zeros in the middle.
+            weight.scales.fill_(2.0**-12 if format == "int8" else 2.0 ** -(4 + int(format[-1])) * (1 + 1 / 32))
             set_weight(owner, name, weight)
 
 

@@ -138,7 +138,6 @@ def test_num_layers_opens_a_checkpoint_that_lacks_its_last_blocks(nested):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("m-Q4_K_M.gguf", "is GGUF.*quantize="),
         ("pytorch_model.bin", "is a pickle.*safetensors"),
         ("last.ckpt", "is a pickle"),
     ],
@@ -164,7 +163,7 @@ def test_other_formats_are_known_by_their_contents(copy_of):
         zoo.load(path.parent)
 
 
-@pytest.mark.parametrize(("method", "name"), [("awq", "AWQ"), ("gptq", "GPTQ"), ("bitsandbytes", "bitsandbytes")])
+@pytest.mark.parametrize(("method", "name"), [("hqq", "hqq"), ("bitsandbytes", "bitsandbytes")])
 def test_other_quantisations_are_named(copy_of, method, name):
     with pytest.raises(zoo.UnsupportedError, match=f'quantised with {name}.*quantize="int4"'):
         zoo.load(copy_of("qwen3").edit(quantization_config={"quant_method": method}))

@@ -69,7 +69,7 @@ def test_scales_may_be_in_another_shard_and_a_skipped_gate_is_not_gate_proj(dens
     ("changes", "message"),
     [
         ({SCALE: None}, "lacks layers.0.mlp.up_proj.weight_scale_inv"),
-        ({SCALE: torch.ones(2, 3)}, r"has shape \[2, 3\], and config.json makes it \[3, 2\]"),
+        ({SCALE: torch.ones(2, 3)}, r"has shape \[2, 3\], and the weight's other tensors make it \[3, 2\]"),
         ({"lm_head.weight_scale_inv": torch.ones(3, 2)}, "no place for lm_head.weight_scale_inv"),
         ({"model.norm.weight": torch.ones(144).to(torch.float8_e4m3fn)}, "only for projections and experts"),
     ],
@@ -82,7 +82,7 @@ def test_a_missing_misshapen_or_unused_scale_is_named(dense, changes, message):
 
 @pytest.mark.parametrize("configured", [True, False])
 def test_fp8_is_not_quantised_again(dense, configured):
-    with pytest.raises(zoo.InputError, match="quantize cannot be combined with an FP8"):
+    with pytest.raises(zoo.InputError, match=r"quantize cannot be combined with .* quantised already .FP8"):
         zoo.load(dense if configured else dense.edit(quantization_config=None), quantize="int4")
 
 
@@ -120,6 +120,14 @@ def test_every_tensor_of_a_published_fp8_checkpoint_finds_its_place(metadata, tm
     assert {name: tensor.shape for name, tensor in network.state_dict().items()} == {
         name: entry["shape"] for name, entry in header.items()
     }
+
+
+def test_an_fp8_model_is_saved_as_it_is_published(dense, tmp_path):
+    zoo.load(dense, device="cpu").save(tmp_path / "saved")
+    torch.testing.assert_close(
+        tiny.Copy(tmp_path / "saved", tmp_path / "copy").tensors(), dense.tensors(), rtol=0, atol=0
+    )
+    assert json.loads((tmp_path / "saved/config.json").read_text())["quantization_config"] == fp8.SETTINGS
 
 
 def test_an_fp8_model_can_be_pickled(dense):

@@ -201,7 +201,7 @@ def test_list_shows_what_is_here_without_the_network(hub, checkpoint, monkeypatc
 def test_check_prints_a_row_for_every_case():
     result = run("check")
     rows = result.stdout.splitlines()[1:]
-    assert (result.exit_code, len(rows)) == (0, len(cases.cases()) + 1)
+    assert (result.exit_code, len(rows)) == (0, len([*cases.cases(), *cases.packed_cases()]) + 1)
     assert {row.split()[0] for row in rows if row.endswith(" ok")} == {*OPS, "decode"}
 
 

@@ -15,7 +15,6 @@ import zoo
 from tests.gpu.recording import MODELS, InsideOps, build, draft, recording, step
 from tests.tiny import experts_as
 from zoo.kernels.gpu.launch import Launcher
-from zoo.models.layers.experts import OnHost
 from zoo.sampling.settings import SamplingParams
 
 EVERY_FILTER = SamplingParams(
@@ -101,12 +100,20 @@ def test_with_experts_on_the_host_only_they_stay_there(copy_of, monkeypatch, fam
     source = copy_of(family)
     source.store(experts_as(source.tensors(), "fused", 48))  # Choosing among separate ones needs real values.
     monkeypatch.setattr("zoo.loading.options.parse_device", torch.device)
+    seen = []
+
+    def cpu_kernel(x, weights, shares, chosen):
+        """The real one needs values."""
+        seen.append({tensor.device.type for tensor in (x, weights.gate, weights.down, shares, chosen)})
+        return x
+
     with fake_gpu() as launches:
-        network = zoo.load(source, device="cuda", dtype="bf16", experts_device="cpu").network
+        network = zoo.load(
+            source, device="cuda", dtype="bf16", kernels={"experts": cpu_kernel}, experts_device="cpu"
+        ).network
         on_host = {name for name, tensor in network.state_dict().items() if tensor.is_cpu}
         assert on_host == {name for name in network.state_dict() if ".experts." in name} != set()
-        with mock.patch("zoo.models.layers.experts.OnHost.experts", autospec=True, side_effect=OnHost.experts) as calls:
-            tokens = step(network, [1], 40, SamplingParams())()[1]
+        tokens = step(network, [1], 40, SamplingParams())()[1]
     assert tokens.device.type == "cuda"
-    assert calls.call_count == len(network.config.moe.layers)
+    assert seen == [{"cpu"}] * len(network.config.moe.layers)
     assert not any(launch.name.startswith(("experts", "grouped")) for launch in launches)

@@ -65,7 +65,6 @@ def test_a_copy_of_a_model_is_independent(text_model):
         ({"max_pixels": 63}, "at least 64"),
         ({"max_memory": "lots"}, "max_memory must be"),
         ({"quantize": "fp8"}, "quantize must be .* FP8 checkpoints"),
-        ({"quantize": "int4", "max_memory": "4GB"}, "quantize and max_memory cannot be combined"),
         ({"num_layers": 4}, "from 1 to the model's 3, not 4"),
         ({"num_layers": 0}, "from 1 to the model's 3, not 0"),
         ({"key_prefix": 3}, "key_prefix must be a string"),

@@ -41,7 +41,7 @@ def test_a_config_saved_by_a_windows_editor_reads_the_same(tmp_path, encoding):
     ("changes", "error", "message"),
     [
         ({"model_type": "gpt2"}, zoo.UnsupportedError, '"gpt2"; zoo runs llama, qwen3'),
-        ({"quantization_config": {"quant_method": "awq"}}, zoo.UnsupportedError, "quantised with AWQ.*quantize="),
+        ({"quantization_config": {"quant_method": "hqq"}}, zoo.UnsupportedError, "quantised with hqq.*quantize="),
         ({"rope_scaling": {"rope_type": "longrope"}}, zoo.UnsupportedError, '"longrope"'),
         ({"use_sliding_window": True}, zoo.UnsupportedError, "sliding-window"),
         ({"hidden_act": "gelu"}, zoo.UnsupportedError, '"gelu"'),

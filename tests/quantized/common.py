@@ -101,10 +101,8 @@ def assert_every_option_works(source, folder, **options):
     assert torch.equal(pickle.loads(pickle.dumps(model))(IDS).logits, logits)
 
     streamed = zoo.load(source, device="cpu", max_memory="1TB", **options)
-    assert all(
-        streamed.network.decoder.embed_tokens.place.files.holding(x.values)
-        for x in quantized_weights(streamed.network).values()
-    )
+    for name, owner, attribute, declaration in declared_weights(streamed.network):
+        assert declaration.role is None or owner.place.files.holding(getattr(owner, attribute)), name
     assert_equal(streamed(IDS).logits, logits)
     assert streamed.generate(IDS[0], **GREEDY).tokens == tokens
 

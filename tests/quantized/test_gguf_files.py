@@ -72,10 +72,18 @@ def test_the_file_gives_the_tokenizer_the_template_and_the_sampling(tmp_path):
     assert next(replies) == next(replies)
 
 
+def test_without_sampling_settings_a_qwen_model_samples_as_the_published_ones_do(path):
+    model = zoo.load(path)
+    assert len({tuple(model.generate("Hi", seed=seed, max_tokens=30, ignore_eos=True).tokens) for seed in range(5)}) > 1
+    assert json.loads(model._saver._origin.files["generation_config.json"])["temperature"] == 0.6
+
+
 def test_it_is_found_by_its_folder_and_by_its_contents(path):
     expected = zoo.load(path)(IDS).logits
     assert torch.equal(zoo.load(path.parent)(IDS).logits, expected)
     assert torch.equal(zoo.load(write(path.with_name("sha256-0123")))(IDS).logits, expected)
+    assert torch.equal(zoo.load(path.parent, config=path)(IDS).logits, expected)
+    assert zoo.from_config(path).processor.encode("zq") == [len(TOKENS) - 1]
     write(path.with_name("model-Q4_0.GGUF"))
     with pytest.raises(zoo.CheckpointError, match=r"name one of model-Q4_0\.GGUF, model-Q8_0\.gguf"):
         zoo.load(path.parent)
@@ -107,6 +115,8 @@ def test_only_the_named_variant_is_downloaded_and_then_needs_no_hub(hub, tmp_pat
         ("BF16", "BF16/Qwen3-4B-BF16-00001-of-00002.gguf"),
         ("UD-Q4_K_XL", "Qwen3-4B-UD-Q4_K_XL.gguf"),
         ("Q4_K_XL", "Qwen3-4B-UD-Q4_K_XL.gguf"),
+        ("Q5_K_M", "Qwen3-NEO-Imatrix-Q5_K_M.gguf"),
+        ("Q6_K", "qwen3-q6_k-imat.gguf"),
         ("IQ4_XS", "Qwen3-4B.i1-IQ4_XS.gguf"),
         ("qwen3-4b.f16.gguf", "qwen3-4b.f16.gguf"),
     ],
@@ -116,6 +126,7 @@ def test_variants_are_told_apart_in_the_names_that_publishers_use(variant, chose
         "Qwen3-4B-Q4_K_M.gguf", "qwen3-4b.f16.gguf", "mmproj-F16.gguf", "mmproj-BF16.gguf", "imatrix.gguf",
         "BF16/Qwen3-4B-BF16-00002-of-00002.gguf", "BF16/Qwen3-4B-BF16-00001-of-00002.gguf",
         "Qwen3-4B-UD-Q4_K_XL.gguf", "Qwen3-4B.i1-IQ4_XS.gguf", "mtp-Qwen3-4B-Q4_K_M.gguf",
+        "Qwen3-NEO-Imatrix-Q5_K_M.gguf", "qwen3-q6_k-imat.gguf",
     ]  # fmt: skip
     assert files.choose_variant(names, variant, "here") == chosen
 
@@ -139,6 +150,8 @@ def test_the_commands_take_it(path, tmp_path):
         ({"keys": {"qwen3.block_count": 2}}, "lacks layers.1"),
         ({"keys": {"qwen3.embedding_length": "wide"}}, "qwen3.embedding_length"),
         ({"keys": {"qwen3.attention.head_count_kv": 3}}, r"num_key_value_heads.* in .*a\.gguf"),
+        ({"keys": {"qwen3.attention.head_count_kv": [1]}}, "Ollama's own layout"),
+        ({"shapes": {"cls.output": (2, 32)}}, "reranker"),
         ({"keys": {"qwen3.attention.causal": False}}, "qwen3.attention.causal"),
         ({"keys": {"qwen3.rope.scaling.type": "linear"}}, "linear"),
         ({"keys": {"tokenizer.ggml.pre": "tekken"}}, "tekken"),

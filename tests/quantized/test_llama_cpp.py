@@ -154,7 +154,7 @@ def test_the_tower_can_be_named_and_can_be_quantised(root, tmp_path):
     model = zoo.load(root / "qwen3_vl/F32.gguf", device="cpu", mmproj=root / "mmproj-Q8_0.gguf")
     assert {name.split(".")[1] for name in quantized_weights(model.network)} == {"visual"}
     common.assert_logits_equal_transformers(model, tmp_path)
-    with pytest.raises(zoo.CheckpointError, match="no tower for .* deepstack"):
+    with pytest.raises(zoo.CheckpointError, match=r"not the vision tower of .* deepstack"):
         zoo.load(root / "qwen3_5/F32.gguf", mmproj=root / "mmproj-Q8_0.gguf")
     with pytest.raises(zoo.CheckpointError, match="holds a vision tower"):
         zoo.load(root / "mmproj-Q8_0.gguf")

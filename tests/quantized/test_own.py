@@ -112,6 +112,13 @@ def test_transformers_reads_saved_int8_as_compressed_tensors(tmp_path, family):
     common.assert_mapped(zoo.load(tmp_path / "saved", device="cpu"), tmp_path / "saved")
 
 
+def test_a_quantised_model_never_replaces_its_original(copy_of):
+    source = copy_of("qwen3")
+    with pytest.raises(zoo.StorageError, match="holds the original weights"):
+        zoo.load(source, quantize="int4").save(source)
+    assert not quantized_weights(zoo.load(source).network)
+
+
 def test_version_1_of_the_saved_layout_still_opens():
     model = zoo.load(Path(__file__).parent / "version_1", device="cpu")
     formats = {weight.format for weight in quantized_weights(model.network).values()}

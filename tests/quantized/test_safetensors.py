@@ -74,6 +74,19 @@ def test_a_mesh_divides_it(written, pair, scheme):
     assert pair.run(common.agrees_on_a_mesh, written(scheme)) == [0, 1]
 
 
+def test_a_bias_of_zeros_is_left_out_and_experts_in_two_formats_are_refused(written, tmp_path):
+    copy = tiny.Copy(written("W4A16"), tmp_path / "copy")
+    tensors, layer = copy.tensors(), "model.language_model.layers.1"
+    model = zoo.load(copy.store(tensors | {f"{layer}.self_attn.o_proj.bias": torch.zeros(256)}), device="cpu")
+    assert torch.equal(model(common.IDS).logits, zoo.load(written("W4A16"), device="cpu")(common.IDS).logits)
+    with pytest.raises(zoo.CheckpointError, match=r"no place for .*o_proj\.bias"):
+        zoo.load(copy.store(tensors | {f"{layer}.self_attn.o_proj.bias": torch.ones(256)}))
+    expert = f"{layer}.mlp.experts.1.down_proj"
+    others = {name: tensor for name, tensor in tensors.items() if expert not in name}
+    with pytest.raises(zoo.UnsupportedError, match=r"experts\.1\.down_proj.* in different formats"):
+        zoo.load(copy.store(others | {f"{expert}.weight": torch.ones(256, 256)}), device="cpu")
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

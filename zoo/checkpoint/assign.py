@@ -3,6 +3,7 @@
 Every weight must be filled, and every tensor must be used.
 """
 
+import re
 from collections.abc import Mapping
 
 import torch
@@ -46,7 +47,11 @@ def match_module(root: nn.Module, tensors: Mapping[str, Readable], transposed: b
             for piece in present
         ]
         assignments.append(Assignment(name, owner, attribute, declaration, shape, sources))
-    _check(expected_shapes, tensors)
+    _check(
+        expected_shapes,
+        {name: x for name, x in tensors.items() if name in expected_shapes or not _is_filler(name, tensors)},
+    )
+    _check_separate_experts(tensors)
     return assignments
 
 
@@ -59,7 +64,6 @@ def _check_formats(declaration: Declaration, needed: list[Piece], tensors: Mappi
                     f"{tensor.name} is stored in FP8, which zoo takes only for projections and experts"
                 )
             raise CheckpointError(f"the checkpoint lacks {piece.name}_scale_inv, the scales of FP8; is it complete?")
-    kinds = {(tensors[piece.name].quantization, tensors[piece.name].reordered) for piece in needed}
     first = next((tensors[piece.name] for piece in needed if tensors[piece.name].quantization), None)
     if first is None or first.quantization is None:
         return
@@ -71,7 +75,7 @@ def _check_formats(declaration: Declaration, needed: list[Piece], tensors: Mappi
         role == Role.EMBEDDING and (block_rows > 1 or format.value_dtype.is_floating_point or first.reordered)
     ):
         raise UnsupportedError(f"{stored_as}, which zoo takes only for projections and experts")
-    if len(kinds) > 1:
+    if len({(tensors[piece.name].quantization, tensors[piece.name].reordered) for piece in needed}) > 1:
         raise UnsupportedError(f"{stored_as} and other experts of its block are not; store them alike")
     # In a fused stack, no quantisation block may span the boundary between the gate and up rows.
     split, is_in_a_stack = declaration.split, len(first.shape) == 3 or needed[0].expert is not None
@@ -79,6 +83,25 @@ def _check_formats(declaration: Declaration, needed: list[Piece], tensors: Mappi
         raise UnsupportedError(
             f"{stored_as} for stacked experts, whose width must be a multiple of {block_rows}, not {split.count}"
         )
+
+
+def _is_filler(name: str, tensors: Mapping[str, Readable]) -> bool:
+    """Older GPTQ tools store a bias of zeros for every quantised layer that has none."""
+    tensor, weight = tensors[name], tensors.get(name.removesuffix(".bias") + ".weight")
+    is_a_bias = name.endswith(".bias") and weight is not None and weight.quantization is not None
+    return is_a_bias and isinstance(tensor, StoredTensor) and tensor.is_plain and not tensor.copy().any()
+
+
+def _check_separate_experts(tensors: Mapping[str, Readable]) -> None:
+    """One kernel runs the same projection of all experts of a block."""
+    firsts: dict[tuple[str, ...], Readable] = {}
+    for name, tensor in tensors.items():
+        if expert := re.fullmatch(r"(.*\.experts)\.\d+\.(\w+)\.weight", name):
+            first = firsts.setdefault(expert.groups(), tensor)
+            if (first.quantization, first.reordered) != (tensor.quantization, tensor.reordered):
+                raise UnsupportedError(
+                    f"{first.name} and {tensor.name} are experts in different formats; store them alike"
+                )
 
 
 def _fits(tensor: Readable, shape: tuple[int, ...]) -> bool:

@@ -1,10 +1,11 @@
 """What saving needs from the checkpoint that a model came from. It is kept at load, as the folder may not last."""
 
+import copy
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -41,6 +42,25 @@ class KeptTensor(Readable):
         return _viewed_as(self.contents, self.value_dtype)
 
 
+class _Unconverted(Readable):
+    """A tensor that takes time and memory to read, and may never be needed. Its files are open, so they may go too."""
+
+    def __init__(self, tensor: Readable) -> None:
+        self.name, self.shape, self._tensor = tensor.name, tensor.shape, tensor
+        self.quantization, self.reordered = tensor.quantization, tensor.reordered
+        self._mappings = [file.memory for file in tensor.files]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._tensor.dtype
+
+    def map(self) -> Matrix:
+        return self._tensor.map()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copy.copy, (KeptTensor.of(self._tensor),)
+
+
 def _viewed_as(matrix: Matrix, dtype: torch.dtype) -> Matrix:
     return matrix.view(dtype) if isinstance(matrix, Tensor) else replace(matrix, values=matrix.values.view(dtype))
 
@@ -51,14 +71,15 @@ class Origin:
     revision: str | None = None
     folder: Path | None = None
     whole: bool = True  # whether saving would write every tensor that the folder has
+    is_other_copy: bool = False  # whether its weights were quantised at load, or are not the folder's safetensors
     files: Mapping[str, bytes] = field(default_factory=dict)
-    untouched: Mapping[str, KeptTensor] = field(default_factory=dict)  # not loaded, but saved with the model
+    untouched: Mapping[str, Readable] = field(default_factory=dict)  # not loaded, but saved with the model
     # What a loaded adapter brought besides its trained tensors, and what a saved adapter therefore needs too.
     adapter_files: Mapping[str, bytes] = field(default_factory=dict)
     adapter_tables: Mapping[str, KeptTensor] = field(default_factory=dict)
 
 
-def set_aside(stored: Sequence[Readable], used: Iterable[Readable], tower: bool) -> tuple[dict[str, KeptTensor], bool]:
+def set_aside(stored: Sequence[Readable], used: Iterable[Readable], tower: bool) -> tuple[dict[str, Readable], bool]:
     """Returns the unused tensors that a save must copy, and whether the save would then lose nothing.
 
     Those tensors are the multi-token prediction head and, with `tower`, the vision tower.
@@ -70,8 +91,10 @@ def set_aside(stored: Sequence[Readable], used: Iterable[Readable], tower: bool)
         for tensor in stored
         if tensor.name not in used_names and not tensor.name.endswith(".inv_freq")
     }
-    kept_tensors = {
-        name if name.startswith("mtp.") else f"model.{name}": KeptTensor.of(tensor)
+    kept_tensors: dict[str, Readable] = {
+        name if name.startswith("mtp.") else f"model.{name}": _Unconverted(tensor)
+        if tensor.converts
+        else KeptTensor.of(tensor)
         for name, tensor in unused.items()
         if keep_pattern.match(name)
     }

@@ -77,9 +77,7 @@ class StoredTensor(Readable):
 
     def copy(self) -> Tensor:
         """A small tensor, read from the file so that no page stays resident."""
-        with self.shard.path.open("rb") as file:
-            file.seek(self.start)
-            contents = bytearray(file.read(self.size))
+        contents = bytearray(self.shard.read_at(self.start, self.size))
         return torch.frombuffer(contents, dtype=self.raw_dtype).view(self.shape) if contents else self.raw()
 
     def release(self) -> None:

@@ -153,7 +153,10 @@ def list_models() -> None:
 @click.argument("name", metavar="MODEL")
 @flags.revision_flag
 def info(**arguments: Any) -> None:
-    """Show what a model or an adapter's base is and the memory that it takes, from its config alone."""
+    """Show what a model or an adapter's base is and the memory that it takes, from its config alone.
+
+    A GGUF file has its config inside, so one on the hub is downloaded.
+    """
     run_command("info", **arguments)
 
 

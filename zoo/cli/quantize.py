@@ -14,6 +14,7 @@ from zoo.hub.locate import folder_of
 from zoo.loading.find import find
 from zoo.loading.load import load_found
 from zoo.loading.options import LoadOptions
+from zoo.saving.checkpoint import refuse_to_replace
 from zoo.sizes import format_size
 
 _SHARD_BYTES = 256 * 10**6  # One shard is in memory at a time.
@@ -36,11 +37,11 @@ def run(
         raise StorageError(f"{target} is a file; name a folder to save into")
     found = find(source, revision, None, None, mmproj, options)
     if found.peft:
-        raise InputError(f"{source} is an adapter; merge and save it first, or quantise its base")
-    if target == folder_of(found.path).resolve() and not found.gguf:
-        raise StorageError(f"{target} holds the model that is being quantised, which would be lost; use another folder")
+        raise InputError(f"{source} is an adapter; merge it into its base and save that first, or quantise the base")
+    if target == folder_of(found.path).resolve():
+        refuse_to_replace(target)
     logging.getLogger("zoo").info("quantising")
-    scratch = Scratch(target.parent)
+    scratch = Scratch(target if target.exists() else target.parent)
     model = load_found(found, options, None, scratch)
     logging.getLogger("zoo").info("writing")
     model._saver.save(None, target, None, shard_bytes=_SHARD_BYTES, release=scratch.files.release)

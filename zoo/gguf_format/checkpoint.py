@@ -28,7 +28,7 @@ class GgufCheckpoint:
 
     @classmethod
     def open(cls, path: Path, *, vision: bool = True, mmproj: Any = None) -> Self:
-        """From any of its parts. Without `mmproj`, the tower is looked for beside it."""
+        """Open the model that `path` is any part of. Without `mmproj`, the tower is looked for beside it."""
         parts = _read_parts(path)
         model = parts[0].metadata
         has_tower = settings.MODEL_TYPES[settings.architecture_of(model)][1] is not None
@@ -38,7 +38,7 @@ class GgufCheckpoint:
             raise InputError(f"mmproj must be the path of a GGUF file, not {mmproj!r}")
         tower = Header.read(Path(os.path.expanduser(mmproj)))  # noqa: PTH111
         if objection := settings.tower_objection(tower.metadata, model):
-            raise CheckpointError(f"{tower.path} is no tower for {path}: {objection}")
+            raise CheckpointError(f"{tower.path} is not the vision tower of {path}: {objection}")
         return cls(parts, tower)
 
     @property
@@ -66,7 +66,7 @@ class GgufCheckpoint:
             return Config.read(top)
 
     def tensors(self) -> list[Readable]:
-        """Under the names that the checkpoint had."""
+        """Returns the tensors, under the names that the checkpoint had."""
         settings.text_settings(self._metadata, self._entries, warn=True)
         found: list[Readable] = [*names.decoder_tensors(self._entries, self.config())]
         if self.tower:
@@ -148,7 +148,7 @@ def _find_tower(path: Path, model: Fields) -> Header | None:
     if fitting:
         warnings.warn(
             f"using {fitting[0].path.name} as the tower of {path.name}: it fits, but is from a model of another name; "
-            "mmproj= names the tower",
+            "pass mmproj= to choose another",
             stacklevel=1,
         )
     return next(iter(fitting), None)

@@ -9,8 +9,10 @@ from zoo.errors import ModelNotFoundError
 
 MAGIC = b"GGUF"
 _SUFFIX = re.compile(r"(?:-(\d{5})-of-(\d{5}))?\.gguf$", re.IGNORECASE)
-_VARIANT = re.compile(r"(?<![a-z\d])(?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|(?:MX|NV)FP4\w*)$", re.IGNORECASE)
-_NOT_A_MODEL = re.compile(r"mmproj|imatrix|^mtp-|^\._", re.IGNORECASE)
+_VARIANT = re.compile(
+    r"(?<![a-z\d])(?:UD-)?(?:[IT]?Q\d\w*?|B?F16|F32|(?:MX|NV)FP4\w*)(?=(?:[-._]imat(?:rix)?)?$)", re.IGNORECASE
+)
+_NOT_A_MODEL = re.compile(r"mmproj|^mtp-|^\._", re.IGNORECASE)
 
 
 def is_gguf(path: Path) -> bool:
@@ -34,7 +36,9 @@ def part_names(name: str) -> list[str]:
 def models_among(names: Iterable[str]) -> list[str]:
     """The first part of each model."""
     files = (name for name in names if _SUFFIX.search(name) and not _NOT_A_MODEL.search(PurePosixPath(name).name))
-    return sorted({part_names(name)[0] for name in files})
+    # An importance matrix is stored as GGUF too, and has no variant.
+    models = (name for name in files if "imatrix" not in _stem(name).lower() or _VARIANT.search(_stem(name)))
+    return sorted({part_names(name)[0] for name in models})
 
 
 def towers_among(names: Iterable[str]) -> list[str]:

@@ -26,6 +26,8 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
+# Older files state no sampling. Qwen publishes these values, and warns that greedy thinking repeats itself.
+_QWEN_SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
@@ -51,7 +53,7 @@ def _rounded(value: Any) -> Any:
 
 
 def input_files(metadata: Fields, tower: Fields | None) -> dict[str, bytes]:
-    """By their names. A file without a vocabulary gives none, and its model takes token ids."""
+    """Returns the files by their names. A file without a vocabulary gives none, and its model takes token ids."""
     if metadata.text(_PREFIX + "model", "none") in ("none", "no_vocab"):
         return {}
     tokens = texts(metadata, "tokens")
@@ -106,7 +108,7 @@ def _byte_level(metadata: Fields, tokens: Sequence[str]) -> dict[str, Any]:
     }
     if (splitter := metadata.text(_PREFIX + "pre", "default")) not in pipelines:
         raise UnsupportedError(
-            f'{metadata.where} splits text in the way called "{splitter}"; zoo knows {", ".join(pipelines)}'
+            f'{metadata.where} has "{splitter}" in {_PREFIX}pre; zoo splits text only as {", ".join(pipelines)}'
         )
     vocabulary, merges = _vocabulary(metadata, tokens), texts(metadata, "merges")
     model_section = {"type": "BPE", "ignore_merges": splitter == "llama-bpe", "vocab": vocabulary, "merges": merges}
@@ -149,6 +151,8 @@ def _sentencepiece(metadata: Fields, tokens: Sequence[str], kinds: Sequence[int]
 def _sampling(metadata: Fields, ends: Sequence[int]) -> dict[str, Any]:
     stored = {name: metadata.values.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
     settings = {name: _rounded(value) for name, value in stored.items() if isinstance(value, int | float)}
+    if not settings and metadata.text("general.architecture", "").startswith("qwen"):
+        settings = dict(_QWEN_SAMPLING)
     is_sampled = bool(settings.keys() - {"repetition_penalty"}) and settings.get("temperature") != 0
     return settings | {"do_sample": is_sampled, "eos_token_id": list(dict.fromkeys(ends))}
 

@@ -64,7 +64,7 @@ def _as_weight(view: View, name: str) -> DerivedTensor:
 
 
 def decoder_tensors(entries: Mapping[str, Entry], config: Config) -> Iterator[DerivedTensor]:
-    """Under their names in a checkpoint, without `model.` and `language_model.`."""
+    """Yields the tensors under their names in a checkpoint, without `model.` and `language_model.`."""
     for entry in entries.values():
         layer, _, last = entry.name.rpartition(".")
         if last in ("scale", "input_scale") and f"{layer}.weight" in entries:  # They belong to NVFP4.
@@ -133,7 +133,7 @@ def _of_the_delta_rule(view: View, kind: str, name: str, delta: DeltaConfig) -> 
     heads, values = delta.num_value_heads, delta.num_value_heads * delta.value_head_dim
 
     def stored_places(width: int) -> Tensor:
-        """Of the `width` rows of each value head."""
+        """Where the file has each of the checkpoint's rows, if a value head has `width` of them."""
         return torch.arange(heads * width).view(-1, delta.num_key_heads, width).transpose(0, 1).flatten()
 
     if kind in ("attn_qkv", "ssm_conv1d"):

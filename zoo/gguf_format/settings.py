@@ -80,6 +80,17 @@ def text_settings(metadata: Fields, entries: Mapping[str, Entry], *, warn: bool 
             )
     if rotated := next((key for key in metadata.values if ".hadamard." in key), None):
         raise UnsupportedError(f"{metadata.where} has {rotated}: its weights are rotated, which zoo does not undo")
+    if isinstance(keys.value("attention.head_count_kv"), list) or any(
+        name.startswith(("v.", "mtp.")) for name in entries
+    ):
+        raise UnsupportedError(
+            f"{metadata.where} is in Ollama's own layout, with the tower or sizes for each block in the model's file; "
+            "use a GGUF file that llama.cpp's converter made"
+        )
+    if "cls.output.weight" in entries:
+        raise UnsupportedError(
+            f"{metadata.where} has cls.output.weight: it is a reranker; load its safetensors checkpoint"
+        )
     if "rope_freqs.weight" in entries:
         raise UnsupportedError(f'{metadata.where} has rope_freqs.weight, for the rope type "llama3", which zoo lacks')
     if "token_embd.weight" not in entries:

@@ -18,7 +18,7 @@ from zoo.errors import (
     suggestion,
 )
 from zoo.fields import refuse_dangling_link
-from zoo.gguf_format.files import is_gguf, models_among
+from zoo.gguf_format.files import is_gguf, models_among, part_names
 from zoo.hub import download as hub
 from zoo.hub.names import hub_id_of, short_names
 from zoo.models.config import Config
@@ -106,8 +106,13 @@ def open_gguf(path: Path, *, vision: bool = True, mmproj: object = None) -> "Ggu
 
 
 def config_of(path: Path) -> Config:
-    """From what `locate_config` returns."""
+    """Reads the config from the file that `locate_config` returns."""
     return open_gguf(path).config() if is_gguf(path) else Config.read(path)
+
+
+def input_folder_of(path: Path) -> contextlib.AbstractContextManager[Path]:
+    """Gives the folder with the tokenizer and its like: `path` itself, or a temporary one for a GGUF file."""
+    return open_gguf(path).input_folder() if is_gguf(path) else contextlib.nullcontext(path)
 
 
 def local_adapter(source: object) -> Path | None:
@@ -188,6 +193,16 @@ def folder_of(path: Path) -> Path:
     return path if path.is_dir() else path.parent
 
 
+def _only_gguf(folder: Path) -> Path | None:
+    """Returns the GGUF model of a folder that has no safetensors. Raises if there are several."""
+    names = [file.name for file in folder.glob("*")]
+    if any(name.endswith(".safetensors") for name in names) or not (models := models_among(names)):
+        return None
+    if len(models) > 1:
+        raise CheckpointError(f"{folder} has several GGUF models; name one of {', '.join(models[:8])}")
+    return folder / next(name for name in part_names(models[0]) if name in names)
+
+
 def _resolve(source: Source, revision: str | None, *, needs_config: bool) -> Path | str:
     """Returns a path that exists, or a hub id, which for a GGUF file ends in ":" and its variant."""
     if not isinstance(source, (str, os.PathLike)) or not os.fspath(source).strip():
@@ -195,6 +210,8 @@ def _resolve(source: Source, revision: str | None, *, needs_config: bool) -> Pat
     name = os.fspath(source).strip()
     path = _path_of(name)
     is_folder = os.path.isdir(path)  # noqa: PTH112
+    if is_folder and not hub_id_of(name) and (gguf := _only_gguf(path)):
+        path, is_folder = gguf, False
     if is_checkpoint(path) or (is_folder and not needs_config) or (os.path.isfile(path) and not hub_id_of(name)):  # noqa: PTH113
         if revision is not None:
             kind = "folder" if is_folder else "file"
@@ -208,10 +225,6 @@ def _resolve(source: Source, revision: str | None, *, needs_config: bool) -> Pat
             raise CheckpointError(f"{path} holds an adapter, and a whole model is needed here; name its base")
         if any(path.glob("*.safetensors")):
             raise CheckpointError(f"{path} has no config.json; put it there, or give it with config=")
-        if len(models := models_among(file.name for file in path.iterdir())) == 1:
-            return _resolve(path / models[0], revision, needs_config=True)
-        if models:
-            raise CheckpointError(f"{path} has several GGUF models; name one of {', '.join(models[:8])}")
         refuse_other_formats((file.name for file in path.iterdir()), path)
         hint = _nested_model_hint(path)
         raise CheckpointError(f"{path} has no config.json; name the folder that holds the checkpoint's files{hint}")

@@ -117,6 +117,11 @@ class Packing:
         return self.codes == Integers(Bits(0, 4)) and 2 * self.nbytes == self.size and not self.levels
 
     @property
+    def alignment(self) -> int:
+        """The bytes, up to four, that every block's codes begin at a multiple of."""
+        return math.gcd(4, self.nbytes, *(bits.offset for bits in (self.codes.low, self.codes.high) if bits))
+
+    @property
     def has_zeros(self) -> bool:
         return self.beside in (Beside.SCALE_AND_ZERO, Beside.SCALE_WITH_ZERO_INSIDE)
 

@@ -26,7 +26,7 @@ from zoo.models.layers.experts import Experts
 from zoo.models.layers.weights import Role, set_weight, weight_of
 from zoo.models.network import Network
 
-PASSAGE, FEWEST_TOKENS, MOST_TOKENS = 512, 512, 32_768
+PASSAGE, FEWEST_TOKENS, MOST_TOKENS = 512, 512, 16_384
 _PASSAGES_AT_ONCE = 4
 _DAMPING = 0.01  # The share of the inputs' mean square that is added to each, for the directions that the text missed.
 
@@ -96,12 +96,14 @@ class _Inputs:
             for owner in owners:
                 hooks.enter_context(owner.register_forward_pre_hook(inputs._see))
             yield inputs
+        inputs._latest = None
 
     def _see(self, owner: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         x = arguments[0]
         if self._latest is None or self._latest[0] is not x:
             self._latest = x, x.float().T @ x.float()
-        self._moments[owner] = self._moments.get(owner, 0) + self._latest[1]
+        moments = self._latest[1]
+        self._moments[owner] = self._moments[owner].add_(moments) if owner in self._moments else moments.clone()
         self._tokens[owner] += len(x)
         if isinstance(owner, Experts):
             self._routed[owner].append((x, arguments[1]))
@@ -132,7 +134,8 @@ def _factor(moments: Tensor, tokens: int) -> Tensor | None:
     if not diagonal.mean() > 0:
         return None
     damping = _DAMPING * diagonal.mean() + len(moments) / (4 * tokens) * diagonal
-    damped = (moments.double() + damping.diag()) / diagonal.mean()
-    lower = torch.linalg.cholesky(damped.flip(0, 1))  # Reversed, its inverse is the factor that is wanted.
-    identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
-    return torch.linalg.solve_triangular(lower, identity, upper=False).flip(0, 1).float().cpu().contiguous()
+    matrix = moments.flip(0, 1).cpu()  # Reversed, the inverse of its lower factor is the factor that is wanted.
+    matrix.diagonal().add_(damping.flip(0).cpu())
+    matrix = torch.linalg.cholesky(matrix.div_(float(diagonal.mean())))
+    matrix = torch.linalg.solve_triangular(matrix, torch.eye(len(matrix)), upper=False)
+    return matrix.flip(0, 1).contiguous()

@@ -115,7 +115,7 @@ def _left_in_files(assignment: Assignment, scratch: Scratch, plan: Plan, options
         return replace(weight, values=scratch.keep(weight.values), scales=scales, columns=columns)
     if assignment.declaration.role is None:
         return copy(weight, weight_dtype(weight.dtype, weight.dim(), plan.activations, options))
-    return weight
+    return scratch.keep(weight)
 
 
 def stream_from(place: StreamedFiles, network: Network) -> None:

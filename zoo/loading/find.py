@@ -15,7 +15,7 @@ from zoo.checkpoint.tensors import StoredTensor, read_tensors
 from zoo.errors import CheckpointError, InputError
 from zoo.fields import Fields, has_tokenizer
 from zoo.gguf_format.files import is_gguf
-from zoo.hub.locate import Source, folder_of, locate, open_gguf
+from zoo.hub.locate import Source, folder_of, input_folder_of, locate, open_gguf
 from zoo.loading import adapters
 from zoo.loading.options import LoadOptions, read_config
 from zoo.loading.plan import approve
@@ -51,10 +51,11 @@ class Found:
     @contextlib.contextmanager
     def input_files(self) -> Iterator[Overlay]:
         """The tokenizer and its like: the checkpoint's or else those beside the config, under any of the adapter's."""
-        with self.gguf.input_folder() if self.gguf else contextlib.nullcontext(folder_of(self.path)) as own:
-            folder = self.config_folder if self.config_folder and not has_tokenizer(own) else own
-            with overlaid(folder, self.peft.folder if self.peft else None) as files:
-                yield files
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(self.gguf.input_folder()) if self.gguf else folder_of(self.path)
+            if self.config_folder and not has_tokenizer(folder):
+                folder = stack.enter_context(input_folder_of(self.config_folder))
+            yield stack.enter_context(overlaid(folder, self.peft.folder if self.peft else None))
 
 
 def find(
@@ -71,7 +72,7 @@ def find(
     with adapters.naming_the_base(source, base):
         path = locate(base, revision, check, vision=options.vision and mmproj is None)
     if mmproj is not None and not is_gguf(path):
-        raise InputError(f"mmproj goes with a GGUF model, and {path} is none")
+        raise InputError(f"mmproj goes with a GGUF model, and {path} is not a GGUF file")
     gguf = open_gguf(path, vision=options.vision, mmproj=mmproj) if is_gguf(path) else None
     chosen = given or (gguf.config() if gguf else Config.read(folder_of(path)))
     return Found(base, revision, path, gguf, chosen, given is not None, config_folder, peft, adapter_tensors)

@@ -10,7 +10,7 @@ import torch
 from zoo.checkpoint.input_files import read_files
 from zoo.checkpoint.origin import Origin
 from zoo.checkpoint.overlay import overlaid
-from zoo.hub.locate import Source
+from zoo.hub.locate import Source, input_folder_of
 from zoo.kernels.table import KernelChoice
 from zoo.loading.build import empty_network, read_inputs
 from zoo.loading.options import LoadOptions, read_config
@@ -51,7 +51,8 @@ def from_config(
     built = with_layout_for_kernels(replace(wanted_part(given, options), fp8=False), options, {})
     stored_dtype = given.dtype or torch.float32
     network = empty_network(built, activation_dtype(stored_dtype, options), options)
-    with overlaid(folder) if folder else contextlib.nullcontext() as inputs:
+    with contextlib.ExitStack() as stack:
+        inputs = stack.enter_context(overlaid(stack.enter_context(input_folder_of(folder)))) if folder else None
         admission = read_inputs(built, inputs, options, UNLIMITED, None)
         origin = Origin(files=read_files(inputs.paths) if inputs else {})
     values_dtype = weight_dtype(stored_dtype, 2, network.dtype, options)

@@ -146,7 +146,9 @@ def load_found(found: Found, options: LoadOptions, key_prefix: str | None, scrat
         require_a_short_exchange(network, runtime.pool(network), room)
     else:
         untouched, whole = set_aside(stored, plan.tensors.values(), tower=not options.vision)
-        origin = replace(origin, whole=whole, files=input_files, untouched=untouched)
+        origin = replace(
+            origin, whole=whole, is_other_copy=bool(formats or found.gguf), files=input_files, untouched=untouched
+        )
         runtime.load_draft_head = DraftHeadLoader.of(untouched, plan.config, options.experts_on_host)
     lora = None
     if found.peft:

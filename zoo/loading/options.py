@@ -23,10 +23,10 @@ from zoo.sizes import parse_size
 
 
 def read_config(config: Config | Mapping[str, Any] | Source) -> tuple[Config, Path | None]:
-    """The config, and the folder that it is in, if it is in one."""
+    """The config, and the folder or the GGUF file that it is in, if it is in one."""
     if isinstance(config, (str, os.PathLike)):
         path = locate_config(config, inputs=True)
-        return config_of(path), None if is_gguf(path) else path.parent
+        return config_of(path), path if is_gguf(path) else path.parent
     if not isinstance(config, (Config, Mapping)):
         raise InputError(f"config must be a mapping or a path, not {type(config).__name__}; try its to_dict()")
     return config if isinstance(config, Config) else Config.read(config), None

@@ -123,5 +123,5 @@ def weight_dtype(stored: torch.dtype, axes: int, activations: torch.dtype, optio
 def _quantized_twice(option: str, format: str) -> InputError:
     return InputError(
         f"{option} cannot be combined with a checkpoint that is quantised already ({format.upper()}); "
-        "leave it out, or load the 16-bit one"
+        "load it as it is, or quantise the 16-bit one"
     )

@@ -93,7 +93,7 @@ class Adapter:
         adapted = (site.module for name, site in sites(network).items() if name in self.terms)
         if any(isinstance(module, Experts) and isinstance(module.place, OnHost) for module in adapted):
             raise InputError(
-                "an adapter on the experts cannot be combined with experts_device; merge and save it first"
+                "an adapter on the experts cannot be combined with experts_device; merge it into the 16-bit model"
             )
         changed = (*self.terms, *self.token_rows, *replacements)
         if not self.keeps_tie and any(HEAD in name or "embed_tokens" in name for name in changed):

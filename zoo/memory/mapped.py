@@ -62,7 +62,12 @@ class MappedFile:
 
     def read(self, address: int, count: int) -> bytes:
         """Reads the bytes that are mapped at `address` from the file, so that their pages do not become resident."""
-        return os.pread(self._descriptor, count, address - self.span[0])
+        return self.read_at(address - self.span[0], count)
+
+    def read_at(self, offset: int, count: int) -> bytes:
+        if sys.platform == "win32":
+            return self.memory[offset : offset + count]
+        return os.pread(self._descriptor, count, offset)
 
     def release(self, span: Span) -> None:
         """Take these pages, and any that came in with them, out of the process. Edits to them are lost."""

@@ -44,6 +44,8 @@ def save(
         raise InputError("a model on the meta device has no weights to save")
     if (target / ADAPTER_CONFIG).exists():
         raise StorageError(f"{target} holds an adapter, which would be applied to the saved model; use another folder")
+    if target == origin.folder and origin.is_other_copy:
+        refuse_to_replace(target)
     if target == origin.folder and not origin.whole:
         raise StorageError(
             f"{target} has tensors that this model left out, and that saving would lose; use another folder"
@@ -89,6 +91,12 @@ def save(
             stage.write(INDEX, _json({"metadata": {"total_size": total_size}, "weight_map": weight_map}))
         else:
             stage.write(SINGLE, only_shard)
+
+
+def refuse_to_replace(source_folder: Path) -> None:
+    """For a quantised copy that is about to be saved into the folder that it came from."""
+    if any((source_folder / name).exists() for name in (SINGLE, INDEX)):
+        raise StorageError(f"{source_folder} holds the original weights, which would be lost; use another folder")
 
 
 def _json(value: Any) -> bytes:

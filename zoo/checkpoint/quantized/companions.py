@@ -49,5 +49,7 @@ def stated_shape(tensor: StoredTensor, axes: int) -> tuple[int, ...]:
     expect_shape(tensor, (axes,))
     shape = tuple(tensor.copy().tolist())
     if min(shape) < 1:
-        raise CheckpointError(f"{tensor.name} says {list(shape)}, which is no shape; the checkpoint is damaged")
+        raise CheckpointError(
+            f"{tensor.name} says {list(shape)}, which is not a valid shape; the checkpoint is damaged"
+        )
     return shape

@@ -105,7 +105,7 @@ def pointers(weight: Matrix) -> tuple[Tensor, Tensor | None]:
 
 def _is_read_in_words(format: Format | None) -> bool:
     if format and format.packing:
-        return format.packing.is_plain_nibbles
+        return format.packing.alignment == 4
     return format is not None and format.weights_per_value > 1
 
 

@@ -1,7 +1,7 @@
 """The Triton decoder of any `Packing`, which it finds after the four strides.
 
-Codes are loaded byte by byte at the addresses that the description gives. Those of a run are adjacent, so Triton joins
-their loads as far as the blocks' alignment allows. Scales and minima are decoded once for each group.
+Four adjacent weights have their bits at the same place in four adjacent bytes. So codes are loaded and put together a
+word at a time, and only then become floats. Scales and minima are decoded once for each group.
 """
 
 import triton
@@ -71,18 +71,78 @@ def _zeros(beside: tl.tensor, mask: tl.tensor, PACKING: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _codes(
-    rows: tl.tensor, start: tl.tensor, live: tl.tensor, PADDED: tl.constexpr, STEP: tl.constexpr, PACKING: tl.constexpr
-) -> tl.tensor:
-    """fp32 [rows, STEP], from the pointers to the rows."""
-    k = tl.multiple_of(start, STEP) + tl.arange(0, STEP)[None, :]
-    mask = live[:, None] if PADDED % STEP == 0 else live[:, None] & (k < PADDED)
-    codes = _read(rows + k // PACKING.size * PACKING.nbytes, k % PACKING.size, mask, PACKING.codes)
-    if PACKING.levels is not None:
+def _place(quad: tl.tensor, BITS: tl.constexpr, PACKING: tl.constexpr) -> tl.tensor:
+    """Where the four codes from 4 * `quad` on lie in a row, in units of the packing's alignment."""
+    UNIT: tl.constexpr = PACKING.alignment
+    inside = quad % (PACKING.size // 4)
+    if BITS.run == 1:  # Single bits in their order, which are loaded as bytes.
+        place = quad // (PACKING.size // 4) * PACKING.nbytes + inside // 2
+    else:
+        in_block = inside // (BITS.span // 4) * (BITS.run // UNIT) + inside % (BITS.run // 4) * (4 // UNIT)
+        place = quad // (PACKING.size // 4) * (PACKING.nbytes // UNIT) + in_block
+    return place
+
+
+@triton.jit
+def _quads(
+    values: tl.tensor, rows: tl.tensor, start: tl.tensor, mask: tl.tensor,
+    PITCH: tl.constexpr, STEP: tl.constexpr, BITS: tl.constexpr, PACKING: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """uint32 [rows, STEP / 4], with one number of BITS in each byte.
+
+    All sizes but a block's bytes are powers of two, so a place is that of the tile plus a constant one within it.
+    """
+    first, quad = tl.multiple_of(start // 4, STEP // 4), tl.arange(0, STEP // 4)[None, :]
+    UNIT: tl.constexpr = 1 if BITS.run == 1 else PACKING.alignment
+    units = values.to(tl.pointer_type(tl.uint32 if UNIT == 4 else tl.uint16 if UNIT == 2 else tl.uint8))
+    places = units + BITS.offset // UNIT + rows[:, None] * (PITCH // UNIT) + _place(quad, BITS, PACKING)
+    places += _place(first, BITS, PACKING)
+    words = tl.load(places, mask, 0).to(tl.uint32)
+    if BITS.run == 1:
+        words = (words >> (quad % 2 * 4).to(tl.uint32) & 15) * 0x00204081
+    else:
+        for unit in tl.static_range(1, 4 // UNIT):
+            words |= tl.load(places + unit, mask, 0).to(tl.uint32) << 8 * UNIT * unit
+        runs = first % (BITS.span // 4) // (BITS.run // 4) + quad % (BITS.span // 4) // (BITS.run // 4)
+        words >>= (runs * BITS.width).to(tl.uint32)
+    return words if BITS.width == 8 else words & ((1 << BITS.width) - 1) * 0x01010101
+
+
+@triton.jit
+def _code_at(words: tl.tensor, zeros: tl.tensor, PLACE: tl.constexpr, PACKING: tl.constexpr) -> tl.tensor:
+    """2^-22 times the code in one of a word's two low bytes, less `zeros`. Left where it is, a code is a tiny float."""
+    if PACKING.levels is None:
+        tiny = (words & 255 << 8 * PLACE).to(tl.float32, bitcast=True)
+        code = tiny * 2.0 ** (127 - 8 * PLACE) - zeros
+    else:
         early, late = tl.full((1, 1), PACKING.early_levels, tl.int64), tl.full((1, 1), PACKING.late_levels, tl.int64)
-        codes = (tl.where(codes < 8, early, late) >> (codes & 7) * 8).to(tl.int8).to(tl.int32)
-    # Converting an integer is slow. Added to the bits of the float 1.5 * 2^23, it is added to that float.
-    return (codes + 0x4B400000).to(tl.float32, bitcast=True) - 1.5 * 2**23
+        table = tl.where(words & 8 << 8 * PLACE == 0, early, late)
+        level = (table >> (words << 3 >> 8 * PLACE & 56).to(tl.int64)).to(tl.int32) & 255 ^ 128
+        code = level.to(tl.float32, bitcast=True) * 2.0**127 - 128 * 2.0**-22
+    return code
+
+
+@triton.jit
+def _codes(
+    values: tl.tensor, zeros: tl.tensor, rows: tl.tensor, start: tl.tensor, live: tl.tensor,
+    PITCH: tl.constexpr, PADDED: tl.constexpr, STEP: tl.constexpr, PACKING: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """2^-22 times the codes less their groups' `zeros`, or times their levels: [rows, STEP]."""
+    k = start + 4 * tl.arange(0, STEP // 4)[None, :]
+    mask = live[:, None] if PADDED % STEP == 0 else live[:, None] & (k < PADDED)
+    low = _quads(values, rows, start, mask, PITCH, STEP, PACKING.codes.low, PACKING)
+    if PACKING.codes.high is not None:
+        low |= _quads(values, rows, start, mask, PITCH, STEP, PACKING.codes.high, PACKING) << PACKING.codes.low.width
+    if PACKING.codes.signed:
+        low ^= 0x80808080
+    if zeros is None:
+        offsets = (128 if PACKING.codes.signed else PACKING.codes.zero) * 2.0**-22
+    else:
+        offsets = spread(zeros * 2.0**-22, STEP // 4)
+    high = low >> 16
+    even = tl.join(_code_at(low, offsets, 0, PACKING), _code_at(high, offsets, 0, PACKING))
+    odd = tl.join(_code_at(low, offsets, 1, PACKING), _code_at(high, offsets, 1, PACKING))
+    return tl.reshape(tl.join(even, odd), (rows.shape[0], STEP))
 
 
 @triton.jit
@@ -99,13 +159,15 @@ def read_packed(
     blocks, group = row_starts + first // PACKING.size * PACKING.nbytes, first % PACKING.size // PACKING.group
     beside = scales + rows[:, None] * STRIDES[2] + first // PACKING.size * PACKING.scales_per_block
     factors = _scales(blocks, beside, group, mask, PACKING)
-    if PACKING.is_plain_nibbles:
+    if PACKING.has_zeros:
         zeros = _zeros(beside, mask, PACKING)
+    else:
+        zeros: tl.constexpr = None  # type: ignore[no-redef]
+    if PACKING.is_plain_nibbles:
         codes, factors = read_nibbles(values, factors, zeros, rows, start, live, PADDED // 2, STRIDES[0], STEP, DTYPE)
     else:
-        codes = _codes(row_starts, start, live, PADDED, STEP, PACKING)
-        if PACKING.has_zeros:
-            codes -= spread(_zeros(beside, mask, PACKING), STEP)
+        codes = _codes(values, zeros, rows, start, live, STRIDES[0], PADDED, STEP, PACKING)
+        factors *= 2.0**22
         if PACKING.minimum_at is not None:  # No factor can be taken out of these weights.
             minima = _half(blocks + PACKING.minimum_at, mask)
             if PACKING.group_minima is not None:

@@ -34,7 +34,7 @@ class Product:
     def of(cls, x: Tensor, weight: Matrix, outputs: int, gated: bool) -> Self:
         bits, format = bits_per_weight(weight), format_of(weight)
         if format and format.packing and not format.packing.is_plain_nibbles:
-            run, bits = 16, 8  # Each weight is loaded as a byte.
+            run, bits = 16, 8  # Each four weights are loaded as a word.
         else:
             run = min(128 // bits, format.group if format else 16)
         sizes = outputs, weight.shape[-1], 1 + gated

@@ -56,8 +56,9 @@ def _awq(settings: Fields) -> str | None:
 
 def _gptq(settings: Fields) -> str | None:
     version = settings.text("checkpoint_format", settings.text("format", "gptq"))
-    if version.lower() not in ("gptq", "gptq_v2") or settings.flag("is_marlin_format", False):
-        return f'is in GPTQ\'s "{version}" layout or in Marlin\'s, and zoo reads "gptq" and "gptq_v2"'
+    version = "marlin" if settings.flag("is_marlin_format", False) else version
+    if version.lower() not in ("gptq", "gptq_v2"):
+        return f'is in GPTQ\'s "{version}" layout, and zoo reads "gptq" and "gptq_v2"'
     for key in ("rotation", "adapter"):
         if settings.values.get(key):
             return f'is in GPTQ with "{key}", which zoo does not apply'

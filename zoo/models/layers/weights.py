@@ -59,7 +59,7 @@ class Place:
         return kernels.experts(x, weights, shares, chosen, **added)
 
     def rows(self, ids: Tensor, table: Tensor) -> Tensor:
-        """Of an embedding, or of its codes or its scales."""
+        """The rows `ids` of a table, which may also be an embedding's codes or its scales."""
         return F.embedding(ids, table) if table.numel() else table.new_empty(*ids.shape, 0)
 
 

@@ -70,7 +70,7 @@ def _grouped_project(
 def differentiable(backend: str, x: Tensor, weights: Matrices, counts: Tensor) -> Tensor:
     """Passes on every matrix of a list, so that each gets a gradient."""
     matrices = as_list(weights)
-    orders = [columns for matrix in matrices if (columns := columns_of(matrix)) is not None]
+    orders = [columns for columns in map(columns_of, matrices) if columns is not None]
     if orders:
         if len(orders) < len(matrices):
             raise KernelError("either all matrices have reordered columns, or none")
