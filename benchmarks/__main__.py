@@ -20,6 +20,7 @@ BENCHMARKS = {
     "startup": ("startup:main", "Seconds from starting a process to its first token."),
     "prompt-memory": ("prompt_memory:main", "Peak memory at several prompt lengths."),
     "max-memory": ("max_memory:main", "Streaming within a limit beside accelerate's disk offload."),
+    "formats": ("formats:main", "Speed of zoo's int4 recipes and of GGUF files, on the CPU."),
     "quantization": ("quantization:main", "KL divergence of zoo's quantisation beside llama.cpp's."),
     "training": ("training:main", "A LoRA step with a shared prefix beside peft."),
     "features": ("features:main", "Features of video clips beside transformers."),

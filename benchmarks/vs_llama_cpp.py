@@ -19,7 +19,12 @@ from benchmarks.common.contenders import SHORT_PROMPT_TOKENS, TimedGenerator, zo
 from benchmarks.common.measure import describe_machine, read_bandwidth, seconds, token_rate
 from benchmarks.common.options import count_option, folder_argument
 
-GGUF_TYPES = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_0"}  # llama.cpp's counterpart of each of zoo's formats
+GGUF_TYPES = {
+    "bf16": "bf16",
+    "int8": "Q8_0",
+    "int4_plain": "Q4_0",
+    "int4": "Q4_0",
+}  # llama.cpp's counterpart of each of zoo's formats
 _DECODES_PER_ROUND = 3
 
 

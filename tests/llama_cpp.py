@@ -65,9 +65,9 @@ def _convert_here(folder, jobs):
         conversion.base.TextModel.get_vocab_base_pre,
         conversion.qwen.Qwen3_5TextModel._SHARED_INPUT_MERGES,
     )
-    # The converter knows tokenizers by a hash, and the tests' tiny one is not among them.
+    # The converter knows tokenizers by a hash, and the tests' own are not among them.
     conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: (
-        "qwen2" if len(tokenizer) < 1000 else recognise(self, tokenizer)
+        "qwen2" if "Qwen2" in type(tokenizer).__name__ or len(tokenizer) < 1000 else recognise(self, tokenizer)
     )
     for job in jobs:
         conversion.qwen.Qwen3_5TextModel._SHARED_INPUT_MERGES = () if "--unmerged" in job else merges

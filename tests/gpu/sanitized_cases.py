@@ -11,7 +11,7 @@ import torch
 from ttsem import sanitize
 
 from zoo.kernels import Segments, States
-from zoo.kernels.cases import cases
+from zoo.kernels.cases import cases, packed_cases
 from zoo.kernels.compare import TOLERANCE
 from zoo.kernels.fusion_cases import fusion_cases
 from zoo.kernels.gpu import launch, tuning
@@ -68,7 +68,8 @@ def verdict(case, session):
 def main(only_a_sample, all_tiles, only):
     launch.launcher = Launcher()
     torch.use_deterministic_algorithms(True)  # So `torch.empty` is full of NaN.
-    chosen = [case for case in (*cases(), *fusion_cases(float8=True)) if f"{case.op}: {case.label}".startswith(only)]
+    every_case = [*cases(), *fusion_cases(float8=True), *(() if only_a_sample else packed_cases())]
+    chosen = [case for case in every_case if f"{case.op}: {case.label}".startswith(only)]
     lines = []
 
     def report(line):

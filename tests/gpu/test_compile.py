@@ -11,7 +11,9 @@ pytest.importorskip("triton")
 
 import zoo
 from tests.gpu.compile_for import TARGETS
+from tests.gpu.compile_packed import SAMPLE
 from tests.gpu.recording import MODELS
+from zoo.kernels.format import FORMATS
 from zoo.kernels.table import OPS
 
 pytestmark = pytest.mark.slow
@@ -77,3 +79,15 @@ def test_widening_a_weight_takes_few_instructions():
     reports, limits = reports_of("tests.gpu.instructions"), {"int4": 6, "fp8": 9, "int8": 9}
     assert {(report["format"], report["rows"]) for report in reports} == set(itertools.product(limits, (1, 16)))
     assert [report for report in reports if not 1 < report["instructions"] <= limits[report["format"]]] == []
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_90"])
+def test_packed_formats_and_int8_pages_compile_and_fit(target):
+    reports = reports_of("tests.gpu.compile_packed", target)
+    assert {report["format"] for report in reports} == {*SAMPLE, "int8 pages"}
+    assert [report for report in reports if not report["fits"]] == []
+    if target == "sm_90":
+        assert [report for report in reports if report["stack"] > 128] == []
+        counts = {(own["format"], own["rows"]): own["instructions"] for own in reports if "instructions" in own}
+        assert counts["affine4", 1] <= 6 and counts["affine4", 16] <= 7
+        assert [key for key, count in counts.items() if count > (20 if FORMATS[key[0]].packing.levels else 12)] == []

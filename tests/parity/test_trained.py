@@ -85,3 +85,22 @@ def test_64_greedy_tokens_equal_transformers_in_fp32(name):
         assert model.generate(chat, max_tokens=64, temperature=0, ignore_eos=True).tokens == expected[-1]
     together = model.generate_batch(chats, max_tokens=64, temperature=0, ignore_eos=True)
     assert [reply.tokens for reply in together] == expected
+
+
+def test_int4_is_close_to_fp32_on_trained_weights_and_calibration_brings_it_closer():
+    """`python -m benchmarks quantization` has the full measurement. These texts are the project's own."""
+    root, folder = Path(__file__).parents[2], served("SmolLM2-135M")
+    exact = zoo.load(folder, device="cpu")
+    ids = torch.tensor(exact.processor.encode((root / "LICENSE").read_text())[:1024]).view(4, -1)
+    logprobs = exact(ids).logits.log_softmax(-1)
+
+    def divergence(**options):
+        predicted = zoo.load(folder, device="cpu", **options)(ids).logits.log_softmax(-1)
+        return float((logprobs.exp() * (logprobs - predicted)).sum(-1).mean())
+
+    mixed = divergence(quantize="int4")
+    assert mixed < divergence(quantize="int4_plain") / 3
+    assert (
+        divergence(quantize="int4", calibration=" ".join((root / "docs/generation.md").read_text().split())[:8000])
+        < mixed
+    )

@@ -2,6 +2,8 @@
 
 Four adjacent weights have their bits at the same place in four adjacent bytes. So codes are loaded and put together a
 word at a time, and only then become floats. Scales and minima are decoded once for each group.
+
+A part of the description is given a name before it is passed on, which Triton 3.6 needs.
 """
 
 import triton
@@ -31,9 +33,11 @@ def _read(blocks: tl.tensor, index: tl.tensor, mask: tl.tensor, FIELD: tl.conste
         low = tl.load(blocks + FIELD.offset + 8 + index % 4, mask, 0).to(tl.int32) >> 4 * FIELD.half & 15
         numbers = tl.where(index < 4, own & 63, low | own >> 2 & 48)
     else:
-        numbers = _unsigned(blocks, index, mask, FIELD.low)
+        LOW: tl.constexpr = FIELD.low
+        numbers = _unsigned(blocks, index, mask, LOW)
         if FIELD.high is not None:
-            numbers |= _unsigned(blocks, index, mask, FIELD.high) << FIELD.low.width
+            HIGH: tl.constexpr = FIELD.high
+            numbers |= _unsigned(blocks, index, mask, HIGH) << FIELD.low.width
         numbers = (numbers ^ 128) - 128 if FIELD.signed else numbers - FIELD.zero
     return numbers
 
@@ -55,7 +59,8 @@ def _scales(
     else:
         factors = _half(blocks + PACKING.factor_at, mask)
     if PACKING.group_scales is not None:
-        factors *= _read(blocks, group, mask, PACKING.group_scales).to(tl.float32)
+        GROUP_SCALES: tl.constexpr = PACKING.group_scales
+        factors *= _read(blocks, group, mask, GROUP_SCALES).to(tl.float32)
     if PACKING.beside == "multiplier_and_divisor":
         factors /= tl.load(beside + 1, mask, 1.0).to(tl.float32)
     return factors
@@ -130,9 +135,11 @@ def _codes(
     """2^-22 times the codes less their groups' `zeros`, or times their levels: [rows, STEP]."""
     k = start + 4 * tl.arange(0, STEP // 4)[None, :]
     mask = live[:, None] if PADDED % STEP == 0 else live[:, None] & (k < PADDED)
-    low = _quads(values, rows, start, mask, PITCH, STEP, PACKING.codes.low, PACKING)
+    LOW: tl.constexpr = PACKING.codes.low
+    low = _quads(values, rows, start, mask, PITCH, STEP, LOW, PACKING)
     if PACKING.codes.high is not None:
-        low |= _quads(values, rows, start, mask, PITCH, STEP, PACKING.codes.high, PACKING) << PACKING.codes.low.width
+        HIGH: tl.constexpr = PACKING.codes.high
+        low |= _quads(values, rows, start, mask, PITCH, STEP, HIGH, PACKING) << PACKING.codes.low.width
     if PACKING.codes.signed:
         low ^= 0x80808080
     if zeros is None:
@@ -171,7 +178,8 @@ def read_packed(
         if PACKING.minimum_at is not None:  # No factor can be taken out of these weights.
             minima = _half(blocks + PACKING.minimum_at, mask)
             if PACKING.group_minima is not None:
-                minima *= -_read(blocks, group, mask, PACKING.group_minima).to(tl.float32)
+                GROUP_MINIMA: tl.constexpr = PACKING.group_minima
+                minima *= -_read(blocks, group, mask, GROUP_MINIMA).to(tl.float32)
             codes = codes * spread(factors, STEP) + spread(minima, STEP)
             factors = tl.full(factors.shape, 1, tl.float32)
     return codes, factors
