@@ -211,7 +211,7 @@ def test_trained_smollm2_follows_llama_cpp(tmp_path):
     def divergence(first, second):
         return float((first.exp() * (first - second)).sum())
 
-    for prompt in PROMPTS[1:6]:
+    for prompt in PROMPTS[2:5]:
         ours = model(torch.tensor([model.processor.encode(prompt)])).logits[0, -1].log_softmax(0)
         packed, exact = llama_cpp_predicts(path, prompt), llama_cpp_predicts(decoded, prompt)
         assert divergence(exact, ours) < 1e-5

@@ -36,7 +36,7 @@ def read_passages(text: str, vocabulary: Vocabulary | None, network: Network) ->
     if vocabulary is None or network.decoder.embed_tokens.weight is None:
         raise InputError("calibration needs the checkpoint's tokenizer and its token embedding")
     length, most = min(PASSAGE, network.config.context_length), MOST_TOKENS // PASSAGE
-    if len(text) > 16 * MOST_TOKENS:  # Tokenising all of a very long one would only take time.
+    if len(text) > 32 * MOST_TOKENS:  # Tokenising all of a very long one would only take time.
         stride = len(text) // most
         text = "\n\n".join(text[start : start + 8 * PASSAGE] for start in range(0, len(text), stride))
     ids = vocabulary.encode(text)
