@@ -73,7 +73,7 @@ def test_ranks_that_outnumber_the_key_heads_share_them(tmp_path, checkpoint):
 
 def wide(family, folder):
     """Its slices are whole groups of codes."""
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 64}
+    sizes = {"hidden_size": 64, "num_attention_heads": 8, "intermediate_size": 128, "moe_intermediate_size": 128}
     config = tiny.CONFIGS[family]
     if "text_config" not in config:
         return tiny.write(family, folder, **sizes)

@@ -1,6 +1,7 @@
 """GGUF files that llama.cpp's converter and its programs wrote."""
 
 import functools
+import re
 import unicodedata
 import warnings
 
@@ -145,9 +146,12 @@ def test_other_types_become_int8_with_a_notice(quantised):
 
 def test_nvfp4_is_converted_with_its_factors(root):
     with pytest.warns(UserWarning, match="do not read NVFP4"):
-        ours = zoo.load(root / "NVFP4.gguf", device="cpu")(IDS).logits
-    errors = map(relative_error, ours[0], zoo.load(root / "nvfp4/model", device="cpu")(IDS).logits[0])
-    assert np.median(list(errors)) < 0.02
+        ours = weights_of(zoo.load(root / "NVFP4.gguf", device="cpu"))
+    theirs = weights_of(zoo.load(root / "nvfp4/model", device="cpu"))
+    for name, weight in theirs.items():
+        expert = re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", name)  # GGUF stacks the experts.
+        converted = ours[f"{expert[1]}.{expert[3]}"][int(expert[2])] if expert else ours[name]
+        assert (converted - weight).abs().max() <= weight.abs().max() / 127, name  # That is one step of int8.
 
 
 def test_the_tower_can_be_named_and_can_be_quantised(root, tmp_path):

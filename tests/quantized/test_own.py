@@ -98,7 +98,11 @@ def test_the_command_writes_what_loading_would_make(checkpoint, tmp_path, monkey
     common.assert_mapped(model, out)
     assert json.loads((out / "config.json").read_text())["quantization_config"]["version"] == 1
     assert {path.name for path in tmp_path.iterdir()} == {"text", "out"}
-    for arguments, message in (([source, source], "would be lost"), ([out, tmp_path / "again"], "quantised already")):
+    for arguments, message in (
+        ([source, source], "would be lost"),
+        ([out, tmp_path / "again"], "quantised already"),
+        ([source, tmp_path / "again", "--calibration", "absent.txt"], "absent.txt: No such file"),
+    ):
         assert message in CliRunner().invoke(main, ["quantize", *map(str, arguments)]).stderr
 
 

@@ -133,9 +133,7 @@ def evaluate(**arguments: Any) -> None:
     "--quantize", metavar="FORMAT", default="int4", show_default=True, callback=flags.known_format, help="int4 or int8."
 )
 @flags.quantize_vision_flag
-@click.option(
-    "--calibration", type=click.File(encoding="utf-8-sig"), help="A file of text like that which the model will meet."
-)
+@click.option("--calibration", metavar="FILE", help="A file of text like that which the model will meet.")
 @flags.mmproj_flag
 @flags.revision_flag
 def quantize(**arguments: Any) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from typing import TextIO
 
 import click
 
@@ -21,11 +20,13 @@ _SHARD_BYTES = 256 * 10**6  # One shard is in memory at a time.
 
 
 def run(
-    source: str, out: str, quantize: str, quantize_vision: str | None, calibration: TextIO | None,
+    source: str, out: str, quantize: str, quantize_vision: str | None, calibration: str | None,
     mmproj: str | None, revision: str | None,
 ) -> None:  # fmt: skip
     try:
-        text = calibration.read() if calibration else None
+        text = None if calibration is None else Path(calibration).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise click.BadParameter(f"{calibration}: {error.strerror}.", param_hint="--calibration") from error
     except UnicodeDecodeError as error:
         raise click.BadParameter("it is not UTF-8 text; save it as UTF-8.", param_hint="--calibration") from error
     options = LoadOptions.parse(
