@@ -4,13 +4,14 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from typing import Any
 
 import uv
 
 UV = uv.find_uv_bin()
 
 
-def attempt(*command, cwd=None, **settings):
+def attempt(*command: str | Path, cwd: Path | None = None, **settings: Any) -> subprocess.CompletedProcess[str]:
     """Without what the suite has set for itself, and with uv on the path."""
     ours = ("PYTHON", "GIT_", "TRITON", "OMP_NUM_THREADS", "VIRTUAL_ENV")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
@@ -18,13 +19,13 @@ def attempt(*command, cwd=None, **settings):
     return subprocess.run(command, cwd=cwd, env=inherited | settings, capture_output=True, text=True, errors="replace")
 
 
-def run(*command, cwd=None, **settings):
+def run(*command: str | Path, cwd: Path | None = None, **settings: Any) -> str:
     done = attempt(*command, cwd=cwd, **settings)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
-def find_python(version, folder):
+def find_python(version: str, folder: Path) -> str:
     """One that is installed, or else conda-forge's, or else uv's."""
     if (found := attempt(UV, "python", "find", "--system", "--no-project", version)).returncode == 0:
         return found.stdout.strip()

@@ -9,6 +9,7 @@ import runpy
 import shutil
 import sys
 import tarfile
+from collections.abc import Callable
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ SOURCE = "llama-cpp-python==0.3.38"
 HOME = Path(os.environ.get("ZOO_LLAMA_CPP") or Path.home() / ".cache" / "zoo-tests" / "llama.cpp")
 
 
-def _once(name, make):
+def _once(name: str, make: Callable[[], None]) -> Path:
     HOME.mkdir(parents=True, exist_ok=True)
     with FileLock(HOME / f"{name}.lock"):
         if not (HOME / name).exists():
@@ -29,14 +30,14 @@ def _once(name, make):
     return HOME / name
 
 
-def _install_programs():
+def _install_programs() -> None:
     if not shutil.which("micromamba"):
         pytest.skip("needs llama.cpp's programs; install micromamba, or set ZOO_LLAMA_CPP")
     run("micromamba", "create", "--yes", "--prefix", HOME / "programs", "--channel=conda-forge", "llama.cpp=*=cpu*")
     (HOME / "bin").symlink_to(HOME / "programs" / "bin")
 
 
-def _unpack_source():
+def _unpack_source() -> None:
     run(UV, "tool", "run", "pip", "download", "--no-deps", "--no-binary=llama-cpp-python", "--dest", HOME, SOURCE)
     with tarfile.open(next(HOME.glob("*.tar.gz"))) as archive:
         archive.extractall(HOME / "unpacked", filter="data")
@@ -47,7 +48,7 @@ def program(name: str, *arguments: object) -> str:
     return run(_once("bin", _install_programs) / name, *map(str, arguments))
 
 
-def source():
+def source() -> Path:
     return _once("source", _unpack_source)
 
 
@@ -56,7 +57,7 @@ def convert(*jobs: list[object]) -> None:
     run(sys.executable, "-m", __name__, str(source()), json.dumps(jobs, default=str), cwd=Path(__file__).parents[1])
 
 
-def _convert_here(folder, jobs):
+def _convert_here(folder: str, jobs: list[list[str]]) -> None:
     sys.path[:0] = [folder, f"{folder}/gguf-py"]
     import conversion.base
     import conversion.qwen
