@@ -15,13 +15,14 @@ from torch import Tensor
 from zoo.checkpoint.assignment import Destination
 from zoo.errors import StorageError
 from zoo.memory.mapped import MappedFile, MappedFiles
+from zoo.user_cache import cache_home
 
 _FILE_BYTES, _ALIGNMENT = 1 << 30, 64
 
 
 def cache_folder() -> Path:
     """Not the folder for temporary files, which is often in memory."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "zoo")  # noqa: PTH111
+    return Path(cache_home(), "zoo")
 
 
 class _ScratchFile(MappedFile):

@@ -28,6 +28,11 @@ def folder_to_write(folder: object) -> Path:
     return Path(os.path.realpath(os.path.expanduser(folder)))  # noqa: PTH111  # Path's raises for an unknown user.
 
 
+def refuse_a_file(target: Path) -> None:
+    if target.exists() and not target.is_dir():
+        raise StorageError(f"{target} is a file; name a folder to save into")
+
+
 @dataclass
 class Stage:
     """The files of one save. They move into place in the order written, and then those in `obsolete` are removed."""
@@ -59,9 +64,8 @@ def staged(target: Path) -> Iterator[Stage]:
     lock = contextlib.ExitStack()
     try:
         locked = lock.enter_context(_lock_folder(target.parent))
+        refuse_a_file(target)
         exists = target.exists()
-        if exists and not target.is_dir():
-            raise StorageError(f"{target} is a file; name a folder to save into")
         # Without the lock, another working folder may belong to a save that is still running.
         abandoned = old_scratches(target) if locked else []
         for folder in abandoned:  # Their space may be needed now. Their backups stay until this save has succeeded.

@@ -6,9 +6,9 @@ from pathlib import Path
 import click
 
 from zoo.checkpoint.scratch import Scratch
-from zoo.checkpoint.staging import folder_to_write
+from zoo.checkpoint.staging import folder_to_write, refuse_a_file
 from zoo.cli.console import note
-from zoo.errors import InputError, StorageError
+from zoo.errors import InputError
 from zoo.hub.locate import folder_of
 from zoo.loading.find import find
 from zoo.loading.load import load_found
@@ -34,8 +34,7 @@ def run(
         cache_dtype=None, prefix_memory=None, quantize=quantize, quantize_vision=quantize_vision, calibration=text,
     )  # fmt: skip
     target = folder_to_write(out)
-    if target.exists() and not target.is_dir():
-        raise StorageError(f"{target} is a file; name a folder to save into")
+    refuse_a_file(target)
     found = find(source, revision, None, None, mmproj, options)
     if found.peft:
         raise InputError(f"{source} is an adapter; merge it into its base and save that first, or quantise the base")

@@ -75,6 +75,11 @@ class Header:
         return cls(path, Fields(values, str(path)), reader.entries)
 
 
+def as_written(value: Any) -> Any:
+    """The number that was written, before it became a float32."""
+    return float(f"{value:.7g}") if isinstance(value, float) else value
+
+
 def _check_opening(path: Path) -> None:
     with path.open("rb") as file:
         opening = file.read(OPENING_BYTES)

@@ -10,7 +10,7 @@ from gguf import TokenType
 from zoo.checkpoint.input_files import PROCESSOR_FILES, TEMPLATES_FOLDER
 from zoo.errors import CheckpointError, UnsupportedError
 from zoo.fields import Fields
-from zoo.gguf_format.header import Texts
+from zoo.gguf_format.header import Texts, as_written
 from zoo.inputs.byte_pairs import QWEN3_5_WORDS, QWEN_WORDS, added_token, byte_level_pipeline
 from zoo.inputs.pixel_settings import PROCESSOR_CLASSES, PUBLISHED_PIXELS
 from zoo.inputs.tokenizer_files import post_processor
@@ -45,11 +45,6 @@ def _numbers(metadata: Fields, key: str, count: int) -> list[Any]:
 
 def _json(value: Any) -> bytes:
     return json.dumps(value, ensure_ascii=False).encode()
-
-
-def _rounded(value: Any) -> Any:
-    """The number that was written, before it became a float32."""
-    return float(f"{value:.7g}") if isinstance(value, float) else value
 
 
 def input_files(metadata: Fields, tower: Fields | None) -> dict[str, bytes]:
@@ -150,7 +145,7 @@ def _sentencepiece(metadata: Fields, tokens: Sequence[str], kinds: Sequence[int]
 
 def _sampling(metadata: Fields, ends: Sequence[int]) -> dict[str, Any]:
     stored = {name: metadata.values.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
-    settings = {name: _rounded(value) for name, value in stored.items() if isinstance(value, int | float)}
+    settings = {name: as_written(value) for name, value in stored.items() if isinstance(value, int | float)}
     if not settings and metadata.text("general.architecture", "").startswith("qwen"):
         settings = dict(_QWEN_SAMPLING)
     is_sampled = bool(settings.keys() - {"repetition_penalty"}) and settings.get("temperature") != 0
@@ -176,7 +171,7 @@ def _pixel_settings(tower: Fields) -> dict[str, bytes]:
     for key in ("image_mean", "image_std"):
         values = tower.values.get(f"clip.vision.{key}", [0.5] * 3)
         settings[key] = (
-            list(map(_rounded, values)) if isinstance(values, list) else tower.refuse(f"clip.vision.{key}", "a list")
+            list(map(as_written, values)) if isinstance(values, list) else tower.refuse(f"clip.vision.{key}", "a list")
         )
     files = {}
     for section, name in PROCESSOR_FILES.items():

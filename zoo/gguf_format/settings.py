@@ -6,7 +6,7 @@ from typing import Any
 
 from zoo.errors import CheckpointError, UnsupportedError
 from zoo.fields import Fields
-from zoo.gguf_format.header import Entry
+from zoo.gguf_format.header import Entry, as_written
 
 # Each architecture's model type without a tower, and with one.
 MODEL_TYPES: dict[str, tuple[str, str | None]] = {
@@ -112,7 +112,7 @@ def text_settings(metadata: Fields, entries: Mapping[str, Entry], *, warn: bool 
         "num_key_value_heads": keys.integer("attention.head_count_kv", heads),
         "head_dim": head_dim,
         "max_position_embeddings": keys.integer("context_length"),
-        "rms_norm_eps": float(f"{metadata.number(keys('attention.layer_norm_rms_epsilon')):.7g}"),
+        "rms_norm_eps": as_written(metadata.number(keys("attention.layer_norm_rms_epsilon"))),
         "tie_word_embeddings": "output.weight" not in entries,
         "attention_bias": any(name.endswith(("attn_q.bias", "attn_qkv.bias")) for name in entries),
         "mlp_bias": any(name.endswith("ffn_up.bias") for name in entries),

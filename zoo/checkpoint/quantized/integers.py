@@ -27,6 +27,7 @@ from zoo.fields import Fields
 from zoo.kernels.format import FORMATS
 from zoo.kernels.formats import zero_point
 from zoo.kernels.quantized import Matrix, Quantized
+from zoo.models.config.quantization import gptq_version
 
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that each of its eight outputs takes
 _WORDS = ("I32",)
@@ -171,8 +172,7 @@ class Reader:
         elif method == "awq":
             stored = _awq(values, companions)
         elif method == "gptq":
-            version = self._settings.text("checkpoint_format", self._settings.text("format", "gptq"))
-            stored = _gptq(values, companions, zeros_are_lowered=version.lower() == "gptq")
+            stored = _gptq(values, companions, zeros_are_lowered=gptq_version(self._settings).lower() == "gptq")
         else:
             raise CheckpointError(
                 f'{values.name} is from AWQ or GPTQ, and config.json has no "quantization_config" whose "quant_method" '

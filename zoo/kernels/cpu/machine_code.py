@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import logging
-import os
 import threading
 import time
 import uuid
@@ -17,6 +16,7 @@ from numba import types
 
 from zoo.kernels.cpu import processor
 from zoo.kernels.cpu.compiler import compile_kernel
+from zoo.user_cache import cache_home
 
 _logger = logging.getLogger("zoo")
 _loading = threading.Lock()
@@ -69,8 +69,7 @@ def _cache_folder() -> Path:
     sources = sorted(path for pattern in _SOURCES for path in Path(__file__).parents[1].glob(pattern))
     setting = (numba.__version__, llvm.llvm_version_info, llvm.get_process_triple(), processor.NAME, processor.FEATURES)
     digest = hashlib.sha256(repr(setting).encode() + b"".join(path.read_bytes() for path in sources))
-    home = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    return Path(home, "zoo", f"cpu-{digest.hexdigest()[:16]}")
+    return Path(numba.config.CACHE_DIR or cache_home(), "zoo", f"cpu-{digest.hexdigest()[:16]}")
 
 
 def _read(path: Path) -> bytes | None:

@@ -54,8 +54,12 @@ def _awq(settings: Fields) -> str | None:
     return None if bits == 4 else f"is in AWQ with {bits} bits"
 
 
+def gptq_version(settings: Fields) -> str:
+    return settings.text("checkpoint_format", settings.text("format", "gptq"))
+
+
 def _gptq(settings: Fields) -> str | None:
-    version = settings.text("checkpoint_format", settings.text("format", "gptq"))
+    version = gptq_version(settings)
     version = "marlin" if settings.flag("is_marlin_format", False) else version
     if version.lower() not in ("gptq", "gptq_v2"):
         return f'is in GPTQ\'s "{version}" layout, and zoo reads "gptq" and "gptq_v2"'
