@@ -3,7 +3,7 @@
 import importlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -47,6 +47,8 @@ class Format:
     scales_suffix: str | None = None
     objection: Callable[[Fields], str | None] | None = None
     packing: Packing | None = None  # if it comes from `register_packing`
+    # Optional: its blocks described, from which the CPU's products in integers follow.
+    integer_packing: Packing | None = field(default=None, kw_only=True)
     gpu_constants: tuple[Any, ...] = ()  # for a Triton decoder that serves several formats; they follow its STRIDES
 
     @property
@@ -94,9 +96,11 @@ def register_packing(name: str, packing: Packing, scale_dtype: torch.dtype = tor
         return importlib.import_module("zoo.kernels.gpu.packed").read_packed
 
     decoders = packing.decode, cpu_decoder, gpu_decoder
-    return register_format(
-        Format(name, (1, packing.size), torch.uint8, scale_dtype, *decoders, packing=packing, gpu_constants=(packing,))
-    )
+    format = Format(
+        name, (1, packing.size), torch.uint8, scale_dtype, *decoders, packing=packing,
+        integer_packing=packing if packing.unpacks_to_bytes else None, gpu_constants=(packing,),
+    )  # fmt: skip
+    return register_format(format)
 
 
 def apply_scales(codes: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:

@@ -34,10 +34,15 @@ class Bits:
         """How many integers `run` bytes hold."""
         return self.run * 8 // self.width
 
+    def place(self, index: int) -> tuple[int, int]:
+        """The byte that holds this integer, and the bit at which it begins."""
+        runs, within = divmod(index + self.skip, self.span)
+        return self.offset + runs * self.run + within % self.run, within // self.run * self.width
+
 
 @dataclass(frozen=True)
 class Integers:
-    """Integers with the bits of `low` and above those of `high`, less `zero`. `signed` ones are plain signed bytes."""
+    """Integers with the bits of `low` and above those of `high`, less `zero`. `signed` ones are two's complement."""
 
     kind: ClassVar[str] = "integers"  # Triton cannot ask for a class.
     low: Bits
@@ -75,6 +80,7 @@ class Beside(enum.StrEnum):
     """What the tensor of scales holds for each block."""
 
     NOTHING = enum.auto()
+    SCALE = enum.auto()
     SCALE_AND_ZERO = enum.auto()
     SCALE_WITH_ZERO_INSIDE = enum.auto()  # An fp16 whose last ZERO_BITS are also the zero, as a share of all codes.
     MULTIPLIER_AND_DIVISOR = enum.auto()  # of the groups' scales
@@ -104,7 +110,7 @@ class Packing:
 
     @property
     def scales_per_block(self) -> int:
-        return {Beside.NOTHING: 0, Beside.SCALE_WITH_ZERO_INSIDE: 1}.get(self.beside, 2)
+        return {Beside.NOTHING: 0, Beside.SCALE: 1, Beside.SCALE_WITH_ZERO_INSIDE: 1}.get(self.beside, 2)
 
     @property
     def zero_step(self) -> float:
@@ -115,6 +121,18 @@ class Packing:
     def is_plain_nibbles(self) -> bool:
         """Whether a row is nothing but codes of four bits in their order, for which both backends have a faster way."""
         return self.codes == Integers(Bits(0, 4)) and 2 * self.nbytes == self.size and not self.levels
+
+    @property
+    def has_paired_nibbles(self) -> bool:
+        """Whether each byte holds two adjacent codes."""
+        return (self.codes.low.width, self.codes.low.run, self.codes.high) == (4, 1, None)
+
+    @property
+    def unpacks_to_bytes(self) -> bool:
+        """Whether the CPU can take its codes four at a time from a word, which its products in integers need."""
+        fields = filter(None, (self.codes.low, self.codes.high))
+        in_fours = all(not bits.skip % 4 and (not bits.run % 4 or bits.width == bits.run == 1) for bits in fields)
+        return 32 <= self.size <= 256 and self.group >= 16 and (in_fours or self.has_paired_nibbles)
 
     @property
     def alignment(self) -> int:
@@ -206,6 +224,6 @@ def _read(blocks: Tensor, field: Integers | SixBits | Float8, count: int) -> Ten
     numbers = _unsigned(blocks, field.low, count)
     if field.high:
         numbers = numbers | _unsigned(blocks, field.high, count) << field.low.width
-    if field.signed or field.zero:
-        return numbers.view(torch.int8) - field.zero
-    return numbers
+    if field.signed and field.width < 8:
+        numbers = (numbers << 8 - field.width).view(torch.int8) >> 8 - field.width
+    return numbers.view(torch.int8) - field.zero if field.signed or field.zero else numbers

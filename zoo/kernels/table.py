@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -25,6 +25,7 @@ from zoo.kernels.ops.rms_norm.op import rms_norm
 from zoo.kernels.ops.rotary.op import rotary
 from zoo.kernels.ops.route.op import route
 from zoo.kernels.ops.swiglu.op import swiglu
+from zoo.kernels.rounding import FOR_ALL_INTEGERS, FOR_FEW_BITS
 
 OPS: dict[str, Op[..., Any]] = {
     op.name: op
@@ -54,6 +55,7 @@ class Kernels:
     swiglu: Callable[..., Tensor]
     choices: Mapping[str, str | Callable[..., Any]]  # by op name: a backend, or the user's function
     quantize_activations: bool  # whether FP8 weights meet inputs in float8, where no gradient is needed
+    round_for_bits: int = field(default=0, kw_only=True)  # what its tuned products pass as that keyword
 
     @classmethod
     def choose(cls, choice: "KernelChoice") -> Self:
@@ -70,6 +72,16 @@ class Kernels:
         choices = {name: given.get(name, default) for name in OPS}
         functions = {name: OPS[name].using(how) if not callable(how) else how for name, how in choices.items()}
         return cls(**functions, choices=choices, quantize_activations=False)
+
+    def _rounding(self, quantize_activations: bool | None) -> Self:
+        """With the option of this name. The reference and users' own functions always get their inputs as they are."""
+        bits = {None: FOR_FEW_BITS, True: FOR_ALL_INTEGERS, False: 0}[quantize_activations]
+        products: dict[str, Any] = {
+            name: functools.partial(getattr(self, name), round_for_bits=bits)
+            for name in ("project", "experts", "grouped_project")
+            if self.choices[name] in ("auto", "cpu")
+        }
+        return replace(self, **products, quantize_activations=bool(quantize_activations), round_for_bits=bits)
 
     @property
     def fuses_swiglu(self) -> bool:

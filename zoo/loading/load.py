@@ -56,7 +56,7 @@ def load(
     key_prefix: str | None = None,
     revision: str | None = None,
     mesh: DeviceMesh | None = None,
-    quantize_activations: bool = False,
+    quantize_activations: bool | None = None,
     quantize_vision: str | None = None,
     calibration: str | None = None,
     experts_device: torch.device | str | None = None,
@@ -87,7 +87,8 @@ def load(
     key_prefix: what stands before `layers.0` in the names of the decoder to take, if the checkpoint has several.
     revision: a branch, tag or commit on the hub.
     mesh: a `DeviceMesh` of one dimension, among whose ranks the blocks are divided. They all make the same calls.
-    quantize_activations: an FP8 checkpoint's projections round their inputs to float8, for a GPU's FP8 matrix units.
+    quantize_activations: whether quantised weights meet inputs rounded to 8 bits, which is faster. By default a CPU
+        does that for weights of up to 6 bits. True adds its 8-bit integers, and FP8 on a GPU's FP8 matrix units.
     """
     options = LoadOptions.parse(
         device=device, dtype=dtype, kernels=kernels, vision=vision, num_layers=num_layers, max_pixels=max_pixels,

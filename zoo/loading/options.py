@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -37,13 +37,15 @@ def _size_or_zero(size: Any, option: str) -> int:
 
 
 def _check_quantize_activations(wanted: Any, kernels: Kernels, device: torch.device, max_memory: Any) -> None:
-    if wanted not in (True, False):
-        raise InputError(f"quantize_activations must be True or False, not {wanted!r}")
-    if wanted and max_memory is not None:
-        raise InputError("quantize_activations and max_memory cannot be combined; streaming takes the time anyway")
-    if wanted and not (kernels.runs_triton(torch.empty(0, device=device)) and has_float8_units(device)):
+    if wanted not in (True, False, None):
+        raise InputError(f"quantize_activations must be True, False or None, not {wanted!r}")
+    if not wanted or (device.type == "cpu" and kernels.choices["project"] in ("auto", "cpu")):
+        return
+    if max_memory is not None:
+        raise InputError("on a GPU, quantize_activations and max_memory cannot be combined; streaming takes the time")
+    if not (kernels.runs_triton(torch.empty(0, device=device)) and has_float8_units(device)):
         raise UnsupportedError(
-            "quantize_activations needs zoo's Triton kernels, on an NVIDIA GPU from Ada or Hopper on"
+            "quantize_activations needs zoo's CPU kernels, or its Triton kernels on an NVIDIA GPU from Ada or Hopper on"
         )
 
 
@@ -83,7 +85,7 @@ class LoadOptions:
     def parse(
         cls, *, device: Any, dtype: Any, kernels: KernelChoice, vision: bool, num_layers: int | None,
         max_pixels: int | None, cache_memory: Any, cache_dtype: Any, quantize: str | None,
-        prefix_memory: Any, max_memory: Any = None, mesh: Any = None, quantize_activations: Any = False,
+        prefix_memory: Any, max_memory: Any = None, mesh: Any = None, quantize_activations: Any = None,
         quantize_vision: Any = None, calibration: Any = None, experts_device: Any = None,
     ) -> Self:  # fmt: skip
         if vision not in (True, False):
@@ -105,8 +107,9 @@ class LoadOptions:
             raise UnsupportedError('on a CPU, max_memory needs Linux; use quantize="int8" or "int4"')
         if (quantize or quantize_vision) and chosen_device.type == "meta":
             raise InputError("quantize needs weights, and the meta device holds none")
-        chosen_kernels = replace(Kernels.choose(kernels), quantize_activations=bool(quantize_activations))
+        chosen_kernels = Kernels.choose(kernels)
         _check_quantize_activations(quantize_activations, chosen_kernels, chosen_device, max_memory)
+        chosen_kernels = chosen_kernels._rounding(quantize_activations)
         for choice in chosen_kernels.choices.values():
             if isinstance(choice, str) and chosen_device.type != "meta":
                 resolve_backend(choice, chosen_device)

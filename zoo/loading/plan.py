@@ -58,10 +58,8 @@ def make_plan(
     formats = {name: tensor.quantization for name, tensor in tensors.items() if tensor.quantization}
     config = replace(config, fp8="fp8" in formats.values())
     approve(config, options)
-    if options.kernels.quantize_activations and not config.fp8:
-        raise InputError(
-            "quantize_activations is for FP8 checkpoints, and this one has no FP8 weights in square blocks"
-        )
+    if options.kernels.quantize_activations:
+        _require_weights_to_round_for(set(formats.values()), options)
     for name, format in formats.items():
         option = "quantize_vision" if name.startswith("visual.") else "quantize"
         if getattr(options, option):
@@ -79,6 +77,16 @@ def make_plan(
     return Plan(
         built, tensors, activation_dtype(stored_dtype, options), transposes_experts, base_is_tied, adapter_tables
     )
+
+
+def _require_weights_to_round_for(formats: set[str], options: LoadOptions) -> None:
+    if options.kernels.runs_triton(torch.empty(0, device=options.device)):
+        if "fp8" not in formats:
+            raise InputError(
+                "on a GPU, quantize_activations is for FP8 checkpoints, and this one has no FP8 weights in square blocks"
+            )
+    elif not (options.quantize or options.quantize_vision or formats - {"fp8", "fp8_rows"}):
+        raise InputError('on a CPU, quantize_activations is for weights in integers; add quantize="int8"')
 
 
 def wanted_part(config: Config, options: LoadOptions) -> Config:

@@ -1,18 +1,37 @@
-"""The table by which one launch finds, for each group of rows, its own matrix wherever that lies in memory."""
+"""The tables by which one launch finds, for each group of rows, its own matrix wherever that lies in memory."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 from torch import Tensor
 
 from zoo.errors import KernelError
 from zoo.kernels.layout import Matrices
 from zoo.kernels.quantized import Matrix, Quantized, format_of, parts
 
-# A row of the table: the addresses of an expert's values and scales, then of its up projection's, and its rows of x.
-ENTRY, START, COUNT = 6, 4, 5
+# A row of the table of groups: the index of a matrix, and the rows of x that it meets.
+ENTRY, MATRIX, START, COUNT = 3, 0, 1, 2
+MOST_ROWS = 128  # of a group in a forward product
+# A row of the table of addresses: those of a matrix's values and scales, and then of its up projection's.
+ADDRESSES = 4
+
+
+class Groups(NamedTuple):
+    table: Tensor  # int64 [G, ENTRY]; a group may be empty
+    most_rows: int  # that a group is expected to have
+
+    @classmethod
+    def of(cls, counts: Sequence[int], limit: int = MOST_ROWS) -> Self:
+        """Matrix i meets the next `counts[i]` rows, which make several equal groups if they are more than `limit`."""
+        entries, start = [], 0
+        for matrix, count in enumerate(counts):
+            end, step = start + count, math.ceil(count / math.ceil(count / limit)) if count else 1
+            entries += [(matrix, row, min(step, end - row)) for row in range(start, end, step)]
+            start = end
+        return cls(torch.from_numpy(np.array(entries, np.int64).reshape(-1, ENTRY)), min(limit, max(counts)))
 
 
 def _form(matrix: Matrix) -> list[object]:
@@ -20,24 +39,25 @@ def _form(matrix: Matrix) -> list[object]:
     return [format_of(matrix), *layouts]
 
 
-def _addresses(matrices: Matrices, used: NDArray[np.int64], like: Matrix) -> Any:
-    """[used, 2]: where these experts' values and scales begin. Each must lie in memory as `like` does."""
+def _addresses(matrices: Matrices, like: Matrix) -> Any:
+    """[E, 2]: where the experts' values and scales begin. Each must lie in memory as `like` does."""
     stack = matrices if isinstance(matrices, (Tensor, Quantized)) else None
-    looked_at, form = [matrices[expert] for expert in (used.tolist() if stack is None else [0])], _form(like)
+    looked_at, form = [matrices[expert] for expert in range(len(matrices) if stack is None else 1)], _form(like)
     if not parts(like)[0].is_cpu or any(_form(matrix) != form for matrix in looked_at):
         raise KernelError("the cpu kernels need all experts on the CPU, with one shape, dtype and layout")
     starts = [[0 if part is None else part.data_ptr() for part in parts(matrix)] for matrix in looked_at]
     if stack is None:
         return starts
-    return starts + np.outer(used, [0 if part is None else part.stride(0) * part.itemsize for part in parts(stack)])
+    strides = [0 if part is None else part.stride(0) * part.itemsize for part in parts(stack)]
+    return starts + np.outer(np.arange(len(stack)), strides)
 
 
-def address_table(weights: Sequence[Matrices], used: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
-    table = np.zeros((len(used), ENTRY), np.int64)
+def address_table(weights: Sequence[Matrices]) -> Tensor:
+    """int64 [E, ADDRESSES], for one projection of the experts, or for gate and up."""
+    table = np.zeros((len(weights[0]), ADDRESSES), np.int64)
     for index, matrices in enumerate(weights):
-        table[:, 2 * index : 2 * index + 2] = _addresses(matrices, used, weights[0][int(used[0])])
-    table[:, START], table[:, COUNT] = counts.cumsum() - counts, counts
-    return table
+        table[:, 2 * index : 2 * index + 2] = _addresses(matrices, weights[0][0])
+    return torch.from_numpy(table)
 
 
 def column_pitches(matrix: Matrix) -> tuple[int, int]:

@@ -11,9 +11,11 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
+from zoo.kernels.cpu.dot_products import BYTES, FLOATS, HALVES, WORDS, add_halves, multiply_bytes
 from zoo.kernels.cpu.frontend import intrinsic
 from zoo.kernels.cpu.matrix import read, row_of
 from zoo.kernels.cpu.simd import (
+    FUSED,
     LANES,
     ROUNDER,
     Pointer,
@@ -23,13 +25,14 @@ from zoo.kernels.cpu.simd import (
     if_less,
     inline,
     load,
-    multiply_pairs,
     pick,
+    pinned,
     prefetch,
     scratch,
     store,
     total,
     transpose,
+    vector_at,
     widen,
 )
 from zoo.kernels.cpu.tile import copy
@@ -44,13 +47,6 @@ _BYTES, _AHEAD = _RUN // 2, 2048
 _ORDER = tuple(lane // 4 * 2 + lane % 2 + lane // 2 % 2 * LANES // 2 for lane in range(LANES))
 # A run's inputs become vectors: four for each digit, one for the excess, and one of factors.
 _EXCESS, _FACTORS = 4 * _DIGITS, (4 * _DIGITS + 1) * LANES
-_AS_BYTES, _AS_HALVES, _AS_WORDS = (ir.VectorType(ir.IntType(bits), LANES * 32 // bits) for bits in (8, 16, 32))
-_FUSED = ("contract",)
-_AS_FLOATS = ir.VectorType(ir.FloatType(), LANES)
-
-
-def _vector(builder: Any, pointer: Any, index: int, kind: ir.VectorType) -> Any:
-    return builder.gep(builder.bitcast(pointer, kind.as_pointer()), [ir.IntType(32)(index)])
 
 
 @intrinsic
@@ -58,20 +54,20 @@ def _write_digits(columns: Any, inverses: Any, target: Any) -> Any:
     """Of 16 vectors of inputs, times `inverses`. Codes are read 8 too large, so the excess is 8 times their sum."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        rounder = _AS_FLOATS(ROUNDER)
-        vectors = [_AS_WORDS(0)] * (_EXCESS + 1)
+        rounder = FLOATS(ROUNDER)
+        vectors = [WORDS(0)] * (_EXCESS + 1)
         for column in range(_COLUMNS):
-            scaled = builder.fmul(builder.load(_vector(builder, args[0], column, _AS_FLOATS)), args[1])
-            whole = builder.sub(*(builder.bitcast(x, _AS_WORDS) for x in (builder.fadd(scaled, rounder), rounder)))
-            vectors[_EXCESS] = builder.add(vectors[_EXCESS], builder.mul(whole, _AS_WORDS(8)))
+            scaled = builder.fmul(builder.load(vector_at(builder, args[0], column, FLOATS)), args[1])
+            whole = builder.sub(*(builder.bitcast(x, WORDS) for x in (builder.fadd(scaled, rounder), rounder)))
+            vectors[_EXCESS] = builder.add(vectors[_EXCESS], builder.mul(whole, WORDS(8)))
             word, byte, half = column // 8, column // 2 % 4, column % 2
             for place in range(_DIGITS):
                 mask = 255 if place == _DIGITS - 1 else (1 << _DIGIT_BITS) - 1
-                digit = builder.and_(builder.lshr(whole, _AS_WORDS(place * _DIGIT_BITS)), _AS_WORDS(mask))
+                digit = builder.and_(builder.lshr(whole, WORDS(place * _DIGIT_BITS)), WORDS(mask))
                 index = 4 * place + 2 * word + half
-                vectors[index] = builder.or_(vectors[index], builder.shl(digit, _AS_WORDS(8 * byte)))
+                vectors[index] = builder.or_(vectors[index], builder.shl(digit, WORDS(8 * byte)))
         for index, vector in enumerate(vectors):
-            builder.store(vector, _vector(builder, args[2], index, _AS_WORDS))
+            builder.store(vector, vector_at(builder, args[2], index, WORDS))
 
     return types.void(columns, inverses, target), emit
 
@@ -82,23 +78,23 @@ def _integer_sums(builder: Any, values: Any, digits: Any, signed: bool) -> tuple
     An unsigned code counts as 8 less than it is, which keeps the sums small.
     """
     # Hidden from the optimiser, which would keep the digits for the next row and run out of registers.
-    hidden_digits = builder.asm(ir.FunctionType(digits.type, [digits.type]), "", "=r,0", [digits], side_effect=True)
-    first, second = (builder.load(_vector(builder, values, i, _AS_WORDS), align=1) for i in (0, 1))
+    hidden_digits = pinned(builder, digits)
+    first, second = (builder.load(vector_at(builder, values, i, WORDS), align=1) for i in (0, 1))
     codes = []
     for word in (0, 1):
-        words = builder.bitcast(pick(builder, first, second, [2 * lane + word for lane in _ORDER]), _AS_HALVES)
-        raised = builder.xor(words, _AS_HALVES(0x8888)) if signed else words
-        for half in (raised, builder.lshr(raised, _AS_HALVES(4))):
-            codes.append(builder.bitcast(builder.and_(half, _AS_HALVES(0x0F0F)), _AS_BYTES))
-    excess = builder.load(_vector(builder, hidden_digits, _EXCESS, _AS_WORDS))
-    sums = builder.sub(_AS_WORDS(0), excess)
+        words = builder.bitcast(pick(builder, first, second, [2 * lane + word for lane in _ORDER]), HALVES)
+        raised = builder.xor(words, HALVES(0x8888)) if signed else words
+        for half in (raised, builder.lshr(raised, HALVES(4))):
+            codes.append(builder.bitcast(builder.and_(half, HALVES(0x0F0F)), BYTES))
+    excess = builder.load(vector_at(builder, hidden_digits, _EXCESS, WORDS))
+    sums = builder.sub(WORDS(0), excess)
     for place in range(_DIGITS):
-        partial = _AS_HALVES(0)
+        partial = HALVES(0)
         for index, nibbles in enumerate(codes, 4 * place):
-            inputs = builder.load(_vector(builder, hidden_digits, index, _AS_BYTES))
-            partial = builder.add(partial, multiply_pairs(builder, nibbles, inputs))
-        sums = builder.add(sums, multiply_pairs(builder, partial, _AS_HALVES(1 << place * _DIGIT_BITS)))
-    return builder.sitofp(sums, _AS_FLOATS), builder.sitofp(excess, _AS_FLOATS)
+            inputs = builder.load(vector_at(builder, hidden_digits, index, BYTES))
+            partial = builder.add(partial, multiply_bytes(builder, nibbles, inputs))
+        sums = builder.add(sums, add_halves(builder, partial, 1 << place * _DIGIT_BITS))
+    return builder.sitofp(sums, FLOATS), builder.sitofp(excess, FLOATS)
 
 
 def _run_products(packing: Packing | None) -> Any:
@@ -109,7 +105,7 @@ def _run_products(packing: Packing | None) -> Any:
     def products(values: Any, scales: Any, digits: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             kind = ir.VectorType(args[1].type.pointee, max(1, _RUN // group) * per_group)
-            stored = builder.load(_vector(builder, args[1], 0, kind), align=1)
+            stored = builder.load(vector_at(builder, args[1], 0, kind), align=1)
 
             def by_lane(index: int) -> Any:
                 return pick(builder, stored, stored, [lane * _COLUMNS // group * per_group + index for lane in _ORDER])
@@ -119,12 +115,10 @@ def _run_products(packing: Packing | None) -> Any:
                 if packing.beside == Beside.SCALE_AND_ZERO:
                     zeros, step = widen(builder, by_lane(1), scales.dtype), 1.0
                 else:
-                    bits = builder.and_(builder.zext(by_lane(0), _AS_WORDS), _AS_WORDS((1 << ZERO_BITS) - 1))
-                    zeros, step = builder.sitofp(bits, _AS_FLOATS), packing.zero_step
-                share = builder.fadd(
-                    _AS_FLOATS(1), builder.fmul(zeros, _AS_FLOATS(-step / 8), flags=_FUSED), flags=_FUSED
-                )
-                sums = builder.fadd(sums, builder.fmul(excess, share, flags=_FUSED), flags=_FUSED)
+                    bits = builder.and_(builder.zext(by_lane(0), WORDS), WORDS((1 << ZERO_BITS) - 1))
+                    zeros, step = builder.sitofp(bits, FLOATS), packing.zero_step
+                share = builder.fadd(FLOATS(1), builder.fmul(zeros, FLOATS(-step / 8), flags=FUSED), flags=FUSED)
+                sums = builder.fadd(sums, builder.fmul(excess, share, flags=FUSED), flags=FUSED)
             return builder.fmul(sums, widen(builder, by_lane(0), scales.dtype))
 
         return Vector(LANES)(values, scales, digits), emit

@@ -21,7 +21,8 @@ from zoo.user_cache import cache_home
 _logger = logging.getLogger("zoo")
 _loading = threading.Lock()
 _addresses: dict[str, int] = {}
-_SOURCES = ("cpu/*.py", "ops/*/cpu*.py", "ops/*/reference.py", "packing.py", "int8_pages.py")  # with constants
+# The kernels, and the files that they take constants from.
+_SOURCES = ("cpu/*.py", "ops/*/cpu*.py", "ops/*/reference.py", "packing.py", "rounding.py", "int8_pages.py")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -53,7 +54,7 @@ def _compile(function: Callable[..., None], parameters: Sequence[types.Type], sy
 
 
 def _title(function: Callable[..., None]) -> str:
-    """Such as "project/many_rows": the op, if the kernel is an op's, and the kernel."""
+    """Such as "attention/attend": the op, if the kernel is an op's, and the kernel."""
     op = function.__module__.partition(".ops.")[2].partition(".")[0]
     return "/".join(dict.fromkeys(filter(None, (op, function.__name__.lstrip("_")))))
 
@@ -67,7 +68,7 @@ def _engine() -> llvm.ExecutionEngine:
 def _cache_folder() -> Path:
     """Named after all that decides the machine code, so that every installation with the same sources shares it."""
     sources = sorted(path for pattern in _SOURCES for path in Path(__file__).parents[1].glob(pattern))
-    setting = (numba.__version__, llvm.llvm_version_info, llvm.get_process_triple(), processor.NAME, processor.FEATURES)
+    setting = (numba.__version__, llvm.llvm_version_info, processor.TRIPLE, processor.NAME, processor.FEATURES)
     digest = hashlib.sha256(repr(setting).encode() + b"".join(path.read_bytes() for path in sources))
     return Path(numba.config.CACHE_DIR or cache_home(), "zoo", f"cpu-{digest.hexdigest()[:16]}")
 

@@ -6,11 +6,10 @@ panels for the register tile, so no wide copy of a weight ever exists.
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.kernels.cpu.groups import COUNT, ENTRY, START, address_table, column_pitches
+from zoo.kernels.cpu.groups import ADDRESSES, COUNT, ENTRY, MATRIX, START, Groups, address_table, column_pitches
 from zoo.kernels.cpu.launch import fp32, kernel
 from zoo.kernels.cpu.matrix import block_column_bits, is_quantized, pointers, prefetch_column, read, row_of
 from zoo.kernels.cpu.simd import (
@@ -58,12 +57,13 @@ def _widen_transposed(
 
 @kernel
 def _pull_back(
-    program: int, grad: Pointer, like: Pointer, scales_like: Pointer, table: Pointer, out: Pointer,
-    width: int, depth: int, pitch: int, scale_pitch: int,
+    program: int, grad: Pointer, like: Pointer, scales_like: Pointer, addresses: Pointer, table: Pointer,
+    out: Pointer, width: int, depth: int, pitch: int, scale_pitch: int,
 ) -> None:  # fmt: skip
     index, block = divmod(program, (depth + _COLUMNS - 1) // _COLUMNS)
     entry, first = at(table, index * ENTRY), block * _COLUMNS
-    weight, scales = pointer_to(entry[0], like), pointer_to(entry[1], scales_like)
+    found = at(addresses, entry[MATRIX] * ADDRESSES)
+    weight, scales = pointer_to(found[0], like), pointer_to(found[1], scales_like)
     start, rows, columns = entry[START], entry[COUNT], min(_COLUMNS, depth - first)
     panels, sums, tile = scratch(_PANELS), scratch(_SUMS), scratch(_TILE)
     clear(tile, _TILE)
@@ -90,16 +90,10 @@ def _pull_back(
 
 
 def input_gradient(grad: Tensor, weights: Matrices, counts: Tensor) -> Tensor:
-    sizes = counts.numpy().astype(np.int64)
-    used, depth = sizes.nonzero()[0], weights[0].shape[1]
-    out = grad.new_empty(len(grad), depth, dtype=torch.float32)
-    if len(used):
-        like, blocks = weights[int(used[0])], []
-        for entry in address_table([weights], used, sizes[used]).tolist():
-            start, end = entry[START], entry[START] + entry[COUNT]
-            step = math.ceil(entry[COUNT] / math.ceil(entry[COUNT] / _ROWS))
-            blocks += [[*entry[:START], row, min(step, end - row)] for row in range(start, end, step)]
-        _pull_back[len(blocks) * math.ceil(depth / _COLUMNS)](
-            fp32(grad), *pointers(like), torch.tensor(blocks, device="cpu"), out, *like.shape, *column_pitches(like)
+    like, table = weights[0], Groups.of(counts.tolist(), _ROWS).table
+    out = grad.new_empty(len(grad), like.shape[1], dtype=torch.float32)
+    if len(table):
+        _pull_back[len(table) * math.ceil(like.shape[1] / _COLUMNS)](
+            fp32(grad), *pointers(like), address_table([weights]), table, out, *like.shape, *column_pitches(like)
         )
     return out.to(grad.dtype)

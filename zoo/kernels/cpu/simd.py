@@ -18,7 +18,7 @@ from numba.extending import models, register_model
 
 from zoo.kernels.cpu.compiler import inline
 from zoo.kernels.cpu.frontend import define, intrinsic
-from zoo.kernels.cpu.processor import FEATURES
+from zoo.kernels.cpu.processor import has
 
 type_of_bfloat16, type_of_float16 = types.uint16, types.int16
 type_of_float8 = types.boolean
@@ -29,27 +29,14 @@ Floats = Any
 
 _F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 
+FUSED = ("contract",)  # The flag that lets a product and a sum become one instruction.
 
 # Without these instructions LLVM would call library functions that numba does not link.
-_CONVERTS_HALVES = "+f16c" in FEATURES or "+sse2" not in FEATURES
-# The instructions of `multiply_pairs`, by the bits of a register.
-_PAIRS = {
-    256: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd") if "+avx2" in FEATURES else None,
-    512: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if "+avx512bw" in FEATURES else None,
-}
+_CONVERTS_HALVES = has("f16c") or not has("sse2")
 
-
-def _register_shape() -> tuple[int, int]:
-    """Floats in a register, and how many registers wide a six-row tile can be without spilling."""
-    if "+avx512f" in FEATURES:
-        return 16, 4
-    if "+avx" in FEATURES:
-        return 8, 2
-    return (4, 2) if "+sse2" in FEATURES else (4, 4)
-
-
-LANES, _REGISTERS = _register_shape()
-WIDE = LANES * _REGISTERS
+LANES = 16 if has("avx512f") else 8 if has("avx") else 4  # floats in a register
+REGISTERS = 16 if has("sse2") and not has("avx512f") else 32
+WIDE = LANES * REGISTERS // 8  # as wide as a tile of six rows can be without spilling
 
 
 class Vector(types.Type):
@@ -77,33 +64,31 @@ def pick(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_I32, len(lanes)), lanes))
 
 
-def _call(builder: Any, name: str, result: ir.Type, *args: Any) -> Any:
+def call(builder: Any, name: str, result: ir.Type, *args: Any) -> Any:
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
-def multiply_pairs(builder: Any, a: Any, b: Any) -> Any:
-    """a[2i] * b[2i] + a[2i + 1] * b[2i + 1], for a register of 8- or 16-bit integers. Bytes of `a` are not negative."""
-    count, width = a.type.count, a.type.element.width
-    result = ir.VectorType(ir.IntType(2 * width), count // 2)
-    if names := _PAIRS.get(count * width):
-        return _call(builder, f"llvm.x86.{names[width == 16]}", result, a, b)
-    even, odd = (
-        builder.mul(*(builder.sext(pick(builder, x, x, list(range(start, count, 2))), result) for x in (a, b)))
-        for start in (0, 1)
-    )
-    return builder.add(even, odd)
+def vector_at(builder: Any, pointer: Any, index: int, kind: ir.Type) -> Any:
+    """The address of element `index`, if `pointer` pointed at elements of this kind."""
+    return builder.gep(builder.bitcast(pointer, kind.as_pointer()), [_I32(index)])
+
+
+def pinned(builder: Any, value: Any) -> Any:
+    """The same pointer or register of floats. The optimiser can neither see through this nor move it past another."""
+    register = "r" if not isinstance(value.type, ir.VectorType) else "v" if has("sse2") else "w"
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], side_effect=True)
 
 
 def look_up(builder: Any, table: Sequence[int], indices: Any) -> Any:
     """Of a constant table of 16, the entry at each lane's index, as floats."""
     floats = ir.VectorType(_F32, LANES)
     entries = [float(entry) for entry in table]
-    if "+avx512f" in FEATURES:
-        return _call(builder, "llvm.x86.avx512.permvar.sf.512", floats, ir.Constant(floats, entries), indices)
-    if "+avx2" in FEATURES:
+    if has("avx512f"):
+        return call(builder, "llvm.x86.avx512.permvar.sf.512", floats, ir.Constant(floats, entries), indices)
+    if has("avx2"):
         early, late = (
-            _call(builder, "llvm.x86.avx2.permps", floats, ir.Constant(floats, half), indices)
+            call(builder, "llvm.x86.avx2.permps", floats, ir.Constant(floats, half), indices)
             for half in (entries[:8], entries[8:])
         )
         return builder.select(builder.icmp_signed("<", indices, _all(_I32, LANES, 8)), early, late)
@@ -216,7 +201,7 @@ def _read(builder: Any, pointer: Any, count: Any, stored: types.Type, lanes: int
             builder.store(builder.load(address, align=1), raw)
         with part:
             zeros = ir.Constant(kind, None)
-            builder.store(_call(builder, f"llvm.masked.load.{suffix}", kind, address, _I32(1), mask, zeros), raw)
+            builder.store(call(builder, f"llvm.masked.load.{suffix}", kind, address, _I32(1), mask, zeros), raw)
     return widen(builder, builder.load(raw), stored)
 
 
@@ -278,7 +263,7 @@ def store(pointer: Any, offset: Any, vector: Any, count: Any) -> Any:
             with whole:
                 builder.store(raw, address, align=1)
             with part:
-                _call(builder, f"llvm.masked.store.{suffix}", ir.VoidType(), raw, address, _I32(1), mask)
+                call(builder, f"llvm.masked.store.{suffix}", ir.VoidType(), raw, address, _I32(1), mask)
 
     return types.void(pointer, types.int64, vector, types.int64), emit
 
@@ -318,7 +303,7 @@ def _define_operator(instruction: str, *functions: Any) -> None:
     def definition(*operands: Any) -> Any:
         if not any(isinstance(kind, Vector) for kind in operands):
             return None
-        return _lanewise(lambda builder, x, y: getattr(builder, instruction)(x, y, flags=("contract",)), operands)
+        return _lanewise(lambda builder, x, y: getattr(builder, instruction)(x, y, flags=FUSED), operands)
 
     for function in functions:
         for operands in ((Vector, Vector), (Vector, types.float32), (types.float32, Vector)):
@@ -405,25 +390,57 @@ def given(pointer: Any) -> Any:
 
 
 @intrinsic
+def address(pointer: Any) -> Any:
+    return types.int64(pointer), lambda context, builder, signature, args: builder.ptrtoint(args[0], _I64)
+
+
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    call(
+        builder,
+        "llvm.prefetch.p0",
+        ir.VoidType(),
+        builder.bitcast(pointer, cgutils.voidptr_t),
+        _I32(0),
+        _I32(3),
+        _I32(1),
+    )
+
+
+@intrinsic
 def prefetch(pointer: Any, offset: Any) -> Any:
     """Ask for the cache line at `pointer + offset`. The address need not be valid."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
+        emit_prefetch(builder, builder.gep(args[0], [args[1]]))
 
     return types.void(pointer, types.int64), emit
 
 
-def scratch(size: Any) -> Any:
-    """A constant number of uninitialised floats on this thread's stack."""
+@intrinsic
+def copy_bytes(target: Any, source: Any, count: Any, padded_count: Any) -> Any:
+    """Copy `count` bytes between two addresses, and add zeros up to `padded_count`."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        memory = cgutils.alloca_once(builder, _F32, size=size.literal_value)
-        memory.align = 64
-        return memory
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        to, start = (builder.inttoptr(number, cgutils.voidptr_t) for number in args[:2])
+        cgutils.memset(builder, to, args[3], 0)
+        cgutils.raw_memcpy(builder, to, start, args[2], 1)
 
-    return types.CPointer(types.float32)(size), emit
+    return types.void(*[types.int64] * 4), emit
 
 
-define(scratch, scratch, literal=True)
+def _stack_memory(element: types.Type) -> Callable[..., Pointer]:
+    def scratch(size: Any) -> Any:
+        """A constant number of uninitialised elements on this thread's stack."""
+
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            memory = cgutils.alloca_once(builder, context.get_value_type(element), size=size.literal_value)
+            memory.align = 64
+            return memory
+
+        return types.CPointer(element)(size), emit
+
+    define(scratch, scratch, literal=True)
+    return scratch
+
+
+scratch, integer_scratch = _stack_memory(types.float32), _stack_memory(types.int64)

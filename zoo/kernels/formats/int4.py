@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.format import CpuDecoder, Format, apply_scales, register_format
+from zoo.kernels.packing import Beside, Bits, Integers, Packing
 
 BLOCK = (1, 32)
+PACKING = Packing(32, 16, Integers(Bits(0, 4), signed=True), group=32, beside=Beside.SCALE)
 
 
 def decode(values: Tensor, scales: Tensor) -> Tensor:
@@ -54,6 +56,15 @@ def gpu_decoder() -> Any:
 
 register_format(
     Format(
-        "int4", BLOCK, torch.uint8, torch.float16, decode, cpu_decoder, gpu_decoder, weights_per_value=2, encode=encode
+        "int4",
+        BLOCK,
+        torch.uint8,
+        torch.float16,
+        decode,
+        cpu_decoder,
+        gpu_decoder,
+        weights_per_value=2,
+        encode=encode,
+        integer_packing=PACKING,
     )
 )

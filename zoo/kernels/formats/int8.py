@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.format import CpuDecoder, Format, apply_scales, register_format
+from zoo.kernels.packing import Beside, Bits, Integers, Packing
 
 BLOCK = (1, 32)
+PACKING = Packing(32, 32, Integers(Bits(0, 8, 32), signed=True), group=32, beside=Beside.SCALE)
 
 
 def decode(values: Tensor, scales: Tensor) -> Tensor:
@@ -46,4 +48,16 @@ def gpu_decoder() -> Any:
     return read_int8
 
 
-register_format(Format("int8", BLOCK, torch.int8, torch.float16, decode, cpu_decoder, gpu_decoder, encode=encode))
+register_format(
+    Format(
+        "int8",
+        BLOCK,
+        torch.int8,
+        torch.float16,
+        decode,
+        cpu_decoder,
+        gpu_decoder,
+        encode=encode,
+        integer_packing=PACKING,
+    )
+)

@@ -5,6 +5,7 @@ For a gradient it runs in separate steps, each of which has one. An adapter adds
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,21 +21,23 @@ from zoo.kernels.ops.experts import reference
 from zoo.kernels.ops.grouped_project import op as grouped_project
 from zoo.kernels.ops.swiglu import op as swiglu
 from zoo.kernels.quantized import Matrix, columns_of, storage
+from zoo.kernels.rounding import for_backend
 
 
 @register(fake=lambda x, *others: x.new_empty(x.shape))
 def _experts(
     backend: str, x: Tensor, shares: Tensor, chosen: Tensor,
     values: list[Tensor], scales: list[Tensor], formats: str, depths: list[int],
-    shared: Tensor | None, shared_gate: Tensor | None, residual: Tensor | None,
+    shared: Tensor | None, shared_gate: Tensor | None, residual: Tensor | None, round_for_bits: int,
 ) -> Tensor:  # fmt: skip
     """The weights are the stacks of gate, up and down; or all gates, then all ups, then all downs."""
     matrices = weights_from(values, scales, formats, depths)
     count = len(matrices) // 3
     weights = ExpertWeights(*(matrices_from(matrices[start : start + count]) for start in (0, count, 2 * count)))
     return forward_kernel("experts", backend)(
-        x, weights, shares, chosen, shared=shared, shared_gate=shared_gate, residual=residual
-    )
+        x, weights, shares, chosen, shared=shared, shared_gate=shared_gate, residual=residual,
+        **for_backend(backend, round_for_bits),
+    )  # fmt: skip
 
 
 def share_a_kernel(weights: ExpertWeights) -> bool:
@@ -49,26 +52,27 @@ def share_a_kernel(weights: ExpertWeights) -> bool:
 def tuned(
     backend: str, x: Tensor, weights: ExpertWeights, shares: Tensor, chosen: Tensor,
     *, shared: Tensor | None = None, shared_gate: Tensor | None = None, residual: Tensor | None = None,
+    round_for_bits: int = 0,
 ) -> Tensor:  # fmt: skip
     projections = weights.gate, weights.up, weights.down
     if not share_a_kernel(weights):
         return _in_steps(
             grouped_project.tuned, backend, x, weights, shares, chosen,
-            shared=shared, shared_gate=shared_gate, residual=residual,
+            shared=shared, shared_gate=shared_gate, residual=residual, round_for_bits=round_for_bits,
         )  # fmt: skip
-    added = shared, shared_gate, residual
+    keywords = shared, shared_gate, residual, round_for_bits
     stacks = [projection for projection in projections if isinstance(projection, Matrix)]
     if len(stacks) == 3:
-        return _experts(backend, x, shares, chosen, *flat_weights(stacks), *added)
+        return _experts(backend, x, shares, chosen, *flat_weights(stacks), *keywords)
     if x.is_cpu and chosen.numel() and not torch.compiler.is_compiling():
-        return _with_chosen_experts(backend, x, projections, shares, chosen, *added)
+        return _with_chosen_experts(backend, x, projections, shares, chosen, *keywords)
     matrices = [projection[index] for projection in projections for index in range(len(projection))]
-    return _experts(backend, x, shares, chosen, *flat_weights(matrices), *added)
+    return _experts(backend, x, shares, chosen, *flat_weights(matrices), *keywords)
 
 
 @on_host
 def _with_chosen_experts(
-    backend: str, x: Tensor, projections: Sequence[Matrices], shares: Tensor, chosen: Tensor, *added: Tensor | None
+    backend: str, x: Tensor, projections: Sequence[Matrices], shares: Tensor, chosen: Tensor, *keywords: Any
 ) -> Tensor:
     """Of lists of hundreds, only the experts that some token chose are looked up, and they are numbered anew."""
     used, renumbered = chosen.unique(return_inverse=True)
@@ -76,7 +80,7 @@ def _with_chosen_experts(
     if indices[0] < 0 or indices[-1] >= len(projections[0]):
         raise KernelError(f"chosen must hold indices of the {len(projections[0])} experts")
     matrices = [projection[index] for projection in projections for index in indices]
-    return _experts(backend, x, shares, renumbered.int(), *flat_weights(matrices), *added)
+    return _experts(backend, x, shares, renumbered.int(), *flat_weights(matrices), *keywords)
 
 
 def mix(
@@ -103,8 +107,10 @@ def add_to_routed(
 
 def _in_steps(
     multiply: Callable[..., Tensor], backend: str, x: Tensor, weights: ExpertWeights, shares: Tensor, chosen: Tensor,
-    **added: Tensor | None,
+    *, round_for_bits: int = 0, **added: Tensor | None,
 ) -> Tensor:  # fmt: skip
+    multiply = functools.partial(multiply, round_for_bits=round_for_bits)
+
     def run(rows: Tensor, counts: Tensor) -> Tensor:
         gate, up = multiply(backend, rows, weights.gate, counts), multiply(backend, rows, weights.up, counts)
         return multiply(backend, swiglu.tuned(backend, gate, up), weights.down, counts)

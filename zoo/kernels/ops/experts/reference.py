@@ -1,3 +1,5 @@
+import functools
+
 import torch
 from torch import Tensor
 
@@ -17,17 +19,20 @@ def experts(
     shared: Tensor | None = None,
     shared_gate: Tensor | None = None,
     residual: Tensor | None = None,
+    round_for_bits: int = 0,
 ) -> Tensor:
     """The sum over each token's chosen experts of share * down(silu(gate(x)) * up(x)).
 
     x: [T, H]; shares: fp32 [T, k] and chosen: int32 [T, k], as `route` gives them. Returns [T, H] in x's dtype.
     `shared` [T, H], the output of a shared expert, is added times sigmoid(`shared_gate` [T, 1]); then `residual`.
+    `round_for_bits` is as in `project`.
     """
+    multiply = functools.partial(project, round_for_bits=round_for_bits)
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in chosen.unique().tolist():
         tokens, slots = (chosen == expert).nonzero(as_tuple=True)
-        (hidden,) = project(x[tokens], [weights.gate[expert], weights.up[expert]], activation="swiglu")
-        out = out.index_add(0, tokens, project(hidden, [weights.down[expert]])[0] * shares[tokens, slots, None])
+        (hidden,) = multiply(x[tokens], [weights.gate[expert], weights.up[expert]], activation="swiglu")
+        out = out.index_add(0, tokens, multiply(hidden, [weights.down[expert]])[0] * shares[tokens, slots, None])
     if shared is not None and shared_gate is not None:
         out = out + shared * shared_gate.float().sigmoid()
     return (out if residual is None else out + residual).to(x.dtype)
@@ -42,6 +47,7 @@ def check(
     shared: Tensor | None = None,
     shared_gate: Tensor | None = None,
     residual: Tensor | None = None,
+    round_for_bits: int = 0,
 ) -> None:
     expect("x", x, None, None)
     tokens, width = x.shape

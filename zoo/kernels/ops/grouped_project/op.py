@@ -15,6 +15,7 @@ from zoo.kernels.library import register
 from zoo.kernels.op import Op
 from zoo.kernels.ops.grouped_project import reference
 from zoo.kernels.quantized import Matrix, as_stored, columns_of, in_stored_order
+from zoo.kernels.rounding import for_backend
 
 
 @register(fake=lambda grad, counts, values, scales, formats, depths: grad.new_empty(grad.shape[0], depths[0]))
@@ -39,7 +40,7 @@ def grouped_project_backward_weight(
 
 
 def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
-    ctx.backend, x, counts, values, ctx.scales, ctx.formats, ctx.depths = inputs
+    ctx.backend, x, counts, values, ctx.scales, ctx.formats, ctx.depths, _ = inputs
     ctx.save_for_backward(x if any(tensor.requires_grad for tensor in values) else None, counts, *values)
 
 
@@ -52,7 +53,7 @@ def _backward(ctx: Any, grad: Tensor) -> Any:
     if x is not None:
         stack = grouped_project_backward_weight(ctx.backend, grad, x, counts, values[0].dtype)
         grad_weights = [stack] if values[0].dim() == 3 else list(stack.unbind())
-    return None, grad_x, None, grad_weights, [None] * len(ctx.scales), None, None
+    return None, grad_x, None, grad_weights, [None] * len(ctx.scales), None, None, None
 
 
 def _fake(x: Tensor, counts: Tensor, values: list[Tensor], *others: Any) -> Tensor:
@@ -61,13 +62,14 @@ def _fake(x: Tensor, counts: Tensor, values: list[Tensor], *others: Any) -> Tens
 
 @register(fake=_fake, save=_save, backward=_backward)
 def _grouped_project(
-    backend: str, x: Tensor, counts: Tensor, values: list[Tensor], scales: list[Tensor], formats: str, depths: list[int]
-) -> Tensor:
+    backend: str, x: Tensor, counts: Tensor, values: list[Tensor], scales: list[Tensor], formats: str, depths: list[int],
+    round_for_bits: int,
+) -> Tensor:  # fmt: skip
     weights = matrices_from(weights_from(values, scales, formats, depths))
-    return forward_kernel("grouped_project", backend)(x, weights, counts)
+    return forward_kernel("grouped_project", backend)(x, weights, counts, **for_backend(backend, round_for_bits))
 
 
-def differentiable(backend: str, x: Tensor, weights: Matrices, counts: Tensor) -> Tensor:
+def differentiable(backend: str, x: Tensor, weights: Matrices, counts: Tensor, *, round_for_bits: int = 0) -> Tensor:
     """Passes on every matrix of a list, so that each gets a gradient."""
     matrices = as_list(weights)
     orders = [columns for columns in map(columns_of, matrices) if columns is not None]
@@ -76,20 +78,22 @@ def differentiable(backend: str, x: Tensor, weights: Matrices, counts: Tensor) -
             raise KernelError("either all matrices have reordered columns, or none")
         by_group = torch.cat(orders).flatten(0, -2)
         x = in_stored_order(x, by_group.repeat_interleave(counts, 0, output_size=x.shape[0]))
-    return _grouped_project(backend, x, counts, *flat_weights(list(map(as_stored, matrices))))
+    return _grouped_project(backend, x, counts, *flat_weights(list(map(as_stored, matrices))), round_for_bits)
 
 
-def tuned(backend: str, x: Tensor, weights: Matrices, counts: Tensor) -> Tensor:
+def tuned(backend: str, x: Tensor, weights: Matrices, counts: Tensor, *, round_for_bits: int = 0) -> Tensor:
     if isinstance(weights, Matrix) or not x.is_cpu or not len(x) or torch.compiler.is_compiling():
-        return differentiable(backend, x, weights, counts)
-    return _with_matrices_in_use(backend, x, weights, counts)
+        return differentiable(backend, x, weights, counts, round_for_bits=round_for_bits)
+    return _with_matrices_in_use(backend, x, weights, counts, round_for_bits)
 
 
 @on_host
-def _with_matrices_in_use(backend: str, x: Tensor, weights: Sequence[Matrix], counts: Tensor) -> Tensor:
+def _with_matrices_in_use(
+    backend: str, x: Tensor, weights: Sequence[Matrix], counts: Tensor, round_for_bits: int
+) -> Tensor:
     """Of a list of hundreds, only those that have rows are looked up."""
     used = counts.nonzero()[:, 0].tolist() or [0]
-    return differentiable(backend, x, [weights[index] for index in used], counts[used])
+    return differentiable(backend, x, [weights[index] for index in used], counts[used], round_for_bits=round_for_bits)
 
 
 grouped_project = Op(reference.grouped_project, reference.check, tuned, differentiable)

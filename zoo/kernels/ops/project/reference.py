@@ -7,6 +7,7 @@ from zoo.errors import KernelError
 from zoo.kernels.contract import expect, expect_matrix
 from zoo.kernels.ops.swiglu.reference import swiglu
 from zoo.kernels.quantized import Matrix, Quantized, storage
+from zoo.kernels.rounding import as_met_by
 
 
 def project(
@@ -16,6 +17,7 @@ def project(
     *,
     activation: str | None = None,
     residual: Tensor | None = None,
+    round_for_bits: int = 0,
 ) -> tuple[Tensor, ...]:
     """x @ weight.T + bias for several weights at once, which need not be neighbours in memory.
 
@@ -23,11 +25,13 @@ def project(
     Returns each [T, N_i] in x's dtype.
     `activation="swiglu"` takes two weights, gate and up, and returns the one tensor silu(gate) * up.
     `residual` [T, N] is added last, to a call that returns one tensor.
+    On a CPU, x is rounded to 8 bits for weights in integers of at most `round_for_bits` bits, if 32 divides K.
     """
-    plain = (weight if isinstance(weight, Tensor) else weight.dequantize() for weight in weights)
-    outs = tuple(
-        F.linear(x, weight.to(x.dtype), biases[i].to(x.dtype) if biases else None) for i, weight in enumerate(plain)
-    )
+    outs: tuple[Tensor, ...] = ()
+    for i, weight in enumerate(weights):
+        plain = weight if isinstance(weight, Tensor) else weight.dequantize()
+        bias = biases[i].to(x.dtype) if biases else None
+        outs += (F.linear(as_met_by(weight, x, round_for_bits), plain.to(x.dtype), bias),)
     if activation:
         outs = (swiglu(*outs),)
     return outs if residual is None else (outs[0] + residual,)
@@ -40,6 +44,7 @@ def check(
     *,
     activation: str | None = None,
     residual: Tensor | None = None,
+    round_for_bits: int = 0,
 ) -> None:
     expect("x", x, None, None)
     if isinstance(weights, (Tensor, Quantized)) or not weights or (biases is not None and len(biases) != len(weights)):
