@@ -315,12 +315,12 @@ def locate(
     table = np.zeros((len(rows), max(narrowest, 1 << (_pages_for(max(lengths)) - 1).bit_length())), np.int32)
     slots = []
     for row, sequence, length in zip(table, rows, lengths, strict=True):
-        pages, places = sequence.pages[: _pages_for(length)], np.arange(sequence.length, length)
+        pages, places = sequence.pages[: _pages_for(length)], range(sequence.length, length)
         row[: len(pages)] = pages
-        slots.append(row[places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE if pages else np.full_like(places, -1))
+        slots += [pages[place // PAGE_SIZE] * PAGE_SIZE + place % PAGE_SIZE if pages else -1 for place in places]
     read = [-1 if sequence.state is None else sequence.state for sequence in rows]
     write = [-1 if sequence.next_state is None else sequence.next_state for sequence in rows]
-    return [np.asarray(values, np.int32) for values in (np.concatenate(slots), table, lengths, read, write)]
+    return [np.asarray(values, np.int32) for values in (slots, table, lengths, read, write)]
 
 
 def _page_shape(state: PagedState, dtype: torch.dtype) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from zoo.devices import default_activations, parse_device, parse_dtype
 from zoo.kernels.backends import has_float8_units, resolve_backend
 from zoo.kernels.cases import cases, packed_cases
 from zoo.kernels.compare import TOLERANCE, Case
+from zoo.kernels.cpu_cases import cpu_cases
 from zoo.kernels.fusion_cases import fusion_cases
 from zoo.kernels.published_cases import REPEATS, published_cases
 from zoo.parity.replay import replay_equals_eager
@@ -39,6 +40,11 @@ def run(device: str | None, dtype: str | None, kernels: str, all_tiles: bool) ->
     small = [*cases(), *packed_cases()]
     if backend == "triton":  # FP8 matrix units add less exactly than fp32's limit allows.
         small += fusion_cases(float8=has_float8_units(torch_device) and activations != torch.float32)
+    else:
+        from zoo.kernels.cpu.instructions import describe_instructions
+
+        note(f"instructions: {describe_instructions()}")
+        small += cpu_cases()
     repeated = [*((case, 1) for case in small), *((case, REPEATS) for case in (published_cases() if on_gpu else ()))]
     checks: list[tuple[str, str, str, Callable[[], Verdict]]] = [
         (case.op, case.label, limit, functools.partial(judge, case, setting, repeats, all_tiles or repeats > 1))

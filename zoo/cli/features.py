@@ -30,9 +30,11 @@ from zoo.gguf_format.files import is_gguf
 from zoo.hub.locate import locate_config, open_gguf
 from zoo.inputs.prompts import TemplateOptions
 from zoo.inputs.selection import SELECTORS, Selection
+from zoo.kernels.rounding import rounds_inputs
 from zoo.loading.adapters import find_base
 from zoo.loading.load import load
 from zoo.loading.recipes import MIXED, PLAIN
+from zoo.models.layers.weights import declared_weights, weight_of
 from zoo.sizes import parse_size
 from zoo.tasks.features import Extractor
 from zoo.tasks.layers import resolve_layers
@@ -50,6 +52,8 @@ def run(name: str, manifest: Path, out: Path, **flags: Any) -> None:
     if begun and begun.shards and flags["quantize"] == MIXED and begun.settings.get("quantize") == STORED_NAMES[PLAIN]:
         note(f"{out} was begun with the int4 that is now called {PLAIN}, and goes on with that.")
         flags["quantize"] = PLAIN
+    if begun and begun.shards and "quantize_activations" not in begun.settings:
+        flags["quantize_activations"] = bool(flags["quantize_activations"])  # Its rows were computed without rounding.
     if flags["raw"] and all(entry.sources for entry in entries):
         raise click.UsageError("Every row has an image or video, which needs the template that --raw omits.")
     if any(isinstance(entry.video, str) and not entry.options.keys() & {*SELECTORS, "nframes"} for entry in entries):
@@ -98,6 +102,9 @@ def _job(name: str, source: Path, layers: list[Any], options: dict[str, Any], fl
     gguf = open_gguf(path, vision=flags["vision"], mmproj=flags["mmproj"]).paths if is_gguf(path) else ()
     checkpoint, input_files = of_checkpoint(*files, gguf), of_input_files(*files)
     shaping = {key: flags[key] for key in ("quantize", "quantize_vision", "num_layers", "key_prefix")}
+    weights = (weight_of(owner, attribute) for _, owner, attribute, _ in declared_weights(model.network))
+    if any(rounds_inputs(weight, model.network.kernels.round_for_bits) for weight in weights):
+        shaping["quantize_activations"] = flags["quantize_activations"] or "auto"
     recipe = Recipe(checkpoint, input_files, dtype, extractor.layers, pool, **prompting, **shaping, options=options)
     return Job(recipe, source, reader, extractor)
 

@@ -54,7 +54,11 @@ _LOAD_FLAGS = [
     quantize_flag,
     quantize_vision_flag,
     click.option("--experts-device", metavar="cpu", help="Keep routed experts in the host's memory, beside a GPU."),
-    click.option("--quantize-activations", is_flag=True, help="Multiply an FP8 checkpoint on FP8 matrix units."),
+    click.option(
+        "--quantize-activations/--no-quantize-activations",
+        default=None,
+        help="Round the inputs of quantised weights to 8 bits.  [default: on a CPU, for weights of up to 6 bits]",
+    ),
     click.option("--adapter", help="A LoRA in peft's format: a folder or a hub id."),
     click.option("--max-memory", help="Stay within this much memory, such as 4GB, by streaming the weights."),
     click.option("--num-layers", type=int, help="Load only the first blocks."),

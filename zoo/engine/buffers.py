@@ -3,8 +3,9 @@
 The inputs are written into memory that stays where it is, so a recorded step finds them there.
 """
 
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,10 +20,21 @@ _ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is aligned 
 _TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in ("int32", "int64", "float64", "uint8")}
 
 
+class _Layout(NamedTuple):
+    """Where arrays of some shapes and dtypes go. Steps in a row mostly have the same."""
+
+    forms: list[Any]
+    places: list[NDArray[Any] | None]  # on the host
+    tensors: list[Any]
+    memory: Tensor
+    staged: Tensor | None  # the host's copy of `memory`, unless that is on the host
+
+
 class Buffers:
     def __init__(self, network: Network) -> None:
         self._device = network.device
         self._inputs: dict[int, Tensor] = {}  # by their size, which is a power of two
+        self._layout: _Layout | None = None
         tokens = limits.prefill_chunk(network) + 8 * limits.MAX_RUNNING + MAX_VERIFIED
         # Text, pictures and drafts all enter the blocks from here, in whatever shape the model gives a token.
         self.embeddings = self._allocate((tokens, *network.embedding_shape), network.dtype)
@@ -30,23 +42,28 @@ class Buffers:
 
     def upload(self, arrays: Sequence[NDArray[Any] | None]) -> list[Any]:
         """A tensor for each array, valid until the next upload. Arrays of the same shapes get the same addresses."""
-        offsets, size = [], 0
-        for array in arrays:
-            offsets.append(size)
-            size += 0 if array is None else array.nbytes + -array.nbytes % _ALIGNMENT
-        packed = np.empty(size, np.uint8)
-        for array, offset in zip(arrays, offsets, strict=True):
-            if array is not None:
-                packed[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+        forms = [None if array is None else (array.shape, array.dtype) for array in arrays]
+        if self._layout is None or self._layout.forms != forms:
+            self._layout = self._lay_out(arrays, forms)
+        for place, array in zip(self._layout.places, arrays, strict=True):
+            if place is not None:
+                place[...] = array
+        if self._layout.staged is not None:
+            self._layout.memory.copy_(_pinned(self._layout.staged, self._device), non_blocking=True)
+        return self._layout.tensors
+
+    def _lay_out(self, arrays: Sequence[NDArray[Any] | None], forms: list[Any]) -> _Layout:
+        sizes = [0 if array is None else array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays]
+        *offsets, size = itertools.accumulate(sizes, initial=0)
         capacity = 1 << size.bit_length()
         if capacity not in self._inputs:
             self._inputs[capacity] = self._allocate((capacity,), torch.uint8)
-        memory = self._inputs[capacity]
-        memory.narrow(0, 0, size).copy_(_pinned(torch.from_numpy(packed), self._device), non_blocking=True)
-        return [
-            None if array is None else _view(memory, offset, array)
-            for array, offset in zip(arrays, offsets, strict=True)
-        ]
+        memory = self._inputs[capacity].narrow(0, 0, size)
+        packed = memory.numpy() if memory.is_cpu else np.empty(size, np.uint8)
+        located = list(zip(arrays, offsets, strict=True))
+        places = [None if x is None else np.ndarray(x.shape, x.dtype, packed, offset) for x, offset in located]
+        tensors = [None if x is None else _view(memory, offset, x) for x, offset in located]
+        return _Layout(forms, places, tensors, memory, None if memory.is_cpu else torch.from_numpy(packed))
 
     @torch.inference_mode(False)
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -45,16 +45,19 @@ class Engine:
         self.watcher.look()
         if closely and self.prefixes.limit:
             self.watcher.look_closely()
-        self._follow_revision()
+        self._follow_revision(closely)
 
     def forget(self) -> None:
         """Drop all remembered prefixes and recorded steps, and keep running requests from leaving prefixes."""
         self.watcher.raise_revision()
         self._follow_revision()
 
-    def _follow_revision(self) -> None:
-        self.prefixes.follow(self.watcher.revision)
-        self.runner.recordings.follow(self.watcher.revision)
+    def _follow_revision(self, closely: bool = False) -> None:
+        revision, runner = self.watcher.revision, self.runner
+        self.prefixes.follow(revision)
+        if runner.cheap_head.follow(revision, closely):
+            runner.recordings.clear()
+        runner.recordings.follow(revision)
 
     def start(self, request: Request) -> None:
         """Give a waiting request a sequence, with the longest prefix of its tokens that is remembered."""

@@ -59,9 +59,9 @@ class PromptLayout:
         self.fingerprint = hashlib.sha256(self.keys.data).digest()
 
     def positions(self, start: int, end: int) -> NDArray[np.int64]:
-        length = len(self.keys)
-        later = np.arange(max(start, length), end) + self._first_reply_position - length
-        return np.concatenate([self._positions[:, start:end], np.broadcast_to(later, (3, len(later)))], axis=1)
+        first_new, shift = max(start, len(self.keys)), self._first_reply_position - len(self.keys)
+        later = np.array([range(first_new + shift, end + shift)] * 3, np.int64)
+        return later if start == first_new else np.concatenate([self._positions[:, start:end], later], axis=1)
 
     def placement(self, start: int, end: int) -> Placement:
         """The positions and image features of these tokens. The tower runs for a picture that is new to the call."""

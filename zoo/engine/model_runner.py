@@ -7,14 +7,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from zoo.cache.pool import CachedSequence, Pool, locate
 from zoo.devices import kind_of
 from zoo.engine.buffers import MAX_VERIFIED, Buffers, Download
+from zoo.engine.cheap_head import CheapHead
 from zoo.engine.recordings import Recordings, Shape, Work
 from zoo.kernels import Segments
 from zoo.kernels.fusions.sampling import GENERATED, SEEN
+from zoo.kernels.table import Kernels
 from zoo.models.batch import Batch
 from zoo.models.network import Network
 from zoo.models.positions import Cursor, Placement, visual_tokens
@@ -44,9 +47,17 @@ class RunResult:
 
     download: Download
     places: Sequence[slice]  # of each row among all that was sampled
-    embeddings: Sequence[Tensor]
-    hidden: Sequence[Tensor]
     tokens: Tensor | None  # all that were sampled, on the device, for `run_after`
+    counts: Sequence[int] = ()  # of each row's tokens
+    packed: Sequence[Tensor] = ()  # the embeddings and the hidden states, which begin with those tokens
+
+    @functools.cached_property
+    def embeddings(self) -> Sequence[Tensor]:
+        return self.packed[0][: sum(self.counts)].split(list(self.counts))
+
+    @functools.cached_property
+    def hidden(self) -> Sequence[Tensor]:
+        return self.packed[1][: sum(self.counts)].split(list(self.counts))
 
     def wait(self) -> list[list[SampledToken]]:
         """The tokens that were sampled, by row."""
@@ -58,7 +69,7 @@ class RunResult:
         """Only the tokens of these rows, in this order."""
         if rows == list(range(len(self.places))):
             return self
-        return RunResult(self.download, [self.places[row] for row in rows], (), (), None)
+        return RunResult(self.download, [self.places[row] for row in rows], None)
 
 
 class ModelRunner:
@@ -69,6 +80,7 @@ class ModelRunner:
         self.vocab_size = vocab_size
         self.buffers = Buffers(network)
         self.recordings = Recordings(network, record)
+        self.cheap_head = CheapHead(network, vocab_size)
         self._kind = kind_of(network.device)
         self.narrowest_table = _NARROWEST_TABLE[self._kind]
         self._snapshots: list[Tensor] = []
@@ -103,8 +115,8 @@ class ModelRunner:
 
     def _run(self, rows: Sequence[Row], decodes_only: bool, tokens: Tensor | None) -> RunResult:
         live = len(rows)
-        if decodes_only:
-            width = len(rows[0].ids)
+        width = len(rows[0].ids)
+        if decodes_only and self.bucket(live, width) > live:
             idle = Row(None, [0] * width, Placement(np.zeros((3, width), np.int64), [], Cursor()), [_IDLE] * width)
             rows = [*rows, *[idle] * (self.bucket(live, width) - live)]
         shape, work = self.prepare(rows, decodes_only, tokens)
@@ -114,9 +126,9 @@ class ModelRunner:
         return RunResult(
             Download(results),
             list(itertools.starmap(slice, itertools.pairwise([0, *ends]))),
-            self.buffers.embeddings[: sum(counts)].split(counts)[:live],
-            hidden.split(counts)[:live],
             results[0] if results else None,
+            counts[:live],
+            (self.buffers.embeddings, hidden),
         )
 
     def prepare(self, rows: Sequence[Row], decodes_only: bool, tokens: Tensor | None = None) -> tuple[Shape, Work]:
@@ -125,15 +137,13 @@ class ModelRunner:
         sampler_inputs = [sampler_input for row in rows for sampler_input in row.sampler_inputs]
         mode = SamplerMode.of(sampler_inputs, self.vocab_size)
         placements = [row.placement for row in rows]
-        starts = np.cumsum([0, *counts], dtype=np.int32)
-        packing = starts, np.full(len(rows), -1, np.int32), starts[1:][[bool(row.sampler_inputs) for row in rows]] - 1
         ids, positions, numbers, marks, *indices = self.buffers.upload(
             [
                 np.array([token for row in rows for token in row.ids], np.int64),
                 np.concatenate([placement.positions for placement in placements], axis=1),
                 *mode.arrays(sampler_inputs),
                 *locate([row.sequence for row in rows], counts, self.narrowest_table),
-                *(() if decodes_only else packing),
+                *(() if decodes_only else _packing(rows)),
             ]
         )
         if tokens is not None:
@@ -149,18 +159,23 @@ class ModelRunner:
         snapshots = self._room_for_snapshots(len(ids)) if decodes_only and counts[0] > 1 else ()
         stored = self.pool.describe(indices, snapshots)
         visual = visual_tokens(placements, network.device)
-        embeddings = self.buffers.embeddings[: len(ids)]
+        is_taped = decodes_only and self._kind == "cpu" and self.recordings.active
+        shortlist = self.cheap_head.shortlist_for(sampler_inputs) if is_taped else None
+        buffers = self.buffers
 
         def work() -> list[Tensor]:
             batch = Batch(segments, positions, stored, visual, ids=ids)
-            hidden = network(embeddings.copy_(network.embed(ids, visual)), batch)
+            hidden = network(buffers.embeddings[: len(ids)].copy_(network.embed(ids, visual)), batch)
             if not sampler_inputs:
                 return [hidden]
-            logits = network.logits(hidden if picked is None else hidden.index_select(0, picked))
-            return [hidden, *sample(logits, numbers, marks, mode, fused=network.kernels.can_fuse(logits))]
+            if shortlist:
+                logits = shortlist.logits(hidden, numbers)
+            else:
+                logits = network.logits(hidden if picked is None else hidden.index_select(0, picked))
+            return [hidden, *sample(logits, numbers, marks, mode, backend=_sampling_backend(network.kernels, logits))]
 
         moves = self.pool.pages.moves + self.pool.states.moves
-        return Shape("model", moves, (len(rows), counts[0], indices[1].shape[1], mode)), work
+        return Shape("model", moves, (len(rows), counts[0], indices[1].shape[1], mode, shortlist is not None)), work
 
     def roll_back(self, sequence: CachedSequence, token: int) -> None:
         """After a step that checked drafts, set a sequence's slot to its snapshot after this token of the step."""
@@ -175,6 +190,16 @@ class ModelRunner:
                 slots.new_empty(self.max_verified, *slots.shape[1:]) for slots in self.pool.states.tensors
             ]
         return [snapshots[:tokens] for snapshots in self._snapshots]
+
+
+def _packing(rows: Sequence[Row]) -> list[NDArray[np.int32]]:
+    """Where the rows start, their parents, and the tokens after which to sample."""
+    starts = np.cumsum([0, *(len(row.ids) for row in rows)], dtype=np.int32)
+    return [starts, np.full(len(rows), -1, np.int32), starts[1:][[bool(row.sampler_inputs) for row in rows]] - 1]
+
+
+def _sampling_backend(kernels: Kernels, logits: Tensor) -> str:
+    return "cpu" if kernels._runs_cpu_kernels(logits) else "triton" if kernels.can_fuse(logits) else "reference"
 
 
 def _even_segments(device: torch.device, rows: int, width: int) -> Segments:

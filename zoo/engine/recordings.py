@@ -72,8 +72,11 @@ class Recordings:
     def follow(self, revision: Revision) -> None:
         """Drop all recordings, unless the network's structure is the one that they were made with."""
         if revision.structure != self._revision.structure:
-            self._kept, self._memory = {}, None
+            self.clear()
         self._revision = revision
+
+    def clear(self) -> None:
+        self._kept, self._memory = {}, None
 
     def run(self, shape: Shape, tokens: int, work: Work) -> list[Tensor]:
         """Do the work of a step of this shape: by a replay if there is a recording, and else in Python."""

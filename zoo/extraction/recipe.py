@@ -18,6 +18,7 @@ from zoo.tasks.layers import Layer
 
 # In a folder, "int4" means what it meant in the first release.
 STORED_NAMES = {"int4_plain": "int4", "int4": "int4, mixed"}
+_LATER_SETTINGS = ("quantize_vision", "quantize_activations")  # A folder has these only if they are in use.
 _NEW_FOLDER = "or give --out a new folder"
 _DIGESTS = {"checkpoint": "another checkpoint", "input_files": "other tokenizer, template or processor files"}
 _logger = logging.getLogger("zoo")
@@ -41,12 +42,12 @@ class Recipe:
     key_prefix: str | None
     options: Mapping[str, Any]  # for rows that have none of their own
     quantize_vision: str | None = None
+    quantize_activations: bool | str | None = None  # True or "auto" if some weight may meet rounded inputs
 
     def as_settings(self) -> dict[str, Any]:
         values = json.loads(json.dumps(dataclasses.asdict(self)))
         values["quantize"] = STORED_NAMES.get(self.quantize or "", self.quantize)
-        if self.quantize_vision is None:
-            del values["quantize_vision"]
+        values = {name: value for name, value in values.items() if value is not None or name not in _LATER_SETTINGS}
         return values.pop("options") | values
 
 
@@ -58,7 +59,7 @@ def remaining(
     Raises if the settings or a stored row have changed, so that its features would now be different.
     """
     settings = {"input_files": recipe.input_files, **index.settings}  # The first release did not record this one.
-    for name, value in ({"quantize_vision": None} | recipe.as_settings()).items():
+    for name, value in (dict.fromkeys(_LATER_SETTINGS) | recipe.as_settings()).items():
         if (stored := settings.get(name)) != value:
             difference = _DIGESTS.get(name) or f"{name}={stored!r}, and this run has {value!r}"
             raise StorageError(f"{out} was made with {difference}; use the same settings, {_NEW_FOLDER}")

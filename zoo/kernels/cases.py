@@ -56,10 +56,11 @@ def run_experts(
 
 
 def run_grouped_project(
-    op: Callable[..., Any], make: Inputs, counts: Sequence[int], width: int, depth: int, format: str | None = None
-) -> list[Tensor]:
+    op: Callable[..., Any], make: Inputs, counts: Sequence[int], width: int, depth: int, format: str | None = None,
+    **rounding: int,
+) -> list[Tensor]:  # fmt: skip
     x, weights = make.values(sum(counts), depth), make.matrix(len(counts), width, depth, format=format)
-    return [op(x, weights, torch.tensor(counts).to(make.device, torch.int32))]
+    return [op(x, weights, torch.tensor(counts).to(make.device, torch.int32), **rounding)]
 
 
 def _scan_options(
@@ -109,6 +110,7 @@ def run_swiglu(op: Callable[..., Any], make: Inputs, rows: int, width: int) -> l
 def run_project(
     op: Callable[..., Any], make: Inputs, rows: int, depth: int, widths: Sequence[int],
     bias: bool = False, activation: str | None = None, residual: bool = False, format: str | None = None,
+    **rounding: int,
 ) -> Sequence[Tensor]:  # fmt: skip
     return op(
         make.values(rows, depth),
@@ -116,6 +118,7 @@ def run_project(
         [make.weight(width) for width in widths] if bias else None,
         activation=activation,
         residual=make.values(rows, widths[0]) if residual else None,
+        **rounding,
     )
 
 

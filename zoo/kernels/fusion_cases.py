@@ -111,6 +111,10 @@ def _product_cases(float8: bool) -> Iterator[Case]:
 def _other_cases() -> Iterator[Case]:
     yield Case("layer_norm", "5 x 1152", partial(run_layer_norm, rows=5, width=1152))
     yield Case("log_probabilities", "4 x 20000", partial(run_log_probabilities, count=4, size=20_000))
+    yield from sampling_cases()
+
+
+def sampling_cases() -> Iterator[Case]:
     choose = partial(run_choose_tokens, size=4500)
     filtered = [(0.7, 20, 0.95, 0), (0, 0, 1, 0), (3, 0, 1, 0.05), (5, 64, 1, 0), (4, 0, 1, 0)]
     yield Case("choose_tokens", "greedy", partial(choose, settings=[(0, 0, 1, 0)] * 2, ranked=0))

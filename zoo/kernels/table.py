@@ -92,6 +92,10 @@ class Kernels:
         """Whether every op runs zoo's Triton kernel on this tensor's device, and nothing traces the calls."""
         return not is_traced() and self._all_triton["cpu" if x.is_cpu else "gpu"]
 
+    def _runs_cpu_kernels(self, x: Tensor) -> bool:
+        """Whether every op runs zoo's CPU kernel on this tensor's device."""
+        return x.is_cpu and all(how in ("auto", "cpu") for how in self.choices.values())
+
     def can_fuse(self, x: Tensor) -> bool:
         """Whether `fusions` may take the place of several ops. They have no gradients."""
         return self.runs_triton(x) and not torch.is_grad_enabled() and forward_ad._current_level < 0

@@ -37,6 +37,7 @@ def from_config(
     cache_dtype: torch.dtype | str | None = None,
     prefix_memory: int | str | None = None,
     quantize: str | None = None,
+    quantize_activations: bool | None = None,
 ) -> Model:
     """A model with random weights, made on the device from PyTorch's generator. The keywords are those of `load`.
 
@@ -46,6 +47,7 @@ def from_config(
     options = LoadOptions.parse(
         device=device, dtype=dtype, kernels=kernels, vision=vision, num_layers=num_layers, max_pixels=max_pixels,
         cache_memory=cache_memory, cache_dtype=cache_dtype, prefix_memory=prefix_memory, quantize=quantize,
+        quantize_activations=quantize_activations,
     )  # fmt: skip
     given, folder = read_config(config)
     built = with_layout_for_kernels(replace(wanted_part(given, options), fp8=False), options, {})

@@ -83,7 +83,7 @@ def _require_weights_to_round_for(formats: set[str], options: LoadOptions) -> No
     if options.kernels.runs_triton(torch.empty(0, device=options.device)):
         if "fp8" not in formats:
             raise InputError(
-                "on a GPU, quantize_activations is for FP8 checkpoints, and this one has no FP8 weights in square blocks"
+                "on a GPU, quantize_activations is for FP8, and this checkpoint has no FP8 weights in square blocks"
             )
     elif not (options.quantize or options.quantize_vision or formats - {"fp8", "fp8_rows"}):
         raise InputError('on a CPU, quantize_activations is for weights in integers; add quantize="int8"')

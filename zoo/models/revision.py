@@ -3,6 +3,7 @@
 PyTorch reports no edit of a module, so this file compares its private attributes, and no other file does.
 """
 
+import ctypes
 import operator
 import threading
 import weakref
@@ -136,13 +137,22 @@ class Survey:
 
     def samples(self) -> list[bytes]:
         """Four values of every tensor. The device does one gather for each dtype."""
-        views = defaultdict(list)
+        views, on_host = defaultdict(list), []
         for tensor in self._tensors:
-            if (view := sample_of(tensor, 4)) is not None:
+            if _is_plain_memory(tensor):
+                start, size = tensor.data_ptr(), tensor.itemsize
+                places = range(start, start + tensor.nbytes, (tensor.numel() // 4 + 1) * size)
+                on_host += map(ctypes.string_at, places, repeat(size))
+            elif (view := sample_of(tensor, 4)) is not None:
                 views[view.device, view.itemsize == 1 or view.dtype].append(
                     view.view(torch.uint8) if view.itemsize == 1 else view  # `cat` has no float8.
                 )
-        return [torch.cat(alike).view(torch.uint8).numpy(force=True).tobytes() for alike in views.values()]
+        return on_host + [torch.cat(alike).view(torch.uint8).numpy(force=True).tobytes() for alike in views.values()]
+
+
+def _is_plain_memory(tensor: Tensor) -> bool:
+    """Whether its values can be read at its address, which takes a tenth of the time that views of it would."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.is_contiguous() and tensor.data_ptr() > 0
 
 
 def _identities(dicts: list[Any]) -> list[int]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from zoo.kernels import fusions
-from zoo.kernels.fusions.sampling import MOST_RANKED_WITHOUT_SORT, choose_tokens
+from zoo.kernels.fusions.sampling import MOST_RANKED_WITHOUT_SORT
 from zoo.sampling.settings import MAX_LOGPROBS, SamplingParams
 
 
@@ -73,11 +73,11 @@ class SamplerMode:
 
 
 def sample(
-    logits: Tensor, numbers: Tensor | None, marks: Tensor | None, mode: SamplerMode, *, fused: bool = False
+    logits: Tensor, numbers: Tensor | None, marks: Tensor | None, mode: SamplerMode, *, backend: str = "reference"
 ) -> list[Tensor]:
     """Samples tokens [R], with NOT_FINITE where the logits are not finite. Tensors for logprobs follow if asked for."""
     logits = logits[:, : mode.size]
-    results = [(fusions.choose_tokens if fused else choose_tokens)(logits, numbers, marks, mode.draws, mode.ranked)]
+    results = [fusions.choose_tokens.using(backend)(logits, numbers, marks, mode.draws, mode.ranked)]
     if mode.logprobs:
         logprobs = logits.log_softmax(1, dtype=torch.float32)
         chosen = logprobs.gather(1, results[0].clamp(min=0)[:, None])[:, 0]

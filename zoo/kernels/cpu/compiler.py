@@ -52,6 +52,7 @@ def compile_kernel(function: Callable[..., None], parameters: Sequence[types.Typ
         lowered.library.add_ir_module(_c_wrapper(lowered, symbol))
         module = lowered.library.linked_module()
         machine = processor.new_machine()
+        module.triple, module.data_layout = processor.TRIPLE, str(machine.target_data)
         for value in (*module.functions, *module.global_variables):
             if not value.is_declaration and value.name != symbol:
                 value.linkage = "internal"  # So that it is dropped once it has been inlined.

@@ -14,7 +14,7 @@ from zoo.kernels.quantized import Matrix, Quantized, format_of, parts
 
 # A row of the table of groups: the index of a matrix, and the rows of x that it meets.
 ENTRY, MATRIX, START, COUNT = 3, 0, 1, 2
-MOST_ROWS = 128  # of a group in a forward product
+MOST_ROWS = 132  # of a group in a forward product
 # A row of the table of addresses: those of a matrix's values and scales, and then of its up projection's.
 ADDRESSES = 4
 

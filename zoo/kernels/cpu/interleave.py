@@ -10,11 +10,12 @@ from zoo.kernels.cpu.simd import LANES, emit_prefetch, pick
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _BYTE_POINTER = ir.IntType(8).as_pointer()
+_LINE = 64  # bytes
 _PIECE = 32 if LANES == 16 else 16  # bytes of a row in one load
 
 
 def _within_quads(builder: Any, a: Any, b: Any, order: Sequence[int]) -> Any:
-    """The same shuffle in each 128 bits, which takes one instruction. 0 to 3 are a's words there, and 4 to 7 are b's."""
+    """One instruction: the same shuffle in each 128 bits, where 0 to 3 are a's words, and 4 to 7 are b's."""
     return pick(builder, a, b, [quad + i % 4 + i // 4 * LANES for quad in range(0, LANES, 4) for i in order])
 
 
@@ -24,7 +25,8 @@ class Interleaved:
     def __init__(self, builder: Any, addresses: Any, offset: Any, nbytes: int, ahead: Any = None) -> None:
         """`addresses` points at LANES integers, and `offset` is added to each.
 
-        As the bytes are read, as many are prefetched from the address `ahead` on, if it is given.
+        `ahead`, if given, is two integers. As the bytes are read, as many are fetched from memory from the first on,
+        an address. And the bytes at the second, a distance from each row, are brought into the nearest cache.
         """
         self._builder, self._nbytes, self._ahead = builder, nbytes, ahead
         self._rows = [
@@ -46,8 +48,7 @@ class Interleaved:
         if start not in self._words:
             self._words[start] = self._read(start, piece_size)
             if self._ahead is not None:
-                for line in range(start * LANES, min(self._nbytes, start + piece_size) * LANES, 64):
-                    emit_prefetch(builder, builder.gep(builder.inttoptr(self._ahead, _BYTE_POINTER), [_I64(line)]))
+                self._prefetch(start, piece_size)
         index, skipped = divmod(offset - start, 4)
         word, left = builder.lshr(self._words[start][index], WORDS(8 * skipped)), 4 - skipped
         if size <= left:
@@ -59,8 +60,15 @@ class Interleaved:
         word = self.at(offset, bits // 8)
         return word if bits == 32 else self._builder.trunc(word, ir.VectorType(ir.IntType(bits), LANES))
 
+    def _prefetch(self, start: int, size: int) -> None:
+        builder, (stream, distance), turns = self._builder, self._ahead, _LINE // size
+        for line in range(start * LANES, min(self._nbytes, start + size) * LANES, _LINE):
+            emit_prefetch(builder, builder.gep(builder.inttoptr(stream, _BYTE_POINTER), [_I64(line)]))
+        for row in self._rows[start // size % turns :: turns]:
+            emit_prefetch(builder, builder.gep(row, [builder.add(distance, _I64(start))]))
+
     def _read(self, start: int, size: int) -> list[Any]:
-        """Register r takes 16 bytes of rows r, r + 4 and so on, so that transposing its 4 x 4 squares orders the rows."""
+        """Register r takes 16 bytes of rows r, r + 4 and so on, so transposing 4 x 4 squares orders the rows."""
         builder = self._builder
         registers = [self._gather(self._rows[first::4], start, size) for first in range(4)]
         words = []

@@ -5,7 +5,6 @@ A kernel is written like a Triton one: a function of a program index, pointers a
 float as its bits (see `real`). Adjacent programs mostly run on one thread, and in order.
 """
 
-import functools
 import hashlib
 import struct
 from collections.abc import Callable
@@ -22,7 +21,7 @@ from zoo.errors import KernelError
 from zoo.kernels.cpu import machine_code, simd
 from zoo.kernels.cpu.frontend import intrinsic
 from zoo.kernels.cpu.tape import recording
-from zoo.kernels.cpu.team import Series
+from zoo.kernels.cpu.team import WAITS, Series
 from zoo.kernels.format import Format
 
 _ELEMENTS = {
@@ -35,7 +34,7 @@ _ELEMENTS = {
     torch.int32: types.int32,
     torch.int64: types.int64,
 }
-_Kind = torch.dtype | Format | None  # of a kernel's argument; None for a number
+_Kind = torch.dtype | Format | type | None  # of a kernel's argument; None for a number
 _FLOAT, _BITS = struct.Struct("f"), struct.Struct("i")
 
 
@@ -50,6 +49,12 @@ class Absent(NamedTuple):
     """An argument of a kernel: a null pointer to this dtype, so that one compiled kernel serves with and without it."""
 
     dtype: torch.dtype
+
+
+class Doubles(NamedTuple):
+    """An argument of a kernel: fp64 numbers, if any, that it reads one by one. No vector holds them."""
+
+    values: Tensor | None
 
 
 def indices(tensor: Tensor | None) -> Tensor | Absent:
@@ -88,6 +93,11 @@ def real(bits: Any) -> Any:
     return types.float32(types.int64), emit
 
 
+class Launch(NamedTuple):
+    words: list[int]  # as `team.py` reads them
+    arguments: object  # keeps alive what the words point at
+
+
 class kernel:
     """Decorates the function that one program runs. It is compiled once per combination of dtypes and formats."""
 
@@ -96,9 +106,10 @@ class kernel:
         self._addresses: dict[tuple[_Kind, ...], int] = {}
 
     def __getitem__(self, programs: int) -> Callable[..., None]:
-        return functools.partial(self._launch, programs)
+        return lambda *arguments: run(self.prepare(programs, *arguments))
 
-    def _launch(self, programs: int, *arguments: Tensor | Codes | Absent | float | None) -> None:
+    def prepare(self, programs: int, *arguments: Tensor | Codes | Absent | Doubles | float | None) -> Launch:
+        """A launch for `run`."""
         words: list[int] = []
         kinds: list[_Kind] = []
         for argument in arguments:
@@ -109,6 +120,8 @@ class kernel:
                 word, kind = 0, torch.float32
             elif isinstance(argument, Absent):
                 word, kind = 0, argument.dtype
+            elif isinstance(argument, Doubles):
+                word, kind = 0 if argument.values is None else argument.values.data_ptr(), Doubles
             elif isinstance(argument, float):
                 word, kind = _BITS.unpack(_FLOAT.pack(argument))[0], None
             else:
@@ -121,13 +134,20 @@ class kernel:
         key = tuple(kinds)
         if key not in self._addresses:
             self._addresses[key] = machine_code.address_of(self._function, [types.int64, *map(_numba_type, key)])
-        launch = [programs, self._addresses[key], *words]
-        Series(launch)()
-        if tape := recording.tape:
-            if not (tape.steps and isinstance(tape.steps[-1], Series)):
-                tape.steps.append(Series())
-            tape.steps[-1].launches.append(launch)  # type: ignore[attr-defined]
-            tape.kept.append(arguments)
+        return Launch([programs, True, self._addresses[key], *words], arguments)
+
+
+def run(*launches: Launch) -> None:
+    """Run launches that do not depend on each other, with no barrier between them."""
+    words = [launch.words for launch in launches]
+    for early in words[:-1]:
+        early[WAITS] = False
+    Series(*words)()
+    if tape := recording.tape:
+        if not (tape.steps and isinstance(tape.steps[-1], Series)):
+            tape.steps.append(Series())
+        tape.steps[-1].launches += words  # type: ignore[attr-defined]
+        tape.kept.append(launches)
 
 
 def _numba_type(kind: _Kind) -> types.Type:
@@ -135,6 +155,8 @@ def _numba_type(kind: _Kind) -> types.Type:
         return types.int64
     if isinstance(kind, Format):
         return CodePointer(kind)
+    if isinstance(kind, type):
+        return types.CPointer(types.float64)
     if kind not in _ELEMENTS:
         raise KernelError(f'the cpu kernels do not take {kind} tensors; use kernels="reference"')
     return types.CPointer(_ELEMENTS[kind])
@@ -149,6 +171,11 @@ def fp32(x: Tensor) -> Tensor:
     return x.float()
 
 
-def from_fp32(result: Tensor, dtype: torch.dtype) -> Tensor:
-    """`result.to(dtype)`, which takes microseconds even when it has nothing to do."""
-    return result if dtype == torch.float32 else result.to(dtype)
+def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, which takes microseconds even when it has nothing to do."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def fp32_or_bfloat16(x: Tensor) -> Tensor:
+    """For the activations of kernels that are compiled for both, since converting would be a share of their time."""
+    return x if x.dtype == torch.bfloat16 else fp32(x)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.cpu.groups import ADDRESSES, COUNT, ENTRY, MATRIX, MOST_ROWS, START, Groups
-from zoo.kernels.cpu.launch import Absent, fp32, indices, kernel
+from zoo.kernels.cpu.launch import Absent, Launch, fp32, fp32_or_bfloat16, in_dtype, indices, kernel, run
 from zoo.kernels.cpu.matrix import multiply_rows, pointers, prefetch_column, read, row_of
 from zoo.kernels.cpu.simd import (
     LANES,
@@ -145,7 +145,7 @@ def _strips(
     entry, start, count = at(groups, index * ENTRY), index * row_step, min(row_step, tokens - index * row_step)
     if given(groups):
         start, count = entry[START], entry[COUNT]
-    if not count:
+    if count <= 0:
         return
     sums, up_sums, rows = scratch(_STRIP_SUMS), scratch(_STRIP_SUMS), integer_scratch(STRIP)
     own_inputs, first = at(inputs, start * input_pitch(inputs)), strip * STRIP
@@ -167,7 +167,7 @@ def _strips(
 
 
 def _along_rows_for(rows: int, weight: Matrix, arithmetic: Arithmetic) -> kernel | None:
-    """None where strips are faster. They are for packed blocks from two rows on, since they decode each block once."""
+    """None where strips are faster, as they are for packed blocks from two rows on: they decode each block once."""
     if arithmetic[0] == torch.uint8:
         return None
     if rows == 1:
@@ -189,38 +189,40 @@ class Inputs:
         self, x: Tensor, round_for_bits: int, groups: Groups | None = None, sources: Tensor | None = None
     ) -> None:
         """With `groups`, each has a matrix of its own. `sources` lists the rows of x to take, if not all."""
-        self._x = (x if x.dtype == torch.bfloat16 else fp32(x)).contiguous()
+        self._x = fp32_or_bfloat16(x).contiguous()
         self._round_for_bits, self._groups, self._sources = round_for_bits, groups, sources
         self._rows = len(x if sources is None else sources)
         self._arranged: dict[Arithmetic, Tensor] = {}
 
-    def times(
+    def times(self, weights: Sequence[Matrix], addresses: Tensor | None = None) -> Tensor:
+        """The product that `prepare` describes."""
+        out, launch = self.prepare(weights, addresses=addresses)
+        run(launch)
+        return out
+
+    def prepare(
         self, weights: Sequence[Matrix], bias: Tensor | None = None, residual: Tensor | None = None,
         addresses: Tensor | None = None,
-    ) -> Tensor:  # fmt: skip
-        """The product with one contiguous weight, or the SwiGLU of two, in bfloat16 if x is and otherwise in fp32.
+    ) -> tuple[Tensor, Launch]:  # fmt: skip
+        """The launch of the product with one contiguous weight, or of the SwiGLU of two, and the tensor that it fills.
 
-        With groups, `weights` only stand for the matrices that `addresses` lists.
+        That is bfloat16 if x is, and otherwise fp32. With groups, `weights` stand for the matrices at `addresses`.
         """
         (width, depth), groups, rows = weights[0].shape, self._groups, self._rows
         out = self._x.new_empty(rows, width)
-        if not rows:
-            return out
-        residual = Absent(out.dtype) if residual is None else residual.to(out.dtype).contiguous()
-        shared: tuple[Any, ...] = (
-            *pointers(weights[0]), *pointers(weights[-1]), indices(addresses), indices(groups.table if groups else None),
-            bias, residual, out, width, depth, len(weights) - 1,
+        shared = (
+            *pointers(weights[0]), *pointers(weights[-1]),
+            indices(addresses), indices(groups.table if groups else None),
+            bias, Absent(out.dtype) if residual is None else in_dtype(residual, out.dtype).contiguous(), out,
+            width, depth, len(weights) - 1, rows,
         )  # fmt: skip
         count = len(groups.table) if groups else math.ceil(rows / MOST_ROWS)
-        arithmetic = arithmetic_for(self._x.dtype, weights[0], self._round_for_bits)
+        arithmetic = arithmetic_for(out.dtype, weights[0], self._round_for_bits)
         if dot_products := _along_rows_for(groups.most_rows if groups else rows, weights[0], arithmetic):
             step = _column_step(width * count)
             x = self._x if isinstance(weights[0], Tensor) else fp32(self._x)
-            dot_products[count * math.ceil(width / step)](x, indices(self._sources), *shared, rows, step)
-            return out
+            return out, dot_products.prepare(count * math.ceil(width / step), x, indices(self._sources), *shared, step)
         if arithmetic not in self._arranged:
             self._arranged[arithmetic] = arrange_inputs(self._x, arithmetic, self._sources)
-        row_step = min(MOST_ROWS, math.ceil(rows / count / 8) * 8)
-        programs = (count if groups else math.ceil(rows / row_step)) * math.ceil(width / STRIP)
-        _strips[programs](self._arranged[arithmetic], *shared, rows, row_step)
-        return out
+        row_step = min(MOST_ROWS, math.ceil(rows / count / 12) * 12) if rows else 0  # Even blocks of whole tiles.
+        return out, _strips.prepare(count * math.ceil(width / STRIP), self._arranged[arithmetic], *shared, row_step)

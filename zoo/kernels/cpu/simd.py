@@ -343,6 +343,25 @@ largest = _reducer(lambda builder, a, b: builder.select(builder.fcmp_ordered("<"
 
 
 @intrinsic
+def store_totals(target: Any, vectors: Any) -> Any:
+    """Write the total of each of a tuple of vectors. Their number is a power of two, and they share the shuffles."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def add_neighbours(a: Any, b: Any, count: int) -> Any:
+            return builder.fadd(*(pick(builder, a, b, list(range(start, count, 2))) for start in (0, 1)))
+
+        sums = cgutils.unpack_tuple(builder, args[1])
+        for _ in range(LANES.bit_length() - 1):
+            lanes = sums[0].type.count
+            pairs = zip(sums[::2], sums[1::2], strict=False)
+            sums = [add_neighbours(a, b, 2 * lanes) for a, b in pairs] or [add_neighbours(sums[0], sums[0], lanes)]
+        for index, vector in enumerate(sums):
+            builder.store(vector, vector_at(builder, args[0], index, vector.type), align=1)
+
+    return types.void(target, vectors), emit
+
+
+@intrinsic
 def _low_bits_as_exponent(vector: Any) -> Any:
     def shift(builder: Any, value: Any) -> Any:
         bits = builder.bitcast(value, ir.VectorType(_I32, vector.lanes))

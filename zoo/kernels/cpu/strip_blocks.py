@@ -8,6 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from zoo.kernels.cpu.block_scales import BlockReader
 from zoo.kernels.cpu.dot_products import (
@@ -44,7 +45,7 @@ def _middle(packing: Packing) -> int:
 
 
 def _subtracted(packing: Packing) -> int:
-    """What unpacking takes off an unsigned code. Around zero, more products fit 16 bits, and a code of 8 fits a byte."""
+    """What unpacking takes off a code. Around zero, more products fit 16 bits, and 8 bits fit a signed byte."""
     if packing.codes.zero or packing.codes.signed or packing.codes.width == 8 or not HAS_BYTE_DOT:
         return _middle(packing)
     return 0
@@ -146,11 +147,12 @@ def unpacked_steps(
     """Emits each step of a chunk of LANES rows, and yields its vectors by their places in `strip_layout.py`.
 
     `values` and `scales` are numba's types. `addresses` points at those of the rows' values and, STRIP places later,
-    those of their scales. As many bytes as the values have are prefetched from the address `ahead` on.
+    those of their scales. `ahead` is for the values, as `Interleaved` takes it.
     """
     packing = values.format.integer_packing
     blocks, halves = CHUNK // packing.size, scales_per_step(packing)
     value_bytes, scale_bytes = blocks * packing.nbytes, blocks * packing.scales_per_block * scales.dtype.bitwidth // 8
+    ahead = cgutils.unpack_tuple(builder, ahead)
     scale_addresses = builder.gep(addresses, [_I64(STRIP)])
     value_reader = Interleaved(builder, addresses, builder.mul(chunk, _I64(value_bytes)), value_bytes, ahead)
     scale_reader = Interleaved(builder, scale_addresses, builder.mul(chunk, _I64(scale_bytes)), scale_bytes)
@@ -180,7 +182,7 @@ def unpack_integers(values: Any, scales: Any, addresses: Any, chunk: Any, ahead:
             for word, vector in words.items():
                 builder.store(vector, _place(builder, args[5], step * WEIGHT_WORDS + word, vector.type))
 
-    return types.void(values, scales, addresses, types.int64, types.int64, buffer), emit
+    return types.void(values, scales, addresses, types.int64, ahead, buffer), emit
 
 
 @intrinsic

@@ -185,4 +185,4 @@ def multiply_one_token(values: Any, scales: Any, addresses: Any, chunk: Any, ahe
             totals = [[pinned(builder, totals[0][0])]]  # Or all steps would be unpacked first, and spill.
         builder.store(totals[0][0], target)
 
-    return types.void(values, scales, addresses, types.int64, types.int64, inputs, sums), emit
+    return types.void(values, scales, addresses, types.int64, ahead, inputs, sums), emit

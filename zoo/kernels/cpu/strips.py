@@ -48,6 +48,8 @@ from zoo.kernels.cpu.strip_layout import (
 from zoo.kernels.cpu.strip_tiles import multiply_one_token, multiply_tokens
 from zoo.kernels.cpu.tile import clear
 
+Ahead = tuple[int, int]  # what to prefetch, as `Interleaved` takes it
+
 _BUFFER_WORDS, _ADDRESSES = CHUNK * STRIP, 2 * STRIP
 _STAGED_BYTES = 2 * CHUNK  # More than a row has of values, or of scales, in one chunk of a packing.
 _STAGED_BLOCKS, _STAGED_STEP = _ADDRESSES * _STAGED_BYTES // 4, STRIP * STEP
@@ -62,7 +64,7 @@ def _row_bytes(values: Pointer, scales: Pointer, depth: int) -> tuple[int, int]:
 
 def _unpack_bytes(
     inputs: Pointer, values: Pointer, scales: Pointer, addresses: Pointer, chunk: int, columns: int, buffer: Pointer,
-    ahead: int,
+    ahead: Ahead,
 ) -> None:  # fmt: skip
     """The blocks of a chunk that the row does not fill are copied first, so that nothing beyond them is read."""
     whole = _row_bytes(values, scales, CHUNK)
@@ -76,7 +78,9 @@ def _unpack_bytes(
         addresses, chunk = copies, 0
     for vector in range(VECTORS):
         lane = vector * LANES
-        unpack_integers(values, scales, at(addresses, lane), chunk, ahead + lane * whole[0], at(buffer, lane))
+        unpack_integers(
+            values, scales, at(addresses, lane), chunk, (ahead[0] + lane * whole[0], ahead[1]), at(buffer, lane)
+        )
 
 
 _unpack_bytes_inline = inline_choice(lambda *parameters: _unpack_bytes)
@@ -84,7 +88,7 @@ _unpack_bytes_inline = inline_choice(lambda *parameters: _unpack_bytes)
 
 def _unpack_bytes_to_floats(
     inputs: Pointer, values: Pointer, scales: Pointer, addresses: Pointer, chunk: int, columns: int, buffer: Pointer,
-    ahead: int,
+    ahead: Ahead,
 ) -> None:  # fmt: skip
     integers = scratch(INTEGER_CHUNK_WORDS)
     _unpack_bytes_inline(inputs, values, scales, addresses, chunk, columns, integers, ahead)
@@ -138,14 +142,14 @@ _unpack_decoded_inline = inline_choice(lambda *parameters: _unpack_decoded)
 
 def _unpack_other_format(
     inputs: Pointer, values: Pointer, scales: Pointer, addresses: Pointer, chunk: int, columns: int, buffer: Pointer,
-    ahead: int,
+    ahead: Ahead,
 ) -> None:  # fmt: skip
     _unpack_decoded_inline(inputs, values, scales, addresses, chunk, columns, buffer, 0)
 
 
 def _unpack_plain(
     inputs: Pointer, values: Pointer, scales: Pointer, addresses: Pointer, chunk: int, columns: int, buffer: Pointer,
-    ahead: int,
+    ahead: Ahead,
 ) -> None:  # fmt: skip
     for lane in range(0, STRIP, LANES):
         for step in range(columns // STEP):
@@ -163,16 +167,16 @@ def _unpack(inputs: Any, values: Any, *others: Any) -> Callable[..., None]:
 
 
 def _multiply_in_registers(
-    inputs: Pointer, values: Pointer, scales: Pointer, addresses: Pointer, chunk: int, ahead: int, sums: Pointer
+    inputs: Pointer, values: Pointer, scales: Pointer, addresses: Pointer, chunk: int, ahead: Ahead, sums: Pointer
 ) -> bool:
     for lane in range(0, STRIP, LANES):
-        share = ahead + lane * _row_bytes(values, scales, CHUNK)[0]
+        share = ahead[0] + lane * _row_bytes(values, scales, CHUNK)[0], ahead[1]
         multiply_one_token(values, scales, at(addresses, lane), chunk, share, inputs, at(sums, lane))
     return True
 
 
 def _decline(
-    inputs: Pointer, values: Pointer, scales: Pointer, addresses: Pointer, chunk: int, ahead: int, sums: Pointer
+    inputs: Pointer, values: Pointer, scales: Pointer, addresses: Pointer, chunk: int, ahead: Ahead, sums: Pointer
 ) -> bool:
     return False
 
@@ -205,6 +209,7 @@ def multiply_strip(
         addresses[n], addresses[STRIP + n] = address(row[0]), address(row[1])
     clear(sums, tokens * STRIP)
     value_bytes, scale_bytes = _row_bytes(values, scales, depth)
+    chunk_bytes = _row_bytes(values, scales, CHUNK)[0]
     steps, chunks = (depth + STEP - 1) // STEP, (depth + CHUNK - 1) // CHUNK
     stride = (STRIP * value_bytes + steps * tokens - 1) // (steps * tokens) if prefetches else 0
     scale_share = STRIP * scale_bytes // chunks if prefetches else 0
@@ -212,7 +217,8 @@ def multiply_strip(
         columns = min(CHUNK, depth - chunk * CHUNK)
         for offset in range(chunk * scale_share, (chunk + 1) * scale_share, 64):
             prefetch(pointer_to(addresses[STRIP] + STRIP * scale_bytes + offset, scales), 0)
-        ahead = addresses[0] + STRIP * (value_bytes + chunk * _row_bytes(values, scales, CHUNK)[0]) * prefetches
+        to_next = chunk_bytes if chunk + 1 < chunks else STRIP * value_bytes - chunk * chunk_bytes
+        ahead = addresses[0] + STRIP * (value_bytes + chunk * chunk_bytes) * prefetches, to_next
         source = at(inputs, chunk * all_tokens * input_pitch(inputs))
         if (
             tokens == 1
@@ -221,4 +227,4 @@ def multiply_strip(
         ):
             continue
         _unpack(inputs, values, scales, addresses, chunk, columns, buffer, ahead)
-        multiply_tokens(source, tokens, values, buffer, (columns + STEP - 1) // STEP, sums, ahead, stride)
+        multiply_tokens(source, tokens, values, buffer, (columns + STEP - 1) // STEP, sums, ahead[0], stride)

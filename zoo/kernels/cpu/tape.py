@@ -29,6 +29,10 @@ class _Recording(threading.local):
 recording = _Recording()
 
 
+def is_recording() -> bool:
+    return not torch.compiler.is_compiling() and recording.tape is not None
+
+
 def _tensors(values: Any) -> list[Tensor]:
     return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
 
@@ -57,10 +61,11 @@ class Tape:
         finally:
             recording.tape = None
 
-    @torch.inference_mode()
     def replay(self) -> None:
-        for step in self.steps:
-            step()
+        is_all_launches = len(self.steps) == 1 and hasattr(self.steps[0], "launches")
+        with contextlib.nullcontext() if is_all_launches else torch.inference_mode():
+            for step in self.steps:
+                step()
 
 
 class _Listener(TorchDispatchMode):
@@ -76,11 +81,25 @@ class _Listener(TorchDispatchMode):
         result, tape = compute(), recording.tape
         if tape is None or "empty" in operation.__name__:
             return result
+        if _record_as_kernel(operation, args, result):
+            return result
         if operation._schema.is_mutable:
             tape.steps.append(compute)
         elif not (operation.is_view and all(_aliases(tensor, args[0]) for tensor in _tensors(result))):
             tape.steps.append(functools.partial(_refill, _tensors(result), compute))
         return result
+
+
+def _record_as_kernel(operation: Any, args: Any, result: Any) -> bool:
+    """Copies, casts and reorderings of floats become launches, so that those around them stay in one series."""
+    from zoo.kernels.cpu.glue import convert, gather_columns
+
+    if operation is torch.ops.aten.gather.default:
+        return gather_columns(args[0], args[1], args[2], result)
+    if operation is torch.ops.aten.copy_.default:
+        return convert(args[1], result)
+    is_cast = operation in (torch.ops.aten.to.dtype, torch.ops.aten._to_copy.default)
+    return is_cast and not _aliases(result, args[0]) and convert(args[0], result)
 
 
 def _aliases(view: Tensor, base: Tensor) -> bool:

@@ -6,7 +6,6 @@ fought over. It then helps with the others' ranges, which evens out uneven progr
 
 import ctypes
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,9 +16,9 @@ from zoo.kernels.cpu import machine_code, threads
 from zoo.kernels.cpu.frontend import intrinsic
 from zoo.kernels.cpu.simd import Pointer, at, inline
 
-MAX_ARGUMENTS = 30
-# A launch is these words, and then the kernel's arguments.
-_PROGRAMS, _ADDRESS, _LAUNCH_WORDS = 0, 1, 2 + MAX_ARGUMENTS
+MAX_ARGUMENTS = 29
+# A launch is these words, and then the kernel's arguments. WAITS says whether the next one waits for all up to it.
+_PROGRAMS, WAITS, _ADDRESS, _LAUNCH_WORDS = 0, 1, 2, 3 + MAX_ARGUMENTS
 # A series is these words, its launches, and then a row of counters for each thread, with one for each launch: the
 # programs that were claimed from its range. A last row counts those that are done.
 _LAUNCHES, _THREADS, _ROW_WORDS, _YIELD, _ARRIVED, _HEADER_WORDS = 0, 1, 2, 3, 4, 8
@@ -61,8 +60,19 @@ def _run(launch: Any, program: Any) -> Any:
 
 
 @inline
-def _empty_range(launch: Pointer, claimed: Pointer, owner: int, team: int) -> int:
-    """Run what is left of one thread's range. Returns how many programs that was."""
+def _launch(series: Pointer, index: int) -> Pointer:
+    return at(series, _HEADER_WORDS + index * _LAUNCH_WORDS)
+
+
+@inline
+def _counter(series: Pointer, row: int, index: int) -> Pointer:
+    return at(_launch(series, series[_LAUNCHES]), row * series[_ROW_WORDS] + index)
+
+
+@inline
+def _empty_range(series: Pointer, index: int, owner: int) -> None:
+    """Run what is left of one thread's range of a launch."""
+    launch, team, claimed = _launch(series, index), series[_THREADS], _counter(series, owner, index)
     first, end = (launch[_PROGRAMS] * owner + team - 1) // team, (launch[_PROGRAMS] * (owner + 1) + team - 1) // team
     count = 0
     while first + _read(claimed) < end:
@@ -70,24 +80,23 @@ def _empty_range(launch: Pointer, claimed: Pointer, owner: int, team: int) -> in
         if program < end:
             _run(launch, program)
             count += 1
-    return count
+    if count:
+        _add(_counter(series, team, index), count)
 
 
 def _work_through(series: Pointer) -> None:
-    team, row_words, thread = series[_THREADS], series[_ROW_WORDS], _add(at(series, _ARRIVED), 1)
-    counters = at(series, _HEADER_WORDS + series[_LAUNCHES] * _LAUNCH_WORDS)
+    team, thread, unfinished = series[_THREADS], _add(at(series, _ARRIVED), 1), 0
     for index in range(series[_LAUNCHES]):
-        launch, done = at(series, _HEADER_WORDS + index * _LAUNCH_WORDS), at(counters, team * row_words + index)
-        turn = 0
-        while _read(done) < launch[_PROGRAMS]:
-            if turn < team:
-                owner = (thread + turn) % team
-                count = _empty_range(launch, at(counters, owner * row_words + index), owner, team)
-                if count:
-                    _add(done, count)
-            elif turn > _SPINS and series[_YIELD]:
-                _call(series[_YIELD])
-            turn += 1
+        _empty_range(series, index, thread % team)
+        while unfinished <= index and _launch(series, index)[WAITS]:
+            turn = 1
+            while _read(_counter(series, team, unfinished)) < _launch(series, unfinished)[_PROGRAMS]:
+                if turn < team:
+                    _empty_range(series, unfinished, (thread + turn) % team)
+                elif turn > _SPINS and series[_YIELD]:
+                    _call(series[_YIELD])
+                turn += 1
+            unfinished += 1
 
 
 @functools.cache
@@ -97,9 +106,9 @@ def _entry_point() -> Any:
 
 
 class Series:
-    """Launches that run in one parallel region. Each is its number of programs, its kernel's address and its arguments."""
+    """Launches that run in one parallel region."""
 
-    def __init__(self, *launches: Sequence[int]) -> None:
+    def __init__(self, *launches: list[int]) -> None:
         self.launches = list(launches)
         self._size, self._words = (0, 0), (ctypes.c_int64 * 0)()
 

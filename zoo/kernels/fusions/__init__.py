@@ -1,7 +1,8 @@
 """Work that the Triton backend does in fewer launches than the ops and PyTorch would take.
 
-A fusion has a definition in PyTorch, with which `zoo check` compares it, and a Triton form. It has no CPU kernel and no
-gradient, and is not public. A layer uses one only if `Kernels.can_fuse` allows it, and otherwise calls the ops.
+A fusion has a definition in PyTorch, with which `zoo check` compares it, and a Triton form. It has no gradient, and is
+not public. A layer uses one only if `Kernels.can_fuse` allows it, and otherwise calls the ops. Only `choose_tokens` has
+a CPU kernel too.
 """
 
 import importlib
@@ -17,8 +18,11 @@ R = TypeVar("R")
 
 
 class Fusion(Generic[P, R]):
-    def __init__(self, definition: Callable[P, R], module: str, check: Callable[..., None] | None = None) -> None:
+    def __init__(
+        self, definition: Callable[P, R], module: str, check: Callable[..., None] | None = None, cpu_module: str = ""
+    ) -> None:
         """`module` has the Triton form, under the definition's name. It is imported at the first call."""
+        self._cpu_module = f"zoo.kernels.{cpu_module}" if cpu_module else None
         self._definition = definition
         self._module = f"zoo.kernels.{module}"
         self._check = check
@@ -32,6 +36,8 @@ class Fusion(Generic[P, R]):
         return without_autocast(first.device, function, *args, **kwargs)
 
     def using(self, backend: str) -> Callable[P, R]:
+        if backend == "cpu" and self._cpu_module:
+            return getattr(importlib.import_module(self._cpu_module), self._definition.__name__)
         return {"reference": self._definition, "triton": self.__call__}[backend]
 
 
@@ -41,7 +47,7 @@ layer_norm = Fusion(definitions.layer_norm, "fusions.layer_norm_gpu", definition
 log_probabilities = Fusion(
     definitions.log_probabilities, "fusions.log_probabilities_gpu", definitions.check_log_probabilities
 )
-choose_tokens = Fusion(sampling.choose_tokens, "fusions.sampling_gpu")
+choose_tokens = Fusion(sampling.choose_tokens, "fusions.sampling_gpu", cpu_module="cpu.sampling")
 
 FUSIONS: dict[str, Fusion[..., Any]] = {
     "fused project": project,

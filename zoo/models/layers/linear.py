@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from zoo.errors import InputError
 from zoo.kernels import fusions
-from zoo.kernels.quantized import map_parts, storage
+from zoo.kernels.cpu.tape import is_recording
+from zoo.kernels.quantized import columns_of, map_parts, storage
 from zoo.kernels.table import Kernels
 from zoo.kernels.terms import Factors
 from zoo.models.layers.norms import RMSNorm
 from zoo.models.layers.split import WHOLE, Split
-from zoo.models.layers.weights import Declaration, Role, WeightOwner, active_adapter, adapted, weight_of
+from zoo.models.layers.weights import Declaration, Place, Role, WeightOwner, active_adapter, adapted, weight_of
 from zoo.models.revision import is_untouched
 
 _MOST_ROWS_WITH_FUSED_ADAPTERS = 64  # With more, launches matter little, and the vendor's library may be faster.
@@ -157,7 +158,11 @@ class Embedding(WeightOwner):
         table = weight_of(self)
         if table is None:
             raise InputError("the checkpoint has no token embedding, so the model takes inputs_embeds and no ids")
-        if isinstance(table, Tensor):
+        if is_recording() and type(self.place) is Place and ids.dim() == 1 and columns_of(table) is None:
+            from zoo.kernels.cpu import glue
+
+            rows = glue.embed(ids, table, self.activations.dtype)
+        elif isinstance(table, Tensor):
             rows = self.place.rows(ids, table)
         else:
             codes: Any = map_parts(lambda part: self.place.rows(ids.flatten(), part), table)

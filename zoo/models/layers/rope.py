@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from zoo.kernels.cpu.tape import is_recording
 from zoo.models.config import RopeConfig
 
 
@@ -21,10 +22,16 @@ class Rope:
         if device not in self._tables:
             self._tables[device] = frequencies(self.config).to(device), self._axes().to(device)
         speeds, axes = self._tables[device]
+        factor = self.config.yarn.attention_factor if self.config.yarn else 1
+        if is_recording():
+            from zoo.kernels.cpu import glue
+
+            return glue.angles(positions, speeds, axes, factor)
         turns = positions.T.index_select(1, axes) * speeds
-        if yarn := self.config.yarn:
-            return turns.cos() * yarn.attention_factor, turns.sin() * yarn.attention_factor
-        return turns.cos(), turns.sin()
+        if turns.is_cpu:  # Rounded from fp64, they do not depend on the library, and so equal a recorded step's.
+            turns = turns.double()
+        cos, sin = turns.cos().float(), turns.sin().float()
+        return (cos, sin) if factor == 1 else (cos * factor, sin * factor)
 
     def _axes(self) -> Tensor:
         """Frequencies take time, height and width in turn. When an axis has had its share, time stands in."""

@@ -19,6 +19,7 @@ from zoo.kernels.cpu.tile import TILE_ROWS, clear, multiply
 from zoo.kernels.layout import PageTable, Segments, unit_stride
 
 MAX_DIM = 256
+FEW_TOKENS = 8  # Over pages, a segment of no more tokens goes to `paged_attention`'s own kernel.
 _BLOCK_KEYS = 8 * TILE_ROWS
 _PITCH = MAX_DIM + 16  # The row stride of scratch buffers, padded because the last tile can reach past D.
 _KV_BLOCK_SIZE = _BLOCK_KEYS * _PITCH
@@ -59,7 +60,7 @@ def _attend(
     parent = parents[segment]
     first_query = (blocks - 1 - program % blocks) * WIDE  # Late queries see the most keys, so they start first.
     lanes = min(WIDE, length * group - first_query)
-    if lanes <= 0 or (given(table) and length == 1):  # paged_attention decodes single tokens with another kernel.
+    if lanes <= 0 or (given(table) and length <= FEW_TOKENS):
         return
     prefix_length = 0  # The keys before the segment's first token: cached ones, or its parent's.
     if given(table):
@@ -139,7 +140,7 @@ def attend(
     table: PageTable | None,
     causal: bool,
 ) -> None:
-    """Fill `out` from packed keys or, given a table, from pages. With a table, one-token segments are skipped."""
+    """Fill `out` from packed keys or, given a table, from pages. With a table, those of FEW_TOKENS are skipped."""
     _, heads, dim = q.shape
     kv_heads = k.shape[1]
     blocks = math.ceil(segments.longest * (heads // kv_heads) / WIDE)

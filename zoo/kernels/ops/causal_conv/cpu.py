@@ -17,7 +17,7 @@ from zoo.kernels.cpu.simd import LANES, Pointer, at, fill, given, inline, load, 
 from zoo.kernels.cpu.tile import clear, copy
 from zoo.kernels.layout import Segments, States, state_tensors, unit_stride
 
-_CHANNELS = 512
+_CHANNELS = 192
 _MAX_TAPS = 4 if LANES == 4 else 8  # At most LANES, because the weights are transposed in LANES x LANES squares.
 _RING_SIZE = _MAX_TAPS * _CHANNELS
 _WEIGHTS_SIZE = LANES * _CHANNELS

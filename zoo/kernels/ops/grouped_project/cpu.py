@@ -107,12 +107,12 @@ def _column_major(
 def product(
     x: Tensor, weights: Sequence[Matrices], groups: Groups, round_for_bits: int, sources: Tensor | None = None
 ) -> Tensor:
-    """Each group's rows times its matrix, or with two weights their SwiGLU. `sources` lists the rows, if not all of x."""
+    """Each group's rows times its matrix, or with two weights their SwiGLU. `sources` lists the rows, if not all."""
     like, addresses = weights[0][0], address_table(weights)
     expect_matrix("an expert's weight", like, None, x.shape[1])
     if not any(pitches := column_pitches(like)):
         inputs = Inputs(x, round_for_bits, groups, sources)
-        return inputs.times([matrices[0] for matrices in weights], addresses=addresses)
+        return inputs.times([matrices[0] for matrices in weights], addresses)
     rows, (width, depth) = fp32(x if sources is None else x.index_select(0, sources)), like.shape
     out = rows.new_empty(len(rows), width)
     _column_major[len(groups.table) * math.ceil(width / _COLUMNS)](

@@ -62,8 +62,8 @@ def _fake(x: Tensor, counts: Tensor, values: list[Tensor], *others: Any) -> Tens
 
 @register(fake=_fake, save=_save, backward=_backward)
 def _grouped_project(
-    backend: str, x: Tensor, counts: Tensor, values: list[Tensor], scales: list[Tensor], formats: str, depths: list[int],
-    round_for_bits: int,
+    backend: str, x: Tensor, counts: Tensor, values: list[Tensor], scales: list[Tensor], formats: str,
+    depths: list[int], round_for_bits: int,
 ) -> Tensor:  # fmt: skip
     weights = matrices_from(weights_from(values, scales, formats, depths))
     return forward_kernel("grouped_project", backend)(x, weights, counts, **for_backend(backend, round_for_bits))

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zoo.kernels.cpu.launch import fp32
+from zoo.kernels.cpu.launch import fp32, in_dtype, run
 from zoo.kernels.cpu.processor import has
 from zoo.kernels.cpu.product import Inputs
 from zoo.kernels.ops.swiglu.cpu import swiglu
@@ -42,9 +42,9 @@ def project(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     if _suits_amx(x, weights):
         return _by_onednn(x, weights, biases, activation is not None, residual)
-    inputs, count, outs = Inputs(x, round_for_bits), 2 if activation else 1, []
+    inputs, count, products = Inputs(x, round_for_bits), 2 if activation else 1, []
     for i in range(0, len(weights), count):
         bias = fp32(torch.cat(tuple(biases)) if activation else biases[i]).contiguous() if biases else None
-        out = inputs.times([contiguous(weight) for weight in weights[i : i + count]], bias, residual)
-        outs.append(out if out.dtype == x.dtype else out.to(x.dtype))
-    return tuple(outs)
+        products.append(inputs.prepare(list(map(contiguous, weights[i : i + count])), bias, residual))
+    run(*(launch for _, launch in products))
+    return tuple(in_dtype(out, x.dtype) for out, _ in products)

@@ -8,7 +8,7 @@ import math
 
 from torch import Tensor
 
-from zoo.kernels.cpu.launch import fp32, from_fp32, kernel, real
+from zoo.kernels.cpu.launch import fp32, fp32_or_bfloat16, in_dtype, kernel, real
 from zoo.kernels.cpu.simd import LANES, Pointer, at, fill, given, inline, load, store, total
 from zoo.kernels.layout import unit_stride
 from zoo.kernels.ops.swiglu.cpu import gate_values
@@ -43,11 +43,11 @@ def _rms_norm(
 def rms_norm(
     x: Tensor, weight: Tensor, eps: float, *, zero_centered: bool = False, gate: Tensor | None = None
 ) -> Tensor:
-    x_fp32 = unit_stride(fp32(x))
+    inputs = unit_stride(fp32_or_bfloat16(x) if gate is None else fp32(x))
     rows, width = x.shape
-    out = x_fp32.new_empty(rows, width)
+    out = inputs.new_empty(rows, width)
     _rms_norm[math.ceil(rows / _ROWS)](
-        x_fp32, weight.contiguous(), None if gate is None else fp32(gate).contiguous(), out,
-        x_fp32.stride(0), rows, width, float(eps), bool(zero_centered),
+        inputs, weight.contiguous(), None if gate is None else fp32(gate).contiguous(), out,
+        inputs.stride(0), rows, width, float(eps), bool(zero_centered),
     )  # fmt: skip
-    return from_fp32(out, x.dtype)
+    return in_dtype(out, x.dtype)

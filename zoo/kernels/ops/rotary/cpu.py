@@ -4,13 +4,13 @@ Given weights, each head of q and k is RMS-normalised. Then, with cos and sin [T
 of `half` channels, the head [x1, x2, rest] becomes [x1 cos - x2 sin, x2 cos + x1 sin, rest]. Given pages, the new k and
 v of token t are written to slot `slots[t]`, unless that is negative.
 
-One program owns one token.
+One program owns one token, or in a small batch one KV head of it with its share of the query heads.
 """
 
 from torch import Tensor
 
 from zoo.kernels.contract import expect_slots
-from zoo.kernels.cpu.launch import fp32, from_fp32, kernel, real
+from zoo.kernels.cpu.launch import fp32, in_dtype, kernel, real
 from zoo.kernels.cpu.pages import row_width, write_row
 from zoo.kernels.cpu.simd import LANES, Pointer, at, given, inline, load, store
 from zoo.kernels.cpu.tile import copy
@@ -36,18 +36,19 @@ def _norm_and_rotate(
 
 @kernel
 def _rotary(
-    token: int, q: Pointer, k: Pointer, v: Pointer, cos: Pointer, sin: Pointer, q_weight: Pointer, k_weight: Pointer,
+    program: int, q: Pointer, k: Pointer, v: Pointer, cos: Pointer, sin: Pointer, q_weight: Pointer, k_weight: Pointer,
     q_out: Pointer, k_out: Pointer, k_cache: Pointer, v_cache: Pointer, slots: Pointer,
     q_stride: int, q_head_stride: int, k_stride: int, v_stride: int, heads: int, kv_heads: int,
-    dim: int, half: int, page_size: int, eps: int, offset: int,
+    dim: int, half: int, page_size: int, eps: int, offset: int, parts: int,
 ) -> None:  # fmt: skip
+    token, part = divmod(program, parts)
     cos_row, sin_row = at(cos, token * half), at(sin, token * half)
-    for head in range(heads):
+    for head in range(heads * part // parts, heads * (part + 1) // parts):
         out = at(q_out, (token * heads + head) * dim)
         query = at(q, token * q_stride + head * q_head_stride)
         _norm_and_rotate(query, q_weight, out, cos_row, sin_row, dim, half, real(eps), offset)
     slot = int(slots[token]) if given(slots) else -1
-    for head in range(kv_heads):
+    for head in range(kv_heads * part // parts, kv_heads * (part + 1) // parts):
         out = at(k_out, (token * kv_heads + head) * dim)
         key = at(k, token * k_stride + head * dim)
         _norm_and_rotate(key, k_weight, out, cos_row, sin_row, dim, half, real(eps), offset)
@@ -83,9 +84,10 @@ def rotary(
     page_size = pages.keys.shape[2] if pages else 1
     if pages and slots is not None:
         expect_slots("slots", slots, pages.keys.shape[0] * page_size)
-    _rotary[tokens](
+    parts = k.shape[1] if tokens < 32 else 1
+    _rotary[tokens * parts](
         q, k, v, cos.contiguous(), sin.contiguous(), q_weight, k_weight, q_out, k_out, k_cache, v_cache, slots,
         q.stride(0), q.stride(1), k.stride(0), v.stride(0), heads, k.shape[1],
-        dim, cos.shape[1], page_size, float(eps), bool(zero_centered),
+        dim, cos.shape[1], page_size, float(eps), bool(zero_centered), parts,
     )  # fmt: skip
-    return from_fp32(q_out, dtype), from_fp32(k_out, dtype)
+    return in_dtype(q_out, dtype), in_dtype(k_out, dtype)
