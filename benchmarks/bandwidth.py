@@ -22,6 +22,7 @@ def main(folder: Path, rounds: int, new_tokens: int) -> None:
     """Decode with the checkpoint in FOLDER, in turns with a plain read of memory."""
     click.echo(describe_machine())
     model = zoo.load(folder, device="cpu")
+    model._driver.engine.runner.cheap_head.enabled = False  # So that a token reads all the bytes that are counted.
     generate = partial(zoo_generator(model), list(range(SHORT_PROMPT_TOKENS)), new_tokens + 1)
     bytes_per_token = token_bytes(model.network)
     rates = [(token_rate(generate()), read_bandwidth() / bytes_per_token) for _ in range(_WARM_UP_ROUNDS + rounds)]

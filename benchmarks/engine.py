@@ -3,7 +3,6 @@
 import inspect
 import statistics
 import textwrap
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -11,9 +10,11 @@ import click
 import torch
 
 import zoo
+from benchmarks.common.contenders import warm_up, zoo_generator
 from benchmarks.common.measure import describe_machine, seconds, time_in_turns
 from benchmarks.common.options import count_option
 
+_BATCHES = (1, 2, 4, 8, 32)
 GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
 CODE = textwrap.dedent(inspect.getsource(statistics.median_low)) + inspect.getsource(statistics.median_high)
 TASKS = {
@@ -26,20 +27,28 @@ TASKS = {
 
 @click.command()
 @click.argument("source", metavar="MODEL")
-@count_option("--new-tokens", 64)
+@count_option("--new-tokens", 24)
 @count_option("--rounds", 3)
-def batching(source: str, new_tokens: int, rounds: int) -> None:
-    """Time one request and eight at once, each from a thread with a prompt of 16 tokens. Prefill is included."""
+@click.option("--quantize")
+def batching(source: str, new_tokens: int, rounds: int, quantize: str | None) -> None:
+    """Time the decode steps of 1 to 32 requests at once, in turns, after prompts of 16 tokens."""
     click.echo(describe_machine())
-    model = zoo.load(source, prefix_memory=0)
-    prompts = torch.randint(256, (8, 16)).tolist()
-    with ThreadPoolExecutor(len(prompts)) as threads:
+    model = zoo.load(source, quantize=quantize, cache_dtype=torch.float16)
+    prompts = torch.randint(256, (max(_BATCHES), 16)).tolist()
+    warm_up(zoo_generator(model))
 
-        def run(count: int) -> None:
-            list(threads.map(partial(model.generate, max_tokens=new_tokens, **GREEDY), prompts[:count]))
+    def rate(count: int) -> float:
+        """The prompts are in the prefix cache, and a reply of one token takes off what they still cost."""
+        run = partial(model.generate_batch, prompts[:count], **GREEDY)
+        first, whole = (seconds(partial(run, max_tokens=tokens)) for tokens in (1, 1 + new_tokens))
+        return count * new_tokens / (whole - first)
 
-        one, eight = time_in_turns([partial(run, 1), partial(run, 8)], rounds)
-    click.echo(f"One: {new_tokens / one:.1f} tokens/s; eight: {8 * new_tokens / eight:.1f}; {8 * one / eight:.2f}x")
+    model.generate_batch(prompts, max_tokens=2, **GREEDY)
+    rates = [list(map(rate, _BATCHES)) for _ in range(1 + rounds)][1:]
+    click.echo("| Requests | Tokens/s | Over one |\n| --- | --- | --- |")
+    for index, count in enumerate(_BATCHES):
+        gain = statistics.median(row[index] / row[0] for row in rates)
+        click.echo(f"| {count} | {statistics.median(row[index] for row in rates):.1f} | {gain:.2f}x |")
 
 
 @click.command()

@@ -1,6 +1,6 @@
 """How far quantisation moves a trained model's predictions: zoo's recipes beside llama.cpp's, and the int8 cache.
 
-llama.cpp's files are made by its own tools and run by zoo, so their figures leave out its rounding of activations.
+Each is run with its inputs as they are, and rounded to 8 bits. zoo runs the files that llama.cpp's tools make.
 """
 
 import ast
@@ -89,18 +89,25 @@ def main(name: str, text: TextIO | None, count: int, length: int, calibration: T
     paragraphs = (calibration.read() if calibration else library_docstrings()).split("\n\n")
     calibration_text = "\n\n".join(paragraph for paragraph in paragraphs if paragraph not in test_text)
 
-    def report(label: str, source: Path, **options: Any) -> None:
+    def measure(source: Path, **options: Any) -> tuple[float, float]:
         model = zoo.load(source, device="cpu", **options)
         size = sum(tensor.nbytes for tensor in model.state_dict().values())
-        click.echo(f"| {label} | {size / 1e6:.2f} | {divergence(zoo_predictor(model), texts, exact):.5f} |")
+        return size / 1e6, divergence(zoo_predictor(model), texts, exact)
 
-    click.echo("| | Weights, MB | KL divergence |\n| --- | --- | --- |")
+    def report(label: str, source: Path, rounding: bool | None = None, **options: Any) -> None:
+        """`rounding` is the `quantize_activations` of the second run."""
+        (size, plain), (_, rounded) = (measure(source, quantize_activations=x, **options) for x in (False, rounding))
+        click.echo(f"| {label} | {size:.2f} | {plain:.5f} | {rounded:.5f} | {rounded / plain - 1:+.1%} |")
+
+    click.echo("| | Weights, MB | KL divergence | With rounded inputs | Growth |\n" + "| --- " * 5 + "|")
+    for label, options in (("the int8 cache", {"cache_dtype": "int8"}), ("bfloat16", {"dtype": "bfloat16"})):
+        click.echo("| Unquantised, with {} | {:.2f} | {:.5f} | | |".format(label, *measure(folder, **options)))
     for recipe in ("int8", "int4_plain", "int4"):
-        report(f"zoo {recipe}", folder, quantize=recipe)
-    report("zoo int4, calibrated", folder, quantize="int4", calibration=calibration_text)
-    report("Unquantised, with the int8 cache", folder, cache_dtype="int8")
+        report(f"zoo {recipe}", folder, recipe == "int8" or None, quantize=recipe)
     with tempfile.TemporaryDirectory() as scratch:
+        zoo.load(folder, device="cpu", quantize="int4", calibration=calibration_text).save(Path(scratch, "calibrated"))
+        report("zoo int4, calibrated", Path(scratch, "calibrated"))
         llama_cpp.convert([folder, "--outtype=bf16", f"--outfile={scratch}/bf16.gguf"])
-        for kind in ("Q8_0", "Q4_0", "IQ4_NL", "Q4_K_M"):
+        for kind in ("Q8_0", "Q4_0", "IQ4_NL", "Q4_K_M", "Q5_K_M"):
             llama_cpp.program("llama-quantize", f"{scratch}/bf16.gguf", path := Path(scratch, f"{kind}.gguf"), kind)
-            report(f"llama.cpp's {kind}", path)
+            report(f"llama.cpp's {kind}", path, kind == "Q8_0" or None)

@@ -1,42 +1,44 @@
-"""Decode and prefill in bf16, int8 and int4, beside llama.cpp in bf16, Q8_0 and Q4_0 on the same weights.
+"""Decode and prefill beside llama.cpp on the same weights, in 16, 8 and 4 bits.
 
 zoo and llama.cpp take turns in one process, so that a busy moment on the machine slows both.
 """
 
+import contextlib
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 import torch
 
 import zoo
 from benchmarks.common import llama_runner
-from benchmarks.common.contenders import SHORT_PROMPT_TOKENS, TimedGenerator, zoo_generator
+from benchmarks.common.contenders import SHORT_PROMPT_TOKENS, TimedGenerator, warm_up, zoo_generator
 from benchmarks.common.measure import describe_machine, read_bandwidth, seconds, token_rate
 from benchmarks.common.options import count_option, folder_argument
+from zoo.models.layers.weights import set_weight, weight_of
 
-GGUF_TYPES = {
-    "bf16": "bf16",
-    "int8": "Q8_0",
-    "int4_plain": "Q4_0",
-    "int4": "Q4_0",
-}  # llama.cpp's counterpart of each of zoo's formats
+# For each row: llama.cpp's kind of file, and the options with which zoo loads the checkpoint, or None for that file.
+PAIRS: dict[str, tuple[str, dict[str, Any] | None]] = {
+    "Q4_K_M": ("Q4_K_M", None),
+    "int4": ("Q4_0", {"quantize": "int4"}),
+    "int8": ("Q8_0", {"quantize": "int8"}),
+    "int8-rounded": ("Q8_0", {"quantize": "int8", "quantize_activations": True}),
+    "bf16": ("bf16", {"dtype": "bfloat16"}),
+    "default": ("bf16", {}),
+}
 _DECODES_PER_ROUND = 3
+_FEW_TOKENS = 2048
 
 
 def _llama_generator(runner: llama_runner.Runner) -> TimedGenerator:
-    """When a prompt is repeated, all but its last token stay in the KV cache, as in zoo's prefix cache."""
-    previous_prompt: list[int] = []
-
     def generate(ids: list[int], count: int) -> list[float]:
-        cached_tokens = len(ids) - 1 if ids == previous_prompt else 0
-        runner.truncate(cached_tokens)
-        previous_prompt[:] = ids
-        pending, times = ids[cached_tokens:], []
+        runner.truncate(0)
+        pending, times = ids, []
         for _ in range(count):
             pending = [int(runner.logits(pending).numpy().argmax())]
             times.append(time.perf_counter())
@@ -45,47 +47,45 @@ def _llama_generator(runner: llama_runner.Runner) -> TimedGenerator:
     return generate
 
 
-def _print_row(
-    label: str, measure_rate: Callable[[TimedGenerator], float], generators: Sequence[TimedGenerator], rounds: int
-) -> None:
+def _cells(measure_rate: Callable[[TimedGenerator], float], generators: Sequence[TimedGenerator], rounds: int) -> str:
     """`generators` are zoo's and llama.cpp's. A first round warms them up."""
     rates = [[measure_rate(generate) for generate in generators] for _ in range(1 + rounds)][1:]
     ratio = statistics.median(zoo_rate / llama_rate for zoo_rate, llama_rate in rates)
     zoo_rate, llama_rate = map(statistics.median, zip(*rates, strict=True))
-    click.echo(f"| {label} | {zoo_rate:.1f} | {llama_rate:.1f} | {ratio:.2f}x |")
+    return f"{zoo_rate:.1f} | {llama_rate:.1f} | {ratio:.2f}x"
 
 
 @click.command()
 @folder_argument
+@click.option("--only", multiple=True, type=click.Choice(list(PAIRS)), help="One row of the table. Repeatable.")
+@click.option("--blocks", is_flag=True, help=f"Cut both heads to {_FEW_TOKENS} rows, which leaves the blocks' time.")
 @count_option("--rounds", 3)
 @count_option("--prompt-tokens", 512)
-@count_option("--context", 4096)
-@count_option("--new-tokens", 32)
-def main(folder: Path, rounds: int, prompt_tokens: int, context: int, new_tokens: int) -> None:
+@count_option("--new-tokens", 24)
+def main(folder: Path, only: Sequence[str], blocks: bool, rounds: int, prompt_tokens: int, new_tokens: int) -> None:
     """Benchmark the checkpoint in FOLDER, with 16-bit keys and values on both sides."""
-    vocab_size = zoo.models.Config.read(folder).vocab_size
-    cache_tokens = max(context, prompt_tokens) + new_tokens + 32
+    highest_id = min(_FEW_TOKENS, zoo.models.Config.read(folder).vocab_size)
 
-    def prompt(length: int) -> list[int]:
-        return torch.randint(vocab_size // 2, (length,)).tolist()
-
-    def decode(ids: list[int], generate: TimedGenerator) -> float:
-        return token_rate(generate(ids, new_tokens + 1))
+    def decode(generate: TimedGenerator) -> float:
+        return token_rate(generate(torch.randint(highest_id, (SHORT_PROMPT_TOKENS,)).tolist(), new_tokens + 1))
 
     def prefill(generate: TimedGenerator) -> float:
-        return prompt_tokens / seconds(partial(generate, prompt(prompt_tokens), 1))
+        return prompt_tokens / seconds(partial(generate, torch.randint(highest_id, (prompt_tokens,)).tolist(), 1))
 
     click.echo(f"{folder.name} on {describe_machine()}; read bandwidth {read_bandwidth() / 1e9:.1f} GB/s\n")
-    click.echo("| Tokens/s | zoo | llama.cpp | Ratio |\n| --- | --- | --- | --- |")
-    with tempfile.TemporaryDirectory() as scratch:
-        bf16_gguf = llama_runner.write_gguf(folder, Path(scratch, "bf16.gguf"))
-        for format, gguf_type in GGUF_TYPES.items():
-            quantize = None if format == "bf16" else format
-            model = zoo.load(folder, device="cpu", quantize=quantize, cache_dtype=torch.float16)
-            gguf = llama_runner.quantize(bf16_gguf, gguf_type) if quantize else bf16_gguf
-            generators = zoo_generator(model), _llama_generator(llama_runner.Runner(gguf, cache_tokens))
-            short_decode = partial(decode, prompt(SHORT_PROMPT_TOKENS))
-            _print_row(f"Decode, {format}", short_decode, generators, rounds * _DECODES_PER_ROUND)
-            _print_row(f"Prefill of {prompt_tokens}, {format}", prefill, generators, rounds)
-            if not quantize:
-                _print_row(f"Decode after {context:,}, {format}", partial(decode, prompt(context)), generators, rounds)
+    click.echo("| Tokens/s | Decode | llama.cpp | Ratio | Prefill | llama.cpp | Ratio |\n" + "| --- " * 7 + "|")
+    for name in only or PAIRS:
+        kind, options = PAIRS[name]
+        gguf = llama_runner.gguf_of(folder, kind)
+        source = gguf if options is None else folder
+        model = zoo.load(source, device="cpu", vision=False, cache_dtype=torch.float16, **options or {})
+        with tempfile.TemporaryDirectory() as scratch:
+            if blocks:
+                gguf = llama_runner.with_few_tokens(gguf, Path(scratch, "blocks.gguf"), _FEW_TOKENS)
+                head = model.network.lm_head or model.network.decoder.embed_tokens
+                set_weight(head, "weight", weight_of(head).narrow(-2, 0, _FEW_TOKENS))
+            with contextlib.closing(llama_runner.Runner(gguf, prompt_tokens + new_tokens + 32)) as runner:
+                generators = zoo_generator(model), _llama_generator(runner)
+                warm_up(generators[0])
+                decoding = _cells(decode, generators, rounds * _DECODES_PER_ROUND)
+                click.echo(f"| {name} | {decoding} | {_cells(prefill, generators, rounds)} |")

@@ -10,18 +10,29 @@ import torch
 import zoo
 from benchmarks.common.measure import Figures, token_rate
 from tests.process_memory import peak_memory
+from zoo.engine.cheap_head import STEPS_BEFORE_COPYING
 
-ZOO, TRANSFORMERS_BF16, TRANSFORMERS_FP32 = "zoo", "transformers bf16", "transformers fp32"
+ZOO, ZOO_BF16 = "zoo", "zoo bf16"
+TRANSFORMERS_BF16, TRANSFORMERS_FP32 = "transformers bf16", "transformers fp32"
 SHORT_PROMPT_TOKENS = 16
 
 # (prompt ids, count) -> the `time.perf_counter()` at which each of `count` greedy tokens was ready.
 TimedGenerator = Callable[[list[int], int], list[float]]
 
 
-def zoo_generator(model: zoo.Model) -> TimedGenerator:
-    return lambda ids, count: [
-        time.perf_counter() for _ in model.stream(ids, max_tokens=count, temperature=0, ignore_eos=True)
-    ]
+def zoo_generator(model: zoo.Model, *, streams: bool = False) -> TimedGenerator:
+    """The steps of `generate`, or those of `stream`, each of which first looks whether the caller changed the model."""
+
+    def generate(ids: list[int], count: int) -> list[float]:
+        options: Any = {"max_tokens": count, "temperature": 0, "ignore_eos": True}
+        return [time.perf_counter() for _ in model._pieces(ids, None, None, options, for_user=streams)]
+
+    return generate
+
+
+def warm_up(generate: TimedGenerator) -> None:
+    """Enough steps for every kernel to be compiled, and for a CPU to have made its shortlist of the head."""
+    generate([1] * SHORT_PROMPT_TOKENS, STEPS_BEFORE_COPYING + 3)
 
 
 class _TimingStreamer:

@@ -1,9 +1,8 @@
-"""llama.cpp on the weights of a Qwen3 or Llama checkpoint: writing its GGUF, quantising that, and running it.
+"""llama.cpp on the weights of a checkpoint: its GGUF files, and running one.
 
 It needs the `bench` extra, which builds llama.cpp for this processor.
 """
 
-import ctypes
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,59 +14,41 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import zoo
+from tests import llama_cpp as tools
 
-_FILE_TYPES = {"Q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0, "Q4_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0}
 _QUIET = llama_cpp.llama_log_callback(lambda level, text, data: None)
 llama_cpp.llama_log_set(_QUIET, None)
 
 
-def write_gguf(folder: Path, target: Path) -> Path:
-    """Write the checkpoint in `folder` as a bf16 GGUF with no tokenizer, and return its path."""
-    network = zoo.load(folder, device="cpu").network
-    config = network.config
-    if config.model_type not in ("llama", "qwen3"):
-        raise click.ClickException(f"llama.cpp is compared on llama and qwen3, not {config.model_type}")
-    writer = gguf.GGUFWriter(target, config.model_type)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    writer.add_rope_dimension_count(config.head_dim)
-    writer.add_rope_freq_base(config.rope.theta)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
-    architecture = gguf.MODEL_ARCH.LLAMA if config.model_type == "llama" else gguf.MODEL_ARCH.QWEN3
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    for name, tensor in network.state_dict().items():
-        if config.model_type == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
-            # llama.cpp's RoPE rotates adjacent channels as a pair; the checkpoint pairs the two halves of a head.
-            tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        if tensor.dim() == 1:
-            writer.add_tensor(gguf_name, tensor.float().numpy())
+def gguf_of(folder: Path, kind: str) -> Path:
+    """The file of this kind, such as "bf16" or "Q4_K_M", from llama.cpp's own tools. It is kept beside the folder."""
+    target = folder.resolve().with_name(f"{folder.resolve().name}-{kind}.gguf")
+    if not target.exists():
+        draft = target.with_suffix(".part")
+        if kind == "bf16":
+            tools.convert([folder.resolve(), "--outtype=bf16", f"--outfile={draft}"])
         else:
-            writer.add_tensor(
-                gguf_name, tensor.bfloat16().view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16
-            )
+            tools.program("llama-quantize", gguf_of(folder, "bf16"), draft, kind)
+        draft.rename(target)
+    return target
+
+
+def with_few_tokens(source: Path, target: Path, count: int) -> Path:
+    """Write a copy whose embedding and head have only their first `count` rows, and which has no tokenizer."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents())
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.", "tokenizer.")) and not name.endswith(".vocab_size"):
+            writer.add_key_value(name, field.contents(), *field.types[:2])
+    writer.add_vocab_size(count)
+    writer.add_tokenizer_model("none")
+    for tensor in reader.tensors:
+        is_cut = tensor.name in ("token_embd.weight", "output.weight")
+        writer.add_tensor(tensor.name, tensor.data[:count] if is_cut else tensor.data, raw_dtype=tensor.tensor_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return target
-
-
-def quantize(source: Path, kind: str) -> Path:
-    """Write a quantised copy beside `source`. llama.cpp's rules apply, which give the LM head more bits."""
-    target, settings = source.with_name(f"{kind}.gguf"), llama_cpp.llama_model_quantize_default_params()
-    settings.ftype = _FILE_TYPES[kind]
-    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings)):
-        raise click.ClickException(f"llama.cpp could not make {kind}")
     return target
 
 
@@ -82,9 +63,14 @@ class Runner:
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx = settings.n_batch = context
         settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+        self._model = model
         self._context: Any = llama_cpp.llama_init_from_model(model, settings)
         self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         self._batch, self._length = llama_cpp.llama_batch_init(context, 0, 1), 0
+
+    def close(self) -> None:
+        llama_cpp.llama_free(self._context)
+        llama_cpp.llama_model_free(self._model)
 
     def truncate(self, length: int) -> None:
         """Keep only the first `length` tokens in the KV cache."""

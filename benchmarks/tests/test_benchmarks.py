@@ -20,7 +20,7 @@ def benchmark(*arguments):
 def test_the_comparison_with_transformers_reports_every_contender(checkpoint):
     report = benchmark("transformers", checkpoint("qwen3"), "--rounds=1", "--prompt-tokens=40", "--new-tokens=4")
     contenders = re.findall(r"^\| (\w[\w ]+) \| [\d.]+ \|", report, re.MULTILINE)
-    assert contenders == ["zoo", "transformers bf16", "transformers fp32"]
+    assert contenders == ["zoo", "zoo bf16", "transformers bf16", "transformers fp32"]
 
 
 @pytest.mark.slow
@@ -40,3 +40,9 @@ def test_bandwidth_reports_a_share_of_the_limit(checkpoint):
 def test_prompt_memory_reports_each_length(checkpoint):
     report = benchmark("prompt-memory", checkpoint("qwen3"), "--layers=1", "--length=40")
     assert re.search(r"40 tokens: [\d,]+ MB", report)
+
+
+@pytest.mark.slow
+def test_the_decode_step_reports_pythons_share(checkpoint):
+    report = benchmark("decode-step", checkpoint("qwen3"), "--rounds=1", "--new-tokens=4")
+    assert re.findall(r"^Python in `(\w+)`: [\d.]+ ms", report, re.MULTILINE) == ["generate", "stream"]

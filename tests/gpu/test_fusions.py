@@ -117,7 +117,9 @@ def test_quantize_activations_sends_fp8_checkpoints_to_the_float8_units_and_refu
         zoo.load(checkpoint("qwen3"), quantize_activations=True, **options)
     with recording(Card("A100", 80, 163 * 1024, 108)), pytest.raises(zoo.UnsupportedError, match="from Ada or Hopper"):
         zoo.load(folder, quantize_activations=True, **options)
-    with pytest.raises(zoo.UnsupportedError, match="needs zoo's Triton kernels"):
+    with pytest.raises(zoo.UnsupportedError, match="needs zoo's CPU kernels, or its Triton kernels"):
+        zoo.load(folder, quantize_activations=True, device="cpu", kernels="reference")
+    with pytest.raises(zoo.InputError, match="is for weights in integers"):
         zoo.load(folder, quantize_activations=True, device="cpu")
 
 

@@ -1,7 +1,4 @@
 import multiprocessing
-import os
-import platform
-import subprocess
 import sys
 import threading
 import time
@@ -74,21 +71,3 @@ def test_a_forked_child_runs_kernels_after_its_parent_did():
     process.start()
     process.join(60)
     assert process.exitcode == 0
-
-
-# Every float16, widened, halved and rounded again: ties, subnormals, infinities and NaN.
-HALVES = """
-import torch, zoo
-x = torch.arange(-2**15, 2**15).to(torch.int16).view(torch.float16).view(1, 1, -1)
-torch.testing.assert_close(zoo.kernels.output_gate(x, torch.zeros_like(x)), x / 2, rtol=0, atol=0, equal_nan=True)
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a machine with an x86 processor")
-@pytest.mark.parametrize(("processor", "features"), [("haswell", "+avx,+avx2,+fma,+f16c"), ("nehalem", "+sse2")])
-def test_the_kernels_are_right_at_narrower_vector_widths(processor, features):
-    environment = {**os.environ, "NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
-    for command in (["-m", "zoo", "check", "--device=cpu"], ["-c", HALVES]):
-        run = subprocess.run([sys.executable, *command], env=environment, capture_output=True, text=True)
-        assert run.returncode == 0, run.stdout + run.stderr

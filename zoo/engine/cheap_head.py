@@ -15,7 +15,7 @@ from zoo.models.revision import Revision
 from zoo.sampling.sample import SamplerInput
 
 if TYPE_CHECKING:
-    from zoo.kernels.cpu.shortlist import Shortlist
+    from zoo.kernels.fusions.shortlist_cpu import Shortlist
 
 STEPS_BEFORE_COPYING = 64  # Making the copy takes about as long as so many steps could have saved.
 SMALLEST_HEAD = 16 << 20  # bytes; a smaller one stays in the processor's cache
@@ -61,13 +61,14 @@ class CheapHead:
 
     def __init__(self, network: Network, vocab_size: int) -> None:
         self._network, self._vocab_size = network, vocab_size
+        self.enabled = True
         self._shortlist: Shortlist | None = None
         self._steps = self._most_rows = 0
         self._revision = Revision()
 
     def shortlist_for(self, rows: Sequence[SamplerInput]) -> "Shortlist | None":
         """Call this once for each decode step."""
-        if not all(map(_needs_only_the_greatest, rows)):
+        if not self.enabled or not all(map(_needs_only_the_greatest, rows)):
             return None
         self._steps += 1
         if self._steps == STEPS_BEFORE_COPYING:
@@ -75,7 +76,7 @@ class CheapHead:
         return self._shortlist if len(rows) <= self._most_rows else None
 
     def _copy(self) -> None:
-        from zoo.kernels.cpu.shortlist import Shortlist
+        from zoo.kernels.fusions.shortlist_cpu import Shortlist
 
         head, round_for_bits = _bare_head(self._network), self._network.kernels.round_for_bits
         if head is not None and _is_worth_copying(self._network, head):

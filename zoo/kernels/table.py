@@ -71,7 +71,7 @@ class Kernels:
             raise InputError(f"there is no op called {name!r}{suggestion(name, OPS)}; the ops are {', '.join(OPS)}")
         choices = {name: given.get(name, default) for name in OPS}
         functions = {name: OPS[name].using(how) if not callable(how) else how for name, how in choices.items()}
-        return cls(**functions, choices=choices, quantize_activations=False)
+        return cls(**functions, choices=choices, quantize_activations=False, round_for_bits=0)
 
     def _rounding(self, quantize_activations: bool | None) -> Self:
         """With the option of this name. The reference and users' own functions always get their inputs as they are."""

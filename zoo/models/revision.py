@@ -137,7 +137,8 @@ class Survey:
 
     def samples(self) -> list[bytes]:
         """Four values of every tensor. The device does one gather for each dtype."""
-        views, on_host = defaultdict(list), []
+        views = defaultdict(list)
+        on_host: list[bytes] = []
         for tensor in self._tensors:
             if _is_plain_memory(tensor):
                 start, size = tensor.data_ptr(), tensor.itemsize

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zoo.errors import InputError
-from zoo.kernels.cpu.tape import on_host
+from zoo.kernels.cpu.recording import on_host
 from zoo.models.layers.branch import Branch
 from zoo.models.network import Network
 from zoo.models.revision import is_under_fsdp

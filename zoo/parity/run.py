@@ -32,7 +32,8 @@ class Outcome:
 def compare(peer: Peer, loading: Mapping[str, Any], texts: Sequence[str], images: Sequence[Image.Image]) -> Outcome:
     """Runs both models on zoo's inputs, so that their tokens line up even if the processors disagree."""
     _logger.info("Running zoo")
-    model = load(peer.folder, **loading)
+    rounding = None if loading.get("quantize") else False  # transformers runs a quantised checkpoint without it.
+    model = load(peer.folder, quantize_activations=rounding, **loading)
     config, device, dtype = model.config, model.device, model.dtype
     samples = choose(config, model._reader, texts, images)
     inputs = [model.processor([sample.prompt], raw=isinstance(sample.prompt, str)) for sample in samples]

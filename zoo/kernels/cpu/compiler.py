@@ -46,6 +46,11 @@ def inline_choice(choose: Callable[..., Callable[..., Any]]) -> Any:
 
 def compile_kernel(function: Callable[..., None], parameters: Sequence[types.Type], symbol: str) -> bytes:
     """Compile `function` to an object file that exports only `symbol`, a void C function with these parameters."""
+    with global_compiler_lock:
+        return processor.new_machine().emit_object(optimised_module(function, parameters, symbol))
+
+
+def optimised_module(function: Callable[..., None], parameters: Sequence[types.Type], symbol: str) -> llvm.ModuleRef:
     # numba's many small objects would trigger collections that also scan all of PyTorch's.
     with global_compiler_lock, no_garbage_collection():
         lowered = lower(function, tuple(parameters))
@@ -58,7 +63,7 @@ def compile_kernel(function: Callable[..., None], parameters: Sequence[types.Typ
                 value.linkage = "internal"  # So that it is dropped once it has been inlined.
         builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
         builder.getModulePassManager().run(module, builder)
-        return machine.emit_object(module)
+        return module
 
 
 def _c_wrapper(lowered: Any, symbol: str) -> ir.Module:

@@ -1,8 +1,13 @@
-"""Which instructions the CPU kernels multiply with, in words."""
+"""Which instructions the CPU kernels multiply with."""
+
+import torch
 
 from zoo.kernels.cpu import dot_products, processor
 from zoo.kernels.cpu.simd import LANES
-from zoo.kernels.ops.project.cpu import uses_amx
+
+
+def uses_amx() -> bool:
+    return processor.has("amx-bf16") and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
 def describe_instructions() -> str:

@@ -91,4 +91,7 @@ class Interleaved:
             parts = [pick(builder, early, late, both) for early, late in zip(parts[::2], parts[1::2], strict=True)]
         if size == 16:
             return parts
-        return [pick(builder, *parts, [lane // 4 * 8 + half + lane % 4 for lane in range(LANES)]) for half in (0, 4)]
+        early, late = parts
+        return [
+            pick(builder, early, late, [lane // 4 * 8 + half + lane % 4 for lane in range(LANES)]) for half in (0, 4)
+        ]

@@ -20,7 +20,7 @@ from torch import Tensor
 from zoo.errors import KernelError
 from zoo.kernels.cpu import machine_code, simd
 from zoo.kernels.cpu.frontend import intrinsic
-from zoo.kernels.cpu.tape import recording
+from zoo.kernels.cpu.recording import recording
 from zoo.kernels.cpu.team import WAITS, Series
 from zoo.kernels.format import Format
 
@@ -146,7 +146,7 @@ def run(*launches: Launch) -> None:
     if tape := recording.tape:
         if not (tape.steps and isinstance(tape.steps[-1], Series)):
             tape.steps.append(Series())
-        tape.steps[-1].launches += words  # type: ignore[attr-defined]
+        tape.steps[-1].launches += words
         tape.kept.append(launches)
 
 

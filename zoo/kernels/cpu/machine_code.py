@@ -22,7 +22,16 @@ _logger = logging.getLogger("zoo")
 _loading = threading.Lock()
 _addresses: dict[str, int] = {}
 # The kernels, and the files that they take constants from.
-_SOURCES = ("cpu/*.py", "ops/*/cpu*.py", "ops/*/reference.py", "packing.py", "rounding.py", "int8_pages.py")
+_SOURCES = (
+    "cpu/*.py",
+    "ops/*/cpu*.py",
+    "ops/*/reference.py",
+    "fusions/*_cpu.py",
+    "fusions/sampling.py",
+    "packing.py",
+    "rounding.py",
+    "int8_pages.py",
+)
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 

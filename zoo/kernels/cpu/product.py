@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
 from zoo.kernels.cpu.groups import ADDRESSES, COUNT, ENTRY, MATRIX, MOST_ROWS, START, Groups
 from zoo.kernels.cpu.launch import Absent, Launch, fp32, fp32_or_bfloat16, in_dtype, indices, kernel, run
@@ -21,6 +21,7 @@ from zoo.kernels.cpu.simd import (
     Pointer,
     at,
     fill,
+    gate_values,
     given,
     inline,
     integer_scratch,
@@ -34,7 +35,6 @@ from zoo.kernels.cpu.simd import (
 from zoo.kernels.cpu.strip_inputs import Arithmetic, arithmetic_for, arrange_inputs, input_row
 from zoo.kernels.cpu.strip_layout import STRIP
 from zoo.kernels.cpu.strips import input_pitch, multiply_strip
-from zoo.kernels.ops.swiglu.cpu import gate_values
 from zoo.kernels.quantized import Matrix, format_of
 
 _FEW_ROWS, _MOST_COLUMNS = 8, 256  # of one program that works along the weight's rows
@@ -179,7 +179,7 @@ def _along_rows_for(rows: int, weight: Matrix, arithmetic: Arithmetic) -> kernel
 
 def _column_step(columns: int) -> int:
     """Several programs for each thread, so that the threads finish together."""
-    return min(_MOST_COLUMNS, max(1, columns // (16 * 8 * torch.get_num_threads())) * 8)
+    return min(_MOST_COLUMNS, max(1, columns // (16 * 8 * get_num_threads())) * 8)
 
 
 class Inputs:

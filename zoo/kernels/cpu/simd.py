@@ -390,6 +390,12 @@ def sigmoid(x: Floats) -> Floats:
     return 1.0 / (1.0 + exp(0.0 - x))
 
 
+@inline
+def gate_values(gate: Floats, up: Floats) -> Floats:
+    """silu(gate) * up."""
+    return gate * sigmoid(gate) * up
+
+
 @intrinsic
 def pointer_to(address: Any, like: Any) -> Any:
     """`address` as a pointer of the same type as `like`."""

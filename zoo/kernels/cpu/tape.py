@@ -7,39 +7,17 @@ whatever Python decided from their values stays as it was, except inside a funct
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from zoo.kernels.cpu.recording import recording, refill, tensors_in
 from zoo.kernels.library import IMPLEMENTATIONS
 
-P = ParamSpec("P")
 R = TypeVar("R")
-
-
-class _Recording(threading.local):
-    tape: "Tape | None" = None
-
-
-recording = _Recording()
-
-
-def is_recording() -> bool:
-    return not torch.compiler.is_compiling() and recording.tape is not None
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
-
-
-def _refill(results: list[Tensor], compute: Callable[[], Any]) -> None:
-    for old, new in zip(results, _tensors(compute()), strict=True):
-        old.copy_(new)
 
 
 class Tape:
@@ -85,8 +63,8 @@ class _Listener(TorchDispatchMode):
             return result
         if operation._schema.is_mutable:
             tape.steps.append(compute)
-        elif not (operation.is_view and all(_aliases(tensor, args[0]) for tensor in _tensors(result))):
-            tape.steps.append(functools.partial(_refill, _tensors(result), compute))
+        elif not (operation.is_view and all(_aliases(tensor, args[0]) for tensor in tensors_in(result))):
+            tape.steps.append(functools.partial(refill, tensors_in(result), compute))
         return result
 
 
@@ -105,22 +83,3 @@ def _record_as_kernel(operation: Any, args: Any, result: Any) -> bool:
 def _aliases(view: Tensor, base: Tensor) -> bool:
     """`reshape`, `to` and their like are declared as views, and sometimes copy."""
     return view.untyped_storage().data_ptr() == base.untyped_storage().data_ptr()
-
-
-def on_host(function: Callable[P, R]) -> Callable[P, R]:
-    """For a function whose Python depends on the values in its tensors: a replay calls it again."""
-
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        tape, recording.tape = recording.tape, None
-        try:
-            result = function(*args, **kwargs)
-        finally:
-            recording.tape = tape
-        if tape is not None:
-            tape.steps.append(
-                functools.partial(_refill, _tensors(result), functools.partial(function, *args, **kwargs))
-            )
-        return result
-
-    return call

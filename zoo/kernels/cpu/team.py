@@ -122,7 +122,7 @@ class Series:
         else:
             # Lengths are rounded up, because ctypes makes and keeps a class for each.
             length = 1 << (first_counter + (team + 1) * row_words).bit_length()
-            words = (ctypes.c_int64 * length)(count, team, row_words, threads.yield_address())
+            words: Any = (ctypes.c_int64 * length)(count, team, row_words, threads.yield_address())
             for start, launch in zip(range(_HEADER_WORDS, first_counter, _LAUNCH_WORDS), self.launches, strict=True):
                 words[start : start + len(launch)] = launch
             self._words, self._size = words, (count, team)

@@ -2,7 +2,7 @@
 
 A fusion has a definition in PyTorch, with which `zoo check` compares it, and a Triton form. It has no gradient, and is
 not public. A layer uses one only if `Kernels.can_fuse` allows it, and otherwise calls the ops. Only `choose_tokens` has
-a CPU kernel too.
+a CPU kernel too, and `shortlist_cpu.py` makes the logits that it reads cheaper there.
 """
 
 import importlib
@@ -47,7 +47,7 @@ layer_norm = Fusion(definitions.layer_norm, "fusions.layer_norm_gpu", definition
 log_probabilities = Fusion(
     definitions.log_probabilities, "fusions.log_probabilities_gpu", definitions.check_log_probabilities
 )
-choose_tokens = Fusion(sampling.choose_tokens, "fusions.sampling_gpu", cpu_module="cpu.sampling")
+choose_tokens = Fusion(sampling.choose_tokens, "fusions.sampling_gpu", cpu_module="fusions.sampling_cpu")
 
 FUSIONS: dict[str, Fusion[..., Any]] = {
     "fused project": project,

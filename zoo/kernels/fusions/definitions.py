@@ -101,7 +101,9 @@ def check_experts(
     *, norm: Norm | None = None, shared_expert: Sequence[Matrix] = (), factors: Sequence[Factors | None] = (None, None),
     **added: Any,
 ) -> None:  # fmt: skip
-    plain_experts.check(x, weights, shares, chosen, **added | ({"shared": x} if shared_expert else {}))
+    if shared_expert:
+        added["shared"] = x
+    plain_experts.check(x, weights, shares, chosen, **added)
     count, inner, width = len(weights.gate), *weights.gate[0].shape
     expect("the norm's weight", norm.weight if norm else None, width)
     _check_factors(factors[0], count, 2 * inner, width)

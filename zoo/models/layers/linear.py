@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from zoo.errors import InputError
 from zoo.kernels import fusions
-from zoo.kernels.cpu.tape import is_recording
+from zoo.kernels.cpu.recording import is_recording
 from zoo.kernels.quantized import columns_of, map_parts, storage
 from zoo.kernels.table import Kernels
 from zoo.kernels.terms import Factors

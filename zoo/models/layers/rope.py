@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from zoo.kernels.cpu.tape import is_recording
+from zoo.kernels.cpu.recording import is_recording
 from zoo.models.config import RopeConfig
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from zoo.errors import KernelError
 from zoo.kernels.backends import forward_kernel
-from zoo.kernels.cpu.tape import on_host
+from zoo.kernels.cpu.recording import on_host
 from zoo.kernels.flat import flat_weights, matrices_from, weights_from
 from zoo.kernels.layout import ExpertWeights, Matrices
 from zoo.kernels.library import register

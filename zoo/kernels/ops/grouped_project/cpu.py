@@ -19,12 +19,14 @@ from zoo.kernels.cpu.groups import ADDRESSES, COUNT, ENTRY, MATRIX, START, Group
 from zoo.kernels.cpu.launch import fp32, kernel
 from zoo.kernels.cpu.matrix import block_column_bits, is_quantized, pointers
 from zoo.kernels.cpu.product import Inputs
+from zoo.kernels.cpu.recording import on_host
 from zoo.kernels.cpu.simd import (
     WIDE,
     Floats,
     Pointer,
     at,
     fill_wide,
+    gate_values,
     inline,
     load_wide,
     pointer_to,
@@ -33,10 +35,8 @@ from zoo.kernels.cpu.simd import (
     scratch,
     store,
 )
-from zoo.kernels.cpu.tape import on_host
 from zoo.kernels.cpu.tile import TILE_ROWS, multiply
 from zoo.kernels.layout import Matrices
-from zoo.kernels.ops.swiglu.cpu import gate_values
 
 # The block that one program takes at a time from weights of [in, out].
 _ROWS, _COLUMNS, _DEPTH = 8 * TILE_ROWS, 512, 32

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from zoo.errors import KernelError
 from zoo.kernels.backends import backward_kernels, forward_kernel
-from zoo.kernels.cpu.tape import on_host
+from zoo.kernels.cpu.recording import on_host
 from zoo.kernels.flat import as_list, flat_weights, matrices_from, weights_from
 from zoo.kernels.layout import Matrices
 from zoo.kernels.library import register

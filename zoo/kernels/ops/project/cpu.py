@@ -10,17 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from zoo.kernels.cpu.instructions import uses_amx
 from zoo.kernels.cpu.launch import fp32, in_dtype, run
-from zoo.kernels.cpu.processor import has
 from zoo.kernels.cpu.product import Inputs
 from zoo.kernels.ops.swiglu.cpu import swiglu
 from zoo.kernels.quantized import Matrix, contiguous
 
 _FEWEST_ROWS_FOR_AMX = 33  # Decode steps stay with zoo's kernels, which replay without Python.
-
-
-def uses_amx() -> bool:
-    return has("amx-bf16") and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
 
 
 def _suits_amx(x: Tensor, weights: Sequence[Matrix]) -> bool:

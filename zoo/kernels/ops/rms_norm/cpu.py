@@ -9,9 +9,8 @@ import math
 from torch import Tensor
 
 from zoo.kernels.cpu.launch import fp32, fp32_or_bfloat16, in_dtype, kernel, real
-from zoo.kernels.cpu.simd import LANES, Pointer, at, fill, given, inline, load, store, total
+from zoo.kernels.cpu.simd import LANES, Pointer, at, fill, gate_values, given, inline, load, store, total
 from zoo.kernels.layout import unit_stride
-from zoo.kernels.ops.swiglu.cpu import gate_values
 
 _ROWS = 16
 

@@ -3,14 +3,8 @@
 from torch import Tensor
 
 from zoo.kernels.cpu.launch import kernel
-from zoo.kernels.cpu.simd import LANES, Floats, Pointer, inline, load, sigmoid, store
+from zoo.kernels.cpu.simd import LANES, Pointer, gate_values, load, store
 from zoo.kernels.layout import unit_stride
-
-
-@inline
-def gate_values(gate: Floats, up: Floats) -> Floats:
-    """silu(gate) * up."""
-    return gate * sigmoid(gate) * up
 
 
 @kernel

@@ -18,7 +18,6 @@ from zoo.kernels.cpu.glue import embed
 from zoo.kernels.cpu.launch import Doubles, fp32, kernel
 from zoo.kernels.cpu.matrix import multiply_rows, pointers, read, row_of
 from zoo.kernels.cpu.product import Inputs
-from zoo.kernels.cpu.sampling import NUMBERS, TEMPERATURE, TOP_K, rank
 from zoo.kernels.cpu.simd import (
     LANES,
     ROUNDER,
@@ -39,6 +38,7 @@ from zoo.kernels.cpu.strip_inputs import arithmetic_for, arrange_inputs
 from zoo.kernels.cpu.strip_layout import STRIP
 from zoo.kernels.cpu.strips import input_pitch, multiply_strip
 from zoo.kernels.fusions.sampling import MOST_RANKED_WITHOUT_SORT
+from zoo.kernels.fusions.sampling_cpu import NUMBERS, TEMPERATURE, TOP_K, rank
 from zoo.kernels.packing import AFFINE_GROUP
 from zoo.kernels.quantized import Matrix, allocate
 from zoo.kernels.rounding import FOR_FEW_BITS, INPUT_GROUP, LARGEST_INPUT
