@@ -28,7 +28,7 @@ PAIRS: dict[str, tuple[str, dict[str, Any] | None]] = {
     "int4": ("Q4_0", {"quantize": "int4"}),
     "int8": ("Q8_0", {"quantize": "int8"}),
     "int8-rounded": ("Q8_0", {"quantize": "int8", "quantize_activations": True}),
-    "bf16": ("bf16", {"dtype": "bfloat16"}),
+    "bf16": ("bf16", {"dtype": "bfloat16", "cache_dtype": "bfloat16"}),
     "default": ("bf16", {}),
 }
 _DECODES_PER_ROUND = 3
@@ -78,7 +78,7 @@ def main(folder: Path, only: Sequence[str], blocks: bool, rounds: int, prompt_to
         kind, options = PAIRS[name]
         gguf = llama_runner.gguf_of(folder, kind)
         source = gguf if options is None else folder
-        model = zoo.load(source, device="cpu", vision=False, cache_dtype=torch.float16, **options or {})
+        model = zoo.load(source, device="cpu", vision=False, **{"cache_dtype": "float16", **(options or {})})
         with tempfile.TemporaryDirectory() as scratch:
             if blocks:
                 gguf = llama_runner.with_few_tokens(gguf, Path(scratch, "blocks.gguf"), _FEW_TOKENS)

@@ -15,6 +15,8 @@ from tests import clips
 from tests.tiny import picture, turn
 from zoo.cli import console, main
 from zoo.kernels import cases
+from zoo.kernels.cpu.instructions import describe_instructions
+from zoo.kernels.cpu_cases import cpu_cases
 from zoo.kernels.ops.output_gate import op as output_gate_op
 from zoo.kernels.ops.route import op as route_op
 from zoo.kernels.table import OPS
@@ -201,8 +203,9 @@ def test_list_shows_what_is_here_without_the_network(hub, checkpoint, monkeypatc
 def test_check_prints_a_row_for_every_case():
     result = run("check")
     rows = result.stdout.splitlines()[1:]
-    assert (result.exit_code, len(rows)) == (0, len([*cases.cases(), *cases.packed_cases()]) + 1)
-    assert {row.split()[0] for row in rows if row.endswith(" ok")} == {*OPS, "decode"}
+    assert (result.exit_code, len(rows)) == (0, len([*cases.cases(), *cases.packed_cases(), *cpu_cases()]) + 1)
+    assert f"instructions: {describe_instructions()}" in result.stderr
+    assert {row.split()[0] for row in rows if row.endswith(" ok")} == {*OPS, "choose_tokens", "decode"}
 
 
 def test_check_fails_for_a_wrong_kernel_and_a_crashing_one_and_runs_the_rest(monkeypatch):

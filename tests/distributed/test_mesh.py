@@ -85,7 +85,7 @@ def wide(family, folder):
 def test_slices_are_quantised_as_the_whole_is(pair, tmp_path, family, layout):
     source = tiny.Copy(wide(family, tmp_path / "source"), tmp_path / "copy")
     source.store(tiny.experts_as(source.tensors(), layout, 64))
-    pair.run(same_results, source.folder, {"quantize": "int4"})
+    pair.run(same_results, source.folder, {"quantize": "int4", "quantize_activations": False})
 
 
 def test_fp8_is_cut_with_its_scales(pair, tmp_path, monkeypatch):

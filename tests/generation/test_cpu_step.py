@@ -30,8 +30,10 @@ def shortlist_of(model):
     return model._driver.engine.runner.cheap_head._shortlist
 
 
-@pytest.mark.parametrize("options", [{}, {"quantize": "int4"}, {"dtype": torch.bfloat16}])
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("qwen3", {}), ("qwen3_5", {}), ("qwen3_5", {"dtype": torch.bfloat16}), ("qwen3_5_moe", {"quantize": "int4"})],
+)
 def test_a_step_replays_with_no_python_in_it(checkpoint, family, options):
     model = zoo.load(checkpoint(family), device="cpu", **options)
     model.generate([1, 2, 3], **SAMPLED | {"max_tokens": 3, "presence_penalty": 1})

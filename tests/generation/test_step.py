@@ -11,7 +11,8 @@ import torch
 import zoo
 from tests.tiny import FAMILIES, picture, random_ids, turn
 from zoo.engine import model_runner, recordings
-from zoo.kernels.cpu.tape import Tape, on_host
+from zoo.kernels.cpu.recording import on_host
+from zoo.kernels.cpu.tape import Tape
 from zoo.models.config.family import FAMILIES as REGISTERED
 
 PROMPT = random_ids(9).tolist()

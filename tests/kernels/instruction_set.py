@@ -80,7 +80,7 @@ def run_cases(runs):
 
     wanted = [case for case in cases() if not re.search("fp8|int8|[07] x int4|backward, int4", case.label)]
     wanted += [case for case in cpu_cases() if "rounded" not in case.label or re.search("|".join(FORMATS), case.label)]
-    in_bfloat16 = [case for case in wanted if case.label == "150 x SwiGLU"]
+    in_bfloat16 = [case for case in wanted if case.label in ("150 x SwiGLU", "bidirectional, D 72")]
     for dtype, own in ((torch.float32, wanted), (torch.bfloat16, in_bfloat16)):
         for case in own:
             setting = "cpu", torch.device("cpu"), dtype, torch.bfloat16

@@ -17,7 +17,9 @@ IDS = random_ids(1, 20)
 @pytest.mark.parametrize("format", ["int8", "int4"])
 @pytest.mark.slow_interpreted
 def test_a_quantised_model_equals_its_dequantised_weights(checkpoint, backend, device, family, format):
-    model = zoo.load(checkpoint(family), kernels=backend, device=device, dtype="fp32", quantize=format)
+    model = zoo.load(
+        checkpoint(family), kernels=backend, device=device, dtype="fp32", quantize=format, quantize_activations=False
+    )
     cache = model.new_cache()
     logits = torch.cat([model(chunk, cache=cache).logits for chunk in IDS.split([19, 1], dim=1)], dim=1)
     assert_equal(logits, dequantised(checkpoint(family), format)(IDS).logits)

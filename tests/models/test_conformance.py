@@ -19,6 +19,7 @@ from tests.adapters import shake
 from tests.outside import streams
 from tests.tiny import assert_equal, assert_same_gradients, dequantised, gradients, random_ids
 from zoo.engine.ngram import NgramDrafter
+from zoo.kernels.compare import relative_error
 from zoo.kernels.cpu.tape import Tape
 from zoo.memory import streaming
 from zoo.models.config.family import FAMILIES
@@ -172,9 +173,11 @@ def test_lora(model, folder, tmp_path):
 
 
 def test_quantize(folder):
-    model = zoo.load(folder, device="cpu", quantize="int4")
+    model = zoo.load(folder, device="cpu", quantize="int4", quantize_activations=False)
     assert all(any(x.dtype == torch.uint8 for x in block.buffers()) for block in model.layers)
     assert_equal(model(IDS).logits, dequantised(folder, "int4")(IDS).logits)
+    rounded = zoo.load(folder, device="cpu", quantize="int4")
+    assert 0 < relative_error(rounded(IDS).logits, model(IDS).logits) < 0.1
 
 
 def test_max_memory(model, folder, monkeypatch):

@@ -39,7 +39,9 @@ def test_more_decode_steps_walk_no_more_and_without_a_reader_compare_no_more(tex
     assert counts[0] == counts[1]
 
 
-def test_sampling_the_weights_is_one_operation_for_each_dtype(checkpoint):
+def test_sampling_the_weights_on_a_device_is_one_operation_for_each_dtype(checkpoint, monkeypatch):
+    monkeypatch.setattr("zoo.models.revision._is_plain_memory", lambda tensor: False)
+
     class Work(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
             operations.extend([] if operation.is_view else [str(operation)])

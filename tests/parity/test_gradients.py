@@ -66,6 +66,6 @@ def test_gradients_pass_through_narrow_weights_as_in_the_reference(copy_of, fami
     copy.store({name: tensor.bfloat16() for name, tensor in copy.tensors().items()})
     embeds, results = torch.randn(1, 40, 48, requires_grad=True), []
     for kernels in ("cpu", "reference"):
-        model = zoo.load(copy, device="cpu", quantize=quantize, kernels=kernels)
+        model = zoo.load(copy, device="cpu", quantize=quantize, kernels=kernels, quantize_activations=False)
         results += torch.autograd.grad(model(inputs_embeds=embeds, labels=random_ids(1, 40)).loss, embeds)
     assert_equal(results[0][:, :-1], results[1][:, :-1])

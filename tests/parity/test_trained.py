@@ -11,6 +11,7 @@ from PIL import Image
 import zoo
 from tests.tiny import assert_equal, load_oracle, turn
 from zoo.hub.locate import locate
+from zoo.kernels.fusions.shortlist_cpu import Shortlist
 
 pytestmark = pytest.mark.slow
 
@@ -100,7 +101,22 @@ def test_int4_is_close_to_fp32_on_trained_weights_and_calibration_brings_it_clos
 
     mixed = divergence(quantize="int4")
     assert mixed < divergence(quantize="int4_plain") / 3
+    assert mixed < 1.05 * divergence(quantize="int4", quantize_activations=False)
     assert (
         divergence(quantize="int4", calibration=" ".join((root / "docs/generation.md").read_text().split())[:8000])
         < mixed
     )
+
+
+def test_the_shortlist_of_a_trained_head_is_short_and_has_its_greatest_logits():
+    model = zoo.load(served("SmolLM2-135M"), device="cpu")
+    ids = torch.tensor(model.processor.encode((Path(__file__).parents[2] / "LICENSE").read_text())[:200])
+    hidden, head = model.network(ids, zoo.models.Batch.pack([len(ids)])), model.network.decoder.embed_tokens.weight
+    exact, shortlist = model.network.logits(hidden), Shortlist(head, len(head), 6)
+    assert (shortlist.bounds(hidden) > exact).all()
+    top_20 = torch.tensor([[1, 20, 1, 0, 0, 1, 1]] * len(ids), dtype=torch.float64)
+    for numbers, count, most in ((None, 1, 0.05), (top_20, 20, 0.2)):
+        computed = shortlist.logits(hidden, numbers).isfinite()
+        print(f"top {count}: {computed.float().mean():.2%} of the head's rows are computed")
+        assert computed.gather(1, exact.topk(count).indices).all()
+        assert computed.float().mean() < most

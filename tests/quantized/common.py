@@ -13,11 +13,13 @@ from tests import tiny
 from tests.drafting import Oracle
 from tests.tiny import assert_equal, assert_same_gradients, gradients, picture, random_ids, turn
 from zoo.checkpoint.input_files import PROCESSOR_FILES
+from zoo.kernels.compare import relative_error
 from zoo.models.layers.weights import declared_weights, set_weight, weight_of
 from zoo.saving.quantized import quantized_weights
 
 IDS = random_ids(1, 20)
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
+UNROUNDED = {"quantize_activations": False}
 _WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
 _EXPERTS = {"num_experts": 3, "moe_intermediate_size": 256}
 _DELTA = {
@@ -89,7 +91,25 @@ def assert_logits_equal_transformers(model, folder):
     assert_equal(model(**inputs, logits_to_keep=8).logits, tiny.load_oracle(folder)(**inputs, logits_to_keep=8).logits)
 
 
+def assert_rounded_inputs_combine_with_options(source, **options):
+    """Rounding magnifies a difference in the last bit, so only what computes alike is compared exactly."""
+    model, exact = zoo.load(source, device="cpu", **options), zoo.load(source, device="cpu", **options, **UNROUNDED)
+    logits = model(IDS).logits
+    assert relative_error(logits, exact(IDS).logits) < 0.1
+    assert torch.equal(pickle.loads(pickle.dumps(model))(IDS).logits, logits)
+    assert torch.equal(zoo.load(source, device="cpu", max_memory="1TB", **options)(IDS).logits, logits)
+    assert model.generate(IDS[0], speculate="ngram", **GREEDY).tokens == model.generate(IDS[0], **GREEDY).tokens
+    trained = []
+    for learner in (model, exact):
+        torch.manual_seed(0)
+        learner.add_lora(2, targets=["attention", *["experts"] * bool(model.config.moe)])
+        trained.append(torch.cat([x.flatten() for x in gradients(learner, learner(IDS, labels=IDS).loss).values()]))
+    assert relative_error(*trained) < 0.2
+
+
 def assert_every_option_works(source, folder, **options):
+    assert_rounded_inputs_combine_with_options(source, **options)
+    options |= UNROUNDED
     model = zoo.load(source, device="cpu", **options)
     assert quantized_weights(model.network)
     plain, logits = decoded(model), model(IDS).logits
@@ -107,7 +127,7 @@ def assert_every_option_works(source, folder, **options):
     assert streamed.generate(IDS[0], **GREEDY).tokens == tokens
 
     model.save(folder / "saved")
-    reloaded = zoo.load(folder / "saved", device="cpu")
+    reloaded = zoo.load(folder / "saved", device="cpu", **UNROUNDED)
     assert torch.equal(reloaded(IDS).logits, logits)
     assert_mapped(reloaded, folder / "saved")
     if model._runtime.load_draft_head:
@@ -145,12 +165,12 @@ def assert_triton_agrees(source):
     cache, ids = model.new_cache(), IDS[:, :3]
     with torch.no_grad():
         logits = torch.cat([model(chunk, cache=cache).logits for chunk in ids.split([2, 1], dim=1)], dim=1)
-    assert_equal(logits, zoo.load(source, device="cpu", num_layers=1)(ids).logits)
+    assert_equal(logits, zoo.load(source, device="cpu", num_layers=1, **UNROUNDED)(ids).logits)
 
 
 def agrees_on_a_mesh(mesh, source):
     """Runs in each rank."""
-    ours, whole = zoo.load(source, mesh=mesh), zoo.load(source, device="cpu")
+    ours, whole = zoo.load(source, mesh=mesh, **UNROUNDED), zoo.load(source, device="cpu", **UNROUNDED)
     assert_equal(ours(IDS).logits, whole(IDS).logits)
     assert ours.generate(IDS[0], **GREEDY).tokens == whole.generate(IDS[0], **GREEDY).tokens
     return dist.get_rank()

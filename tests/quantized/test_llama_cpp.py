@@ -112,7 +112,7 @@ def test_every_type_decodes_to_the_bits_of_llama_cpp_and_they_mix(quantised, tmp
         for word in ("--tensor-type", f"{place}.weight={kind}")
     ]
     path = quantised("qwen3", "Q4_K_M", *flags)
-    model = zoo.load(path, device="cpu")
+    model = zoo.load(path, device="cpu", **common.UNROUNDED)
     assert {weight.format for weight in quantized_weights(model.network).values()} == PACKINGS.keys()
     torch.testing.assert_close(weights_of(model), as_llama_cpp_decodes(path), rtol=0, atol=0)
     common.assert_mapped(model, path)
@@ -122,7 +122,7 @@ def test_every_type_decodes_to_the_bits_of_llama_cpp_and_they_mix(quantised, tmp
 @pytest.mark.parametrize("family", ["llama", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"])
 def test_q4_k_m_is_exact_and_takes_every_option(quantised, pair, tmp_path, monkeypatch, family):
     monkeypatch.setattr("zoo.checkpoint.assignment.CHUNK", 1)
-    model = zoo.load(path := quantised(family, "Q4_K_M"), device="cpu")
+    model = zoo.load(path := quantised(family, "Q4_K_M"), device="cpu", **common.UNROUNDED)
     torch.testing.assert_close(weights_of(model), as_llama_cpp_decodes(path), rtol=0, atol=0)
     common.assert_logits_equal_transformers(model, tmp_path / "decoded")
     common.assert_every_option_works(path, tmp_path)
@@ -199,7 +199,7 @@ def test_trained_smollm2_follows_llama_cpp(tmp_path):
     source, path = served("SmolLM2-135M"), tmp_path / "smol.gguf"
     llama_cpp.convert([source, "--outtype=f32", f"--outfile={tmp_path}/F32.gguf"])
     llama_cpp.program("llama-quantize", tmp_path / "F32.gguf", path, "Q4_K_M")
-    original, model = zoo.load(source, device="cpu"), zoo.load(path, device="cpu")
+    original, model = zoo.load(source, device="cpu"), zoo.load(path, device="cpu", **common.UNROUNDED)
     assert model.generate(PROMPTS[0], **GREEDY).prompt_tokens == original.generate(PROMPTS[0], **GREEDY).prompt_tokens
     assert model.generate("Say hello.", max_tokens=100).finish_reason == "stop"
     llama_cpp.program("llama-quantize", "--allow-requantize", path, decoded := tmp_path / "decoded.gguf", "F32")

@@ -31,7 +31,7 @@ def wide(tmp_path_factory):
 @pytest.mark.parametrize(("recipe", "tower"), [("int4", "int8"), ("int8", "int4")])
 def test_every_option_works(wide, tmp_path, recipe, tower):
     common.assert_every_option_works(wide, tmp_path, quantize=recipe, quantize_vision=tower)
-    saved = zoo.load(tmp_path / "saved", device="cpu")
+    saved = zoo.load(tmp_path / "saved", device="cpu", **common.UNROUNDED)
     assert any(".visual.blocks." in name for name in quantized_weights(saved.network))
     common.assert_logits_equal_transformers(saved, tmp_path / "decoded")
 
@@ -124,25 +124,29 @@ def test_a_quantised_model_never_replaces_its_original(copy_of):
 
 
 def test_version_1_of_the_saved_layout_still_opens():
-    model = zoo.load(Path(__file__).parent / "version_1", device="cpu")
+    model = zoo.load(Path(__file__).parent / "version_1", device="cpu", quantize_activations=False)
     formats = {weight.format for weight in quantized_weights(model.network).values()}
     assert formats == {"affine4", "affine5", "affine6", "int8"}
     expected = json.loads((Path(__file__).parent / "version_1/logits.json").read_text())
     assert_equal(model(torch.tensor([[1, 2, 3]])).logits[0, -1], torch.tensor(expected))
 
 
-def test_features_that_were_begun_in_the_first_int4_go_on_in_it(checkpoint, tmp_path):
-    def run(rows, out, recipe):
+def test_features_that_were_begun_in_the_first_int4_go_on_in_it_without_rounding(checkpoint, tmp_path):
+    def run(rows, out, recipe, *flags):
         (tmp_path / "rows.jsonl").write_text("".join(f'{{"id": "{row}", "text": "{row}"}}\n' for row in rows))
         arguments = ["features", checkpoint("qwen3"), tmp_path / "rows.jsonl", "--out", tmp_path / out]
-        return CliRunner().invoke(main, [*map(str, arguments), "--quantize", recipe])
+        return CliRunner().invoke(main, [*map(str, arguments), "--quantize", recipe, *flags])
 
-    assert run("a", "old", "int4_plain").exit_code == run("ab", "whole", "int4_plain").exit_code == 0
+    as_released = "int4_plain", "--no-quantize-activations"
+    assert run("a", "old", *as_released).exit_code == run("ab", "whole", *as_released).exit_code == 0
+    assert "quantize_activations" not in (tmp_path / "old/index.json").read_text()
     assert json.loads((tmp_path / "old/index.json").read_text())["settings"]["quantize"] == "int4"
     assert "goes on with that" in run("ab", "old", "int4").stderr
     assert_equal(*(zoo.read_features(tmp_path / out)["b"]["final"] for out in ("old", "whole")))
     assert run("a", "new", "int4").exit_code == 0
     assert "was made with quantize" in run("ab", "new", "int4_plain").stderr
+    assert "was made with quantize_activations='auto'" in run("ab", "new", "int4", "--no-quantize-activations").stderr
+    assert run("ab", "new", "int4").exit_code == 0
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe"])
@@ -185,8 +189,16 @@ def test_experts_on_the_host_run_on_the_cpu_kernels_beside_triton(checkpoint, ba
 
     monkeypatch.setattr("zoo.kernels.ops.experts.gpu.stack", refuse)
     options, ids = {"quantize": "int4", "num_layers": 1, "vision": False}, IDS[:, :4]
-    model = zoo.load(checkpoint(family), kernels=backend, device=device, dtype="fp32", experts_device="cpu", **options)
-    plain = zoo.load(checkpoint(family), device="cpu", **options)
+    model = zoo.load(
+        checkpoint(family),
+        kernels=backend,
+        device=device,
+        dtype="fp32",
+        experts_device="cpu",
+        **options,
+        **common.UNROUNDED,
+    )
+    plain = zoo.load(checkpoint(family), device="cpu", **options, **common.UNROUNDED)
     assert model.generate(ids[0], **GREEDY | {"max_tokens": 2}).tokens == plain.generate(ids[0], **GREEDY).tokens[:2]
     norms = [own.layers[0].post_attention_layernorm.requires_grad_() for own in (model, plain)]
     tiny.assert_same_gradients(

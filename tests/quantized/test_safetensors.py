@@ -45,7 +45,7 @@ def written(tmp_path_factory):
 @pytest.mark.parametrize("scheme", schemes(*FORMATS))
 def test_weights_equal_the_tools_and_logits_equal_transformers(written, tmp_path, monkeypatch, scheme):
     monkeypatch.setattr("zoo.checkpoint.assignment.CHUNK", 1)
-    model = zoo.load(written(scheme), device="cpu")
+    model = zoo.load(written(scheme), device="cpu", quantize_activations=False)
     ours = {bare(name): weight for name, weight in quantized_weights(model.network).items()}
     theirs = {
         bare(name): x for name, x in load_file(written(scheme).parent / tools.DECODED).items() if "mtp." not in name

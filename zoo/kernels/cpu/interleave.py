@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 
 from zoo.kernels.cpu.dot_products import WORDS
-from zoo.kernels.cpu.simd import LANES, emit_prefetch, pick
+from zoo.kernels.cpu.simd import LANES, emit_prefetch, join, pick
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _BYTE_POINTER = ir.IntType(8).as_pointer()
@@ -86,9 +86,7 @@ class Interleaved:
             raw = builder.load(builder.bitcast(builder.gep(row, [_I64(start)]), kind.as_pointer()), align=1)
             padded = pick(builder, raw, ir.Constant(kind, None), [min(byte, present) for byte in range(size)])
             parts.append(builder.bitcast(padded, ir.VectorType(_I32, size // 4)))
-        while parts[0].type.count < LANES:
-            both = list(range(2 * parts[0].type.count))
-            parts = [pick(builder, early, late, both) for early, late in zip(parts[::2], parts[1::2], strict=True)]
+        parts = join(builder, parts, LANES)
         if size == 16:
             return parts
         early, late = parts

@@ -64,6 +64,14 @@ def pick(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_I32, len(lanes)), lanes))
 
 
+def join(builder: Any, parts: list[Any], lanes: int) -> list[Any]:
+    """Vectors of at least so many lanes, each made of adjacent parts."""
+    while parts[0].type.count < lanes:
+        both = list(range(2 * parts[0].type.count))
+        parts = [pick(builder, early, late, both) for early, late in zip(parts[::2], parts[1::2], strict=True)]
+    return parts
+
+
 def call(builder: Any, name: str, result: ir.Type, *args: Any) -> Any:
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)

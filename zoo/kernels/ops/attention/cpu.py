@@ -4,18 +4,40 @@ q and out are [T, heads, D]. k and v are packed, [T, kv_heads, D], or paged, [pa
 
 One program owns WIDE queries of one segment and one KV head, where a query is a (token, head of the group) pair.
 The queries lie along the vector lanes, so scores are [keys, WIDE] and the accumulator is [D, WIDE]. Both matrix
-products then fit the register tile (`tile.multiply`), and the softmax needs no reduction across lanes.
+products then fit the register tile (`tile.multiply`), and the softmax needs no reduction across lanes. If queries and
+keys are bfloat16 and the processor multiplies that, both products use it, and the probabilities are rounded to it.
 """
 
 import math
+from typing import Any
 
 from torch import Tensor
 
 from zoo.errors import KernelError
-from zoo.kernels.cpu.launch import fp32, kernel
+from zoo.kernels.cpu.compiler import inline_choice
+from zoo.kernels.cpu.dot_products import HAS_BFLOAT16
+from zoo.kernels.cpu.launch import fp32, fp32_or_bfloat16, kernel
 from zoo.kernels.cpu.pages import read_row, row_width
-from zoo.kernels.cpu.simd import WIDE, Pointer, at, exp, fill_wide, given, if_less, inline, load_wide, scratch, store
-from zoo.kernels.cpu.tile import TILE_ROWS, clear, multiply
+from zoo.kernels.cpu.simd import (
+    LANES,
+    WIDE,
+    Pointer,
+    address,
+    at,
+    exp,
+    fill_wide,
+    given,
+    if_less,
+    inline,
+    load,
+    load_wide,
+    pointer_to,
+    scratch,
+    store,
+    transpose,
+    type_of_bfloat16,
+)
+from zoo.kernels.cpu.tile import TILE_ROWS, clear, copy, multiply, multiply_pairs, pair_rows
 from zoo.kernels.layout import PageTable, Segments, unit_stride
 
 MAX_DIM = 256
@@ -28,22 +50,64 @@ _PANEL_SIZE = _PITCH * WIDE
 
 
 @inline
-def _softmax_step(scores: Pointer, count: int, row_max: Pointer, row_sum: Pointer, acc: Pointer, dim: int) -> None:
-    """Replace scores [count, WIDE] with exp(score - max), and rescale `row_sum` and `acc` to the new maximum."""
+def _softmax_step(
+    scores: Pointer, count: int, scale: float, row_max: Pointer, row_sum: Pointer, acc: Pointer, dim: int
+) -> None:
+    """Replace scores [count, WIDE] with exp(scale (score - max)), and rescale `row_sum` and `acc` to the new max."""
     old_max = new_max = load_wide(row_max, 0, WIDE)
     for j in range(count):
         score = load_wide(scores, j * WIDE, WIDE)
         new_max = if_less(new_max, score, score, new_max)
-    rescale = exp(old_max - new_max)
+    rescale = exp((old_max - new_max) * scale)
     new_sum = load_wide(row_sum, 0, WIDE) * rescale
     for j in range(count):
-        p = exp(load_wide(scores, j * WIDE, WIDE) - new_max)
+        p = exp((load_wide(scores, j * WIDE, WIDE) - new_max) * scale)
         new_sum += p
         store(scores, j * WIDE, p, WIDE)
     store(row_max, 0, new_max, WIDE)
     store(row_sum, 0, new_sum, WIDE)
     for d in range(dim):
         store(acc, d * WIDE, load_wide(acc, d * WIDE, WIDE) * rescale, WIDE)
+
+
+def _takes_pairs(q: Any, k: Any) -> bool:
+    return HAS_BFLOAT16 and q.dtype == k.dtype == type_of_bfloat16
+
+
+def _widened(q: Pointer, k: Pointer, row: Pointer, target: Pointer, dim: int) -> int:
+    read_row(row, target, dim)
+    return dim
+
+
+def _in_pairs(q: Pointer, k: Pointer, row: Pointer, target: Pointer, dim: int) -> int:
+    copy(pointer_to(address(row), target), target, dim // 2)
+    return dim // 2
+
+
+def _score_floats(q: Pointer, k: Pointer, keys: Pointer, queries: Pointer, words: int, scores: Pointer) -> None:
+    multiply(keys, _PITCH, 1, queries, words, scores, False)
+
+
+def _score_pairs(q: Pointer, k: Pointer, keys: Pointer, queries: Pointer, words: int, scores: Pointer) -> None:
+    multiply_pairs(keys, _PITCH, 1, queries, words, scores, False)
+
+
+def _mix_floats(q: Pointer, k: Pointer, values: Pointer, shares: Pointer, count: int, dim: int, acc: Pointer) -> None:
+    for d in range(0, dim, TILE_ROWS):
+        multiply(at(values, d), 1, _PITCH, shares, count, at(acc, d * WIDE), True)
+
+
+def _mix_pairs(q: Pointer, k: Pointer, values: Pointer, shares: Pointer, count: int, dim: int, acc: Pointer) -> None:
+    pair_rows(values, _PITCH, count, dim)
+    pair_rows(shares, WIDE, count, WIDE)
+    for d in range(0, dim, TILE_ROWS):
+        multiply_pairs(at(values, d), 1, _PITCH, shares, (count + 1) // 2, at(acc, d * WIDE), True)
+
+
+# The types of q and k choose the arithmetic. The first reads a query or a key, and returns the words that it fills.
+_read_operand = inline_choice(lambda q, k, *_: _in_pairs if _takes_pairs(q, k) else _widened)
+_score = inline_choice(lambda q, k, *_: _score_pairs if _takes_pairs(q, k) else _score_floats)
+_mix = inline_choice(lambda q, k, *_: _mix_pairs if _takes_pairs(q, k) else _mix_floats)
 
 
 @kernel
@@ -81,13 +145,15 @@ def _attend(
     clear(row_sum, WIDE)
     store(row_max, 0, fill_wide(-math.inf), WIDE)
     store(last_visible, 0, fill_wide(math.inf), WIDE)
-    scale = 1.0 / math.sqrt(dim)
-    for lane in range(lanes):
-        token = (first_query + lane) // group
-        head = kv_head * group + (first_query + lane) % group
-        last_visible[lane] = prefix_length + token
-        for d in range(dim):
-            queries[d * WIDE + lane] = q[(start + token) * q_stride + head * dim + d] * scale
+    scale, words = 1.0 / math.sqrt(dim), 0
+    for first in range(0, lanes, LANES):  # The queries pass through `keys`, a square at a time.
+        for lane in range(first, min(lanes, first + LANES)):
+            token, head = divmod(first_query + lane, group)
+            last_visible[lane] = prefix_length + token
+            query = at(q, (start + token) * q_stride + (kv_head * group + head) * dim)
+            words = _read_operand(q, k, query, at(keys, (lane - first) * _PITCH), dim)
+        for d in range(0, words, LANES):
+            transpose(at(keys, d), _PITCH, lanes - first, words - d, at(queries, d * WIDE + first), WIDE)
 
     key_end = prefix_length + ((first_query + lanes - 1) // group + 1 if causal else length)
     for first_key in range(0, key_end, _BLOCK_KEYS):
@@ -101,33 +167,35 @@ def _attend(
                 row = starts[parent] + key if key < prefix_length else start + key - prefix_length
                 k_offset = row * k_stride + kv_head * dim
                 v_offset = row * v_stride + kv_head * dim
-            read_row(at(k, k_offset), at(keys, j * _PITCH), dim)
+            _read_operand(q, k, at(k, k_offset), at(keys, j * _PITCH), dim)
             read_row(at(v, v_offset), at(values, j * _PITCH), dim)
         for j in range(0, count, TILE_ROWS):  # scores = K Q^T
-            multiply(at(keys, j * _PITCH), _PITCH, 1, queries, dim, at(scores, j * WIDE), False)
+            _score(q, k, at(keys, j * _PITCH), queries, words, at(scores, j * WIDE))
         if causal:  # Only keys after the program's first query can be hidden from any of its queries.
             for j in range(max(0, prefix_length + first_query // group + 1 - first_key), count):
                 masked_scores = if_less(
                     load_wide(last_visible, 0, WIDE), first_key + j, -math.inf, load_wide(scores, j * WIDE, WIDE)
                 )
                 store(scores, j * WIDE, masked_scores, WIDE)
-        _softmax_step(scores, count, row_max, row_sum, acc, dim)
-        for d in range(0, dim, TILE_ROWS):  # acc += V^T P
-            multiply(at(values, d), 1, _PITCH, scores, count, at(acc, d * WIDE), True)
+        _softmax_step(scores, count, scale, row_max, row_sum, acc, dim)
+        _mix(q, k, values, scores, count, dim, acc)  # acc += V^T P
 
-    for lane in range(lanes):
-        query = (start + (first_query + lane) // group) * heads + kv_head * group + (first_query + lane) % group
-        inverse_sum = 1.0 / row_sum[lane]
-        for d in range(dim):
-            out[query * dim + d] = acc[d * WIDE + lane] * inverse_sum
-        if given(lse):
-            lse[query] = row_max[lane] + math.log(row_sum[lane])
+    for first in range(0, lanes, LANES):
+        for d in range(0, dim, LANES):
+            transpose(at(acc, d * WIDE + first), WIDE, dim - d, LANES, at(keys, d), _PITCH)
+        for lane in range(first, min(lanes, first + LANES)):
+            token, head = divmod(first_query + lane, group)
+            index, inverse_sum = (start + token) * heads + kv_head * group + head, 1.0 / row_sum[lane]
+            for d in range(0, dim, LANES):
+                store(out, index * dim + d, load(keys, (lane - first) * _PITCH + d, LANES) * inverse_sum, dim - d)
+            if given(lse):
+                lse[index] = row_max[lane] * scale + math.log(row_sum[lane])
 
 
 def prepare_queries(q: Tensor) -> Tensor:
     if q.shape[2] > MAX_DIM:
         raise KernelError(f'the cpu kernels take heads of up to {MAX_DIM}, not {q.shape[2]}; use kernels="reference"')
-    return unit_stride(fp32(q), 2)
+    return unit_stride(fp32(q) if q.shape[2] % 2 else fp32_or_bfloat16(q), 2)
 
 
 def attend(

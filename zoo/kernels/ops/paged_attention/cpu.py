@@ -13,7 +13,7 @@ import math
 from torch import Tensor
 
 from zoo.errors import KernelError
-from zoo.kernels.cpu.launch import in_dtype, kernel
+from zoo.kernels.cpu.launch import fp32, in_dtype, kernel
 from zoo.kernels.cpu.pages import is_int8, read_row, row_width
 from zoo.kernels.cpu.simd import (
     LANES,
@@ -34,7 +34,7 @@ from zoo.kernels.cpu.simd import (
     total,
 )
 from zoo.kernels.cpu.tile import clear
-from zoo.kernels.layout import Pages, PageTable, Segments
+from zoo.kernels.layout import Pages, PageTable, Segments, unit_stride
 from zoo.kernels.ops.attention.cpu import FEW_TOKENS, MAX_DIM, attend, prepare_queries
 
 _MIN_SPLIT_KEYS, _MOST_SPLITS = 128, 32
@@ -227,6 +227,7 @@ def paged_attention(q: Tensor, pages: Pages, table: PageTable, segments: Segment
     lengths = [end - start for start, end in itertools.pairwise(segments.starts.tolist())]
     if most_tokens := max((length for length in lengths if length <= FEW_TOKENS), default=0):
         splits = min(_MOST_SPLITS, math.ceil(table.pages.shape[1] * page_size / _MIN_SPLIT_KEYS))
+        queries = unit_stride(fp32(queries), 2)
         partials = queries.new_empty(batch, most_tokens, heads, splits, dim + 2)
         _decode[batch * kv_heads * splits](
             queries, pages.keys, pages.values, partials, segments.starts, table.pages, table.lengths,

@@ -10,7 +10,7 @@ One program owns one token, or in a small batch one KV head of it with its share
 from torch import Tensor
 
 from zoo.kernels.contract import expect_slots
-from zoo.kernels.cpu.launch import fp32, in_dtype, kernel, real
+from zoo.kernels.cpu.launch import fp32_or_bfloat16, in_dtype, kernel, real
 from zoo.kernels.cpu.pages import row_width, write_row
 from zoo.kernels.cpu.simd import LANES, Pointer, at, given, inline, load, store
 from zoo.kernels.cpu.tile import copy
@@ -75,8 +75,8 @@ def rotary(
     slots: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     dtype = q.dtype
-    q = unit_stride(fp32(q))
-    k, v = (unit_stride(fp32(x), 2) for x in (k, k if v is None else v))  # Without pages, v is never read.
+    q = unit_stride(fp32_or_bfloat16(q))
+    k, v = (unit_stride(fp32_or_bfloat16(x), 2) for x in (k, k if v is None else v))  # Without pages, v is never read.
     tokens, heads, dim = q.shape
     q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
     q_weight, k_weight, slots = (None if x is None else x.contiguous() for x in (q_weight, k_weight, slots))
