@@ -15,8 +15,23 @@ from zoo.kernels.cpu.compiler import inline_choice
 from zoo.kernels.cpu.dot_products import HAS_BFLOAT16, LEAST_INPUT
 from zoo.kernels.cpu.frontend import intrinsic
 from zoo.kernels.cpu.launch import indices, kernel
-from zoo.kernels.cpu.simd import LANES, ROUNDER, Pointer, at, given, inline, load, pick, repeat, store, vector_at, widen
-from zoo.kernels.cpu.strip_layout import CHUNK, FLOAT_INPUT_PITCH, INPUT_SCALE, INPUT_WORDS, STEP, STEPS
+from zoo.kernels.cpu.simd import (
+    LANES,
+    ROUNDER,
+    Pointer,
+    address,
+    at,
+    given,
+    inline,
+    load,
+    pick,
+    pointer_to,
+    repeat,
+    store,
+    vector_at,
+    widen,
+)
+from zoo.kernels.cpu.strip_layout import CHUNK, FLOAT_INPUT_PITCH, INPUT_OFFSET, INPUT_SCALE, INPUT_WORDS, STEP, STEPS
 from zoo.kernels.quantized import Matrix, format_of
 from zoo.kernels.rounding import LARGEST_INPUT, LEAST_RANGE, rounds_inputs
 
@@ -120,4 +135,21 @@ def arrange_inputs(x: Tensor, arithmetic: Arithmetic, sources: Tensor | None = N
     out = x.new_empty(chunks, tokens, PITCHES[dtype], dtype=dtype)
     programs = tokens * math.ceil(chunks / _CHUNKS_AT_A_TIME)
     _arrange_inputs[programs](x, indices(sources), out, tokens, depth, PITCHES[dtype], paired)
+    return out
+
+
+@kernel
+def _restore(token: int, inputs: Pointer, out: Pointer, tokens: int, depth: int) -> None:
+    for first in range(0, depth, STEP):
+        step = at(inputs, ((first // CHUNK * tokens + token) * STEPS + first % CHUNK // STEP) * _STEP_BYTES)
+        floats = pointer_to(address(step), out)
+        for i in range(STEP):
+            level = (int(step[i]) - LEAST_INPUT) % 256 + LEAST_INPUT
+            out[token * depth + first + i] = level * floats[INPUT_SCALE] + floats[INPUT_OFFSET]
+
+
+def as_rounded(x: Tensor) -> Tensor:
+    """Contiguous fp32 x [T, K] as a product in integers sees it."""
+    out = torch.empty_like(x)
+    _restore[len(x)](arrange_inputs(x, (torch.uint8, False)), out, *x.shape)
     return out

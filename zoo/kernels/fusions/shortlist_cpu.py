@@ -34,14 +34,14 @@ from zoo.kernels.cpu.simd import (
     store,
     total,
 )
-from zoo.kernels.cpu.strip_inputs import arithmetic_for, arrange_inputs
+from zoo.kernels.cpu.strip_inputs import arithmetic_for, arrange_inputs, as_rounded
 from zoo.kernels.cpu.strip_layout import STRIP
 from zoo.kernels.cpu.strips import input_pitch, multiply_strip
 from zoo.kernels.fusions.sampling import MOST_RANKED_WITHOUT_SORT
 from zoo.kernels.fusions.sampling_cpu import NUMBERS, TEMPERATURE, TOP_K, rank
 from zoo.kernels.packing import AFFINE_GROUP
 from zoo.kernels.quantized import Matrix, allocate
-from zoo.kernels.rounding import FOR_FEW_BITS, INPUT_GROUP, LARGEST_INPUT
+from zoo.kernels.rounding import FOR_FEW_BITS, rounds_inputs
 
 FORMAT = "affine4"
 _DEVIATIONS = 7.5  # z. Each of the k greatest logits is then missed less than once in 10^12 steps.
@@ -49,6 +49,7 @@ _SCALE = 1 + 32 / 1024  # of every group of the copy: the fp16 next to 1 whose l
 _LARGEST_CODE = 7
 _ROWS = 2048  # of one program
 _LIST_SIZE = 2 * _ROWS + STRIP
+_SUMS_ERROR = 1e-4  # more than fp32 adds to a dot product, as a share of the two lengths' product
 _SLACK = 2**-7  # of a logit's size, which covers its rounding to 16 bits
 
 
@@ -65,7 +66,7 @@ def _make_copy(
             sizes = if_less(w, 0.0, 0.0 - w, w)
             peaks, squares = if_less(peaks, sizes, sizes, peaks), squares + w * w
         steps[n] = largest(peaks) / (_LARGEST_CODE - 0.001)
-        norms[n] = math.sqrt(total(squares)) + 1.5 * steps[n] * math.sqrt(depth)
+        norms[n] = math.sqrt(total(squares))
         for first in range(0, depth, AFFINE_GROUP):
             for i in range(0, AFFINE_GROUP, LANES):
                 w = read(row, first + i, LANES) - load(mean, first + i, LANES)
@@ -83,30 +84,26 @@ def _dot(a: Pointer, b: Pointer, depth: int) -> float:
 
 
 @inline
-def _rounding_distance(x: Pointer, depth: int) -> float:
-    """A bound on how far rounding to 8 bits moves a row of inputs. A little is added for the sums' own errors."""
-    squares = 0.0
-    for first in range(0, depth, INPUT_GROUP):
-        above = below = fill(-math.inf)
-        for k in range(first, first + INPUT_GROUP, LANES):
-            value = load(x, k, LANES)
-            above, below = if_less(above, value, value, above), if_less(below, 0.0 - value, 0.0 - value, below)
-        error = (largest(above) + largest(below)) / (2 * LARGEST_INPUT)
-        squares += INPUT_GROUP * error * error
-    return math.sqrt(squares) + 1e-4 * math.sqrt(_dot(x, x, depth))
+def _distance(a: Pointer, b: Pointer, depth: int) -> float:
+    squares = fill(0.0)
+    for k in range(0, depth, LANES):
+        difference = load(a, k, LANES) - load(b, k, LANES)
+        squares += difference * difference
+    return math.sqrt(total(squares))
 
 
 @kernel
 def _bound(
-    program: int, all_x: Pointer, estimates: Pointer, mean: Pointer, dither: Pointer, steps: Pointer, norms: Pointer,
-    size: int, depth: int,
+    program: int, all_x: Pointer, all_rounded: Pointer, estimates: Pointer,
+    mean: Pointer, dither: Pointer, steps: Pointer, norms: Pointer, size: int, depth: int,
 ) -> None:  # fmt: skip
-    """Turn the copy's products into upper bounds on the logits."""
+    """Turn the copy's products with the rounded inputs into upper bounds on the head's with x."""
     row, block = divmod(program, (size + 8 * _ROWS - 1) // (8 * _ROWS))
-    x, bounds = at(all_x, row * depth), at(estimates, row * size)
-    distance = _rounding_distance(x, depth)
-    per_step = _DEVIATIONS * (math.sqrt(_dot(x, x, depth)) + distance) / math.sqrt(12) - _dot(x, dither, depth)
-    common = _dot(x, mean, depth) + distance * math.sqrt(_dot(mean, mean, depth))
+    x, rounded, bounds = at(all_x, row * depth), at(all_rounded, row * depth), at(estimates, row * size)
+    length = math.sqrt(_dot(rounded, rounded, depth))
+    distance = _distance(x, rounded, depth) + _SUMS_ERROR * length
+    per_step = _DEVIATIONS * length / math.sqrt(12) - _dot(rounded, dither, depth)
+    common = _dot(x, mean, depth) + _SUMS_ERROR * length * math.sqrt(_dot(mean, mean, depth))
     for n in range(block * 8 * _ROWS, min(size, (block + 1) * 8 * _ROWS), LANES):
         in_steps = load(bounds, n, size - n) * (1 / _SCALE) + per_step
         store(bounds, n, in_steps * load(steps, n, size - n) + load(norms, n, size - n) * distance + common, size - n)
@@ -191,8 +188,10 @@ class Shortlist:
     def bounds(self, x: Tensor) -> Tensor:
         """Upper bounds on the logits of contiguous fp32 x [R, H]."""
         bounds, (rows, depth) = Inputs(x, FOR_FEW_BITS).times([self._copy]), x.shape
+        rounded = as_rounded(x)
+        met = rounded if rounds_inputs(self._head, self._round_for_bits) else x
         programs = rows * math.ceil(self._size / (8 * _ROWS))
-        _bound[programs](x, bounds, self._mean, self._dither, self._steps, self._norms, self._size, depth)
+        _bound[programs](met, rounded, bounds, self._mean, self._dither, self._steps, self._norms, self._size, depth)
         return bounds
 
     def logits(self, hidden: Tensor, numbers: Tensor | None) -> Tensor:
