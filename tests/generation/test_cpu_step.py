@@ -87,7 +87,7 @@ def test_the_shortlist_has_the_greatest_logits_bit_for_bit(kind, format, round_f
     x = torch.stack([torch.randn(256), torch.randn(256) ** 5, torch.ones(256), plain[7].float(), torch.zeros(256)])
     exact = torch.cat([zoo.kernels.project(row[None], [head], round_for_bits=round_for_bits)[0] for row in x])[:, :4400]
     shortlist = Shortlist(head, 4400, round_for_bits)
-    assert (shortlist.bounds(x) >= exact).all()
+    assert (shortlist.estimate(x)[1] >= exact).all()
     numbers = torch.tensor([[1, 20, 1, 0, 0, 1, 1]] * len(x), dtype=torch.float64)
     for logits, count in ((shortlist.logits(x, None), 1), (shortlist.logits(x, numbers), 20)):
         wanted = exact >= exact.topk(count).values[:, -1:]
@@ -143,3 +143,18 @@ def test_with_rounded_inputs_a_reply_has_the_same_bits_in_a_batch_and_with_draft
     assert [reply.logprobs for reply in model.generate_batch(prompts, **settings)] == alone
     drafted = model.generate(prompts[0], **settings, speculate="ngram")
     assert drafted.drafted_tokens and drafted.logprobs == alone[0]
+
+
+def test_the_head_is_compared_once_for_a_call_whose_prompts_wait_for_room(early_shortlist, monkeypatch):
+    model, calls = zoo.from_config(CONFIG, device="cpu", cache_memory="100KB"), []
+    model.generate([1, 2, 3], **GREEDY)
+    monkeypatch.setattr(Shortlist, "is_current", lambda shortlist: calls.append(shortlist) or True)
+    model.generate_batch([[index] * 70 for index in range(6)], **GREEDY)
+    assert calls == [shortlist_of(model)]
+
+
+def test_logits_that_are_patched_after_the_copy_was_made_are_used(early_shortlist):
+    model = zoo.from_config(CONFIG, device="cpu")
+    model.generate([1, 2, 3], **GREEDY)
+    model.network.logits = lambda hidden: torch.zeros(len(hidden), 5000).index_fill(1, torch.tensor([7]), 99).double()
+    assert set(model.generate([1, 2, 3], **SAMPLED).tokens) == {7}

@@ -44,3 +44,12 @@ def test_a_set_that_the_processor_lacks_is_refused_by_name():
     assert result.returncode == 1
     assert f"ZOO_CPU is {lacking!r}, and this processor can run only {processor.runnable_sets()[0]}" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(("listed", "widest"), [("fp asimd asimddp", "neon-dot"), ("fp asimd", "neon")])
+def test_arms_dot_product_is_found_where_llvm_does_not_list_it(monkeypatch, tmp_path, listed, widest):
+    (tmp_path / "cpuinfo").write_text(f"Features\t: {listed}\n")
+    monkeypatch.setattr(processor, "Path", lambda path: tmp_path / "cpuinfo")
+    monkeypatch.setattr(processor.llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
+    monkeypatch.setattr(processor.llvm, "get_host_cpu_features", lambda: processor.llvm.FeatureMap(neon=True))
+    assert processor._sets_within(processor._host_features())[-1] == widest

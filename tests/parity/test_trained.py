@@ -113,7 +113,7 @@ def test_the_shortlist_of_a_trained_head_is_short_and_has_its_greatest_logits():
     ids = torch.tensor(model.processor.encode((Path(__file__).parents[2] / "LICENSE").read_text())[:200])
     hidden, head = model.network(ids, zoo.models.Batch.pack([len(ids)])), model.network.decoder.embed_tokens.weight
     exact, shortlist = model.network.logits(hidden), Shortlist(head, len(head), 6)
-    assert (shortlist.bounds(hidden) > exact).all()
+    assert (shortlist.estimate(hidden)[1] > exact).all()
     top_20 = torch.tensor([[1, 20, 1, 0, 0, 1, 1]] * len(ids), dtype=torch.float64)
     for numbers, count, most in ((None, 1, 0.05), (top_20, 20, 0.2)):
         computed = shortlist.logits(hidden, numbers).isfinite()

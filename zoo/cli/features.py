@@ -103,7 +103,8 @@ def _job(name: str, source: Path, layers: list[Any], options: dict[str, Any], fl
     checkpoint, input_files = of_checkpoint(*files, gguf), of_input_files(*files)
     shaping = {key: flags[key] for key in ("quantize", "quantize_vision", "num_layers", "key_prefix")}
     weights = (weight_of(owner, attribute) for _, owner, attribute, _ in declared_weights(model.network))
-    if any(rounds_inputs(weight, model.network.kernels.round_for_bits) for weight in weights):
+    uses_cpu_kernels = flags["kernels"] in ("auto", "cpu") and (model.device.type == "cpu" or flags["experts_device"])
+    if uses_cpu_kernels and any(rounds_inputs(weight, model.network.kernels.round_for_bits) for weight in weights):
         shaping["quantize_activations"] = flags["quantize_activations"] or "auto"
     recipe = Recipe(checkpoint, input_files, dtype, extractor.layers, pool, **prompting, **shaping, options=options)
     return Job(recipe, source, reader, extractor)

@@ -37,7 +37,7 @@ def _bare_head(network: Network) -> Matrix | None:
     """The head's matrix, if the logits are nothing but a product with it."""
     layer = network.lm_head or network.decoder.embed_tokens
     is_plain = network.lm_head is None or (type(layer) is Linear and layer.bias is None and not active_adapter(layer))
-    if not is_plain or type(layer.place) is not Place or getattr(network.logits, "__func__", None) is not _LOGITS:
+    if not is_plain or type(layer.place) is not Place:
         return None
     head = weight_of(layer)
     if head is None or columns_of(head) is not None or head.shape[1] % AFFINE_GROUP:
@@ -62,13 +62,15 @@ class CheapHead:
     def __init__(self, network: Network, vocab_size: int) -> None:
         self._network, self._vocab_size = network, vocab_size
         self.enabled = True
+        self._must_compare = False
         self._shortlist: Shortlist | None = None
         self._steps = self._most_rows = 0
         self._revision = Revision()
 
     def shortlist_for(self, rows: Sequence[SamplerInput]) -> "Shortlist | None":
         """Call this once for each decode step."""
-        if not self.enabled or not all(map(_needs_only_the_greatest, rows)):
+        is_patched = getattr(self._network.logits, "__func__", None) is not _LOGITS
+        if is_patched or not self.enabled or not all(map(_needs_only_the_greatest, rows)):
             return None
         self._steps += 1
         if self._steps == STEPS_BEFORE_COPYING:
@@ -84,14 +86,16 @@ class CheapHead:
             # With more rows, arithmetic and not memory bounds the product, and that of integers is the copy's own.
             self._most_rows = 2 if rounds_inputs(head, round_for_bits) else 16
 
-    def follow(self, revision: Revision, closely: bool) -> bool:
-        """Drop the copy if the head may have changed, and return whether that happened.
+    def expect_change(self) -> None:
+        """Have the next `follow` compare the head's values, since PyTorch does not count edits through `.data`."""
+        self._must_compare = True
 
-        Looking `closely` compares all its values, since PyTorch does not count edits through `.data`.
-        """
+    def follow(self, revision: Revision) -> bool:
+        """Drop the copy if the head has changed, and return whether that happened."""
+        must_compare, self._must_compare = self._must_compare, False
         shortlist, old = self._shortlist, self._revision
         is_stale = revision.structure != old.structure
-        if shortlist and not is_stale and (closely or revision.number != old.number):
+        if shortlist and not is_stale and (must_compare or revision.number != old.number):
             is_stale = not shortlist.is_current()
         if is_stale:
             self._shortlist, self._steps, self._most_rows = None, 0, 0

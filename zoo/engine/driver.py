@@ -220,6 +220,7 @@ class Driver:
         with pool.lock:
             while self._arrivals:
                 if self._arrivals[0] not in self._jobs:
+                    self.engine.runner.cheap_head.expect_change()
                     self._jobs.append(self._arrivals[0])
                 self._arrivals.popleft()
             for job in [job for job in self._jobs if job.cancelled or job.finished]:

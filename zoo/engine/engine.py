@@ -45,17 +45,17 @@ class Engine:
         self.watcher.look()
         if closely and self.prefixes.limit:
             self.watcher.look_closely()
-        self._follow_revision(closely)
+        self._follow_revision()
 
     def forget(self) -> None:
         """Drop all remembered prefixes and recorded steps, and keep running requests from leaving prefixes."""
         self.watcher.raise_revision()
         self._follow_revision()
 
-    def _follow_revision(self, closely: bool = False) -> None:
+    def _follow_revision(self) -> None:
         revision, runner = self.watcher.revision, self.runner
         self.prefixes.follow(revision)
-        if runner.cheap_head.follow(revision, closely):
+        if runner.cheap_head.follow(revision):
             runner.recordings.clear()
         runner.recordings.follow(revision)
 

@@ -42,7 +42,7 @@ class Recipe:
     key_prefix: str | None
     options: Mapping[str, Any]  # for rows that have none of their own
     quantize_vision: str | None = None
-    quantize_activations: bool | str | None = None  # True or "auto" if some weight may meet rounded inputs
+    quantize_activations: bool | str | None = None  # True or "auto" if some weight meets rounded inputs
 
     def as_settings(self) -> dict[str, Any]:
         values = json.loads(json.dumps(dataclasses.asdict(self)))

@@ -14,7 +14,13 @@ from zoo.hub.locate import Source, input_folder_of
 from zoo.kernels.table import KernelChoice
 from zoo.loading.build import empty_network, read_inputs
 from zoo.loading.options import LoadOptions, read_config
-from zoo.loading.plan import activation_dtype, wanted_part, weight_dtype, with_layout_for_kernels
+from zoo.loading.plan import (
+    activation_dtype,
+    require_weights_to_round_for,
+    wanted_part,
+    weight_dtype,
+    with_layout_for_kernels,
+)
 from zoo.loading.quantization import encode
 from zoo.loading.recipes import choose_formats
 from zoo.memory.room import UNLIMITED
@@ -49,6 +55,8 @@ def from_config(
         cache_memory=cache_memory, cache_dtype=cache_dtype, prefix_memory=prefix_memory, quantize=quantize,
         quantize_activations=quantize_activations,
     )  # fmt: skip
+    if quantize_activations:
+        require_weights_to_round_for(set(), options)
     given, folder = read_config(config)
     built = with_layout_for_kernels(replace(wanted_part(given, options), fp8=False), options, {})
     stored_dtype = given.dtype or torch.float32

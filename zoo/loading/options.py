@@ -41,12 +41,12 @@ def _check_quantize_activations(wanted: Any, kernels: Kernels, device: torch.dev
         raise InputError(f"quantize_activations must be True, False or None, not {wanted!r}")
     if not wanted or (device.type == "cpu" and kernels.choices["project"] in ("auto", "cpu")):
         return
-    if max_memory is not None:
-        raise InputError("on a GPU, quantize_activations and max_memory cannot be combined; streaming takes the time")
     if not (kernels.runs_triton(torch.empty(0, device=device)) and has_float8_units(device)):
         raise UnsupportedError(
             "quantize_activations needs zoo's CPU kernels, or its Triton kernels on an NVIDIA GPU from Ada or Hopper on"
         )
+    if max_memory is not None:
+        raise InputError("on a GPU, quantize_activations and max_memory cannot be combined; streaming takes the time")
 
 
 def _check_recipe(name: Any, option: str) -> None:

@@ -59,7 +59,7 @@ def make_plan(
     config = replace(config, fp8="fp8" in formats.values())
     approve(config, options)
     if options.kernels.quantize_activations:
-        _require_weights_to_round_for(set(formats.values()), options)
+        require_weights_to_round_for(set(formats.values()), options)
     for name, format in formats.items():
         option = "quantize_vision" if name.startswith("visual.") else "quantize"
         if getattr(options, option):
@@ -79,7 +79,7 @@ def make_plan(
     )
 
 
-def _require_weights_to_round_for(formats: set[str], options: LoadOptions) -> None:
+def require_weights_to_round_for(formats: set[str], options: LoadOptions) -> None:
     if options.kernels.runs_triton(torch.empty(0, device=options.device)):
         if "fp8" not in formats:
             raise InputError(

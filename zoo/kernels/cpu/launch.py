@@ -21,7 +21,7 @@ from zoo.errors import KernelError
 from zoo.kernels.cpu import machine_code, simd
 from zoo.kernels.cpu.frontend import intrinsic
 from zoo.kernels.cpu.recording import recording
-from zoo.kernels.cpu.team import WAITS, Series
+from zoo.kernels.cpu.team import MAX_ARGUMENTS, WAITS, Series
 from zoo.kernels.format import Format
 
 _ELEMENTS = {
@@ -133,6 +133,7 @@ class kernel:
             kinds.append(kind)
         key = tuple(kinds)
         if key not in self._addresses:
+            assert len(key) <= MAX_ARGUMENTS, f"a launch has room for {MAX_ARGUMENTS} arguments"
             self._addresses[key] = machine_code.address_of(self._function, [types.int64, *map(_numba_type, key)])
         return Launch([programs, True, self._addresses[key], *words], arguments)
 

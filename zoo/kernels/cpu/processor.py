@@ -2,6 +2,7 @@
 
 import functools
 import os
+from pathlib import Path
 
 import llvmlite.binding as llvm
 import numba
@@ -39,7 +40,10 @@ def _sets_within(features: str) -> list[str]:
 def _host_features() -> str:
     if llvm.get_process_triple().startswith("arm64-apple"):  # LLVM lists none there, and all of Apple's have these.
         return describe("neon-dot")[1]
-    return llvm.get_host_cpu_features().flatten()
+    features, listing = llvm.get_host_cpu_features().flatten(), Path("/proc/cpuinfo")
+    if "+neon" in features and listing.exists() and b"asimddp" in listing.read_bytes().split():
+        return f"{features},+dotprod"  # LLVM does not look for this one.
+    return features
 
 
 def _choose() -> tuple[str, str]:

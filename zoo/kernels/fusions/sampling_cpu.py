@@ -143,7 +143,7 @@ def choose_tokens(logits: Tensor, numbers: Tensor | None, marks: Tensor | None, 
     """`numbers` must be contiguous."""
     if ranked > MOST_RANKED_WITHOUT_SORT:  # A sort of the whole vocabulary is left to PyTorch.
         return definition.choose_tokens(logits, numbers, marks, draws, ranked)
-    (rows, size), logits = logits.shape, unit_stride(logits)
+    (rows, size), logits = logits.shape, unit_stride(logits if logits.dtype == torch.bfloat16 else logits.float())
     scores = logits.new_empty(rows, math.ceil(size / WIDE) * WIDE, dtype=torch.float32)
     tokens = logits.new_empty(rows, dtype=torch.int64)
     _choose_tokens[rows](

@@ -94,19 +94,23 @@ def _distance(a: Pointer, b: Pointer, depth: int) -> float:
 
 @kernel
 def _bound(
-    program: int, all_x: Pointer, all_rounded: Pointer, estimates: Pointer,
+    program: int, all_x: Pointer, all_rounded: Pointer, all_estimates: Pointer, all_bounds: Pointer,
     mean: Pointer, dither: Pointer, steps: Pointer, norms: Pointer, size: int, depth: int,
 ) -> None:  # fmt: skip
-    """Turn the copy's products with the rounded inputs into upper bounds on the head's with x."""
+    """Turn the copy's products with the rounded inputs into estimates of the head's with x, and upper bounds."""
     row, block = divmod(program, (size + 8 * _ROWS - 1) // (8 * _ROWS))
-    x, rounded, bounds = at(all_x, row * depth), at(all_rounded, row * depth), at(estimates, row * size)
+    x, rounded = at(all_x, row * depth), at(all_rounded, row * depth)
+    estimates, bounds = at(all_estimates, row * size), at(all_bounds, row * size)
     length = math.sqrt(_dot(rounded, rounded, depth))
     distance = _distance(x, rounded, depth) + _SUMS_ERROR * length
-    per_step = _DEVIATIONS * length / math.sqrt(12) - _dot(rounded, dither, depth)
-    common = _dot(x, mean, depth) + _SUMS_ERROR * length * math.sqrt(_dot(mean, mean, depth))
+    dithered, common = _dot(rounded, dither, depth), _dot(x, mean, depth)
+    per_step, margin = _DEVIATIONS * length / math.sqrt(12), _SUMS_ERROR * length * math.sqrt(_dot(mean, mean, depth))
     for n in range(block * 8 * _ROWS, min(size, (block + 1) * 8 * _ROWS), LANES):
-        in_steps = load(bounds, n, size - n) * (1 / _SCALE) + per_step
-        store(bounds, n, in_steps * load(steps, n, size - n) + load(norms, n, size - n) * distance + common, size - n)
+        left = size - n
+        step = load(steps, n, left)
+        estimate = (load(estimates, n, left) * (1 / _SCALE) - dithered) * step + common
+        store(estimates, n, estimate, left)
+        store(bounds, n, estimate + step * per_step + load(norms, n, left) * distance + margin, left)
 
 
 @kernel
@@ -185,25 +189,28 @@ class Shortlist:
         """Whether the head still has the values that were copied. Finding out reads all of it."""
         return torch.equal(self._probe(), self._fingerprint)
 
-    def bounds(self, x: Tensor) -> Tensor:
-        """Upper bounds on the logits of contiguous fp32 x [R, H]."""
-        bounds, (rows, depth) = Inputs(x, FOR_FEW_BITS).times([self._copy]), x.shape
+    def estimate(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Estimates of the logits of contiguous fp32 x [R, H], and upper bounds on them."""
+        estimates, (rows, depth) = Inputs(x, FOR_FEW_BITS).times([self._copy]), x.shape
+        bounds = torch.empty_like(estimates)
         rounded = as_rounded(x)
         met = rounded if rounds_inputs(self._head, self._round_for_bits) else x
         programs = rows * math.ceil(self._size / (8 * _ROWS))
-        _bound[programs](met, rounded, bounds, self._mean, self._dither, self._steps, self._norms, self._size, depth)
-        return bounds
+        _bound[programs](
+            met, rounded, estimates, bounds, self._mean, self._dither, self._steps, self._norms, self._size, depth
+        )
+        return estimates, bounds
 
     def logits(self, hidden: Tensor, numbers: Tensor | None) -> Tensor:
         """[R, size], with minus infinity for most of those that a row's top_k, or its greedy choice, leaves out."""
         x, size, (rows, depth) = fp32(hidden).contiguous(), self._size, hidden.shape
-        bounds, logits, thresholds = self.bounds(x), hidden.new_empty(rows, size), x.new_empty(rows)
+        (estimates, bounds), logits, thresholds = self.estimate(x), hidden.new_empty(rows, size), x.new_empty(rows)
         arithmetic = arithmetic_for(x.dtype, self._head, self._round_for_bits)
         inputs = arrange_inputs(x, arithmetic) if arithmetic[0] == torch.uint8 else x
-        # The rows with the k best bounds give k exact logits. All rows that could reach those follow.
-        for scores in (bounds, logits):
+        # The rows with the k best estimates give k exact logits. All rows that could reach those follow.
+        for scores, listed_by in ((estimates, estimates), (logits, bounds)):
             _last_wanted[rows](scores, Doubles(numbers), thresholds, size, scores is logits)
             _compute_listed[rows * math.ceil(size / (2 * _ROWS))](
-                inputs, *pointers(self._head), bounds, thresholds, logits, rows, size, depth
+                inputs, *pointers(self._head), listed_by, thresholds, logits, rows, size, depth
             )
         return logits
