@@ -24,6 +24,15 @@ def is_recording() -> bool:
     return not torch.compiler.is_compiling() and recording.tape is not None
 
 
+def temporary(like: Tensor, *shape: int) -> Tensor:
+    """Memory that an op is done with when it returns. A tape keeps all that it uses, so it has one of each shape."""
+    if (tape := recording.tape) is None:
+        return like.new_empty(shape)
+    if (key := (like.dtype, shape)) not in tape.temporaries:
+        tape.temporaries[key] = like.new_empty(shape)
+    return tape.temporaries[key]
+
+
 def tensors_in(values: Any) -> list[Tensor]:
     return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
 

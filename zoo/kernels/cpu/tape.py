@@ -24,6 +24,7 @@ class Tape:
     def __init__(self) -> None:
         self.steps: list[Callable[[], object]] = []
         self.kept: list[object] = []  # what the steps know only by address
+        self.temporaries: dict[object, Tensor] = {}
 
     def record(self, function: Callable[[], R]) -> R:
         """Run `function`. Each replay renews the tensors that it returned."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from zoo.errors import KernelError
 from zoo.kernels.cpu.launch import fp32, in_dtype, kernel
 from zoo.kernels.cpu.pages import is_int8, read_row, row_width
+from zoo.kernels.cpu.recording import temporary
 from zoo.kernels.cpu.simd import (
     LANES,
     WIDE,
@@ -228,7 +229,7 @@ def paged_attention(q: Tensor, pages: Pages, table: PageTable, segments: Segment
     if most_tokens := max((length for length in lengths if length <= FEW_TOKENS), default=0):
         splits = min(_MOST_SPLITS, math.ceil(table.pages.shape[1] * page_size / _MIN_SPLIT_KEYS))
         queries = unit_stride(fp32(queries), 2)
-        partials = queries.new_empty(batch, most_tokens, heads, splits, dim + 2)
+        partials = temporary(queries, batch, most_tokens, heads, splits, dim + 2)
         _decode[batch * kv_heads * splits](
             queries, pages.keys, pages.values, partials, segments.starts, table.pages, table.lengths,
             queries.stride(0), table.pages.stride(0), page_size, heads, kv_heads, dim, splits, most_tokens,
