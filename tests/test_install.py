@@ -126,7 +126,7 @@ def test_the_readmes_first_command_answers_in_a_new_clone(repository, folder, tm
     first = attempt(*command, cwd=clone, PYTHON=python, UV_RESOLUTION=resolution, **caches)
     assert first.returncode == 0, first.stderr
     assert re.search("scatter|wavelength", first.stdout), first.stdout
-    assert "compiling the CPU kernel project/" in first.stderr
+    assert "compiling the CPU kernel strips," in first.stderr
     assert "uv could not" not in first.stderr
 
     python = clone / ".venv" / "bin" / "python"
