@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from zoo.kernels.format import FORMATS
 from zoo.kernels.fusions.sampling import MOST_RANKED_WITHOUT_SORT
 from zoo.kernels.packing import AFFINE_GROUP
-from zoo.kernels.quantized import Matrix, columns_of, tensors_of
+from zoo.kernels.quantized import Matrix, columns_of, nbytes_of, tensors_of
 from zoo.kernels.rounding import rounds_inputs
 from zoo.models.layers.linear import Linear
 from zoo.models.layers.weights import Place, Role, active_adapter, declared_weights, weight_of
@@ -17,7 +17,7 @@ from zoo.sampling.sample import SamplerInput
 if TYPE_CHECKING:
     from zoo.kernels.fusions.shortlist_cpu import Shortlist
 
-STEPS_BEFORE_COPYING = 64  # Making the copy takes about as long as so many steps could have saved.
+STEPS_BEFORE_COPYING = 64  # A short run would not earn back the time that making the copy takes.
 SMALLEST_HEAD = 16 << 20  # bytes; a smaller one stays in the processor's cache
 _LEAST_SAVING = 0.05  # of the bytes that a token reads
 _LOGITS = Network.logits  # before any patch
@@ -27,10 +27,6 @@ def _needs_only_the_greatest(row: SamplerInput) -> bool:
     settings = row.settings
     is_limited = not settings.temperature or 0 < settings.top_k <= MOST_RANKED_WITHOUT_SORT
     return is_limited and row.marks is None and settings.logprobs is None
-
-
-def _nbytes(weight: Matrix) -> int:
-    return sum(tensor.nbytes for tensor in tensors_of(weight))
 
 
 def _bare_head(network: Network) -> Matrix | None:
@@ -49,11 +45,11 @@ def _is_worth_copying(network: Network, head: Matrix) -> bool:
     moe = network.config.moe
     routed_share = moe.num_experts_per_tok / moe.num_experts if moe else 1
     in_blocks = sum(
-        _nbytes(weight_of(owner, attribute)) * (routed_share if declaration.role == Role.EXPERTS else 1)
+        nbytes_of(weight_of(owner, attribute)) * (routed_share if declaration.role == Role.EXPERTS else 1)
         for _, owner, attribute, declaration in declared_weights(network.decoder.layers)
     )
-    saving = _nbytes(head) - FORMATS["affine4"].nbytes(head.shape)
-    return _nbytes(head) >= SMALLEST_HEAD and saving >= _LEAST_SAVING * (in_blocks + _nbytes(head))
+    saving = nbytes_of(head) - FORMATS["affine4"].nbytes(head.shape)
+    return nbytes_of(head) >= SMALLEST_HEAD and saving >= _LEAST_SAVING * (in_blocks + nbytes_of(head))
 
 
 class CheapHead:

@@ -176,6 +176,10 @@ def tensors_of(weight: Matrix) -> list[Tensor]:
     return [tensor for tensor in (*parts(weight), columns_of(weight)) if tensor is not None]
 
 
+def nbytes_of(weight: Matrix) -> int:
+    return sum(tensor.nbytes for tensor in tensors_of(weight))
+
+
 def columns_of(weight: Matrix) -> Tensor | None:
     return None if isinstance(weight, Tensor) else weight.columns
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from zoo.errors import InputError
 from zoo.kernels import ExpertWeights
 from zoo.kernels.backends import resolve_backend
-from zoo.kernels.quantized import Matrix, concatenate, map_parts, parts, tensors_of
+from zoo.kernels.quantized import Matrix, concatenate, map_parts, nbytes_of, parts
 from zoo.kernels.table import Kernels
 from zoo.memory.budget import Budget
 from zoo.memory.mapped import MappedFiles
@@ -80,12 +80,12 @@ class StreamedFiles(Place):
                 ),
             )
 
-        if sum(map(_size, weights)) <= self._window:
+        if sum(map(nbytes_of, weights)) <= self._window:
             return multiply(weights, biases, residual)
         outs = []
         for group in [slice(0, 2)] if activation else [slice(i, i + 1) for i in range(len(weights))]:
             width = weights[group][0].shape[0]
-            step = max(1, self._window * width // sum(map(_size, weights[group])) // _ROW_STEP) * _ROW_STEP
+            step = max(1, self._window * width // sum(map(nbytes_of, weights[group])) // _ROW_STEP) * _ROW_STEP
             out = x.new_empty(x.shape[0], width)
             for start in range(0, width, step):
                 columns = slice(start, start + step)
@@ -105,7 +105,7 @@ class StreamedFiles(Place):
         routed = [[weights.gate[index], weights.up[index], weights.down[index]] for index in used.tolist()]
         if not routed:
             return x.clone()
-        step = max(1, self._window // sum(_size(matrix) + (2 << 20) for matrix in routed[0]))
+        step = max(1, self._window // sum(nbytes_of(matrix) + (2 << 20) for matrix in routed[0]))
         groups = [routed[start : start + step] for start in range(0, len(routed), step)]
         self._read_ahead(groups[0])
         if len(groups) == 1:
@@ -160,10 +160,6 @@ class StreamedFiles(Place):
 def _refuse_gradients(*tensors: Tensor | None) -> None:
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
         raise InputError("max_memory cannot be combined with gradients; use torch.no_grad(), or load with quantize=")
-
-
-def _size(matrix: Matrix) -> int:
-    return sum(part.nbytes for part in tensors_of(matrix))
 
 
 def _stack(matrices: Sequence[Matrix]) -> Matrix:

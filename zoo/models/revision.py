@@ -152,7 +152,7 @@ class Survey:
 
 
 def _is_plain_memory(tensor: Tensor) -> bool:
-    """Whether its values can be read at its address, which takes a tenth of the time that views of it would."""
+    """Whether its values can be read at its address, which saves making views of it."""
     return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.is_contiguous() and tensor.data_ptr() > 0
 
 

@@ -32,9 +32,9 @@ from zoo.kernels.cpu.simd import (
     store,
     total,
 )
-from zoo.kernels.cpu.strip_inputs import Arithmetic, arithmetic_for, arrange_inputs, input_row
+from zoo.kernels.cpu.strip_inputs import Arithmetic, arithmetic_for, arrange_inputs, input_pitch, input_row
 from zoo.kernels.cpu.strip_layout import STRIP
-from zoo.kernels.cpu.strips import input_pitch, multiply_strip
+from zoo.kernels.cpu.strips import multiply_strip
 from zoo.kernels.quantized import Matrix, format_of
 
 _FEW_ROWS, _MOST_COLUMNS = 8, 256  # of one program that works along the weight's rows

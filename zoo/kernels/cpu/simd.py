@@ -331,15 +331,18 @@ def if_less(a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     return _lanewise(lambda builder, a, b, x, y: builder.select(builder.fcmp_ordered("<", a, b), x, y), operands)
 
 
+def fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """One number from all lanes, by combining the two halves again and again."""
+    while half := vector.type.count // 2:
+        vector = combine(*(pick(builder, vector, vector, list(range(start, start + half))) for start in (0, half)))
+    return builder.extract_element(vector, _I32(0))
+
+
 def _reducer(combine: Callable[..., Any]) -> Callable[..., float]:
     @intrinsic
     def reduce(vector: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            value = args[0]
-            while half := value.type.count // 2:
-                low, high = (pick(builder, value, value, list(range(start, start + half))) for start in (0, half))
-                value = combine(builder, low, high)
-            return builder.extract_element(value, _I32(0))
+            return fold(builder, args[0], functools.partial(combine, builder))
 
         return types.float32(vector), emit
 

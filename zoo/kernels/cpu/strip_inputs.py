@@ -21,6 +21,7 @@ from zoo.kernels.cpu.simd import (
     Pointer,
     address,
     at,
+    fold,
     given,
     inline,
     load,
@@ -37,7 +38,7 @@ from zoo.kernels.rounding import LARGEST_INPUT, LEAST_RANGE, rounds_inputs
 
 _I8, _I32, _F32 = ir.IntType(8), ir.IntType(32), ir.FloatType()
 _STEP_BYTES = 4 * INPUT_WORDS
-PITCHES = {torch.uint8: STEPS * _STEP_BYTES, torch.bfloat16: FLOAT_INPUT_PITCH, torch.float32: FLOAT_INPUT_PITCH}
+_PITCHES = {torch.uint8: STEPS * _STEP_BYTES, torch.bfloat16: FLOAT_INPUT_PITCH, torch.float32: FLOAT_INPUT_PITCH}
 _PAIRED_ORDER = [column // 8 * 8 + column % 4 * 2 + column // 4 % 2 for column in range(STEP)]
 _CHUNKS_AT_A_TIME = 8
 
@@ -54,12 +55,6 @@ def arithmetic_for(dtype: torch.dtype, weight: Matrix, round_for_bits: int) -> A
     return torch.bfloat16 if is_bfloat16 and HAS_BFLOAT16 else torch.float32, False
 
 
-def _fold(builder: Any, vector: Any, combine: Any) -> Any:
-    while half := vector.type.count // 2:
-        vector = combine(*(pick(builder, vector, vector, list(range(start, start + half))) for start in (0, half)))
-    return builder.extract_element(vector, _I32(0))
-
-
 @intrinsic
 def _round_step(source: Any, target: Any, paired: Any) -> Any:
     """The same roundings in the same order as `rounding.round_inputs`, so that both choose the same bytes."""
@@ -68,8 +63,8 @@ def _round_step(source: Any, target: Any, paired: Any) -> Any:
         words, floats = ir.VectorType(_I32, STEP), ir.VectorType(_F32, STEP)
         raw = builder.load(vector_at(builder, args[0], 0, ir.VectorType(args[0].type.pointee, STEP)), align=1)
         x = widen(builder, raw, source.dtype)
-        least = _fold(builder, x, lambda a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
-        greatest = _fold(builder, x, lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+        least = fold(builder, x, lambda a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
+        greatest = fold(builder, x, lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
         span = builder.fsub(greatest, least)
         span = builder.select(builder.fcmp_ordered(">", span, _F32(LEAST_RANGE)), span, _F32(LEAST_RANGE))
         above = builder.fsub(x, repeat(builder, least, STEP))
@@ -83,7 +78,7 @@ def _round_step(source: Any, target: Any, paired: Any) -> Any:
         # These sums are exact, and NaN if an input is not finite, which then reaches the scale too.
         whole = builder.fsub(rounded, floats(ROUNDER))
         halves = (pick(builder, whole, whole, list(range(start, start + STEP // 2))) for start in (0, STEP // 2))
-        early, late = (_fold(builder, half, builder.fadd) for half in halves)
+        early, late = (fold(builder, half, builder.fadd) for half in halves)
         total = builder.fadd(early, late)
         scale = builder.fadd(builder.fmul(span, _F32(1 / LARGEST_INPUT)), builder.fmul(total, _F32(0)))
         offset = builder.fsub(least, builder.fmul(scale, _F32(LEAST_INPUT))) if LEAST_INPUT else least
@@ -111,6 +106,13 @@ def _copy_chunk(source: Pointer, target: Pointer, columns: int, paired: int) -> 
 _write_chunk = inline_choice(lambda source, target, *_: _round_chunk if target.dtype == types.uint8 else _copy_chunk)
 
 
+@intrinsic
+def input_pitch(inputs: Any) -> Any:
+    """The elements of one token in one chunk."""
+    pitch = _PITCHES[torch.uint8 if inputs.dtype == types.uint8 else torch.float32]
+    return types.int64(inputs), lambda context, builder, signature, args: ir.IntType(64)(pitch)
+
+
 @inline
 def input_row(x: Pointer, sources: Pointer, row: int, depth: int) -> Pointer:
     return at(x, (sources[row] if given(sources) else row) * depth)
@@ -118,13 +120,13 @@ def input_row(x: Pointer, sources: Pointer, row: int, depth: int) -> Pointer:
 
 @kernel
 def _arrange_inputs(
-    program: int, x: Pointer, sources: Pointer, out: Pointer, tokens: int, depth: int, pitch: int, paired: int
+    program: int, x: Pointer, sources: Pointer, out: Pointer, tokens: int, depth: int, paired: int
 ) -> None:
     chunks = (depth + CHUNK - 1) // CHUNK
     token, part = divmod(program, (chunks + _CHUNKS_AT_A_TIME - 1) // _CHUNKS_AT_A_TIME)
     row = input_row(x, sources, token, depth)
     for chunk in range(part * _CHUNKS_AT_A_TIME, min(chunks, (part + 1) * _CHUNKS_AT_A_TIME)):
-        target = at(out, (chunk * tokens + token) * pitch)
+        target = at(out, (chunk * tokens + token) * input_pitch(out))
         _write_chunk(at(row, chunk * CHUNK), target, min(CHUNK, depth - chunk * CHUNK), paired)
 
 
@@ -132,9 +134,9 @@ def arrange_inputs(x: Tensor, arithmetic: Arithmetic, sources: Tensor | None = N
     """Of contiguous x [T, K], all rows, or those that int64 `sources` lists."""
     (dtype, paired), depth = arithmetic, x.shape[1]
     tokens, chunks = len(x if sources is None else sources), math.ceil(depth / CHUNK)
-    out = x.new_empty(chunks, tokens, PITCHES[dtype], dtype=dtype)
+    out = x.new_empty(chunks, tokens, _PITCHES[dtype], dtype=dtype)
     programs = tokens * math.ceil(chunks / _CHUNKS_AT_A_TIME)
-    _arrange_inputs[programs](x, indices(sources), out, tokens, depth, PITCHES[dtype], paired)
+    _arrange_inputs[programs](x, indices(sources), out, tokens, depth, paired)
     return out
 
 

@@ -34,10 +34,9 @@ from zoo.kernels.cpu.simd import (
     widen,
 )
 from zoo.kernels.cpu.strip_blocks import unpack_integers, widen_integers
+from zoo.kernels.cpu.strip_inputs import input_pitch
 from zoo.kernels.cpu.strip_layout import (
     CHUNK,
-    FLOAT_INPUT_PITCH,
-    INPUT_WORDS,
     INTEGER_CHUNK_WORDS,
     STEP,
     STEPS,
@@ -185,13 +184,6 @@ def _decline(
 _multiply_directly = inline_choice(
     lambda inputs, *_: _multiply_in_registers if inputs.dtype == types.uint8 else _decline
 )
-
-
-@intrinsic
-def input_pitch(inputs: Any) -> Any:
-    """The elements of one token in one chunk."""
-    pitch = STEPS * INPUT_WORDS * 4 if inputs.dtype == types.uint8 else FLOAT_INPUT_PITCH
-    return types.int64(inputs), lambda context, builder, signature, args: ir.IntType(64)(pitch)
 
 
 @inline

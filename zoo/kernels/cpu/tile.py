@@ -23,6 +23,7 @@ from zoo.kernels.cpu.simd import (
     pick,
     repeat,
     store,
+    total,
 )
 
 TILE_ROWS = 6
@@ -100,6 +101,14 @@ def pair_rows(rows: Pointer, pitch: int, count: int, width: int) -> None:
         for i in range(0, width, LANES):
             late = load(rows, (row + 1) * pitch + i, LANES) if row + 1 < count else fill(0.0)
             store(rows, row // 2 * pitch + i, _as_pairs(load(rows, row * pitch + i, LANES), late), LANES)
+
+
+@inline
+def dot(a: Pointer, b: Pointer, size: int) -> float:
+    sums = fill(0.0)
+    for i in range(0, size, LANES):
+        sums += load(a, i, size - i) * load(b, i, size - i)
+    return total(sums)
 
 
 @inline

@@ -34,9 +34,10 @@ from zoo.kernels.cpu.simd import (
     store,
     total,
 )
-from zoo.kernels.cpu.strip_inputs import arithmetic_for, arrange_inputs, as_rounded
+from zoo.kernels.cpu.strip_inputs import arithmetic_for, arrange_inputs, as_rounded, input_pitch
 from zoo.kernels.cpu.strip_layout import STRIP
-from zoo.kernels.cpu.strips import input_pitch, multiply_strip
+from zoo.kernels.cpu.strips import multiply_strip
+from zoo.kernels.cpu.tile import dot
 from zoo.kernels.fusions.sampling import MOST_RANKED_WITHOUT_SORT
 from zoo.kernels.fusions.sampling_cpu import NUMBERS, TEMPERATURE, TOP_K, rank
 from zoo.kernels.packing import AFFINE_GROUP
@@ -76,14 +77,6 @@ def _make_copy(
 
 
 @inline
-def _dot(a: Pointer, b: Pointer, depth: int) -> float:
-    sums = fill(0.0)
-    for k in range(0, depth, LANES):
-        sums += load(a, k, LANES) * load(b, k, LANES)
-    return total(sums)
-
-
-@inline
 def _distance(a: Pointer, b: Pointer, depth: int) -> float:
     squares = fill(0.0)
     for k in range(0, depth, LANES):
@@ -101,10 +94,10 @@ def _bound(
     row, block = divmod(program, (size + 8 * _ROWS - 1) // (8 * _ROWS))
     x, rounded = at(all_x, row * depth), at(all_rounded, row * depth)
     estimates, bounds = at(all_estimates, row * size), at(all_bounds, row * size)
-    length = math.sqrt(_dot(rounded, rounded, depth))
+    length = math.sqrt(dot(rounded, rounded, depth))
     distance = _distance(x, rounded, depth) + _SUMS_ERROR * length
-    dithered, common = _dot(rounded, dither, depth), _dot(x, mean, depth)
-    per_step, margin = _DEVIATIONS * length / math.sqrt(12), _SUMS_ERROR * length * math.sqrt(_dot(mean, mean, depth))
+    dithered, common = dot(rounded, dither, depth), dot(x, mean, depth)
+    per_step, margin = _DEVIATIONS * length / math.sqrt(12), _SUMS_ERROR * length * math.sqrt(dot(mean, mean, depth))
     for n in range(block * 8 * _ROWS, min(size, (block + 1) * 8 * _ROWS), LANES):
         left = size - n
         step = load(steps, n, left)

@@ -29,7 +29,6 @@ from zoo.kernels.cpu.simd import (
     WIDE,
     Pointer,
     at,
-    fill,
     fill_wide,
     given,
     inline,
@@ -39,9 +38,8 @@ from zoo.kernels.cpu.simd import (
     scalar,
     scratch,
     store,
-    total,
 )
-from zoo.kernels.cpu.tile import TILE_ROWS, clear, multiply
+from zoo.kernels.cpu.tile import TILE_ROWS, clear, dot, multiply
 from zoo.kernels.layout import Segments, States, state_tensors, unit_stride
 from zoo.kernels.ops.delta_rule.reference import EPS
 
@@ -52,14 +50,6 @@ _STATE_SIZE = _PITCH * MAX_DIM
 _VECTORS_SIZE = _CHUNK * _PITCH
 _PAIRS_SIZE = _CHUNK * _CHUNK
 _STRIP_SIZE = _CHUNK * WIDE
-
-
-@inline
-def dot(a: Pointer, b: Pointer, size: int) -> float:
-    sums = fill(0.0)
-    for i in range(0, size, LANES):
-        sums += load(a, i, size - i) * load(b, i, size - i)
-    return total(sums)
 
 
 @inline

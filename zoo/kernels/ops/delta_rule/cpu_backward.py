@@ -17,9 +17,9 @@ from torch import Tensor
 
 from zoo.kernels.cpu.launch import fp32, kernel
 from zoo.kernels.cpu.simd import LANES, Pointer, at, fill, inline, load, scratch, store, total
-from zoo.kernels.cpu.tile import copy
+from zoo.kernels.cpu.tile import copy, dot
 from zoo.kernels.layout import Segments, block_slots
-from zoo.kernels.ops.delta_rule.cpu import MAX_DIM, dot, flush, rescale
+from zoo.kernels.ops.delta_rule.cpu import MAX_DIM, flush, rescale
 from zoo.kernels.ops.delta_rule.reference import EPS
 
 _COLUMNS = 16
