@@ -13,11 +13,12 @@ import torch
 import torch.nn.functional as F
 
 import zoo
-from benchmarks.common.contenders import TRANSFORMERS_BF16, TRANSFORMERS_FP32, ZOO
+from benchmarks.common.contenders import TRANSFORMERS_BF16, TRANSFORMERS_FP32, ZOO, ZOO_BF16
 from benchmarks.common.measure import Figures, describe_machine, run_contenders, seconds, time_in_turns
 from benchmarks.common.options import contender_option, count_option, folder_argument
 from tests.oracle import load_transformers
 from tests.process_memory import peak_memory
+from zoo.kernels.cpu.processor import has
 
 FRAMES, SIDE, TEXT = 8, 224, "Describe this clip."
 
@@ -44,8 +45,8 @@ def _chats(files: Sequence[str], **options: int) -> list[list[dict[str, object]]
     return [[{"role": "user", "content": content}] for content in parts]
 
 
-def _zoo_extractor(folder: Path) -> Extract:
-    model = zoo.load(folder, device="cpu")
+def _zoo_extractor(folder: Path, dtype: torch.dtype | None) -> Extract:
+    model = zoo.load(folder, device="cpu", dtype=dtype)
     return lambda files: model.features(_chats(files, num_frames=FRAMES))["final"]
 
 
@@ -72,15 +73,16 @@ def _transformers_extractor(folder: Path, dtype: torch.dtype) -> Extract:
 
 
 def _measure(contender: str, folder: Path, clips: int) -> Figures:
-    if contender == ZOO:
-        extract = _zoo_extractor(folder)
+    if contender in (ZOO, ZOO_BF16):
+        extract = _zoo_extractor(folder, torch.bfloat16 if contender == ZOO_BF16 else None)
     else:
         extract = _transformers_extractor(folder, torch.bfloat16 if contender == TRANSFORMERS_BF16 else torch.float32)
-    if contender == TRANSFORMERS_BF16:
-        clips = 1  # In bf16 a clip can take a minute, and a batch is no faster.
+    is_slow = contender == TRANSFORMERS_BF16 and not has("avx512bf16")
+    if is_slow:
+        clips = 1  # Without instructions for bf16 a clip can take a minute, and a batch is no faster.
     with tempfile.TemporaryDirectory() as scratch:
         files = [_write_clip(Path(scratch, f"{index}.mp4"), index) for index in range(clips)]
-        if contender != TRANSFORMERS_BF16:
+        if not is_slow:
             extract(files[:1])  # Touches the weights and compiles the kernels.
         return {"clips": clips / seconds(partial(extract, files)), "memory": peak_memory()}
 
@@ -111,12 +113,12 @@ def main(folder: Path, rounds: int, clips: int, contender: str | None) -> None:
         return
     embedding = _patch_embedding(folder)
     arguments = [str(folder), f"--clips={clips}"]
-    figures = run_contenders("features", arguments, [ZOO, TRANSFORMERS_BF16, TRANSFORMERS_FP32], rounds)
+    figures = run_contenders("features", arguments, [ZOO, ZOO_BF16, TRANSFORMERS_BF16, TRANSFORMERS_FP32], rounds)
     click.echo(f"{folder.name} on {describe_machine()}\n\n| | Clips/s | Peak memory, GB |\n| --- | --- | --- |")
     for name, row in figures.items():
         click.echo(f"| {name} | {row['clips']:.3f} | {row['memory'] / 1e9:.2f} |")
     click.echo()
-    for name in (TRANSFORMERS_BF16, TRANSFORMERS_FP32):
-        speed, memory = (figures[ZOO][key] / figures[name][key] for key in ("clips", "memory"))
-        click.echo(f"{speed:.2f}x the speed of {name}, in {memory:.0%} of its memory")
+    for ours, theirs in ((ZOO_BF16, TRANSFORMERS_BF16), (ZOO, TRANSFORMERS_FP32)):
+        speed, memory = (figures[ours][key] / figures[theirs][key] for key in ("clips", "memory"))
+        click.echo(f"{ours} has {speed:.2f}x the speed of {theirs}, in {memory:.0%} of its memory")
     click.echo("Patch embedding, ms: " + ", ".join(f"{name} {time * 1e3:.1f}" for name, time in embedding.items()))

@@ -118,9 +118,12 @@ def main(folder: Path, rounds: int) -> None:
     network(torch.randn(1024, network.config.hidden_size), zoo.models.Batch.pack([1024]))
     _decode_blocks(network)
     bandwidths, times = zip(*((read_bandwidth(), _decode_blocks(network)) for _ in range(rounds)), strict=True)
-    bandwidth, rate = max(bandwidths), block_bytes(network) / statistics.median(times)
+    share = statistics.median(
+        block_bytes(network) / time / limit for time, limit in zip(times, bandwidths, strict=True)
+    )
+    bandwidth, rate = statistics.median(bandwidths), block_bytes(network) / statistics.median(times)
     click.echo(f"{folder.name} on {describe_machine()}")
-    click.echo(f"The blocks decode at {rate / 1e9:.1f} GB/s: {rate / bandwidth:.0%} of {bandwidth / 1e9:.1f} GB/s\n")
+    click.echo(f"The blocks decode at {rate / 1e9:.1f} GB/s: {share:.0%} of {bandwidth / 1e9:.1f} GB/s\n")
     click.echo("| Milliseconds | Tokens | zoo | transformers bf16 | transformers fp32 |\n" + "| --- " * 5 + "|")
     for name, tokens, row in _time_ops(folder, network, rounds):
         click.echo(f"| {name} | {tokens} | {' | '.join(f'{time * 1e3:.2f}' for time in row)} |")

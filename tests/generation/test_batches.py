@@ -100,5 +100,5 @@ def test_questions_about_one_picture_share_its_features_and_let_go_of_them(visio
     before_each_step(monkeypatch, lambda rows: held_while_decoding.append(any(ref() is not None for ref in features)))
     prompts = [[turn(question, picture(16, 16, seed))] for question in "abc" for seed in (0, 1)]
     replies = vision_model.generate_batch(prompts, max_tokens=3, ignore_eos=True)
-    assert (len(features), held_while_decoding) == (2, [True, False, False])
+    assert (len(features), held_while_decoding) == (2, [True, False])  # The prompts, and then a burst.
     assert replies == [vision_model.generate(prompt, max_tokens=3, ignore_eos=True) for prompt in prompts]

@@ -37,6 +37,7 @@ def logits_of(generate, *, replayed):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(model_runner.ModelRunner, "run", spy)
+        patch.setattr(model_runner.ModelRunner, "can_burst", lambda *args: False)  # It would pass the spy by.
         if not replayed:
             patch.setattr(recordings, "_MAX_TAPED_TOKENS", 0)
         generate()

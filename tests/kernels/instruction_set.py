@@ -73,13 +73,15 @@ def every_kernel():
     return {f"{function.__module__}.{function.__name__}" for function in functions}
 
 
-def run_cases(runs):
+def run_cases(runs, every_format):
     from zoo.kernels.cases import cases
     from zoo.kernels.compare import TOLERANCE
     from zoo.kernels.cpu_cases import cpu_cases
 
     wanted = [case for case in cases() if not re.search("fp8|int8|[07] x int4|backward, int4", case.label)]
     wanted += [case for case in cpu_cases() if "rounded" not in case.label or re.search("|".join(FORMATS), case.label)]
+    if every_format:
+        wanted = [*cases(), *cpu_cases()]
     in_bfloat16 = [case for case in wanted if case.label in ("150 x SwiGLU", "bidirectional, D 72")]
     for dtype, own in ((torch.float32, wanted), (torch.bfloat16, in_bfloat16)):
         for case in own:
@@ -128,7 +130,7 @@ def main(name):
     found = watch_compiler(runs)
     if not runs:  # No output is written, and the host reads some.
         torch.Tensor.new_empty = torch.Tensor.new_zeros
-    run_cases(runs)
+    run_cases(runs, every_format=runs and name == "avx2")  # The set of most processors that lack AVX-512.
     run_the_rest(runs)
     assert not (missing := every_kernel() - found.keys()), missing
     print(json.dumps({kernel: sorted(instructions) for kernel, instructions in found.items()}))

@@ -52,6 +52,12 @@ class Buffers:
             self._layout.memory.copy_(_pinned(self._layout.staged, self._device), non_blocking=True)
         return self._layout.tensors
 
+    @property
+    def on_host(self) -> list[Any]:
+        """The arrays of the last upload. On a CPU they are the memory of its tensors."""
+        assert self._layout
+        return self._layout.places
+
     def _lay_out(self, arrays: Sequence[NDArray[Any] | None], forms: list[Any]) -> _Layout:
         sizes = [0 if array is None else array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays]
         *offsets, size = itertools.accumulate(sizes, initial=0)

@@ -58,7 +58,7 @@ class CheapHead:
     def __init__(self, network: Network, vocab_size: int) -> None:
         self._network, self._vocab_size = network, vocab_size
         self.enabled = True
-        self._must_compare = False
+        self._must_compare = self._could_serve = self._has_decided = False
         self._shortlist: Shortlist | None = None
         self._steps = self._most_rows = 0
         self._revision = Revision()
@@ -66,12 +66,19 @@ class CheapHead:
     def shortlist_for(self, rows: Sequence[SamplerInput]) -> "Shortlist | None":
         """Call this once for each decode step."""
         is_patched = getattr(self._network.logits, "__func__", None) is not _LOGITS
-        if is_patched or not self.enabled or not all(map(_needs_only_the_greatest, rows)):
+        self._could_serve = self.enabled and not is_patched and all(map(_needs_only_the_greatest, rows))
+        if not self._could_serve:
             return None
         self._steps += 1
-        if self._steps == STEPS_BEFORE_COPYING:
+        if self._steps >= STEPS_BEFORE_COPYING and not self._has_decided:
+            self._has_decided = True
             self._copy()
         return self._shortlist if len(rows) <= self._most_rows else None
+
+    def count_steps(self, count: int) -> None:
+        """For steps that repeated the last one without asking `shortlist_for`."""
+        if self._could_serve:
+            self._steps += count
 
     def _copy(self) -> None:
         from zoo.kernels.fusions.shortlist_cpu import Shortlist
@@ -94,6 +101,7 @@ class CheapHead:
         if shortlist and not is_stale and (must_compare or revision.number != old.number):
             is_stale = not shortlist.is_current()
         if is_stale:
-            self._shortlist, self._steps, self._most_rows = None, 0, 0
+            self._shortlist, self._has_decided = None, False
+            self._steps = self._most_rows = 0
         self._revision = revision
         return is_stale

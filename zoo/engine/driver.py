@@ -59,6 +59,7 @@ class Driver:
         `for_user` says that the user's code runs between the pieces, and may change the network.
         """
         unfinished = len(job.requests) + job.upcoming_count  # Once it is submitted, other threads may finish some.
+        job.is_streamed = for_user
         try:
             self.submit(job)
             while unfinished:
@@ -158,7 +159,10 @@ class Driver:
             for request, error in plan.failures.items():
                 self._fail(job_of[request], error, request)
             wanted = {request: count for request, count in plan.token_counts.items() if not job_of[request].cancelled}
-            plan = run_ahead.narrow(engine, Plan(wanted, may_run_ahead=len(jobs) == len(self._jobs)))
+            may_burst = len(self._jobs) == 1 and not self._jobs[0].is_streamed
+            ends_burst = self._is_needed_elsewhere if may_burst else None
+            plan = Plan(wanted, may_run_ahead=len(jobs) == len(self._jobs), ends_burst=ends_burst)
+            plan = run_ahead.narrow(engine, plan)
             if not plan.token_counts:
                 return
             output = step.run(engine, plan)
@@ -178,6 +182,9 @@ class Driver:
                 self._fail(job_of[request], error)
             if not isinstance(error, Exception):
                 raise
+
+    def _is_needed_elsewhere(self) -> bool:
+        return bool(self._arrivals) or self._jobs[0].cancelled
 
     def _retry_or_fail(self, involved: Sequence[Job], error: Exception) -> None:
         """After a step has failed, its jobs run one by one to find the cause, in smaller steps if memory ran out."""

@@ -103,6 +103,10 @@ class ModelRunner:
         """Whether queueing a step takes the host little time, and the device then works by itself."""
         return self._kind in RUNS_AHEAD and self.recordings.active
 
+    def can_burst(self, rows: int) -> bool:
+        """Whether a decode step of so many rows is a tape with no idle row, whose inputs nothing else is waiting on."""
+        return self.recordings.tapes(rows) and self.bucket(rows, 1) == rows and not self.can_run_ahead
+
     def run(self, rows: Sequence[Row], decodes_only: bool) -> RunResult:
         """The rows of a step that `decodes_only` have one length, and sample after every token."""
         return self._run(rows, decodes_only, None)

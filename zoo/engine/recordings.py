@@ -69,6 +69,15 @@ class Recordings:
     def count(self) -> int:
         return len(self._kept)
 
+    @property
+    def latest(self) -> tuple[Tape | Graph, list[Tensor]]:
+        """The recording that ran last, and its results."""
+        return next(reversed(self._kept.values()))[:2]
+
+    def tapes(self, tokens: int) -> bool:
+        """Whether a decode step of so many tokens is replayed from a tape."""
+        return self.active and self._device.type == "cpu" and tokens <= _MAX_TAPED_TOKENS
+
     def follow(self, revision: Revision) -> None:
         """Drop all recordings, unless the network's structure is the one that they were made with."""
         if revision.structure != self._revision.structure:
@@ -81,7 +90,7 @@ class Recordings:
     def run(self, shape: Shape, tokens: int, work: Work) -> list[Tensor]:
         """Do the work of a step of this shape: by a replay if there is a recording, and else in Python."""
         on_cpu = self._device.type == "cpu"
-        if not self.active or (on_cpu and tokens > _MAX_TAPED_TOKENS):
+        if not (self.tapes(tokens) if on_cpu else self.active):
             return work()
         if shape in self._kept:
             self._kept[shape] = recording, results, _ = self._kept.pop(shape)

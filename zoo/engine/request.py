@@ -50,5 +50,11 @@ class Request:
     def is_decoding(self) -> bool:
         return self.pending_tokens == 1 and bool(self.writer.tokens)
 
+    @property
+    def is_predictable(self) -> bool:
+        """Whether the step after its next one may be needed, and depends on nothing but the token between them."""
+        speculates = self.ngrams is not None or self.uses_draft_head
+        return self.writer.tokens_left > 1 and self.sampler.can_look_ahead and not speculates
+
     def prefix_keys(self) -> NDArray[np.int64]:
         return np.concatenate([self.layout.keys, np.array(self.writer.tokens, np.int64)])

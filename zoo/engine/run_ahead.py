@@ -48,7 +48,9 @@ def take(engine: Engine, plan: Plan) -> RunResult | None:
 
 def launch(engine: Engine, requests: Sequence[Request], result: RunResult) -> None:
     """Queue the step after the decode step that will give `result`, if nothing in it depends on the host."""
-    if result.tokens is None or not engine.runner.can_run_ahead or not all(map(_is_predictable, requests)):
+    if result.tokens is None or not engine.runner.can_run_ahead:
+        return
+    if not all(request.is_predictable for request in requests):
         return
     if engine.pool.has_slots and len(requests) > _MOST_WITH_A_THIRD_SLOT:
         return
@@ -63,8 +65,3 @@ def launch(engine: Engine, requests: Sequence[Request], result: RunResult) -> No
         rows.append(Row(later, [0], placement, [request.sampler.input_after_next()]))
         starts[request] = request.sequence, later.length
     engine.ahead = StepAhead(engine.runner.run_after(rows, result.tokens), starts, engine.watcher.revision)
-
-
-def _is_predictable(request: Request) -> bool:
-    speculates = request.ngrams is not None or request.uses_draft_head
-    return request.writer.tokens_left > 1 and request.sampler.can_look_ahead and not speculates

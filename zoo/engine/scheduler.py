@@ -5,7 +5,7 @@ youngest request is preempted, to be read again when there is room.
 """
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from zoo.engine import limits
@@ -19,6 +19,7 @@ class Plan:
     token_counts: dict[Request, int] = field(default_factory=dict)  # The pool has room for these.
     failures: dict[Request, Exception] = field(default_factory=dict)  # It will never have room for these.
     may_run_ahead: bool = False  # whether the same requests are likely to have the next step too
+    ends_burst: Callable[[], object] | None = None  # If given, more steps may follow at once, until it says otherwise.
 
 
 def plan(engine: Engine, requests: Sequence[Request], token_budget: int, preemptible: Sequence[Request]) -> Plan:

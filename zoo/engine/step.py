@@ -4,13 +4,14 @@ A draft stands if it is the token that sampling chooses at its place. That is re
 sure of itself, so the distribution is the model's, and a seed gives the same tokens with drafts as without.
 """
 
+import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from zoo.engine import run_ahead
+from zoo.engine import burst, run_ahead
 from zoo.engine.engine import Engine
 from zoo.engine.limits import step_bytes
 from zoo.engine.model_runner import Row, RunResult
@@ -41,6 +42,7 @@ def run(engine: Engine, plan: Plan) -> StepOutput:
     decodes_only = all(request.is_decoding for request in requests)
     drafts = _draft(engine, requests) if decodes_only else [[] for _ in requests]
     width = _row_width(drafts)
+    steps = burst.reserve(engine, requests) if decodes_only and plan.ends_burst else 1
     result = run_ahead.take(engine, plan)
     if result is None:
         rows = [
@@ -57,7 +59,10 @@ def run(engine: Engine, plan: Plan) -> StepOutput:
             [result.embeddings[index] for index in followed],
             [result.hidden[index] for index in followed],
         )
-    return StepOutput(result, result.wait(), drafts, width)
+    sampled = result.wait()
+    if steps > 1 and plan.ends_burst:
+        sampled = burst.follow(engine, requests, [token for (token,) in sampled], steps, plan.ends_burst)
+    return StepOutput(result, sampled, drafts, width)
 
 
 def commit(engine: Engine, plan: Plan, output: StepOutput) -> Iterator[tuple[Request, list[Piece] | Exception]]:
@@ -126,17 +131,18 @@ def _advance(engine: Engine, request: Request, count: int, output: StepOutput, i
     drafts = output.drafts[index]
     pieces = []
     request.writer.drafted += len(drafts)
-    for sampled, draft in zip(output.sampled[index], [*drafts, None], strict=False):
+    for sampled, draft in zip(output.sampled[index], itertools.chain(drafts, itertools.repeat(None)), strict=False):
         if sampled.token == NOT_FINITE:
             raise _not_finite(engine)
         request.writer.accepted += sampled.token == draft
         request.tokens.append(sampled.token)
         request.sampler.accept(sampled.token)
         pieces.append(request.writer.add(sampled))
-        if pieces[-1].reply or sampled.token != draft:
+        if pieces[-1].reply or (output.row_width > 1 and sampled.token != draft):
             break
+    if len(output.sampled[index]) > 1:
+        count = len(pieces)  # The cache keeps the request's last token, and all new ones but the last.
     if output.row_width > 1:
-        count = len(pieces)  # The cache keeps the request's last token, and the drafts that stood.
         if count < output.row_width:
             engine.runner.roll_back(request.sequence, index * output.row_width + count - 1)
         if request.ngrams:

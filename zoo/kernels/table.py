@@ -73,9 +73,9 @@ class Kernels:
         functions = {name: OPS[name].using(how) if not callable(how) else how for name, how in choices.items()}
         return cls(**functions, choices=choices, quantize_activations=False, round_for_bits=0)
 
-    def _rounding(self, quantize_activations: bool | None) -> Self:
+    def _rounding(self, quantize_activations: bool | None, default_bits: int = FOR_FEW_BITS) -> Self:
         """With the option of this name. The reference and users' own functions always get their inputs as they are."""
-        bits = {None: FOR_FEW_BITS, True: FOR_ALL_INTEGERS, False: 0}[quantize_activations]
+        bits = {None: default_bits, True: FOR_ALL_INTEGERS, False: 0}[quantize_activations]
         products: dict[str, Any] = {
             name: functools.partial(getattr(self, name), round_for_bits=bits)
             for name in ("project", "experts", "grouped_project")

@@ -24,7 +24,7 @@ from zoo.loading.draft_head import DraftHeadLoader
 from zoo.loading.fill import fill, stream_from, streamed_place
 from zoo.loading.find import Found, find
 from zoo.loading.options import LoadOptions
-from zoo.loading.plan import Plan, make_plan
+from zoo.loading.plan import Plan, make_plan, with_harmless_rounding
 from zoo.loading.recipes import choose_formats
 from zoo.loading.sharded import slices_for_rank
 from zoo.memory.mapped import MappedFiles
@@ -88,7 +88,8 @@ def load(
     revision: a branch, tag or commit on the hub.
     mesh: a `DeviceMesh` of one dimension, among whose ranks the blocks are divided. They all make the same calls.
     quantize_activations: whether quantised weights meet inputs rounded to 8 bits, which is faster. By default a CPU
-        does that for weights of up to 6 bits. True adds its 8-bit integers, and FP8 on a GPU's FP8 matrix units.
+        does that for weights of up to 5 bits, and for those of 6 in a model that mostly has fewer. True adds all its
+        integers, and FP8 on a GPU's FP8 matrix units.
     """
     options = LoadOptions.parse(
         device=device, dtype=dtype, kernels=kernels, vision=vision, num_layers=num_layers, max_pixels=max_pixels,
@@ -113,6 +114,7 @@ def load_found(found: Found, options: LoadOptions, key_prefix: str | None, scrat
 
     # Plan what to build.
     plan = make_plan(found.config, selected, options, found.peft, found.adapter_tensors)
+    options = with_harmless_rounding(options, plan.tensors)
 
     if options.device.type == "cuda" and (options.mesh is not None or options.memory_limit):
         tuning_switch.turn_off()  # Ranks must round alike to sample the same tokens, and timing takes memory.

@@ -13,6 +13,8 @@ from zoo.checkpoint.tensors import StoredTensor
 from zoo.devices import default_activations
 from zoo.errors import InputError
 from zoo.inputs.prompts import PromptReader
+from zoo.kernels.format import FORMATS
+from zoo.kernels.rounding import FOR_FEW_BITS
 from zoo.loading.options import LoadOptions
 from zoo.models.config import Config
 from zoo.models.config.quantization import OWN_METHOD, stored_method
@@ -87,6 +89,20 @@ def require_weights_to_round_for(formats: set[str], options: LoadOptions) -> Non
             )
     elif not (options.quantize or options.quantize_vision or formats - {"fp8", "fp8_rows"}):
         raise InputError('on a CPU, quantize_activations is for weights in integers; add quantize="int8"')
+
+
+def with_harmless_rounding(options: LoadOptions, tensors: Mapping[str, Readable]) -> LoadOptions:
+    """By default, weights of 6 bits meet rounded inputs only in a model that mostly has fewer.
+
+    Otherwise the rounding would add more than 5% to the small divergence that the weights cause.
+    """
+    if options.quantize or options.kernels.round_for_bits != FOR_FEW_BITS:
+        return options
+    sizes = [(FORMATS[x.quantization].integer_packing, math.prod(x.shape)) for x in tensors.values() if x.quantization]
+    narrower = sum(size for packing, size in sizes if packing and packing.codes.width < FOR_FEW_BITS)
+    if 2 * narrower >= sum(size for _, size in sizes):
+        return options
+    return replace(options, kernels=options.kernels._rounding(None, FOR_FEW_BITS - 1))
 
 
 def wanted_part(config: Config, options: LoadOptions) -> Config:

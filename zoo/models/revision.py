@@ -153,7 +153,8 @@ class Survey:
 
 def _is_plain_memory(tensor: Tensor) -> bool:
     """Whether its values can be read at its address, which saves making views of it."""
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.is_contiguous() and tensor.data_ptr() > 0
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.is_contiguous()
+    return is_plain and tensor.untyped_storage().nbytes() > 0  # Offloading frees a storage, and keeps its tensors.
 
 
 def _identities(dicts: list[Any]) -> list[int]:
@@ -162,7 +163,7 @@ def _identities(dicts: list[Any]) -> list[int]:
 
 def _handles(hooks: list[Any]) -> list[int]:
     """The numbers that hooks were registered under. Unlike the id of a function, none is ever used again."""
-    return list(chain.from_iterable(hooks))
+    return list(chain.from_iterable(filter(None, hooks)))
 
 
 @dataclass(frozen=True)

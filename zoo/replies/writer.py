@@ -51,10 +51,19 @@ class ReplyWriter:
     def tokens_left(self) -> int:
         return self._max_tokens - len(self.tokens)
 
+    @property
+    def end_tokens(self) -> Collection[int]:
+        return () if self._settings.ignore_eos else self._eos_ids
+
+    @property
+    def ends_by_token_alone(self) -> bool:
+        """Whether only `end_tokens` and the limit can end the reply, and nothing in its text."""
+        return not (self._settings.stop or self._one_call)
+
     def add(self, sampled: SampledToken) -> Piece:
         self.tokens.append(sampled.token)
         eos = sampled.token in self._eos_ids
-        ended = eos and not self._settings.ignore_eos
+        ended = sampled.token in self.end_tokens
         last = ended or not self.tokens_left
         decoded = self._detokenizer.add([] if eos else [sampled.token], last) if self._detokenizer else ""
         decoded, self._opening = self._opening + decoded, ""

@@ -49,12 +49,12 @@ class Sampler:
 
     def sampler_inputs(self, drafts: Sequence[int]) -> list[SamplerInput]:
         """Returns the inputs for the next token and for the one after each draft. A grammar allows no drafts."""
-        self._uniforms += itertools.islice(self._random_numbers, max(0, 1 + len(drafts) - len(self._uniforms)))
+        uniforms = self.next_uniforms(1 + len(drafts))
         marks = self._marks
         if marks is not None and self._constraint:
             marks = marks | np.where(self._constraint.allowed()[: len(marks)], 0, FORBIDDEN).astype(np.uint8)
-        sampler_inputs = [SamplerInput(self._settings, self._uniforms[0], self._with_bans(marks, ()))]
-        for count, (token, uniform) in enumerate(zip(drafts, self._uniforms[1:], strict=False), 1):
+        sampler_inputs = [SamplerInput(self._settings, uniforms[0], self._with_bans(marks, ()))]
+        for count, (token, uniform) in enumerate(zip(drafts, uniforms[1:], strict=True), 1):
             if marks is not None:
                 marks = marks.copy()
                 marks[token : token + 1] = SEEN | GENERATED
@@ -68,8 +68,12 @@ class Sampler:
 
     def input_after_next(self) -> SamplerInput:
         """Returns the input for the token after the next. The device has to add the next one's mark."""
-        self._uniforms += itertools.islice(self._random_numbers, max(0, 2 - len(self._uniforms)))
-        return SamplerInput(self._settings, self._uniforms[1], self._marks)
+        return SamplerInput(self._settings, self.next_uniforms(2)[1], self._marks)
+
+    def next_uniforms(self, count: int) -> list[float]:
+        """Returns the random numbers of the next `count` tokens."""
+        self._uniforms += itertools.islice(self._random_numbers, max(0, count - len(self._uniforms)))
+        return self._uniforms[:count]
 
     def accept(self, token: int) -> None:
         del self._uniforms[0]
