@@ -8,7 +8,6 @@ from tests import tiny
 from tests.tiny import CONFIGS, assert_equal, dequantised, random_ids
 from zoo.cli.info import weight_bytes
 from zoo.kernels.compare import relative_error
-from zoo.loading import recipes
 from zoo.models.layers.weights import weight_of
 
 IDS = random_ids(1, 20)
@@ -61,18 +60,3 @@ def test_only_gates_norms_and_the_tower_stay_wide_and_info_counts_the_bytes(form
     assert wide == {"conv1d", "gate", "shared_expert_gate", "in_proj_a", "in_proj_b"}
     assert weight_of(model.network.lm_head).format in ("int8", "affine6")
     assert sum(t.nbytes for t in model.state_dict().values()) == weight_bytes(plain, format)
-
-
-@pytest.mark.parametrize(("most", "rounds_six_bits"), [("affine5", True), ("affine6", False), ("int8", False)])
-def test_six_bits_meet_rounded_inputs_only_in_a_model_that_mostly_has_fewer(
-    tmp_path, monkeypatch, most, rounds_six_bits
-):
-    monkeypatch.setattr(recipes, "_mix", lambda weights: dict.fromkeys(weights, most) | {"lm_head.weight": "affine6"})
-    zoo.from_config(tiny.CONFIGS["qwen3"] | {"hidden_size": 64}, device="cpu", quantize="int4").save(tmp_path)
-    hidden = torch.randn(3, 64)
-    default, unrounded, rounded = (
-        zoo.load(tmp_path, device="cpu", quantize_activations=choice).network.logits(hidden)
-        for choice in (None, False, True)
-    )
-    assert not torch.equal(rounded, unrounded)
-    assert torch.equal(default, rounded if rounds_six_bits else unrounded)

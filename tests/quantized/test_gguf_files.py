@@ -5,6 +5,7 @@ import random
 import struct
 import time
 import warnings
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -14,10 +15,13 @@ from click.testing import CliRunner
 
 import zoo
 from tests import tiny
+from tests.kernels.test_packed import random_matrix
 from tests.quantized.common import IDS
 from zoo.cli import main
 from zoo.gguf_format import files
 from zoo.inputs.byte_pairs import BYTE_OF_CHARACTER
+from zoo.loading.options import LoadOptions
+from zoo.loading.plan import with_harmless_rounding
 
 SIZES = {
     "block_count": 1, "context_length": 512, "embedding_length": 32, "feed_forward_length": 64,
@@ -76,6 +80,24 @@ def test_without_sampling_settings_a_qwen_model_samples_as_the_published_ones_do
     model = zoo.load(path)
     assert len({tuple(model.generate("Hi", seed=seed, max_tokens=30, ignore_eos=True).tokens) for seed in range(5)}) > 1
     assert json.loads(model._saver._origin.files["generation_config.json"])["temperature"] == 0.6
+
+
+@pytest.mark.parametrize(
+    ("block_kinds", "rounds_six_bits"), [(["Q6_K", "Q4_K", "Q4_K"], True), (["Q4_K", "Q6_K", "Q8_0"], False)]
+)
+def test_six_bits_meet_rounded_inputs_only_if_the_blocks_mostly_have_fewer(block_kinds, rounds_six_bits):
+    def stored(kind, rows):
+        return mock.Mock(quantization=kind.lower(), shape=(rows, 256))
+
+    tensors = {f"layers.{index}.weight": stored(kind, 10) for index, kind in enumerate(block_kinds)}
+    tensors["embed_tokens.weight"] = stored("Q6_K" if rounds_six_bits else "Q4_K", 1000)
+    unset = dict.fromkeys(["dtype", "num_layers", "max_pixels", "cache_memory", "cache_dtype", "prefix_memory"])
+    options = LoadOptions.parse(device="cpu", kernels="auto", vision=True, quantize=None, **unset)
+    kernels = with_harmless_rounding(options, zoo.models.Config.read(tiny.CONFIGS["qwen3"]), tensors).kernels
+    x = torch.randn(3, 256)
+    for format, is_rounded in (("q6_k", rounds_six_bits), ("q5_k", True)):
+        weights = [random_matrix(4, 256, format=format)]
+        assert torch.equal(kernels.project(x, weights)[0], zoo.kernels.project(x, weights)[0]) != is_rounded
 
 
 def test_it_is_found_by_its_folder_and_by_its_contents(path):

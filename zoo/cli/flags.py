@@ -57,7 +57,7 @@ _LOAD_FLAGS = [
     click.option(
         "--quantize-activations/--no-quantize-activations",
         default=None,
-        help="Round the inputs of quantised weights to 8 bits.  [default: on a CPU, for models in 4 or 5 bits]",
+        help="Round the inputs of quantised weights to 8 bits.  [default: on a CPU, for models of up to 5 bits]",
     ),
     click.option("--adapter", help="A LoRA in peft's format: a folder or a hub id."),
     click.option("--max-memory", help="Stay within this much memory, such as 4GB, by streaming the weights."),

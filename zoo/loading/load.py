@@ -114,7 +114,7 @@ def load_found(found: Found, options: LoadOptions, key_prefix: str | None, scrat
 
     # Plan what to build.
     plan = make_plan(found.config, selected, options, found.peft, found.adapter_tensors)
-    options = with_harmless_rounding(options, plan.tensors)
+    options = with_harmless_rounding(options, found.config, selected)
 
     if options.device.type == "cuda" and (options.mesh is not None or options.memory_limit):
         tuning_switch.turn_off()  # Ranks must round alike to sample the same tokens, and timing takes memory.

@@ -91,14 +91,19 @@ def require_weights_to_round_for(formats: set[str], options: LoadOptions) -> Non
         raise InputError('on a CPU, quantize_activations is for weights in integers; add quantize="int8"')
 
 
-def with_harmless_rounding(options: LoadOptions, tensors: Mapping[str, Readable]) -> LoadOptions:
-    """By default, weights of 6 bits meet rounded inputs only in a model that mostly has fewer.
+def with_harmless_rounding(options: LoadOptions, config: Config, tensors: Mapping[str, Readable]) -> LoadOptions:
+    """By default, weights of 6 bits meet rounded inputs only in a checkpoint whose blocks mostly have fewer.
 
-    Otherwise the rounding would add more than 5% to the small divergence that the weights cause.
+    Otherwise the rounding would add more than 5% to the small divergence that the weights cause. zoo's own mixture
+    stays within that.
     """
-    if options.quantize or options.kernels.round_for_bits != FOR_FEW_BITS:
+    if stored_method(config._fields) == OWN_METHOD or options.kernels.round_for_bits != FOR_FEW_BITS:
         return options
-    sizes = [(FORMATS[x.quantization].integer_packing, math.prod(x.shape)) for x in tensors.values() if x.quantization]
+    sizes = [
+        (FORMATS[tensor.quantization].integer_packing, math.prod(tensor.shape))
+        for name, tensor in tensors.items()
+        if tensor.quantization and name.startswith("layers.")
+    ]
     narrower = sum(size for packing, size in sizes if packing and packing.codes.width < FOR_FEW_BITS)
     if 2 * narrower >= sum(size for _, size in sizes):
         return options
