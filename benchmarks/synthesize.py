@@ -18,12 +18,20 @@ def _folder_of(source: str) -> Path:
 @click.option("--seed", default=0)
 @click.option("--layers", type=click.IntRange(1), help="Keep only this many blocks of the decoder.")
 @click.option("--inputs-from", help="Take the tokenizer, template and pixel settings from this other source.")
-def main(source: str, target: Path, seed: int, layers: int | None, inputs_from: str | None) -> None:
+@click.option("--set", "changes", type=(str, int), multiple=True, help="A key of the decoder's config, and its value.")
+def main(
+    source: str,
+    target: Path,
+    seed: int,
+    layers: int | None,
+    inputs_from: str | None,
+    changes: tuple[tuple[str, int], ...],
+) -> None:
     """Write a checkpoint with SOURCE's sizes and random weights into the new folder TARGET.
 
     SOURCE is the name of a Qwen repository, such as Qwen3-0.6B, or a folder with a config.json.
     """
     try:
-        synthesize(_folder_of(source), target, seed, layers, _folder_of(inputs_from or source))
+        synthesize(_folder_of(source), target, seed, layers, _folder_of(inputs_from or source), **dict(changes))
     except (Unavailable, OSError) as error:
         raise click.ClickException(str(error)) from error

@@ -27,8 +27,8 @@ def metadata_root() -> Path | None:
 
 def metadata(name: str) -> Path:
     """The folder with the small files of Qwen/`name`."""
-    if (root := metadata_root()) and (root / name).is_dir():
-        return root / name
+    if (root := metadata_root()) and (found := [*root.glob(name), *root.glob(f"*/{name}")]):
+        return found[0]
     try:
         return Path(huggingface_hub.snapshot_download(f"Qwen/{name}", allow_patterns=["*.json", "*.jinja"]))
     except Exception as error:
@@ -36,10 +36,11 @@ def metadata(name: str) -> Path:
         raise Unavailable(f"Qwen/{name} is not in ZOO_QWEN_METADATA, and the hub did not give it ({reason})") from error
 
 
-def config_of(folder: Path, layers: int | None = None) -> dict[str, Any]:
-    """The config.json in `folder`, cut to its first `layers` blocks."""
+def config_of(folder: Path, layers: int | None = None, **changes: Any) -> dict[str, Any]:
+    """The config.json in `folder`, cut to its first `layers` blocks, with these changes to the decoder's keys."""
     config = dict(Fields.read(folder / "config.json").values)
     text = config.get("text_config") or config
+    text.update(changes)
     if layers is not None:
         text["num_hidden_layers"] = layers
         if text.get("layer_types"):

@@ -72,6 +72,16 @@ HYBRID_MOE = {
     "linear_num_value_heads": 4,
 }
 HYBRID_YARN = {**HYBRID, "rope_parameters": {**HYBRID["rope_parameters"], **YARN}}
+# The tests' sequences pass the indexer's budget. With 16 heads, no two groups tie at a score of 0.
+INDEXED = {
+    "hc_count": 3, "hc_lowrank": 8, "indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 12,
+    "indexer_budget": 8, "indexer_compress_ratio": 4,
+}  # fmt: skip
+WITH_TABLE = {
+    **HYBRID_MOE, **INDEXED, "output_gate_type": "sigmoid", "ple_layer_ids": [3], "ple_embed_dim": 32,
+    "heads_per_ngram": 2, "ngram_vocab_size_base": 101, "split_ngram_parts": 12,
+}  # fmt: skip
+TWO_TABLES = {**WITH_TABLE, "ple_layer_ids": [1, 3], "ngram_size": 2, "ple_embed_dim": None, "norm_topk_prob": False}
 
 
 def with_vision(model_type, text, **vision):
@@ -98,6 +108,15 @@ CONFIGS = {
     "qwen3_5_moe": with_vision("qwen3_5_moe", HYBRID_MOE, deepstack_visual_indexes=[]),
     "qwen3_5_text": {"model_type": "qwen3_5_text", **HYBRID, "tie_word_embeddings": True},
     "qwen3_5_moe_text": {"model_type": "qwen3_5_moe_text", **HYBRID_MOE},
+    "qwen3_next": {"model_type": "qwen3_next", **HYBRID_MOE, "mlp_only_layers": [2],
+                   "rope_parameters": {**ROPE, "partial_rotary_factor": 0.25}},
+    "qwen2": {"model_type": "qwen2", **TEXT, "rope_parameters": ROPE},
+    "qwen4_exp": with_vision("qwen4_exp", WITH_TABLE, deepstack_visual_indexes=[]),
+    "qwen4_moe": with_vision("qwen4_moe", WITH_TABLE, deepstack_visual_indexes=[]),
+    "qwen4": with_vision("qwen4", {**HYBRID, **INDEXED}, deepstack_visual_indexes=[]),
+    "qwen4_exp_text": {"model_type": "qwen4_exp_text", **TWO_TABLES},
+    "qwen4_moe_text": {"model_type": "qwen4_moe_text", **WITH_TABLE, "ple_layer_ids": [], "tie_word_embeddings": True},
+    "qwen4_text": {"model_type": "qwen4_text", **HYBRID, **INDEXED, "indexer_budget": 9, "indexer_compress_ratio": 3},
 }  # fmt: skip
 VISION_FAMILIES = ["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
 FAMILIES = ["qwen3", "llama", "qwen3_moe", *VISION_FAMILIES]

@@ -77,7 +77,7 @@ def test_ngram_drafts_continue_the_last_match_and_back_off_after_misses():
     assert ngram.NgramDrafter().draft([1, 2] * 8) == [1, 2, 1, 2, 1, 2, 1]
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen4_exp"])
 @pytest.mark.parametrize("chunk", [5, 512])
 def test_the_heads_drafts_equal_the_oracles_cold_warm_and_after_an_image(copy_of, monkeypatch, family, chunk):
     oracle, seen, draft = drafting.add_head(folder := wordy(copy_of(family))), [], mtp.MtpDrafter.draft
@@ -145,8 +145,9 @@ def test_most_drafts_of_a_head_trained_through_the_oracle_are_accepted_also_afte
 
 
 @pytest.mark.parametrize("options", [{}, SAMPLED], ids=["greedy", "seeded"])
-def test_a_batch_with_the_head_equals_plain_decoding(copy_of, options):
-    drafting.add_head(folder := copy_of("qwen3_5_moe"))
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen4_exp"])
+def test_a_batch_with_the_head_equals_plain_decoding(copy_of, family, options):
+    drafting.add_head(folder := copy_of(family))
     model = zoo.load(folder)
     for prompts in (PROMPTS, PROMPTS * 5):
         expected = model.generate_batch(prompts, max_tokens=12, **options)

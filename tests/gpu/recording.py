@@ -24,7 +24,7 @@ from zoo.kernels.quantized import allocate
 from zoo.loading.draft_head import draft_head_config
 from zoo.loading.recipes import format_for
 from zoo.lora.targets import add_lora
-from zoo.models.families.qwen3_5 import MtpHead
+from zoo.models.config.family import family_of
 from zoo.models.layers.state import declared_states
 from zoo.models.layers.weights import declared_weights, set_weight, weight_of
 from zoo.models.positions import Cursor, Placement
@@ -35,7 +35,8 @@ H100 = launch.Card("H100", 90, 227 * 1024, 132)
 # The smallest and largest dense models, and both vision towers (heads of 64 and 72).
 DENSE = ["Qwen3-0.6B", "Qwen3-32B", "Qwen3-VL-4B-Instruct", "Qwen3-VL-8B-Instruct"]
 # Experts stored separately, transposed and fused.
-MODELS = [*DENSE, "Qwen3-30B-A3B", "Qwen3-VL-30B-A3B-Instruct", "Qwen3.5-35B-A3B", "Qwen3.5-397B-A17B"]
+WITH_EXPERTS = ["Qwen3-30B-A3B", "Qwen3-VL-30B-A3B-Instruct", "Qwen3.5-35B-A3B", "Qwen3.5-397B-A17B"]
+MODELS = [*DENSE, "Qwen3.8-Flash-Next", *WITH_EXPERTS]
 
 
 @dataclass
@@ -196,10 +197,10 @@ def draft(network, rows, depth):
     """The same for a step of the drafting head."""
     config = draft_head_config(network.config)
     with torch.device("meta"):
-        head = MtpHead(config, network.kernels).to(network.dtype)
+        head = family_of(config.model_type).draft_head(config, network.kernels).to(network.dtype)
     drafter, layout = MtpDrafter(_emptied(head, network.device), _stepper(network)), mock.Mock()
     layout.positions = lambda start, end: np.zeros((3, end - start))
-    hidden = torch.empty(2, config.hidden_size, device=network.device, dtype=network.dtype)
+    hidden = torch.empty(2, *network.embedding_shape, device=network.device, dtype=network.dtype)
     requests = [mock.Mock(tokens=[1, 2, 3], layout=layout, draft_state=DraftState(hidden=hidden)) for _ in range(rows)]
     return torch.no_grad()(drafter.prepare(requests, rows, depth)[1])
 

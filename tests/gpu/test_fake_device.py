@@ -63,7 +63,7 @@ def test_a_step_never_touches_the_host(metadata, name, rows, width, sampling):
     assert any("attention" in launch.name for launch in launches)
 
 
-@pytest.mark.parametrize("name", ["Qwen3.5-0.8B", "Qwen3.5-35B-A3B", "Qwen3.5-397B-A17B"])
+@pytest.mark.parametrize("name", ["Qwen3.5-0.8B", "Qwen3.5-35B-A3B", "Qwen3.5-397B-A17B", "Qwen3.8-Flash-Next"])
 def test_a_draft_step_never_touches_the_host(metadata, name):
     with fake_gpu() as launches:
         (drafts,) = run_on_the_device_alone(draft(build(metadata(name), "cuda", layers=4), 2, 3), launches)

@@ -79,13 +79,14 @@ def backend(request):
         ("qwen3_moe", 0, {}),
         ("qwen3_5_moe", 0, {}),
         ("qwen3_5_moe", 1, {}),
+        ("qwen4_text", 1, {}),
     ],
 )
 @pytest.mark.parametrize("parents", [None, [None, 0]])
 def test_a_block_is_one_graph_forward_and_backward(checkpoint, family, block, options, parents):
     model = zoo.load(checkpoint(family), device="cpu", **options)
     layer = (shake(model.add_lora()) if options else model.requires_grad_()).layers[block]
-    hidden = torch.randn(12, 48)
+    hidden = torch.randn(12, *model.network.embedding_shape)
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     actual, expected = (call(hidden, zoo.models.Batch.pack([7, 5], parents)) for call in (compiled, layer))

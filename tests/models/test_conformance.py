@@ -26,14 +26,16 @@ from zoo.models.config.family import FAMILIES
 
 MANUAL = Path(__file__).parents[2] / "docs/adding-a-model.md"
 QWEN2 = re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
+MANUALS = "the manual's"
 IDS = random_ids(1, 37)
 GREEDY = {"max_tokens": 6, "temperature": 0, "ignore_eos": True, "logprobs": True}
 TWO_KEY_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}  # So that two ranks can share them.
 
 
-def register_outsiders():
-    """Returns the sizes that the user's family asks for."""
-    exec(QWEN2, {"__name__": "example"})
+def register_outsiders(model_type=None):
+    """Returns the sizes that the user's family asks for. The manual's Qwen2 takes the place of zoo's own."""
+    if model_type == MANUALS:
+        exec(QWEN2, {"__name__": "example"})
     zoo.models.register(streams.FAMILY)
     path = os.environ.get("ZOO_FAMILY")
     return runpy.run_path(path).get("TINY_CONFIG", {}) if path else {}
@@ -41,13 +43,13 @@ def register_outsiders():
 
 with mock.patch.dict(FAMILIES):
     USERS_SIZES = register_outsiders()
-    pytestmark = pytest.mark.parametrize("model_type", sorted(FAMILIES))
+    pytestmark = pytest.mark.parametrize("model_type", [*sorted(FAMILIES), MANUALS])
 
 
 @pytest.fixture(autouse=True)
-def outsiders():
+def outsiders(model_type):
     with mock.patch.dict(FAMILIES):
-        register_outsiders()
+        register_outsiders(model_type)
         yield
 
 
@@ -59,8 +61,7 @@ def written(tmp_path_factory):
         if model_type == "streams":
             streams.write(folder, tiny.TEXT)
             return tiny.write_input_files(folder)
-        sizes = tiny.TEXT if model_type == "qwen2" else tiny.TEXT | USERS_SIZES
-        configs = {model_type: {"model_type": model_type, **sizes}} | tiny.CONFIGS
+        configs = {model_type: {"model_type": model_type, **tiny.TEXT, **USERS_SIZES}} | tiny.CONFIGS
         config = configs[model_type]
         text = config.get("text_config", config)
         text = text | (TWO_KEY_HEADS if text.get("linear_num_key_heads") == 1 else {})
@@ -72,7 +73,7 @@ def written(tmp_path_factory):
 
 @pytest.fixture
 def folder(written, model_type):
-    return written(model_type)
+    return written("qwen2" if model_type == MANUALS else model_type)
 
 
 @pytest.fixture
@@ -117,8 +118,8 @@ def test_generation(model, folder, monkeypatch):
     reply = model.generate(IDS[0], **GREEDY)
     assert replays, "decode steps are not recorded"
     ids = torch.cat([IDS, torch.tensor([reply.tokens])], 1)
-    # An image token in a reply is text, so a model that knows such tokens gets embeddings.
-    whole = model(inputs_embeds=model.get_input_embeddings()(ids)) if model.config.vision else model(ids)
+    # An image token in a reply is text, as it is to a model without a tower.
+    whole = zoo.load(folder, device="cpu", vision=False)(ids)
     logprobs, tokens = whole.logits[0, 36:-1, : tiny.TOKENS].log_softmax(1).max(1)
     assert (reply.tokens, reply.logprobs) == (tokens.tolist(), pytest.approx(logprobs.tolist(), abs=1e-4))
 
@@ -155,7 +156,12 @@ def test_gradients(model, oracle, recompute):
         model.gradient_checkpointing_enable()
     actual = gradients(model.network, model.requires_grad_()(IDS, labels=IDS).loss)
     # transformers may hold experts in another layout. Their gradients show in those of the layers before them.
-    theirs = {name: x.requires_grad_() for name, x in oracle.named_parameters() if ".experts." not in name}
+    # A table of n-grams is not trained.
+    theirs = {
+        name: x.requires_grad_()
+        for name, x in oracle.named_parameters()
+        if not re.search(r"\.(experts|ngram_embedding)\.", name)
+    }
     expected = torch.autograd.grad(-logprobs_of(oracle, IDS).mean(), [*theirs.values()], materialize_grads=True)
     assert_same_gradients({name: actual[name] for name in theirs}, dict(zip(theirs, expected, strict=True)))
 
@@ -177,7 +183,9 @@ def test_quantize(folder):
     assert all(any(x.dtype == torch.uint8 for x in block.buffers()) for block in model.layers)
     assert_equal(model(IDS).logits, dequantised(folder, "int4")(IDS).logits)
     rounded = zoo.load(folder, device="cpu", quantize="int4")
-    assert 0 < relative_error(rounded(IDS).logits, model(IDS).logits) < 0.1
+    # Past an indexer's budget, the least change can make it choose other keys.
+    ids = IDS[:, : getattr(model.config.settings, "indexer_budget", None)]
+    assert 0 < relative_error(rounded(ids).logits, model(ids).logits) < 0.1
 
 
 def test_max_memory(model, folder, monkeypatch):
@@ -187,8 +195,8 @@ def test_max_memory(model, folder, monkeypatch):
     assert streamed.generate(IDS[0], **GREEDY) == model.generate(IDS[0], **GREEDY)
 
 
-def on_a_mesh(mesh, folder, target):
-    register_outsiders()
+def on_a_mesh(mesh, model_type, folder, target):
+    register_outsiders(model_type)
     divided, whole = zoo.load(folder, mesh=mesh), zoo.load(folder, device="cpu")
     assert_equal(divided(IDS).logits, whole(IDS).logits)
     assert divided.generate(IDS[0], **GREEDY) == whole.generate(IDS[0], **GREEDY)
@@ -202,8 +210,8 @@ def on_a_mesh(mesh, folder, target):
 
 
 @pytest.mark.slow
-def test_mesh(pair, folder, tmp_path):
-    pair.run(on_a_mesh, folder, tmp_path / "saved")
+def test_mesh(pair, model_type, folder, tmp_path):
+    pair.run(on_a_mesh, model_type, folder, tmp_path / "saved")
 
 
 def test_save(model, load_oracle, tmp_path):

@@ -11,6 +11,7 @@ from torch import nn
 
 from zoo.checkpoint.assignment import Assignment, Source
 from zoo.checkpoint.experts import Piece, pieces
+from zoo.checkpoint.host_tensors import attach_host_tensors
 from zoo.checkpoint.readable import Readable
 from zoo.checkpoint.selection import EMBEDDING, HEAD, bare
 from zoo.checkpoint.tensors import StoredTensor
@@ -30,7 +31,7 @@ def match(network: Network, tensors: Mapping[str, Readable], transposed: bool = 
         network.lm_head = None
     if EMBEDDING not in tensors:
         network.decoder.embed_tokens.register_parameter("weight", None)
-    return match_module(network, tensors, transposed)
+    return match_module(network, attach_host_tensors(network, tensors), transposed)
 
 
 def match_module(root: nn.Module, tensors: Mapping[str, Readable], transposed: bool = False) -> list[Assignment]:

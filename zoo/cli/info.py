@@ -1,5 +1,6 @@
 """`zoo info`."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from zoo.loading.plan import with_fused_experts
 from zoo.loading.recipes import choose_formats
 from zoo.models.config import Config
 from zoo.models.config.quantization import stored_method
+from zoo.models.layers.lookup import host_tensors_of
 from zoo.models.layers.state import declared_states
 from zoo.models.layers.weights import declared_weights
 from zoo.models.network import Network
@@ -60,12 +62,16 @@ def _architecture(config: Config, network: Network, stored_as: str) -> Iterator[
     yield "Stored as", stored_as
     scanning = f", {len(config.delta.layers)} of them with the delta rule" if config.delta else ""
     yield "Blocks", f"{config.num_hidden_layers} of width {config.hidden_size:,}{scanning}"
+    if len(network.embedding_shape) > 1:
+        yield "Residual streams", str(network.embedding_shape[0])
     yield "Context", f"{config.context_length:,} tokens"
     total = sum(parameter.numel() for parameter in network.parameters())
     tower = sum(parameter.numel() for parameter in network.tower.parameters()) if network.tower else 0
     yield "Parameters", _count(total)
     if tower:
         yield "  in the vision tower", _count(tower)
+    if on_disk := sum(math.prod(table.shape) for _, table in host_tensors_of(network) if len(table.shape) > 1):
+        yield "  besides, in n-gram tables", f"{_count(on_disk)}, whose {format_size(2 * on_disk)} stay on the disk"
     if moe := config.moe:
         unused = (moe.num_experts - moe.num_experts_per_tok) * 3 * moe.moe_intermediate_size * config.hidden_size
         active = _count(total - tower - unused * len(moe.layers))

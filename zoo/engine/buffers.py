@@ -17,7 +17,7 @@ from zoo.models.network import Network
 
 MAX_VERIFIED = 64  # tokens in a step of fixed shape
 _ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is aligned otherwise.
-_TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in ("int32", "int64", "float64", "uint8")}
+_TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in ("int32", "int64", "float32", "float64", "uint8")}
 
 
 class _Layout(NamedTuple):
@@ -38,7 +38,7 @@ class Buffers:
         tokens = limits.prefill_chunk(network) + 8 * limits.MAX_RUNNING + MAX_VERIFIED
         # Text, pictures and drafts all enter the blocks from here, in whatever shape the model gives a token.
         self.embeddings = self._allocate((tokens, *network.embedding_shape), network.dtype)
-        self.hidden = self._allocate((4 * MAX_VERIFIED, network.config.hidden_size), network.dtype)
+        self.hidden = self._allocate((4 * MAX_VERIFIED, *network.embedding_shape), network.dtype)
 
     def upload(self, arrays: Sequence[NDArray[Any] | None]) -> list[Any]:
         """A tensor for each array, valid until the next upload. Arrays of the same shapes get the same addresses."""

@@ -12,6 +12,7 @@ from zoo.engine.prefix_cache import PrefixCache
 from zoo.engine.request import Request
 from zoo.errors import InputError
 from zoo.memory.room import Room
+from zoo.models.layers.lookup import lookups_of
 from zoo.models.revision import Revision, Watcher
 
 
@@ -57,7 +58,8 @@ class Engine:
         self.prefixes.follow(revision)
         if runner.cheap_head.follow(revision):
             runner.recordings.clear()
-        runner.recordings.follow(revision)
+        if runner.recordings.follow(revision):
+            runner.lookups = [*lookups_of(self.network).values()]
 
     def start(self, request: Request) -> None:
         """Give a waiting request a sequence, with the longest prefix of its tokens that is remembered."""
@@ -81,7 +83,9 @@ class Engine:
         """Load the draft head, the first time that it is asked for."""
         if self.drafter is None:
             if self._load_draft_head is None:
-                raise InputError('speculate="mtp" needs a Qwen3.5 checkpoint with its mtp.* tensors; use "ngram"')
+                raise InputError(
+                    'speculate="mtp" needs a checkpoint with a draft head in its mtp.* tensors; use "ngram"'
+                )
             drafter = MtpDrafter(self._load_draft_head(), self.runner)
             self.prefixes.draft_pool = drafter.pool
             self.drafter = drafter

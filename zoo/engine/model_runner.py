@@ -2,13 +2,14 @@
 
 import functools
 import itertools
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from zoo.cache.pool import CachedSequence, Pool, locate
 from zoo.devices import kind_of
@@ -19,6 +20,7 @@ from zoo.kernels import Segments
 from zoo.kernels.fusions.sampling import GENERATED, SEEN
 from zoo.kernels.table import Kernels
 from zoo.models.batch import Batch
+from zoo.models.layers.lookup import Lookup, lookups_of
 from zoo.models.network import Network
 from zoo.models.positions import Cursor, Placement, visual_tokens
 from zoo.sampling.sample import SampledToken, SamplerInput, SamplerMode, read_sampled, sample
@@ -39,6 +41,7 @@ class Row:
     ids: list[int]
     placement: Placement
     sampler_inputs: list[SamplerInput]  # for its last tokens
+    known_ids: Sequence[int] = ()  # all of the sequence's so far, those that it has yet to read included
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class RunResult:
     places: Sequence[slice]  # of each row among all that was sampled
     tokens: Tensor | None  # all that were sampled, on the device, for `run_after`
     counts: Sequence[int] = ()  # of each row's tokens
-    packed: Sequence[Tensor] = ()  # the embeddings and the hidden states, which begin with those tokens
+    packed: Sequence[Tensor] = ()  # the embeddings and what a draft head reads, which begin with those tokens
 
     @functools.cached_property
     def embeddings(self) -> Sequence[Tensor]:
@@ -83,6 +86,7 @@ class ModelRunner:
         self.cheap_head = CheapHead(network, vocab_size)
         self._kind = kind_of(network.device)
         self.narrowest_table = _NARROWEST_TABLE[self._kind]
+        self.lookups: Sequence[Lookup] = [*lookups_of(network).values()]
         self._snapshots: list[Tensor] = []
         self.even_segments = functools.cache(functools.partial(_even_segments, network.device))
 
@@ -101,11 +105,11 @@ class ModelRunner:
     @property
     def can_run_ahead(self) -> bool:
         """Whether queueing a step takes the host little time, and the device then works by itself."""
-        return self._kind in RUNS_AHEAD and self.recordings.active
+        return self._kind in RUNS_AHEAD and self.recordings.active and not self.lookups
 
     def can_burst(self, rows: int) -> bool:
         """Whether a decode step of so many rows is a tape with no idle row, whose inputs nothing else is waiting on."""
-        return self.recordings.tapes(rows) and self.bucket(rows, 1) == rows and not self.can_run_ahead
+        return self.recordings.tapes(rows) and self.bucket(rows, 1) == rows and not (self.can_run_ahead or self.lookups)
 
     def run(self, rows: Sequence[Row], decodes_only: bool) -> RunResult:
         """The rows of a step that `decodes_only` have one length, and sample after every token."""
@@ -148,8 +152,10 @@ class ModelRunner:
                 *mode.arrays(sampler_inputs),
                 *locate([row.sequence for row in rows], counts, self.narrowest_table),
                 *(() if decodes_only else _packing(rows)),
+                *(_look_up(lookup, rows) for lookup in self.lookups),
             ]
         )
+        looked_up: dict[nn.Module, Tensor] = {lookup: indices.pop() for lookup in reversed(self.lookups)}
         if tokens is not None:
             torch.clamp(tokens, min=0, out=ids)  # A request whose logits were not finite ends, but needs a valid id.
             if marks is not None:
@@ -168,15 +174,17 @@ class ModelRunner:
         buffers = self.buffers
 
         def work() -> list[Tensor]:
-            batch = Batch(segments, positions, stored, visual, ids=ids)
-            hidden = network(buffers.embeddings[: len(ids)].copy_(network.embed(ids, visual)), batch)
+            batch = Batch(segments, positions, stored, visual, ids=ids, looked_up=looked_up)
+            embeddings = buffers.embeddings[: len(ids)].copy_(network.embed(ids, visual))
+            hidden, for_drafts = _run_blocks(network, embeddings, batch)
             if not sampler_inputs:
-                return [hidden]
+                return [for_drafts]
             if shortlist:
                 logits = shortlist.logits(hidden, numbers)
             else:
                 logits = network.logits(hidden if picked is None else hidden.index_select(0, picked))
-            return [hidden, *sample(logits, numbers, marks, mode, backend=_sampling_backend(network.kernels, logits))]
+            backend = _sampling_backend(network.kernels, logits)
+            return [for_drafts, *sample(logits, numbers, marks, mode, backend=backend)]
 
         moves = self.pool.pages.moves + self.pool.states.moves
         return Shape("model", moves, (len(rows), counts[0], indices[1].shape[1], mode, shortlist is not None)), work
@@ -194,6 +202,28 @@ class ModelRunner:
                 slots.new_empty(self.max_verified, *slots.shape[1:]) for slots in self.pool.states.tensors
             ]
         return [snapshots[:tokens] for snapshots in self._snapshots]
+
+
+def _run_blocks(network: Network, embeddings: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """The final hidden states, and what a draft head reads: the same, or several streams after the last block."""
+    if embeddings.dim() == 2:
+        return (hidden := network(embeddings, batch)), hidden
+    last_two = deque[Tensor](maxlen=2)
+    return network(embeddings, batch, lambda layer, hidden: last_two.append(hidden)), last_two[0]
+
+
+def _look_up(lookup: Lookup, rows: Sequence[Row]) -> NDArray[np.float32]:
+    """Read the rows of a table that this step needs, and have the disk begin on those of each prompt's next chunk."""
+    windows, upcoming = [], []
+    for row in rows:
+        start, count = row.sequence.length if row.sequence else 0, len(row.ids)
+        earlier = row.known_ids[max(0, start - lookup.reach) : start]
+        both = lookup.windows([*row.ids, *row.known_ids[start + count : start + 2 * count]], earlier)
+        windows.append(both[:count])
+        upcoming.append(both[count:])
+    values = lookup.read(np.concatenate(windows))
+    lookup.read_ahead(np.concatenate(upcoming))
+    return values.float().numpy()
 
 
 def _packing(rows: Sequence[Row]) -> list[NDArray[np.int32]]:

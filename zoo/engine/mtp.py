@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from zoo.cache.pool import Pool, locate
 from zoo.engine.model_runner import ModelRunner
@@ -29,7 +29,7 @@ def _draft_state(request: Request) -> DraftState:
 
 
 class MtpDrafter:
-    def __init__(self, head: nn.Module, runner: ModelRunner) -> None:
+    def __init__(self, head: Any, runner: ModelRunner) -> None:
         self.head = head
         self._runner = runner
         # It holds no more tokens than the model's pool does, so it needs no limit of its own.
@@ -119,7 +119,9 @@ class MtpDrafter:
                 embeddings = buffers.embeddings[: len(tokens)].copy_(network.embed(tokens))
                 states = head(embeddings, states, Batch(*batch))
                 states = states if drafts else states.index_select(0, last_pairs)
-                tokens = network.logits(states)[:, :vocab_size].argmax(1)
+                tokens = network.logits(states if states.dim() == 2 else head.from_streams(states))[
+                    :, :vocab_size
+                ].argmax(1)
                 drafts.append(tokens)
             return [torch.stack(drafts, dim=1)]
 

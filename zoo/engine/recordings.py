@@ -78,11 +78,12 @@ class Recordings:
         """Whether a decode step of so many tokens is replayed from a tape."""
         return self.active and self._device.type == "cpu" and tokens <= _MAX_TAPED_TOKENS
 
-    def follow(self, revision: Revision) -> None:
-        """Drop all recordings, unless the network's structure is the one that they were made with."""
-        if revision.structure != self._revision.structure:
+    def follow(self, revision: Revision) -> bool:
+        """Drop all recordings if the network's structure is not the one that they were made with, and say so."""
+        if has_changed := revision.structure != self._revision.structure:
             self.clear()
         self._revision = revision
+        return has_changed
 
     def clear(self) -> None:
         self._kept, self._memory = {}, None

@@ -116,7 +116,7 @@ def _row(request: Request, count: int, drafts: list[int], width: int) -> Row:
     ids = request.tokens[start : start + count] + drafts + [0] * padding
     sampler_inputs = request.sampler.sampler_inputs(drafts) if count == request.pending_tokens else []
     placement = request.layout.placement(start, start + len(ids))
-    return Row(request.sequence, ids, placement, sampler_inputs + sampler_inputs[-1:] * padding)
+    return Row(request.sequence, ids, placement, sampler_inputs + sampler_inputs[-1:] * padding, request.tokens)
 
 
 def _bytes_for(engine: Engine, requests: Sequence[Request], rows: Sequence[Row]) -> int:

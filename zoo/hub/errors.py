@@ -72,8 +72,12 @@ def _explain(cause: BaseException, hub_id: str) -> ZooError:
     else:
         reason, advice = str(cause).partition("\n")[0] or type(cause).__name__, "check the connection"
     return HubUnreachableError(
-        f"the hub is unreachable ({reason}); {hub_id} is not cached whole, so {advice}, or {by_hand}"
+        f"the hub is unreachable ({reason}); {hub_id}{_nearest(hub_id)} is not cached whole, so {advice}, or {by_hand}"
     )
+
+
+def _nearest(hub_id: str) -> str:
+    return "" if hub_id in short_names().values() else suggestion(hub_id, short_names().values())
 
 
 def _explain_answer(error: huggingface_hub.errors.HfHubHTTPError, hub_id: str, by_hand: str) -> ZooError:
@@ -86,7 +90,7 @@ def _explain_answer(error: huggingface_hub.errors.HfHubHTTPError, hub_id: str, b
 
     reason = " ".join((error.server_message or "").split())[:300]
     answer = f"HTTP {status}" + (f' ("{reason}")' if reason else "")
-    nearest = "" if hub_id in short_names().values() else suggestion(hub_id, short_names().values())
+    nearest = _nearest(hub_id)
     if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.REQUEST_TIMEOUT:
         return HubUnreachableError(f"the hub is failing with {answer} for {hub_id}; try again later, or {by_hand}")
     if isinstance(error, errors.GatedRepoError):

@@ -20,7 +20,7 @@ from zoo.errors import (
 from zoo.fields import refuse_dangling_link
 from zoo.gguf_format.files import is_gguf, models_among, part_names
 from zoo.hub import download as hub
-from zoo.hub.names import hub_id_of, short_names
+from zoo.hub.names import hub_id_of, short_names, unlisted_hub_id
 from zoo.models.config import Config
 
 if TYPE_CHECKING:
@@ -234,6 +234,12 @@ def _resolve(source: Source, revision: str | None, *, needs_config: bool) -> Pat
     if _is_hub_id(source) and not (name.lower().endswith(".gguf") and os.path.isdir(path.parent)):  # noqa: PTH112
         return name
     refuse_dangling_link(path)
+    if (
+        isinstance(source, str)
+        and not name.lower().endswith((".gguf", ".safetensors"))
+        and (qwens := unlisted_hub_id(hub_id))
+    ):
+        return f"{qwens}:{variant}" if variant else (revision is None and find_local(qwens)) or qwens
     if page := re.match(r"(?:https?://)?(?:huggingface|hf)\.co/([^/]+/[^/?#]+)", name):
         raise ModelNotFoundError(f'{name} is the address of a web page; give the model\'s id, "{page[1]}"')
     nearest = suggestion(path.name, [*short_names(), *local_models()])

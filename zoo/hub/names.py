@@ -1,5 +1,7 @@
 """Short names of published models. Each family lists its own."""
 
+import re
+
 from zoo.models.config.family import FAMILIES
 
 
@@ -15,3 +17,8 @@ def hub_id_of(name: str) -> str | None:
         if name.lower() in (short_name.lower(), hub_id.lower(), hub_id.rpartition("/")[2].lower()):
             return hub_id
     return None
+
+
+def unlisted_hub_id(name: str) -> str | None:
+    """The id that a bare name like those of Qwen's repositories would have. The hub says whether there is one."""
+    return f"Qwen/{name}" if re.fullmatch(r"(?i)(qwen\d[\d.]*|qwq)-[\w.-]+", name) else None

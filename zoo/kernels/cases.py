@@ -12,6 +12,7 @@ from zoo.kernels.compare import REORDERED, Case, Inputs
 from zoo.kernels.format import FORMATS
 from zoo.kernels.int8_pages import from_rows, to_rows
 from zoo.kernels.layout import ExpertWeights, Pages, PageTable, Segments, States
+from zoo.kernels.qwen4_cases import qwen4_cases
 
 
 def run_patch_embed(op: Callable[..., Any], make: Inputs, count: int, width: int, patch: int) -> list[Tensor]:
@@ -179,7 +180,14 @@ def run_paged_attention(
 
 def cases() -> list[Case]:
     """The published head sizes, and sizes that are no multiple of any tile."""
-    return [*_dense_cases(), *_expert_cases(), *_hybrid_cases(), *_quantized_cases(), *_backward_cases()]
+    return [
+        *_dense_cases(),
+        *_expert_cases(),
+        *_hybrid_cases(),
+        *_quantized_cases(),
+        *_backward_cases(),
+        *qwen4_cases(),
+    ]
 
 
 def _dense_cases() -> Iterator[Case]:
@@ -228,6 +236,7 @@ def _hybrid_cases() -> Iterator[Case]:
     yield Case("rms_norm", "zero-centred", partial(run_rms_norm, rows=3, width=2048, zero_centered=True))
     yield Case("rms_norm", "gated", partial(run_rms_norm, rows=19, width=128, gated=True))
     yield Case("output_gate", "D 256", partial(run_output_gate, tokens=3, heads=6, dim=256))
+    yield Case("causal_conv", "10 taps", partial(run_causal_conv, lengths=(12, 1), channels=40, taps=10))
     scans: dict[str, Callable[..., list[Tensor]]] = {
         "causal_conv": partial(run_causal_conv, channels=560),
         "delta_rule": partial(run_delta_rule, heads=2, key_heads=1, key_dim=128, value_dim=128),

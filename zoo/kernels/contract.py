@@ -1,11 +1,14 @@
 """Checks of an op's arguments. The kernels read raw memory, so every shape is checked before they run."""
 
+import itertools
+import math
+
 import torch
 from torch import Tensor
 
 from zoo.errors import KernelError
 from zoo.kernels.int8_pages import row_width
-from zoo.kernels.layout import Pages, Segments, States, state_tensors
+from zoo.kernels.layout import Pages, PageTable, Segments, States, state_tensors
 from zoo.kernels.quantized import Matrix
 
 
@@ -47,6 +50,29 @@ def expect_pages(pages: Pages, kv_heads: int | None, dim: int) -> None:
     expect("pages.values", pages.values, *pages.keys.shape, dtype=pages.keys.dtype)
     if not (pages.keys.is_contiguous() and pages.values.is_contiguous()):
         raise KernelError("pages must be contiguous")
+
+
+def expect_pooled(pooled: Tensor, dim: int, page_size: int, ratio: int) -> None:
+    expect("pooled", pooled, None, None, dim)
+    rows = pooled.shape[1]
+    if not (0 < rows <= page_size <= rows * ratio and page_size % rows == 0 and pooled.is_contiguous()):
+        raise KernelError(f"pooled must be contiguous, and its rows must divide a page into runs of at most {ratio}")
+
+
+def expect_table(table: PageTable, segments: Segments) -> None:
+    expect("table.pages", table.pages, len(segments), None, dtype=torch.int32)
+    expect("table.lengths", table.lengths, len(segments), dtype=torch.int32)
+    if table.pages.stride(1) != 1 or not table.lengths.is_contiguous():
+        raise KernelError("the rows of a page table must be contiguous")
+
+
+def expect_table_within(table: PageTable, starts: Tensor, pages: int, page_size: int) -> None:
+    """For the CPU kernels, which can look at the table's entries without waiting for a device."""
+    spans = itertools.pairwise(starts.tolist())
+    for row, length, (start, end) in zip(table.pages.tolist(), table.lengths.tolist(), spans, strict=True):
+        used = row[: math.ceil(length / page_size)]
+        if not (end - start <= length <= len(row) * page_size and min(used) >= 0 and max(used) < pages):
+            raise KernelError(f"the table must hold each segment's own tokens, in pages from 0 to {pages - 1}")
 
 
 def expect_packed(name: str, x: Tensor, segments: Segments, *shape: int | None) -> None:

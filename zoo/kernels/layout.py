@@ -139,6 +139,21 @@ def _split_generations(segments: Segments) -> Generations:
     )
 
 
+def table_of_packed(segments: Segments) -> PageTable:
+    """For keys that are not cached, as pages of one row: each segment's rows, after those of its parent."""
+    starts, parent = segments.starts, segments.parents.clamp(min=0)
+    counts = starts.diff()
+    inherited = (counts[parent] * (segments.parents >= 0))[:, None]
+    places = torch.arange(longest_context(segments), dtype=torch.int32, device=starts.device)
+    rows = torch.where(places < inherited, starts[parent, None], starts[:-1, None] - inherited) + places
+    return PageTable(rows, counts + inherited[:, 0])
+
+
+def longest_context(segments: Segments) -> int:
+    """A bound on the tokens of any segment together with those of its parent."""
+    return min(segments.tokens, 2 * segments.longest) if segments.has_parents else segments.longest
+
+
 def block_slots(segments: Segments, size: int) -> int:
     """Room for every block of `size` tokens, when block b of segment s takes slot starts[s] // size + s + b."""
     return segments.tokens // size + len(segments)

@@ -123,6 +123,8 @@ def without_autocast(device: torch.device, function: Function, /, *args: Any, **
 
 def _as_new_tensors(result: Any) -> Any:
     """A kernel may return a view of its scratch memory, which PyTorch would not let the caller edit in place."""
+    if result is None:
+        return None
     if isinstance(result, (list, tuple)):
         return type(result)(map(_as_new_tensors, result))
     if result.storage_offset() or not result.is_contiguous():

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from zoo.kernels import cases, fusion_cases
+from zoo.kernels import cases, fusion_cases, qwen4_cases
 from zoo.kernels.compare import Case
 
 REPEATS = 5  # All of them must give the same bits.
@@ -47,6 +47,14 @@ def published_cases() -> Iterator[Case]:
         yield from case("experts", f"Qwen3-30B-A3B, {tokens} x", experts, tokens=tokens)
     groups: dict[str, Any] = {"counts": [300, 0, 40, 172] * 16, "width": 2048, "depth": 512}
     yield from case("grouped_project", hybrid, cases.run_grouped_project, backward=True, **groups)
+    qwen4 = "Qwen3.8-Flash-Next"
+    for op, run in qwen4_cases.OF_STREAMS.items():
+        yield from case(op, qwen4, run, tokens=1024, count=4, width=2560, backward=True)
+    late: dict[str, Any] = {"new": [1, 1024], "stored": [32_768, 9000], "dim": 128}
+    yield from case("pool_keys", qwen4, qwen4_cases.run_pool_keys, turned=64, **late)
+    yield from case("select_keys", qwen4, qwen4_cases.run_select_keys, heads=4, budget=2048, **late)
+    sparse: dict[str, Any] = {"heads": 24, "kv_heads": 2, "dim": 256, "width": 2051, "stored": 8192}
+    yield from case("sparse_attention", qwen4, qwen4_cases.run_sparse_attention, tokens=512, backward=True, **sparse)
     adapted: dict[str, Any] = {"rows": 1, "widths": (4096, 1024, 1024), "ranks": (16, 16, 16), "norm": True}
     yield from case("fused project", f"{dense}, 1 x norm, LoRA", fusion_cases.run_project, depth=2560, **adapted)
     shared: dict[str, Any] = {"shared_inner": 512, "count": 64, "top_k": 8, "width": 2048, "inner": 512}

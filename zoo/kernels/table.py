@@ -20,11 +20,17 @@ from zoo.kernels.ops.grouped_project.op import grouped_project
 from zoo.kernels.ops.output_gate.op import output_gate
 from zoo.kernels.ops.paged_attention.op import paged_attention
 from zoo.kernels.ops.patch_embed.op import patch_embed
+from zoo.kernels.ops.pool_keys.op import pool_keys
 from zoo.kernels.ops.project.op import project
+from zoo.kernels.ops.read_streams.op import read_streams
 from zoo.kernels.ops.rms_norm.op import rms_norm
 from zoo.kernels.ops.rotary.op import rotary
 from zoo.kernels.ops.route.op import route
+from zoo.kernels.ops.select_keys.op import select_keys
+from zoo.kernels.ops.sparse_attention.op import sparse_attention
+from zoo.kernels.ops.stream_norm.op import stream_norm
 from zoo.kernels.ops.swiglu.op import swiglu
+from zoo.kernels.ops.write_streams.op import write_streams
 from zoo.kernels.rounding import FOR_ALL_INTEGERS, FOR_FEW_BITS
 
 OPS: dict[str, Op[..., Any]] = {
@@ -32,6 +38,7 @@ OPS: dict[str, Op[..., Any]] = {
     for op in (
         attention, causal_conv, delta_rule, experts, grouped_project, output_gate, paged_attention,
         patch_embed, project, rms_norm, rotary, route, swiglu,
+        stream_norm, read_streams, write_streams, pool_keys, select_keys, sparse_attention,
     )
 }  # fmt: skip
 
@@ -53,6 +60,12 @@ class Kernels:
     rotary: Callable[..., tuple[Tensor, Tensor]]
     route: Callable[..., tuple[Tensor, Tensor]]
     swiglu: Callable[..., Tensor]
+    pool_keys: Callable[..., None] = field(default=pool_keys, kw_only=True)
+    read_streams: Callable[..., Tensor] = field(default=read_streams, kw_only=True)
+    select_keys: Callable[..., Tensor] = field(default=select_keys, kw_only=True)
+    sparse_attention: Callable[..., Tensor] = field(default=sparse_attention, kw_only=True)
+    stream_norm: Callable[..., Tensor] = field(default=stream_norm, kw_only=True)
+    write_streams: Callable[..., Tensor] = field(default=write_streams, kw_only=True)
     choices: Mapping[str, str | Callable[..., Any]]  # by op name: a backend, or the user's function
     quantize_activations: bool  # whether FP8 weights meet inputs in float8, where no gradient is needed
     round_for_bits: int = field(default=0, kw_only=True)  # what its tuned products pass as that keyword

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from zoo.models.layers.branch import Branch
 from zoo.models.layers.linear import Linear
 from zoo.models.layers.vision import Grid, patches_per_pass
 from zoo.models.network import Network
@@ -22,8 +21,8 @@ def _scores(network: Network, op: str, heads: int, queries: int, keys: int) -> i
 
 def _working_width(module: nn.Module) -> int:
     """Returns a module's temporary values per token: what it declares, or a generous guess from its projections."""
-    if isinstance(module, Branch) and module.working_width is not None:
-        return module.working_width
+    if (declared := getattr(module, "working_width", None)) is not None:
+        return declared
     if isinstance(module, Linear):
         return 6 * module.weight.shape[0]
     return sum(map(_working_width, module.children()))

@@ -51,6 +51,14 @@ class MappedFile:
 
     @functools.cached_property
     def memory(self) -> mmap.mmap:
+        return self.map_anew()
+
+    def version(self) -> tuple[int, int]:
+        """Its size and the time of its last change. From now on it is held open."""
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def map_anew(self) -> mmap.mmap:
         if sys.platform == "win32":
             return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY)
         return mmap.mmap(self._descriptor, 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
@@ -84,6 +92,12 @@ class MappedFile:
         for address in range(*span, _READ_AHEAD):
             length = min(_READ_AHEAD, span[1] - address)
             os.posix_fadvise(self._descriptor, address - self.span[0], length, os.POSIX_FADV_WILLNEED)
+
+    def read_ahead_at(self, offsets: Iterable[int], count: int) -> None:
+        """The same for `count` bytes at each of these places in the file."""
+        if sys.platform == "linux":
+            for offset in offsets:
+                os.posix_fadvise(self._descriptor, offset, count, os.POSIX_FADV_WILLNEED)
 
 
 def _is_cached(address: int) -> bool:

@@ -7,9 +7,12 @@ from zoo.models.batch import Batch, VisualTokens
 from zoo.models.config import Config
 from zoo.models.config.family import Family, register
 from zoo.models.families.llama import Llama
+from zoo.models.families.qwen2 import Qwen2
 from zoo.models.families.qwen3 import Qwen3
 from zoo.models.families.qwen3_5 import Qwen3_5
+from zoo.models.families.qwen3_next import Qwen3Next
 from zoo.models.families.qwen3_vl import Qwen3VL
+from zoo.models.families.qwen4 import Qwen4
 from zoo.models.layers.attention import AttentionBranch
 from zoo.models.layers.branch import Branch, add_residual
 from zoo.models.layers.decoder import Decoder
@@ -32,9 +35,12 @@ __all__ = [
     "Llama",
     "Network",
     "PagedState",
+    "Qwen2",
     "Qwen3",
+    "Qwen3Next",
     "Qwen3VL",
     "Qwen3_5",
+    "Qwen4",
     "RMSNorm",
     "Role",
     "SlotState",

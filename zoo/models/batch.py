@@ -44,6 +44,8 @@ class Batch:
     # If given, each block with experts leaves its router's logits here. FSDP2 would copy a dict, and cast its tensors.
     routing: MutableMapping[nn.Module, Tensor] | None = None
     ids: Tensor | None = field(default=None, kw_only=True)  # int64 [T]; None if the caller gave only embeddings
+    # What the engine has read on the host for each layer that looks up rows of a table.
+    looked_up: Mapping[nn.Module, Tensor] = field(default_factory=dict, kw_only=True)
     _angles: UserDict[object, tuple[Tensor, Tensor]] = field(
         default_factory=UserDict, repr=False, compare=False, kw_only=True
     )

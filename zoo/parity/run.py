@@ -52,4 +52,4 @@ def compare(peer: Peer, loading: Mapping[str, Any], texts: Sequence[str], images
 def _trace(model: Model, keywords: Mapping[str, Tensor]) -> Trace:
     layers: list[Layer] = ["embed", *range(len(model.layers)), "final"]
     out = model(**keywords, capture=layers, logits_to_keep=min(KEPT_LOGITS, keywords["input_ids"].shape[1]))
-    return Trace({str(layer): out.captured[layer][0].cpu() for layer in layers}, out.logits[0].cpu())
+    return Trace({str(layer): out.captured[layer][0].flatten(1).cpu() for layer in layers}, out.logits[0].cpu())

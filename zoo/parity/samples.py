@@ -35,7 +35,7 @@ class Sample:
 class Trace:
     """One sample's pass, on the CPU."""
 
-    layers: Mapping[str, Tensor]  # [T, H] each, in the order in which they are computed
+    layers: Mapping[str, Tensor]  # [T, H] each, or [T, streams * H], in the order in which they are computed
     logits: Tensor  # [up to KEPT_LOGITS, vocabulary]
 
 

@@ -26,6 +26,7 @@ from zoo.lora.terms import Term
 from zoo.models.config import Config, ExpertLayout
 from zoo.models.config.family import family_of
 from zoo.models.layers.experts import STACKS
+from zoo.models.layers.lookup import host_tensors_of
 from zoo.models.layers.weights import declared_weights
 from zoo.models.network import Network
 from zoo.saving.quantized import Layout, quantized_weights
@@ -60,7 +61,8 @@ def save(
     settings = _settings(network.config, dtype or usual_dtype, layout)
     # Quantised experts stay as they lie, which is how they can be mapped again.
     moe = network.config.moe if layout.settings else Config.read(settings).moe
-    weights = itertools.chain(_published(network, adapter, moe.layout if moe else None, dtype), untouched.items())
+    published = _published(network, adapter, moe.layout if moe else None, dtype)
+    weights = itertools.chain(published, untouched.items(), _tables(network, dtype))
     tensors = itertools.chain.from_iterable(itertools.starmap(layout.tensors, weights))
     with staged(target) as stage:
         with contextlib.suppress(CheckpointError):  # A damaged index names no shards.
@@ -193,6 +195,12 @@ def _published(
             yield from _stack_in_layout(
                 block + marker, stack, torch.stack([torch.cat([*map(value, names)]) for names in by_expert]), layout
             )
+
+
+def _tables(network: Network, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
+    """What the network's lookups keep on the host, one tensor at a time."""
+    for name, tensor in host_tensors_of(network):
+        yield name, tensor.whole().to(dtype if dtype and tensor.dtype.is_floating_point else tensor.dtype)
 
 
 def _stack_in_layout(

@@ -1,4 +1,4 @@
-"""Reading and writing one row of a page of keys or values, in floats or in the int8 of `int8_pages.py`."""
+"""Finding, reading and writing one row of a page of keys or values, in floats or in the int8 of `int8_pages.py`."""
 
 from typing import Any
 
@@ -45,6 +45,28 @@ def _as_halves(pointer: Any) -> Any:
 @inline
 def row_width(pages: Pointer, dim: int) -> int:
     return dim + 2 * ((dim + GROUP - 1) // GROUP) if is_int8(pages) else dim
+
+
+@inline
+def locate_token(starts: Pointer, lengths: Pointer, segments: int, token: int) -> tuple[int, int]:
+    """A packed token's segment, by bisection, and its position among that segment's stored tokens."""
+    low, high = 0, segments
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if starts[middle] <= token else (low, middle)
+    return low, lengths[low] - starts[low + 1] + token
+
+
+@inline
+def slot_of(pages: Pointer, position: int, page_size: int) -> int:
+    """`pages` is a segment's row of the page table."""
+    return pages[position // page_size] * page_size + position % page_size
+
+
+@inline
+def offset_of(slot: int, kv_head: int, kv_heads: int, page_size: int) -> int:
+    """Where one head of a slot lies in the pages, counted in rows."""
+    return (slot // page_size * kv_heads + kv_head) * page_size + slot % page_size
 
 
 def _widen(row: Pointer, target: Pointer, dim: int) -> None:

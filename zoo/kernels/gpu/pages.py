@@ -1,4 +1,4 @@
-"""Reading and writing rows of pages of keys or values, in floats or in the int8 of `int8_pages.py`."""
+"""Finding, reading and writing rows of pages of keys or values, in floats or in the int8 of `int8_pages.py`."""
 
 import triton
 import triton.language as tl
@@ -16,6 +16,18 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)  # Adding it rounds a float to an integer, 
 @triton.jit
 def row_width(pages: tl.tensor, DIM: tl.constexpr) -> tl.constexpr:
     return DIM + 2 * ((DIM + _GROUP - 1) // _GROUP) if pages.dtype.element_ty == tl.int8 else DIM
+
+
+@triton.jit
+def slot_of(pages: tl.tensor, position: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
+    """`pages` is a segment's row of the page table."""
+    return tl.load(pages + position // PAGE).to(tl.int64) * PAGE + position % PAGE
+
+
+@triton.jit
+def offset_of(slot: tl.tensor, kv_head: tl.tensor, KV_HEADS: tl.constexpr, PAGE: tl.constexpr) -> tl.tensor:
+    """Where one head of a slot lies in the pages, counted in rows."""
+    return ((slot // PAGE).to(tl.int64) * KV_HEADS + kv_head) * PAGE + slot % PAGE
 
 
 @triton.jit
@@ -43,7 +55,7 @@ def _round_rows(
     slot = tl.load(slots + token).to(tl.int64)
     if slot < 0:
         return
-    offset = ((slot // PAGE * KV_HEADS + head) * PAGE + slot % PAGE) * row_width(k_cache, DIM)
+    offset = offset_of(slot, head, KV_HEADS, PAGE) * row_width(k_cache, DIM)
     _round_row(k + (token * KV_HEADS + head) * DIM, k_cache + offset, DIM, GROUPS)
     _round_row(v + token * v_stride + head * DIM, v_cache + offset, DIM, GROUPS)
 

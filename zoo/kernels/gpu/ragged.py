@@ -24,3 +24,16 @@ def find_block(
         low = tl.where(is_at_or_before, middle, low)
         high = tl.where(is_at_or_before, high, middle)
     return low, (slot - (tl.load(starts + low) + low * EXTRA) // SIZE - low) * SIZE
+
+
+@triton.jit
+def locate_token(
+    starts: tl.tensor, lengths: tl.tensor, segments: tl.tensor, token: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """A packed token's segment, by bisection, and its position among that segment's stored tokens."""
+    low, high = tl.zeros_like(token), tl.minimum(token + 1, segments)
+    while high - low > 1:
+        middle = (low + high) // 2
+        is_at_or_before = tl.load(starts + middle) <= token
+        low, high = tl.where(is_at_or_before, middle, low), tl.where(is_at_or_before, high, middle)
+    return low, tl.load(lengths + low) - tl.load(starts + low + 1) + token

@@ -20,11 +20,12 @@ class DeltaConfig:
         return 2 * self.num_key_heads * self.key_head_dim + self.num_value_heads * self.value_head_dim
 
 
-def read_delta(text: Fields, depth: int) -> DeltaConfig:
-    linear, full = "linear_attention", "full_attention"
+def read_delta(text: Fields, depth: int, full: str) -> DeltaConfig:
+    linear = "linear_attention"
     interval = text.integer("full_attention_interval", 4)
     kinds = text.values.get("layer_types") or [linear if (index + 1) % interval else full for index in range(depth)]
-    if not isinstance(kinds, (list, tuple)) or len(kinds) != depth or any(kind not in (linear, full) for kind in kinds):
+    known = linear, full, "full_attention"
+    if not isinstance(kinds, (list, tuple)) or len(kinds) != depth or any(kind not in known for kind in kinds):
         text.refuse("layer_types", f'"{linear}" or "{full}" for each of the {depth} layers')
     if not text.flag("attn_output_gate", True):
         raise UnsupportedError(f"{text.where} turns off the gate on attention, which every Qwen3.5 model has")

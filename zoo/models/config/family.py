@@ -20,9 +20,11 @@ class Family:
     The config:
     defaults: values for keys that config.json leaves out. fixed: values that hold whatever it says.
     settings: a frozen dataclass of further keys, which becomes `config.settings`. Its fields may be of the types `int`,
-        `float`, `bool`, `str` and `tuple[int, ...]`, and one without a default is required.
+        `float`, `bool`, `str` and `tuple[int, ...]`, and one without a default is required. If it has a method
+        `check(config)`, that may refuse the config.
     experts: how it publishes its experts ("separate", "fused" or "transposed"), if it has any. Fills `config.moe`.
     delta_rule, vision: whether to fill `config.delta` and `config.vision`.
+    attention_type: beside the delta rule, what `layer_types` may call the other blocks in place of "full_attention".
 
     Stored tensors, by their names without `model.` and `language_model.`:
     landmark: a tensor by which the decoder is found among those of a larger model.
@@ -30,7 +32,8 @@ class Family:
     ignored_tensors: regular expressions for the beginnings of names that are left unused. Any other unused one raises.
 
     tokenizer_class: transformers' class if tokenizer_config.json names none, or always with `tokenizer_is_misnamed`.
-    draft_head: the module that the `mtp.*` tensors fill, for `speculate="mtp"`.
+    draft_head: the module that the `mtp.*` tensors fill, for `speculate="mtp"`. With several residual streams, it
+        takes and gives those, and has a method `from_streams`.
     """
 
     model_type: str
@@ -50,6 +53,7 @@ class Family:
     tokenizer_class: str = "Qwen2Tokenizer"
     tokenizer_is_misnamed: bool = False
     draft_head: type | None = None
+    attention_type: str = "full_attention"
 
 
 FAMILIES: dict[str, Family] = {}

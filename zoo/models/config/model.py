@@ -96,7 +96,7 @@ class Config:
         depth = text.integer("num_hidden_layers")
         moe = read_moe(text, depth, family.experts) if family.experts else None
         dtypes = [level.text(key) for level in (top, text) for key in ("dtype", "torch_dtype") if key in level]
-        return cls(
+        config = cls(
             model_type=family.model_type,
             vocab_size=vocab_size,
             hidden_size=hidden_size,
@@ -116,11 +116,14 @@ class Config:
             rope=read_rope(text, head_dim, length, family.defaults.get("mrope_section", ())),
             vision=read_vision(top, hidden_size, vocab_size) if family.vision and "vision_config" in top else None,
             moe=moe,
-            delta=read_delta(text, depth) if family.delta_rule else None,
+            delta=read_delta(text, depth, family.attention_type) if family.delta_rule else None,
             fp8=stored_method(top) == "fp8",
             settings=_read_settings(text, family.settings) if family.settings else None,
             _source=json.dumps(dict(top.values), default=dtype_name),
         )
+        if hasattr(config.settings, "check"):
+            config.settings.check(config)
+        return config
 
 
 def _text_section(top: Fields, family: Family) -> Fields:

@@ -26,16 +26,16 @@ from zoo.models.network import Network
 class Attention(AttentionBranch):
     takes_norm = True
 
-    def __init__(self, config: Config, kernels: Kernels, index: int, qk_norm: bool) -> None:
+    def __init__(self, config: Config, kernels: Kernels, index: int, qk_norm: bool, qkv_bias: bool) -> None:
         super().__init__(config, kernels, index)
         width = config.hidden_size
         q_width = config.num_attention_heads * config.head_dim
         kv_width = config.num_key_value_heads * config.head_dim
-        linear = partial(Linear, kernels=kernels, role=Role.ATTENTION, bias=config.attention_bias)
+        linear = partial(Linear, kernels=kernels, role=Role.ATTENTION, bias=config.attention_bias or qkv_bias)
         self.q_proj = linear(width, q_width, split=self.query_split)
         self.k_proj = linear(width, kv_width, split=self.key_split)
         self.v_proj = linear(width, kv_width, split=self.key_split, sensitivity=7)
-        self.o_proj = linear(q_width, width, split=self.output_split)
+        self.o_proj = linear(q_width, width, split=self.output_split, bias=config.attention_bias)
         self.qk_norm = qk_norm
         if qk_norm:
             self.q_norm = RMSNorm(config.head_dim, config.rms_norm_eps, kernels)
@@ -57,10 +57,10 @@ class DecoderLayer(nn.Module):
     # For quantising: a norm's weight shows which of a branch's inputs are large.
     norm_before: ClassVar = {"self_attn": "input_layernorm", "mlp": "post_attention_layernorm"}
 
-    def __init__(self, config: Config, kernels: Kernels, index: int, qk_norm: bool) -> None:
+    def __init__(self, config: Config, kernels: Kernels, index: int, qk_norm: bool, qkv_bias: bool) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, kernels)
-        self.self_attn = Attention(config, kernels, index, qk_norm)
+        self.self_attn = Attention(config, kernels, index, qk_norm, qkv_bias)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, kernels)
         self.mlp = feed_forward(config, kernels, index)
 
@@ -69,8 +69,8 @@ class DecoderLayer(nn.Module):
         return add_feed_forward(hidden, self.mlp, hidden, batch, norm=self.post_attention_layernorm)
 
 
-def build_decoder(config: Config, kernels: Kernels, qk_norm: bool = True) -> Decoder:
-    layers = (DecoderLayer(config, kernels, index, qk_norm) for index in range(config.num_hidden_layers))
+def build_decoder(config: Config, kernels: Kernels, qk_norm: bool = True, qkv_bias: bool = False) -> Decoder:
+    layers = (DecoderLayer(config, kernels, index, qk_norm, qkv_bias) for index in range(config.num_hidden_layers))
     return Decoder(config, layers, RMSNorm(config.hidden_size, config.rms_norm_eps, kernels))
 
 
@@ -81,10 +81,11 @@ class Qwen3(Network):
     """
 
     qk_norm = True
+    qkv_bias = False
 
     def __init__(self, config: Config, kernels: KernelChoice = "auto") -> None:
         super().__init__(config, kernels)
-        self.model = build_decoder(config, self.kernels, self.qk_norm)
+        self.model = build_decoder(config, self.kernels, self.qk_norm, self.qkv_bias)
 
 
 _SIZES = ["0.6B", "1.7B", "4B", "8B", "14B", "32B", "30B-A3B", "235B-A22B"]
@@ -97,5 +98,12 @@ _NAMES = [
 ]
 register(Family("qwen3", Qwen3, "Qwen3ForCausalLM", short_names=hub_ids("Qwen", _NAMES), defaults={"head_dim": 128}))
 register(
-    Family("qwen3_moe", Qwen3, "Qwen3MoeForCausalLM", experts="separate", fixed={"shared_expert_intermediate_size": 0})
+    Family(
+        "qwen3_moe",
+        Qwen3,
+        "Qwen3MoeForCausalLM",
+        short_names=hub_ids("Qwen", ["Qwen3-Coder-30B-A3B", "Qwen3-Coder-480B-A35B"], "-Instruct"),
+        experts="separate",
+        fixed={"shared_expert_intermediate_size": 0},
+    )
 )

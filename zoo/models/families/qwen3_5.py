@@ -48,13 +48,17 @@ class GatedAttention(AttentionBranch):
     def compute(self, x: Tensor, batch: Batch, residual: Tensor | None = None, norm: RMSNorm | None = None) -> Tensor:
         q, k, v = project(x, [self.q_proj, self.k_proj, self.v_proj], norm)
         q, gate = q.view(x.shape[0], -1, 2, self.head_dim).unbind(2)
-        mixed = self.attend(q, k, v, batch, (self.q_norm, self.k_norm)).view(gate.shape)
+        mixed = self.attend(q, k, v, batch, (self.q_norm, self.k_norm), self.chosen_keys(x, batch)).view(gate.shape)
         return add_residual(residual, self.o_proj, self.kernels.output_gate(mixed, gate).flatten(1))
 
     def attention_weights(self, x: Tensor, batch: Batch) -> list[Tensor]:
         """[heads, queries, keys] for each sequence. A hook calls this with the arguments of `forward`."""
         q = self.q_proj(x).view(x.shape[0], -1, 2, self.head_dim)[:, :, 0]
-        return self.mixing_weights(q, self.k_proj(x), batch, (self.q_norm, self.k_norm))
+        return self.mixing_weights(q, self.k_proj(x), batch, (self.q_norm, self.k_norm), self.chosen_keys(x, batch))
+
+    def chosen_keys(self, x: Tensor, batch: Batch) -> Tensor | None:
+        """The slots that each query reads, or None for all that precede it."""
+        return None
 
 
 class DecoderLayer(nn.Module):
@@ -65,12 +69,14 @@ class DecoderLayer(nn.Module):
         "mlp": "post_attention_layernorm",
     }
 
-    def __init__(self, config: Config, kernels: Kernels, index: int) -> None:
+    def __init__(
+        self, config: Config, kernels: Kernels, index: int, delta_net: type[GatedDeltaNet] = GatedDeltaNet
+    ) -> None:
         super().__init__()
         self.input_layernorm = centred_norm(config.hidden_size, config, kernels)
         self.linear = config.delta is not None and index in config.delta.layers
         if config.delta and self.linear:
-            self.linear_attn = GatedDeltaNet(config, config.delta, kernels, index)
+            self.linear_attn = delta_net(config, config.delta, kernels, index)
         else:
             self.self_attn = GatedAttention(config, kernels, index)
         self.post_attention_layernorm = centred_norm(config.hidden_size, config, kernels)
@@ -85,9 +91,13 @@ class DecoderLayer(nn.Module):
 class Qwen3_5(Network):
     """Called like `Qwen3`, and with a tower like `Qwen3VL`."""
 
+    delta_net = GatedDeltaNet
+
     def __init__(self, config: Config, kernels: KernelChoice = "auto") -> None:
         super().__init__(config, kernels)
-        layers = (DecoderLayer(config, self.kernels, index) for index in range(config.num_hidden_layers))
+        layers = (
+            DecoderLayer(config, self.kernels, index, self.delta_net) for index in range(config.num_hidden_layers)
+        )
         decoder = Decoder(config, layers, centred_norm(config.hidden_size, config, self.kernels))
         is_multimodal = family_of(config.model_type).vision
         self.model = VisionLanguageModel(config, self.kernels, decoder) if is_multimodal else decoder

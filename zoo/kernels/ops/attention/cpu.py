@@ -192,9 +192,13 @@ def _attend(
                 lse[index] = row_max[lane] * scale + math.log(row_sum[lane])
 
 
+def require_heads_that_fit(dim: int) -> None:
+    if dim > MAX_DIM:
+        raise KernelError(f'the cpu kernels take heads of up to {MAX_DIM}, not {dim}; use kernels="reference"')
+
+
 def prepare_queries(q: Tensor) -> Tensor:
-    if q.shape[2] > MAX_DIM:
-        raise KernelError(f'the cpu kernels take heads of up to {MAX_DIM}, not {q.shape[2]}; use kernels="reference"')
+    require_heads_that_fit(q.shape[2])
     return unit_stride(fp32(q) if q.shape[2] % 2 else fp32_or_bfloat16(q), 2)
 
 

@@ -71,9 +71,13 @@ def forward_tiles(q: Tensor, k: Tensor) -> list[Tile]:
     return _look_up(_FORWARD, q, k)
 
 
-def backward_tiles(q: Tensor) -> list[Tile]:
+def require_room_for_gradients(q: Tensor) -> None:
     if q.dtype == torch.float32 and q.shape[2] > 128 and card(q.device).shared_memory < 99_000:
         raise KernelError("this card has too little shared memory for fp32 gradients of such wide heads; use 16 bits")
+
+
+def backward_tiles(q: Tensor) -> list[Tile]:
+    require_room_for_gradients(q)
     return _look_up(_BACKWARD, q, q)
 
 

@@ -18,9 +18,8 @@ from zoo.kernels.cpu.tile import clear, copy
 from zoo.kernels.layout import Segments, States, state_tensors, unit_stride
 
 _CHANNELS = 192
-_MAX_TAPS = 4 if LANES == 4 else 8  # At most LANES, because the weights are transposed in LANES x LANES squares.
+_MAX_TAPS = 16  # A multiple of LANES, because the weights are transposed in LANES x LANES squares.
 _RING_SIZE = _MAX_TAPS * _CHANNELS
-_WEIGHTS_SIZE = LANES * _CHANNELS
 
 
 @inline
@@ -42,9 +41,11 @@ def _convolve(
     parent = parents[segment]
     count = min(_CHANNELS, channels - first_channel)
     ring = scratch(_RING_SIZE)  # [W, _CHANNELS]
-    weights = scratch(_WEIGHTS_SIZE)  # [W, _CHANNELS]
+    weights = scratch(_RING_SIZE)  # [W, _CHANNELS]
     for c in range(0, count, LANES):
-        transpose(at(weight, (first_channel + c) * taps), taps, count - c, taps, at(weights, c), _CHANNELS)
+        for tap in range(0, taps, LANES):
+            square = at(weight, (first_channel + c) * taps + tap)
+            transpose(square, taps, count - c, taps - tap, at(weights, tap * _CHANNELS + c), _CHANNELS)
 
     # A child starts from its parent's initial state, which still counts if the parent is shorter than the window.
     slot = int(read[segment if parent < 0 else parent]) if given(read) else -1

@@ -12,7 +12,7 @@ import math
 
 from torch import Tensor
 
-from zoo.errors import KernelError
+from zoo.kernels.contract import expect_table_within
 from zoo.kernels.cpu.launch import fp32, in_dtype, kernel
 from zoo.kernels.cpu.pages import is_int8, read_row, row_width
 from zoo.kernels.cpu.recording import temporary
@@ -39,18 +39,20 @@ from zoo.kernels.layout import Pages, PageTable, Segments, unit_stride
 from zoo.kernels.ops.attention.cpu import FEW_TOKENS, MAX_DIM, attend, prepare_queries
 
 _MIN_SPLIT_KEYS, _MOST_SPLITS = 128, 32
-_BLOCK_KEYS = 16  # The engine's page size, and a multiple of LANES.
-_SCORES_SIZE, _BLOCK_SIZE = 2 * _BLOCK_KEYS, MAX_DIM * _BLOCK_KEYS
+BLOCK_KEYS = 16  # The engine's page size, and a multiple of LANES.
+SCORES_SIZE, BLOCK_SIZE = 2 * BLOCK_KEYS, MAX_DIM * BLOCK_KEYS
 
 
 @inline
-def _score(q0: Pointer, q1: Pointer, k: Pointer, prefetch_offset: int, count: int, dim: int, scores: Pointer) -> None:
-    """Fill scores [2, _BLOCK_KEYS] for two queries and `count` adjacent keys, four keys at a time.
+def score_block(
+    q0: Pointer, q1: Pointer, k: Pointer, prefetch_offset: int, count: int, dim: int, factor: float, scores: Pointer
+) -> None:
+    """Fill scores [2, BLOCK_KEYS] for two queries and `count` adjacent keys, four keys at a time.
 
     `prefetch_offset` leads from these keys to the same slots of the sequence's next page.
     """
     scale, sums = scratch(1), scratch(8)
-    scale[0] = 1.0 / math.sqrt(dim)
+    scale[0] = factor
     for j0 in range(0, count, 4):
         # A short last group repeats its last key, which avoids a second loop for the remainder.
         j1, j2, j3 = min(j0 + 1, count - 1), min(j0 + 2, count - 1), min(j0 + 3, count - 1)
@@ -68,7 +70,7 @@ def _score(q0: Pointer, q1: Pointer, k: Pointer, prefetch_offset: int, count: in
             b0, b1, b2, b3 = b0 + b * x0, b1 + b * x1, b2 + b * x2, b3 + b * x3
         store_totals(sums, (a0, a1, a2, a3, b0, b1, b2, b3))
         for j in range(4):
-            scores[j0 + j], scores[_BLOCK_KEYS + j0 + j] = sums[j] * scale[0], sums[4 + j] * scale[0]
+            scores[j0 + j], scores[BLOCK_KEYS + j0 + j] = sums[j] * scale[0], sums[4 + j] * scale[0]
 
 
 @inline
@@ -94,7 +96,7 @@ def _softmax_step(scores: Pointer, count: int, stats: Pointer) -> float:
 
 
 @inline
-def _attend_block(
+def attend_block(
     q: Pointer, k: Pointer, v: Pointer, prefetch_offset: int, count: int, dim: int,
     partial: Pointer, head_stride: int, two_heads: bool,
 ) -> None:  # fmt: skip
@@ -102,11 +104,11 @@ def _attend_block(
 
     Two heads share each load of k and v. A single head takes both places, and its second result is dropped.
     """
-    p = scratch(_SCORES_SIZE)
+    p = scratch(SCORES_SIZE)
     next_partial = at(partial, head_stride * two_heads)
-    _score(q, at(q, dim * two_heads), k, prefetch_offset, count, dim, p)
+    score_block(q, at(q, dim * two_heads), k, prefetch_offset, count, dim, 1.0 / math.sqrt(dim), p)
     rescale = _softmax_step(p, count, at(partial, dim))
-    next_rescale = _softmax_step(at(p, _BLOCK_KEYS), count, at(next_partial, dim)) if two_heads else 0.0
+    next_rescale = _softmax_step(at(p, BLOCK_KEYS), count, at(next_partial, dim)) if two_heads else 0.0
     for d in range(0, dim, 2 * WIDE):
         remaining0, remaining1 = dim - d, dim - d - WIDE
         a0 = load_wide(partial, d, remaining0) * rescale
@@ -119,7 +121,7 @@ def _attend_block(
                     prefetch(v, prefetch_offset + d * count + j * 2 * WIDE + line)
             v0, v1 = load_wide(v, j * dim + d, remaining0), load_wide(v, j * dim + d + WIDE, remaining1)
             a0, a1 = a0 + p[j] * v0, a1 + p[j] * v1
-            b0, b1 = b0 + p[_BLOCK_KEYS + j] * v0, b1 + p[_BLOCK_KEYS + j] * v1
+            b0, b1 = b0 + p[BLOCK_KEYS + j] * v0, b1 + p[BLOCK_KEYS + j] * v1
         store(partial, d, a0, remaining0)
         store(partial, d + WIDE, a1, remaining1)
         if two_heads:
@@ -148,7 +150,7 @@ def _decode(
     if tokens > FEW_TOKENS or key >= end:
         return
     group, width, head_stride = heads // kv_heads, row_width(k, dim), splits * (dim + 2)
-    wide_keys, wide_values = scratch(_BLOCK_SIZE), scratch(_BLOCK_SIZE)
+    wide_keys, wide_values = scratch(BLOCK_SIZE), scratch(BLOCK_SIZE)
     pages, own_partials = at(table, segment * table_stride), at(partials, segment * most_tokens * heads * head_stride)
     first_head, last_head = kv_head * group, (kv_head + 1) * group - 1
     for token in range(tokens):
@@ -158,7 +160,7 @@ def _decode(
             partial[dim] = -math.inf
     while key < end:
         logical_page, slot = divmod(key, page_size)
-        count = min(_BLOCK_KEYS, end - key, page_size - slot)
+        count = min(BLOCK_KEYS, end - key, page_size - slot)
         page = int(pages[logical_page])
         offset = ((page * kv_heads + kv_head) * page_size + slot) * width
         next_page = pages[min(key + page_size, length - 1) // page_size]
@@ -175,14 +177,31 @@ def _decode(
                 partial = at(own_partials, (token * heads + head) * head_stride + split * (dim + 2))
                 query = at(q, (starts[segment] + token) * q_stride + head * dim)
                 if is_int8(k):
-                    _attend_block(
-                        query, wide_keys, wide_values, 0, visible, dim, partial, head_stride, head < last_head
-                    )
+                    attend_block(query, wide_keys, wide_values, 0, visible, dim, partial, head_stride, head < last_head)
                 else:
                     keys, values = at(k, offset), at(v, offset)
-                    _attend_block(query, keys, values, ahead, visible, dim, partial, head_stride, head < last_head)
+                    attend_block(query, keys, values, ahead, visible, dim, partial, head_stride, head < last_head)
                 ahead = 0  # The first queries have asked for the next page.
         key += count
+
+
+@inline
+def merge_splits(partial: Pointer, used: int, dim: int, out: Pointer) -> float:
+    """Write one head's output from its partial results [used, D + 2], and return its log-sum-exp."""
+    size = dim + 2
+    row_max = partial[dim]
+    row_sum = 0.0
+    for split in range(used):
+        row_max = max(row_max, partial[split * size + dim])
+    for split in range(used):  # Each split's maximum is overwritten with the factor that rescales the split.
+        partial[split * size + dim] = math.exp(partial[split * size + dim] - row_max)
+        row_sum += partial[split * size + dim] * partial[split * size + dim + 1]
+    for d in range(0, dim, WIDE):
+        acc = fill_wide(0.0)
+        for split in range(used):
+            acc += partial[split * size + dim] * load_wide(partial, split * size + d, dim - d)
+        store(out, d, acc / row_sum, dim - d)
+    return row_max + math.log(row_sum)
 
 
 @kernel
@@ -195,31 +214,12 @@ def _merge(
         return
     size, keys = dim + 2, _split_keys(lengths[segment])
     partial, used = at(partials, program * splits * size), (lengths[segment] + keys - 1) // keys  # [splits, D + 2]
-    row_max = partial[dim]
-    row_sum = 0.0
-    for split in range(used):
-        row_max = max(row_max, partial[split * size + dim])
-    for split in range(used):  # Each split's maximum is overwritten with the factor that rescales the split.
-        partial[split * size + dim] = math.exp(partial[split * size + dim] - row_max)
-        row_sum += partial[split * size + dim] * partial[split * size + dim + 1]
-    for d in range(0, dim, WIDE):
-        acc = fill_wide(0.0)
-        for split in range(used):
-            acc += partial[split * size + dim] * load_wide(partial, split * size + d, dim - d)
-        store(out, ((starts[segment] + token) * heads + head) * dim + d, acc / row_sum, dim - d)
-
-
-def _check_table(table: PageTable, segments: Segments, pages: int, page_size: int) -> None:
-    spans = itertools.pairwise(segments.starts.tolist())
-    for row, length, (start, end) in zip(table.pages.tolist(), table.lengths.tolist(), spans, strict=True):
-        used = row[: math.ceil(length / page_size)]
-        if not (end - start <= length <= len(row) * page_size and min(used) >= 0 and max(used) < pages):
-            raise KernelError(f"the table must hold each segment's own tokens, in pages from 0 to {pages - 1}")
+    merge_splits(partial, used, dim, at(out, ((starts[segment] + token) * heads + head) * dim))
 
 
 def paged_attention(q: Tensor, pages: Pages, table: PageTable, segments: Segments) -> Tensor:
     page_count, kv_heads, page_size, _ = pages.keys.shape
-    _check_table(table, segments, page_count, page_size)
+    expect_table_within(table, segments.starts, page_count, page_size)
     queries = prepare_queries(q)
     out = queries.new_empty(q.shape)
     if segments.longest > FEW_TOKENS:

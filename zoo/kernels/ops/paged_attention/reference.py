@@ -4,8 +4,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from zoo.errors import KernelError
-from zoo.kernels.contract import expect, expect_groups, expect_packed, expect_pages
+from zoo.kernels.contract import expect_groups, expect_packed, expect_pages, expect_table
 from zoo.kernels.int8_pages import from_rows
 from zoo.kernels.layout import Pages, PageTable, Segments
 from zoo.kernels.ops.attention.reference import attend
@@ -31,7 +30,4 @@ def check(q: Tensor, pages: Pages, table: PageTable, segments: Segments) -> None
     expect_packed("q", q, segments, None, None)
     expect_pages(pages, None, q.shape[2])
     expect_groups(q.shape[1], pages.keys.shape[1])
-    expect("table.pages", table.pages, len(segments), None, dtype=torch.int32)
-    expect("table.lengths", table.lengths, len(segments), dtype=torch.int32)
-    if table.pages.stride(1) != 1 or not table.lengths.is_contiguous():
-        raise KernelError("the rows of a page table must be contiguous")
+    expect_table(table, segments)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from zoo.kernels.contract import expect_slots
 from zoo.kernels.cpu.launch import fp32_or_bfloat16, in_dtype, kernel, real
-from zoo.kernels.cpu.pages import row_width, write_row
+from zoo.kernels.cpu.pages import offset_of, row_width, write_row
 from zoo.kernels.cpu.simd import LANES, Pointer, at, given, inline, load, store
 from zoo.kernels.cpu.tile import copy
 from zoo.kernels.layout import Pages, unit_stride
@@ -19,7 +19,7 @@ from zoo.kernels.ops.rms_norm.cpu import normalise
 
 
 @inline
-def _norm_and_rotate(
+def norm_and_rotate(
     x: Pointer, weight: Pointer, out: Pointer, cos: Pointer, sin: Pointer, dim: int, half: int, eps: float, offset: int
 ) -> None:
     if given(weight):
@@ -46,16 +46,14 @@ def _rotary(
     for head in range(heads * part // parts, heads * (part + 1) // parts):
         out = at(q_out, (token * heads + head) * dim)
         query = at(q, token * q_stride + head * q_head_stride)
-        _norm_and_rotate(query, q_weight, out, cos_row, sin_row, dim, half, real(eps), offset)
+        norm_and_rotate(query, q_weight, out, cos_row, sin_row, dim, half, real(eps), offset)
     slot = int(slots[token]) if given(slots) else -1
     for head in range(kv_heads * part // parts, kv_heads * (part + 1) // parts):
         out = at(k_out, (token * kv_heads + head) * dim)
         key = at(k, token * k_stride + head * dim)
-        _norm_and_rotate(key, k_weight, out, cos_row, sin_row, dim, half, real(eps), offset)
+        norm_and_rotate(key, k_weight, out, cos_row, sin_row, dim, half, real(eps), offset)
         if slot >= 0:
-            cache_offset = ((slot // page_size * kv_heads + head) * page_size + slot % page_size) * row_width(
-                k_cache, dim
-            )
+            cache_offset = offset_of(slot, head, kv_heads, page_size) * row_width(k_cache, dim)
             write_row(out, at(k_cache, cache_offset), dim)
             write_row(at(v, token * v_stride + head * dim), at(v_cache, cache_offset), dim)
 
