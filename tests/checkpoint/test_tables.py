@@ -12,6 +12,7 @@ import torch
 
 import zoo
 from tests import tiny
+from tests.published import config_of
 from tests.synthetic import synthesize
 from tests.tiny import assert_equal, random_ids
 from zoo.engine import limits
@@ -117,21 +118,25 @@ MEASURE = """
 import json, sys, torch, zoo
 from tests.process_memory import peak_memory
 model = zoo.load(sys.argv[1], device="cpu")
-model.generate(torch.randint(2000, (1500,)), max_tokens=4, ignore_eos=True)
+model.generate(torch.randint(256, (3000,)), max_tokens=4, ignore_eos=True)
 print(json.dumps(peak_memory()))
 """
 
 
 @pytest.mark.slow
 def test_memory_does_not_depend_on_a_table_of_102_gigabytes(metadata, tmp_path):
-    narrow = {"vocab_size": 248_320, "num_experts": 10, "moe_intermediate_size": 32, "linear_num_value_heads": 16}
+    published = config_of(metadata("Qwen3.8-Flash-Next"))["text_config"]
+    of_table = {key: value for key, value in published.items() if "ngram" in key or key == "ple_embed_dim"}
+    config = tiny.CONFIGS["qwen4_exp_text"] | of_table | {"ple_layer_ids": [1], "max_position_embeddings": 4096}
+    (tmp_path / "source").mkdir()
+    (tmp_path / "source" / "config.json").write_text(json.dumps(config))
+    synthesize(tmp_path / "source", tmp_path / "published")
+    synthesize(tmp_path / "source", tmp_path / "small", ngram_vocab_size_base=1000)
     peaks = []
-    for name, rows in (("small", 1000), ("published", 20_000_000), ("small", 1000)):  # The first compiles the kernels.
-        if not (tmp_path / name).exists():
-            synthesize(metadata("Qwen3.8-Flash-Next"), tmp_path / name, layers=2, ngram_vocab_size_base=rows, **narrow)
+    for name in ("small", "published", "small"):  # The first run compiles the kernels.
         run = subprocess.run([sys.executable, "-c", MEASURE, tmp_path / name], capture_output=True, text=True)
         assert run.returncode == 0, run.stderr[-2000:]
         peaks.append(json.loads(run.stdout))
     assert sum(file.stat().st_size for file in (tmp_path / "published").iterdir()) > 102e9
     shutil.rmtree(tmp_path)
-    assert abs(peaks[1] - peaks[2]) < 50e6
+    assert abs(peaks[1] - peaks[2]) < 30e6

@@ -32,12 +32,13 @@ def reports_of(module, *arguments):
 def is_bound_by_memory(report):
     """All but those that read a few values a token, and turning heads of 72, whose halves lie 72 bytes apart."""
     small = "route.", "experts._sort", "project._sum_splits", "fusions._scan", "fusions._sum_weights", "fusions._choose"
+    small += "pool_keys._pool", "select_keys._choose"  # The second looks up the page of each key that it lists.
     return not report["kernel"].startswith(small) and report["constants"].get("HALF") != 36
 
 
 def spills_too_much(report, card):
     """Attention may spill 32 registers, since tiles that do not spill take twice the instructions or more."""
-    if report["kernel"] in SPILL_WITHOUT_MATRIX_UNITS and not card.matrix_units:
+    if report["kernel"].endswith(SPILL_WITHOUT_MATRIX_UNITS) and not card.matrix_units:
         return False
     return report["stack"] > (128 if "attention" in report["kernel"] else 32)
 

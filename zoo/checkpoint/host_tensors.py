@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from zoo.checkpoint.readable import Readable
@@ -31,12 +32,13 @@ class RowsInFile:
         raw = torch.frombuffer(self._tensor.shard.map_anew(), dtype=torch.uint8, count=size, offset=start)
         return (raw if self._tensor.aligned else raw.clone()).view(self.dtype).view(self.shape)
 
-    def read(self, rows: Integers) -> Tensor:
+    def read(self, rows: Integers) -> NDArray[Any]:
         file, size = self._tensor.shard, self._row_bytes
         contents = bytearray().join([file.read_at(offset, size) for offset in self._offsets(rows)])
         if len(contents) < len(rows) * size:
             raise CheckpointError(f"{file.path} has been cut short since it was loaded; download it again")
-        return torch.frombuffer(contents, dtype=self.dtype).view(len(rows), *self.shape[1:])
+        values = torch.frombuffer(contents, dtype=self.dtype).view(len(rows), *self.shape[1:])
+        return (values.float() if values.is_floating_point() else values).numpy()
 
     def read_ahead(self, rows: Integers) -> None:
         self._tensor.shard.read_ahead_at(self._offsets(rows), self._row_bytes)
@@ -56,7 +58,8 @@ class RowsInFile:
         path, version = state.pop("path"), state.pop("version")
         if not path.is_file() or (file := MappedFile(path)).version() != version:
             raise CheckpointError(f"the pickled model reads {state['name']} from {path}, which is gone or has changed")
-        RowsInFile.__init__(self, StoredTensor(**state | {"shard": file}))
+        state["shard"] = file
+        RowsInFile.__init__(self, StoredTensor(**state))
 
 
 def attach_host_tensors(network: nn.Module, tensors: Mapping[str, Readable]) -> dict[str, Readable]:

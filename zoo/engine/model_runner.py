@@ -223,7 +223,7 @@ def _look_up(lookup: Lookup, rows: Sequence[Row]) -> NDArray[np.float32]:
         upcoming.append(both[count:])
     values = lookup.read(np.concatenate(windows))
     lookup.read_ahead(np.concatenate(upcoming))
-    return values.float().numpy()
+    return values
 
 
 def _packing(rows: Sequence[Row]) -> list[NDArray[np.int32]]:

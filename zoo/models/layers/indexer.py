@@ -70,10 +70,10 @@ class Indexer(nn.Module):
         else:
             raw, pooled = (k.new_empty(k.shape[0], *state.shape) for state in (self._raw, self._pooled))
             slots, table = torch.arange(k.shape[0], dtype=torch.int32, device=k.device), table_of_packed(batch.segments)
-        norm, inputs = self.k_layernorm, (k, *batch.angles(self._rope))
+        norm, (cos, sin) = self.k_layernorm, batch.angles(self._rope)
         places = raw, pooled, slots, table, batch.segments
         if is_untouched(norm):
-            self.kernels.pool_keys(*inputs, norm.weight, norm.eps, *places, ratio=self.ratio)
+            self.kernels.pool_keys(k, cos, sin, norm.weight, norm.eps, *places, ratio=self.ratio)
         else:
-            pool_keys_with(norm, *inputs, *places, ratio=self.ratio)
+            pool_keys_with(norm, k, cos, sin, *places, ratio=self.ratio)
         return pooled, table, raw.shape[1]

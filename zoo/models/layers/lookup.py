@@ -7,7 +7,7 @@ recorded. In any other pass the layer asks for them itself, and remembers the la
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -34,7 +34,8 @@ class HostTensor(Protocol):
 
     def whole(self) -> Tensor: ...
 
-    def read(self, rows: Integers) -> Tensor: ...
+    def read(self, rows: Integers) -> NDArray[Any]:
+        """These rows, with floats widened to fp32."""
 
     def read_ahead(self, rows: Integers) -> None:
         """Begin to fetch these rows from the disk, without waiting."""
@@ -56,8 +57,8 @@ class Lookup(nn.Module):
         """Take a checkpoint's tensors in place of the random ones. `where` begins their names in an error."""
         raise NotImplementedError
 
-    def read(self, windows: Integers) -> Tensor:
-        """Ids [T, reach + 1], each token last in its row, to [T, width] on the host."""
+    def read(self, windows: Integers) -> NDArray[np.float32]:
+        """Ids [T, reach + 1], each token last in its row, to [T, width]."""
         raise NotImplementedError
 
     def read_ahead(self, windows: Integers) -> None:
@@ -69,7 +70,7 @@ class Lookup(nn.Module):
         return np.lib.stride_tricks.sliding_window_view(np.array([*before, *ids], np.int64), self.reach + 1)
 
     def forward(self, batch: Batch) -> Tensor:
-        """[T, width] on the batch's device, in the table's dtype or in fp32."""
+        """fp32 [T, width] on the batch's device."""
         if self in batch.looked_up:
             return batch.looked_up[self]
         if batch.ids is None:
@@ -84,7 +85,7 @@ class Lookup(nn.Module):
         )
         windows = np.concatenate(list(map(self.windows, by_segment, histories)))
         self._last_ids.write(batch, torch.from_numpy(windows[:, 1:] - NO_TOKEN).to(batch.ids.device))
-        return self.read(windows).to(batch.ids.device)
+        return torch.from_numpy(self.read(windows)).to(batch.ids.device)
 
 
 def lookups_of(network: nn.Module) -> dict[str, Lookup]:
@@ -106,8 +107,8 @@ class InMemory:
     def whole(self) -> Tensor:
         return torch.from_numpy(self._values)
 
-    def read(self, rows: Integers) -> Tensor:
-        return torch.from_numpy(self._values[rows])
+    def read(self, rows: Integers) -> NDArray[Any]:
+        return self._values[rows]
 
     def read_ahead(self, rows: Integers) -> None:
         pass
@@ -123,11 +124,11 @@ class RandomRows:
         self._first_row, self.shape, self._std = first_row, shape, std
 
     def whole(self) -> Tensor:
-        return self.read(np.arange(self.shape[0]))
+        return torch.from_numpy(self.read(np.arange(self.shape[0])))
 
-    def read(self, rows: Integers) -> Tensor:
+    def read(self, rows: Integers) -> NDArray[Any]:
         noise = _noise(self._DISTINCT, self.shape[1])
-        return torch.from_numpy(noise[(rows + self._first_row) % self._DISTINCT] * np.float32(self._std))
+        return noise[(rows + self._first_row) % self._DISTINCT] * np.float32(self._std)
 
     def read_ahead(self, rows: Integers) -> None:
         pass

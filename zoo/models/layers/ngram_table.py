@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from zoo.errors import CheckpointError
 from zoo.models.config import Config
@@ -60,8 +60,9 @@ class NgramTable(Lookup):
     def attach(self, tensors: Mapping[str, HostTensor], where: str) -> None:
         numbered = map(_SHARD.format, itertools.count())
         names = [_UNSHARDED] if _UNSHARDED in tensors else list(itertools.takewhile(tensors.__contains__, numbered))
-        shards, lengths = [tensors[name] for name in names], {_MULTIPLIERS: self.reach + 1, _SIZES: self._heads}
-        for name, length in (lengths | {_OFFSETS: self._heads}).items():
+        shards = [tensors[name] for name in names]
+        lengths = {_MULTIPLIERS: self.reach + 1, _SIZES: self._heads, _OFFSETS: self._heads}
+        for name, length in lengths.items():
             if name not in tensors or (tensors[name].shape, tensors[name].dtype) != ((length,), torch.int64):
                 raise CheckpointError(
                     f"the checkpoint needs {where}{name} as {length} integers of 64 bits; was it cast to floats?"
@@ -78,23 +79,23 @@ class NgramTable(Lookup):
                 f"{where}ngram_embedding has {first_rows[-1]:,} rows, and config.json makes it {self._rows:,}; "
                 f"{cause}, or that config is not its own"
             )
-        if surplus := sorted(tensors.keys() - {*names, *lengths, _OFFSETS}):
+        if surplus := sorted(tensors.keys() - {*names, *lengths}):
             raise CheckpointError(
                 f"the model has no place for {where}{surplus[0]}; is config.json the checkpoint's own?"
             )
-        multipliers, primes, offsets = (tensors[name].whole().numpy().copy() for name in (*lengths, _OFFSETS))
+        multipliers, primes, offsets = (tensors[name].read(np.arange(length)) for name, length in lengths.items())
         if primes.min() < 1 or offsets.min() < 0 or (offsets > self._rows - primes).any():
             raise CheckpointError(f"{where}{_SIZES} and {_OFFSETS} reach outside the table; download it again")
         self._tensors, self._shards, self._first_rows = dict(tensors), shards, first_rows
         self._multipliers, self._primes, self._offsets = multipliers, primes, offsets
 
-    def read(self, windows: Integers) -> Tensor:
+    def read(self, windows: Integers) -> NDArray[np.float32]:
         distinct, places = np.unique(self._rows_for(windows).ravel(), return_inverse=True)
         by_shard = list(self._by_shard(distinct))
         for shard, rows in by_shard:  # The disk then works on all of them at once.
             shard.read_ahead(rows)
-        values = torch.cat([shard.read(rows) for shard, rows in by_shard])
-        return values[torch.from_numpy(places)].view(len(windows), self.width)
+        values = np.concatenate([shard.read(rows) for shard, rows in by_shard])
+        return values[places].reshape(len(windows), self.width)
 
     def read_ahead(self, windows: Integers) -> None:
         for shard, rows in self._by_shard(np.unique(self._rows_for(windows))):

@@ -57,7 +57,8 @@ def _count_from(bits: tl.tensor, groups: tl.tensor, least: tl.tensor, BLOCK: tl.
     counts = tl.zeros((least.shape[0], BLOCK), tl.int32)
     for first in range(0, groups, BLOCK):
         group = first + tl.arange(0, BLOCK)
-        counts += (tl.load(bits + group, group < groups, -1)[None, :] >= least[:, None]).to(tl.int32)
+        score = tl.where(group < groups, tl.load(bits + group, group < (groups + 3) // 4 * 4), -1)  # 16-byte loads
+        counts += (score[None, :] >= least[:, None]).to(tl.int32)
     return tl.sum(counts, 1)
 
 

@@ -70,7 +70,6 @@ def _of_keys(
     slot = block * COLUMNS + lane
     offsets = offset_of(slot, kv_head, KV_HEADS, PAGE)[:, None] * DIM + d
     live = (slot[:, None] < slot_count) & (d < DIM)
-    keys, values = tl.load(k + offsets, live, 0.0), tl.load(v + offsets, live, 0.0)
     dk, dv = tl.load(grad_k + offsets, live, 0.0), tl.load(grad_v + offsets, live, 0.0)
     while index < end:  # The entries of one query are adjacent, and there are at most COLUMNS of them.
         token, entry = tl.load(entries + index) // WIDTH, tl.load(entries + index + lane, index + lane < end, 0)
@@ -79,6 +78,8 @@ def _of_keys(
         row, exists = group_of_heads(token, kv_head, KV_HEADS, GROUP, ROWS)
         rows, mask = row[:, None] * DIM + d, exists[:, None] & (d < DIM)
         queries, dout = tl.load(q + rows, mask, 0.0), tl.load(grad_out + rows, mask, 0.0)
+        # Holding these across the loop would overflow the shared memory of the smallest cards.
+        keys, values = tl.load(k + offsets, live, 0.0), tl.load(v + offsets, live, 0.0)
         p, slopes = _weights_and_slopes(queries, dout, keys, values, lse + row, mean + row, exists, is_read, SCALE)
         dk = tl.dot(tl.trans(slopes), queries, dk, input_precision="ieee")
         dv = tl.dot(tl.trans(p), dout, dv, input_precision="ieee")
