@@ -29,6 +29,7 @@ SERVER = "http://127.0.0.1:8000/v1"
 DEPTH = 12  # The examples ask for layer 11.
 DEEP = {"Qwen3-1.7B": "qwen3", "Qwen3-VL-4B": "qwen3_vl"}
 SHALLOW = {"Qwen3-0.6B": "qwen3", "SmolLM2-135M": "llama", "Qwen3.5-0.8B": "qwen3_5", "Qwen3.5-35B-A3B": "qwen3_5_moe"}
+SHALLOW |= {"Qwen3.8-Flash-Next": "qwen4_exp"}
 
 
 def blocks(page, *languages):
@@ -120,7 +121,7 @@ def test_the_commands_of_a_page_parse(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, *arguments in commands(page):
         assert name in main.commands
-        main.commands[name].make_context(name, arguments, click.Context(main)).close()
+        main.commands[name].make_context(name, arguments, click.Context(main, **main.context_settings)).close()
 
 
 def test_the_table_of_commands_has_every_command():

@@ -1,4 +1,4 @@
-"""Every op at the sizes of Qwen3-VL-4B and Qwen3.5-35B-A3B, with other implementations to compare it with."""
+"""Every op at the sizes of published models, with other implementations to compare it with."""
 
 import importlib
 import importlib.util
@@ -217,7 +217,32 @@ def _delta_rule(bench: Bench) -> Iterator[Workload]:
         )
 
 
+def _of_qwen4(bench: Bench) -> Iterator[Workload]:
+    tokens, width, make = bench.size(4096, 2), bench.size(2560, 32), bench.random
+    streams, x, label = make(tokens, 4, width), make(tokens, width), f"{tokens} rows"
+    yield _memory_bound("stream_norm", label, streams, make(4 * width), 1e-6, trained=[streams])
+    yield _memory_bound("read_streams", label, streams, make(tokens, 4, width), trained=[streams])
+    yield _memory_bound("write_streams", label, streams, x, make(tokens, 4), trained=[x])
+    length, budget, dim = bench.size(32_768, 32), bench.size(2048, 8), bench.size(128, 16)
+    numbers = torch.arange(length, dtype=torch.int32, device=bench.device)
+    table = PageTable(numbers[None, : length // 16], numbers.new_full((1,), length))
+    raw, pooled = make(length // 16, 16, dim + dim // 2), make(length // 16, 4, dim)
+    pages = Pages(*make(2, length // 16, 2, 16, 2 * dim))
+    for count in (1, tokens):
+        segments, label, brief = Segments.of([count], device=bench.device), f"{count} rows at {length}", count == 1
+        k, angles, places = make(count, dim), make(count, dim // 4).float(), (raw, pooled, numbers[-count:], table)
+        pool = partial(TRITON.pool_keys, k, angles.cos(), angles.sin(), make(dim), 1e-6, *places, segments, ratio=4)
+        yield Workload("pool_keys", label, pool, 3 * k.nbytes, brief=brief)
+        sizes = {"page_size": 16, "ratio": 4, "budget": budget}
+        select = partial(TRITON.select_keys, make(count, 4, dim), pooled, table, segments, **sizes)
+        yield Workload("select_keys", label, select, pooled.nbytes, 8 * count * pooled.numel(), brief=brief)
+        q, slots = make(count, 24, 2 * dim), select()
+        size = 2 * q.nbytes + 2 * pages.keys.nbytes * min(1, count * budget / length)
+        attend = partial(TRITON.sparse_attention, q, pages, slots)
+        yield Workload("sparse_attention", label, attend, size, 4 * budget * q.numel(), {}, [q] * (not brief), brief)
+
+
 def workloads(bench: Bench) -> Iterator[Workload]:
     # The delta rule comes last, since flash-linear-attention's autotuning may use up the section's time.
-    for make in (_projections, attention, _experts, _small_ops, _delta_rule):
+    for make in (_projections, attention, _experts, _small_ops, _of_qwen4, _delta_rule):
         yield from make(bench)

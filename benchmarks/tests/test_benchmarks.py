@@ -46,3 +46,9 @@ def test_prompt_memory_reports_each_length(checkpoint):
 def test_the_decode_step_reports_pythons_share(checkpoint):
     report = benchmark("decode-step", checkpoint("qwen3"), "--rounds=1", "--new-tokens=4")
     assert re.findall(r"^Python in `(\w+)`: [\d.]+ ms", report, re.MULTILINE) == ["generate", "stream"]
+
+
+@pytest.mark.slow
+def test_long_context_compares_two_lengths(checkpoint, tmp_path):
+    benchmark("synthesize", checkpoint("qwen4_exp"), tmp_path / "cut", "--set", "num_experts", 3)
+    assert "x as long" in benchmark("long-context", tmp_path / "cut", "--short=20", "--long=200", "--rounds=1")

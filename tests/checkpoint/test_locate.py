@@ -109,7 +109,7 @@ def test_a_refusing_hub_is_told_from_an_unreachable_one(hub):
     [
         ("Qwen3-VL4B", r"did you mean Qwen3-VL-4B\?"),
         ("qwen3-06b", r"did you mean Qwen3-0.6B\?"),
-        ("Qwen/Qwen3-06B", r"the hub has no model.*did you mean Qwen/Qwen3-0.6B\?"),
+        ("Qwen/Qwen3-06B", r"the hub has no model.*did you mean Qwen3-0.6B\?"),
         ("./no/such/folder", "no model or folder"),
         ("x" * 5000, "no model or folder"),
     ],
@@ -118,6 +118,15 @@ def test_a_refusing_hub_is_told_from_an_unreachable_one(hub):
 def test_an_unknown_name_suggests_the_nearest(hub, name, message):
     with pytest.raises(zoo.ModelNotFoundError, match=message):
         zoo.load(name)
+
+
+def test_any_model_of_qwens_loads_by_its_bare_name(hub, checkpoint, tmp_path, monkeypatch):
+    hub.repositories["Qwen/Qwen2-0.5B-Instruct"] = checkpoint("qwen2")
+    assert zoo.load("Qwen2-0.5B-Instruct").config.model_type == "qwen2"
+    shutil.copytree(checkpoint("qwen3"), tmp_path / "weights" / "Qwen" / "Qwen9-1B")
+    monkeypatch.setenv("ZOO_WEIGHTS", str(tmp_path / "weights"))
+    hub.requests.clear()
+    assert (zoo.load("Qwen9-1B").config.model_type, hub.requests) == ("qwen3", [])
 
 
 def test_an_unknown_revision_a_file_and_a_folder_without_a_config(hub, checkpoint, tmp_path):

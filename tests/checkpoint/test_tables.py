@@ -102,6 +102,12 @@ def test_a_model_with_random_weights_saves_a_table_that_transformers_reads(tmp_p
     assert_equal(model(IDS).logits, tiny.load_oracle(tmp_path)(IDS).logits)
 
 
+def test_a_model_that_is_cut_before_its_table_saves_without_it(folder, tmp_path):
+    model = zoo.load(folder, device="cpu", num_layers=2)
+    model.save(tmp_path / "saved")
+    assert_equal(model(IDS).logits, tiny.load_oracle(tmp_path / "saved")(IDS).logits)
+
+
 def test_a_quantised_copy_keeps_its_table(folder, tmp_path):
     model = zoo.load(folder, device="cpu", quantize="int4")
     model.save(tmp_path / "saved")

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from tests import fp8
 from tests.parity.test_trained import served
-from tests.tiny import FAMILIES, picture
+from tests.tiny import CONFIGS, FAMILIES, picture
 from zoo.cli import main
 from zoo.inputs.patches import Patcher
 from zoo.inputs.vocabulary import Vocabulary
@@ -42,12 +42,12 @@ def after_loading(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen2", "qwen3_next", "qwen4", "qwen4_exp", "qwen4_moe_text"])
 def test_every_family_passes_with_an_image_if_it_has_a_tower(checkpoint, family):
     result = parity(checkpoint(family))
     assert result.exit_code == 0, result.output
     assert verdicts(result) == dict.fromkeys(["embed", "0", "1", "2", "final", "logits"], "ok")
-    assert f"images: {int('vl' in family or '3_5' in family)}" in result.stdout
+    assert f"images: {int('vision_config' in CONFIGS[family])}" in result.stdout
     assert "Top-1 agreement: 100.0%" in result.stdout
 
 

@@ -44,7 +44,9 @@ def test_a_reply_has_the_bits_of_a_streamed_one(load, commits, options):
 
 def test_requests_at_different_places_share_a_burst(load, commits):
     prompts = [PROMPT, PROMPT[:3], PROMPT[5:]]
-    replies = load().generate_batch(prompts, **SAMPLED)
+    model = load(prefix_memory=0)
+    model.generate_batch([[1]] * 8, max_tokens=2, stop="\0")  # The pool now has slots to spare.
+    replies = model.generate_batch(prompts, **SAMPLED)
     assert max(commits) > 1
     assert replies == [streamed(load(), prompt, **SAMPLED) for prompt in prompts]
 

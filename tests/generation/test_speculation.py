@@ -118,6 +118,15 @@ def test_the_layer_equals_the_oracle(copy_of, backend, device, family):
     )
 
 
+def test_the_head_of_qwen3_next_equals_the_oracle(copy_of):
+    oracle, (embeddings, hidden) = drafting.add_head(folder := copy_of("qwen3_next")), torch.randn(2, 9, 48)
+    model = zoo.load(folder, device="cpu")
+    ours = model._runtime.load_draft_head(model.network)(embeddings, hidden, zoo.models.Batch.pack([9]))
+    torch.testing.assert_close(
+        ours, oracle(embeddings[None], hidden[None], torch.arange(9)[None])[0], rtol=1e-4, atol=1e-4
+    )
+
+
 def test_most_drafts_of_a_head_trained_through_the_oracle_are_accepted_also_after_an_image(copy_of):
     oracle = drafting.Oracle((folder := wordy(copy_of("qwen3_5"))).folder)
     model, examples = zoo.load(folder, device="cpu"), []

@@ -21,7 +21,9 @@ from zoo.kernels.compare import relative_error
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["Qwen3-VL-8B-Instruct", "Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Qwen3.5-397B-A17B"])
+@pytest.mark.parametrize(
+    "name", ["Qwen3-VL-8B-Instruct", "Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Qwen3.5-397B-A17B", "Qwen3.8-Flash-Next"]
+)
 def test_new_lengths_compile_nothing_new_and_grids_stay_in_range(metadata, name):
     network = one_of_each_block(metadata(name))
 

@@ -8,7 +8,7 @@ import torch
 
 import zoo
 from zoo import kernels
-from zoo.kernels import cases
+from zoo.kernels import cases, qwen4_cases
 from zoo.kernels.compare import TOLERANCE, Case, relative_error
 from zoo.kernels.fusion_cases import fusion_cases
 from zoo.kernels.table import OPS
@@ -108,13 +108,31 @@ def random_expert_and_hybrid_cases(rng):
     yield Case("output_gate", "", partial(cases.run_output_gate, tokens=2, heads=rng.randint(1, 5), dim=size()))
     parents = rng.choice([None, [None, 0], [1, None]])
     scan = {"lengths": [size(), size()], "parents": parents, "stored": coin(), "snapshots": rng.random() < 0.1}
-    yield Case("causal_conv", "", partial(cases.run_causal_conv, channels=size(), taps=rng.randint(2, 4), **scan))
+    yield Case(
+        "causal_conv", "", partial(cases.run_causal_conv, channels=size(), taps=rng.choice([2, 3, 4, 10]), **scan)
+    )
     key_heads = rng.randint(1, 2)
     heads = {"heads": key_heads * rng.randint(1, 2), "key_heads": key_heads, "key_dim": size() + 2, "value_dim": size()}
     yield Case("delta_rule", "", partial(cases.run_delta_rule, **heads, **scan))
 
 
-@pytest.mark.parametrize("draw", [random_cases, random_expert_and_hybrid_cases])
+def random_qwen4_cases(rng):
+    def size():
+        return rng.choice([1, 2, 3, 4, 5, 15, 16, 17, 33])
+
+    for op, run in qwen4_cases.OF_STREAMS.items():
+        yield Case(op, "", partial(run, tokens=size(), count=rng.randint(1, 4), width=2 + size()), rng.random() < 0.5)
+    new, ratio, page_size = [size(), size()], rng.choice([1, 2, 3, 4, 32]), rng.choice([1, 16])
+    groups = {"new": new, "stored": [n + 4 * (size() - 1) for n in new], "ratio": ratio, "page_size": page_size}
+    yield Case("pool_keys", "", partial(qwen4_cases.run_pool_keys, dim=size() + 3, turned=4, **groups))
+    choice = {"heads": rng.randint(1, 3), "dim": size(), "budget": ratio * size()}
+    yield Case("select_keys", "", partial(qwen4_cases.run_select_keys, **choice, **groups))
+    heads = {"heads": 2 * rng.choice([1, 3, 17]), "kv_heads": 2, "dim": 2 * size(), "page_size": page_size}
+    attend = partial(qwen4_cases.run_sparse_attention, tokens=rng.randint(2, 4), width=1 + size(), stored=40, **heads)
+    yield Case("sparse_attention", "", attend, rng.random() < 0.5)
+
+
+@pytest.mark.parametrize("draw", [random_cases, random_expert_and_hybrid_cases, random_qwen4_cases])
 def test_sizes_around_every_tile_edge(backend, device, draw):
     rng = random.Random(0)
     for _ in range(150 if backend == "cpu" else 8):

@@ -40,7 +40,7 @@ def test_a_config_saved_by_a_windows_editor_reads_the_same(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"model_type": "gpt2"}, zoo.UnsupportedError, '"gpt2"; zoo runs llama, qwen3'),
+        ({"model_type": "gpt2"}, zoo.UnsupportedError, '"gpt2"; zoo runs llama, qwen2, qwen3'),
         ({"quantization_config": {"quant_method": "hqq"}}, zoo.UnsupportedError, "quantised with hqq.*quantize="),
         ({"rope_scaling": {"rope_type": "longrope"}}, zoo.UnsupportedError, '"longrope"'),
         ({"use_sliding_window": True}, zoo.UnsupportedError, "sliding-window"),

@@ -52,7 +52,7 @@ def test_each_op_can_be_replaced_in_one_model_alone(checkpoint, op):
         calls.append(op)
         return OPS[op].using("reference")(*args, **kwargs)
 
-    folder = checkpoint("qwen3_5_moe")
+    folder = checkpoint("qwen3_5_moe" if op == "paged_attention" else "qwen4_exp")
     changed, plain = (
         zoo.load(folder, device="cpu", kernels=choice) for choice in ({op: mine, "default": "cpu"}, "auto")
     )

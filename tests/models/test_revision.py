@@ -11,6 +11,7 @@ import zoo
 from tests.adapters import shake
 from tests.tiny import random_ids
 from zoo.engine.model_runner import ModelRunner
+from zoo.kernels.cpu.tape import Tape
 from zoo.models.layers.feed_forward import MLP
 from zoo.models.revision import Survey, Watcher
 
@@ -70,7 +71,7 @@ def test_an_edit_of_values_keeps_recordings_and_clearing_the_cache_does_not(text
 @pytest.mark.parametrize("change", ["a hook", "an adapter", "a disabled adapter", "new memory"])
 def test_another_threads_edit_acts_within_a_running_call(checkpoint, monkeypatch, change):
     def logprobs(run_call):
-        model, steps, run = zoo.load(checkpoint("qwen3"), device="cpu"), [], ModelRunner.run
+        model, replays, replay = zoo.load(checkpoint("qwen3"), device="cpu"), [], Tape.replay
         scope = shake(model.add_lora()).disable_adapter() if change == "a disabled adapter" else None
         weight = model.layers[0].mlp.up_proj.weight
         edit = {
@@ -80,14 +81,15 @@ def test_another_threads_edit_acts_within_a_running_call(checkpoint, monkeypatch
             "new memory": lambda: setattr(weight, "data", -weight.data),
         }[change]
 
-        def run_and_edit(*args):
-            steps.append(run(*args))
-            if len(steps) == 3:
+        def replay_and_edit(tape):
+            replays.append(replay(tape))
+            if len(replays) == 1:
                 other.submit(edit).result()
-            return steps[-1]
 
         with monkeypatch.context() as patch, ThreadPoolExecutor(1) as other:
-            patch.setattr(ModelRunner, "run", run_and_edit)
+            patch.setattr(Tape, "replay", replay_and_edit)
+            if change == "new memory":  # Nothing reports this one, so it is seen only between bursts.
+                patch.setattr(ModelRunner, "can_burst", lambda *args: False)
             torch.manual_seed(0)
             return run_call(model).logprobs
 

@@ -39,7 +39,7 @@ OTHER_LAYOUTS = {  # by their names: the family, and the converter's flags
 def root(tmp_path_factory):
     """Each family's folder has its `source`, its F32.gguf and any mmproj, and its other layouts."""
     root, jobs = tmp_path_factory.mktemp("gguf"), []
-    for family in FAMILIES:
+    for family in (*FAMILIES, "qwen2"):
         (root / family).mkdir()
         source = root / family / "source"
         source.symlink_to(common.write_wide(family, root / f"wide-{family}"))
@@ -77,7 +77,7 @@ def as_llama_cpp_decodes(path):
     return weights_of(model)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "qwen3_5 merged", "qwen3_5_moe fused", "llama fused"])
+@pytest.mark.parametrize("name", [*FAMILIES, "qwen2", "qwen3_5 merged", "qwen3_5_moe fused", "llama fused"])
 def test_a_converted_model_equals_its_source_in_transformers(root, name):
     folder = root / name.split()[0]
     with warnings.catch_warnings(action="error"):

@@ -184,7 +184,7 @@ class Driver:
                 raise
 
     def _is_needed_elsewhere(self) -> bool:
-        return bool(self._arrivals) or self._jobs[0].cancelled
+        return bool(self._arrivals) or self._jobs[0].cancelled or self.engine.watcher.expects_change
 
     def _retry_or_fail(self, involved: Sequence[Job], error: Exception) -> None:
         """After a step has failed, its jobs run one by one to find the cause, in smaller steps if memory ran out."""

@@ -11,6 +11,7 @@ from zoo.gguf_format.header import Entry, as_written
 # Each architecture's model type without a tower, and with one.
 MODEL_TYPES: dict[str, tuple[str, str | None]] = {
     "llama": ("llama", None),
+    "qwen2": ("qwen2", None),
     "qwen3": ("qwen3", None),
     "qwen3moe": ("qwen3_moe", None),
     "qwen3vl": ("qwen3_vl", "qwen3_vl"),

@@ -77,7 +77,11 @@ def _explain(cause: BaseException, hub_id: str) -> ZooError:
 
 
 def _nearest(hub_id: str) -> str:
-    return "" if hub_id in short_names().values() else suggestion(hub_id, short_names().values())
+    listed = short_names()
+    if hub_id in listed.values():
+        return ""
+    owner, _, name = hub_id.partition("/")
+    return suggestion(name, listed) if owner == "Qwen" else suggestion(hub_id, listed.values())
 
 
 def _explain_answer(error: huggingface_hub.errors.HfHubHTTPError, hub_id: str, by_hand: str) -> ZooError:

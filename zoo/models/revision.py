@@ -193,13 +193,18 @@ class Watcher:
         """Have the next `look` compare, since the caller's code or an edit of zoo's own has run. From any thread."""
         self._hooks_made = -1
 
+    @property
+    def expects_change(self) -> bool:
+        """Whether `expect_change` was called, or a hook was made anywhere, since the last `look`."""
+        return self._hooks_made != RemovableHandle.next_id
+
     def raise_revision(self, *, structure: bool = True, **abilities: bool) -> None:
         old = self.revision
         self.revision = replace(old, number=old.number + 1, structure=old.structure + structure, **abilities)
 
     def look(self) -> None:
         """Before each step. It compares only if a change is expected, a hook was made, or another thread exists."""
-        if self._hooks_made == RemovableHandle.next_id and threading.active_count() == 1:
+        if not self.expects_change and threading.active_count() == 1:
             return
         self._hooks_made = RemovableHandle.next_id
         if self._survey is None or self._survey.structure() != self._structure:

@@ -111,6 +111,8 @@ def _settings(config: Config, dtype: torch.dtype, layout: Layout) -> dict[str, A
     text_settings = settings.get("text_config") or settings
     depth = config.num_hidden_layers
     text_settings["num_hidden_layers"] = depth
+    if hasattr(whole := Config.read(json.loads(config._source)).settings, "first"):
+        text_settings |= {key: value for key, value in vars(whole.first(depth)).items() if value != getattr(whole, key)}
     for section in (settings, text_settings):
         if "vocab_size" in section:  # An adapter may have resized it.
             section["vocab_size"] = config.vocab_size

@@ -20,8 +20,8 @@ class Family:
     The config:
     defaults: values for keys that config.json leaves out. fixed: values that hold whatever it says.
     settings: a frozen dataclass of further keys, which becomes `config.settings`. Its fields may be of the types `int`,
-        `float`, `bool`, `str` and `tuple[int, ...]`, and one without a default is required. If it has a method
-        `check(config)`, that may refuse the config.
+        `float`, `bool`, `str` and `tuple[int, ...]`, and one without a default is required. It may have two methods:
+        `check(config)` may refuse the config, and `first(count)` gives the settings of only the first blocks.
     experts: how it publishes its experts ("separate", "fused" or "transposed"), if it has any. Fills `config.moe`.
     delta_rule, vision: whether to fill `config.delta` and `config.vision`.
     attention_type: beside the delta rule, what `layer_types` may call the other blocks in place of "full_attention".

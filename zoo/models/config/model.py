@@ -72,7 +72,8 @@ class Config:
         kept = frozenset(range(count))
         moe = self.moe and replace(self.moe, layers=self.moe.layers & kept)
         delta = self.delta and replace(self.delta, layers=self.delta.layers & kept)
-        return replace(self, num_hidden_layers=int(count), moe=moe, delta=delta)
+        settings = self.settings.first(count) if hasattr(self.settings, "first") else self.settings
+        return replace(self, num_hidden_layers=int(count), moe=moe, delta=delta, settings=settings)
 
     @classmethod
     def read(cls, source: Mapping[str, Any] | str | os.PathLike[str]) -> Self:

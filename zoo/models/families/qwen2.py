@@ -5,6 +5,8 @@ from zoo.models.families.qwen3 import Qwen3
 
 
 class Qwen2(Qwen3):
+    """Qwen2 and Qwen2.5, called like `Qwen3`."""
+
     qk_norm = False
     qkv_bias = True
 

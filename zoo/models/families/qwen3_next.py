@@ -38,6 +38,8 @@ def _parts(x: Tensor, widths: list[int]) -> list[Tensor]:
 
 
 class Qwen3Next(Qwen3_5):
+    """Qwen3-Next, called like `Qwen3`."""
+
     delta_net = InterleavedDeltaNet
 
 

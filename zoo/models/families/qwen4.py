@@ -7,8 +7,9 @@ that stays in its files (`layers/ngram_table.py`).
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 from torch import Tensor, nn
 
@@ -50,6 +51,9 @@ class Settings:
     make_ngram_vocab_size_divisible_by: int = 128
     split_ngram_parts: int = 512
     eos_token_id: tuple[int, ...] = ()
+
+    def first(self, count: int) -> Self:
+        return replace(self, ple_layer_ids=tuple(number for number in self.ple_layer_ids if number <= count))
 
     def check(self, config: Config) -> None:
         at_least_two = "hc_count", "ngram_size", "ple_conv_kernel_size"
