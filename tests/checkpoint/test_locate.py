@@ -110,6 +110,7 @@ def test_a_refusing_hub_is_told_from_an_unreachable_one(hub):
         ("Qwen3-VL4B", r"did you mean Qwen3-VL-4B\?"),
         ("qwen3-06b", r"did you mean Qwen3-0.6B\?"),
         ("Qwen/Qwen3-06B", r"the hub has no model.*did you mean Qwen3-0.6B\?"),
+        ("Qwen3-4B-int4", "no listed model or folder is called .*, and the hub has no model Qwen/Qwen3-4B-int4"),
         ("./no/such/folder", "no model or folder"),
         ("x" * 5000, "no model or folder"),
     ],
@@ -121,8 +122,9 @@ def test_an_unknown_name_suggests_the_nearest(hub, name, message):
 
 
 def test_any_model_of_qwens_loads_by_its_bare_name(hub, checkpoint, tmp_path, monkeypatch):
-    hub.repositories["Qwen/Qwen2-0.5B-Instruct"] = checkpoint("qwen2")
-    assert zoo.load("Qwen2-0.5B-Instruct").config.model_type == "qwen2"
+    for name in ("Qwen2-0.5B-Instruct", "Qwen3Guard-Gen-0.6B", "QwQ-32B"):
+        hub.repositories[f"Qwen/{name}"] = checkpoint("qwen2")
+        assert zoo.load(name).config.model_type == "qwen2"
     shutil.copytree(checkpoint("qwen3"), tmp_path / "weights" / "Qwen" / "Qwen9-1B")
     monkeypatch.setenv("ZOO_WEIGHTS", str(tmp_path / "weights"))
     hub.requests.clear()

@@ -74,12 +74,12 @@ def test_a_damaged_table_is_named(folder, name, change, message):
         logits(folder.store(tensors | ({name: change(old).contiguous()} if change else {})))
 
 
-def test_saving_keeps_the_integers_and_casts_the_rows(folder, tmp_path):
+def test_saving_in_another_dtype_copies_the_table_as_it_is(folder, tmp_path):
     original = folder.tensors()
     zoo.load(folder, device="cpu").save(tmp_path / "saved", dtype=torch.bfloat16)
     saved = tiny.load_file(tmp_path / "saved" / "model.safetensors")
     for name in (name for name in original if name.startswith(TABLE)):
-        assert torch.equal(saved[name], original[name].bfloat16() if "shard" in name else original[name])
+        assert torch.equal(saved[name], original[name])
 
 
 def test_a_model_outlives_its_folder_and_a_pickle_says_when_that_is_gone(folder, tmp_path):
@@ -112,6 +112,15 @@ def test_a_quantised_copy_keeps_its_table(folder, tmp_path):
     model = zoo.load(folder, device="cpu", quantize="int4")
     model.save(tmp_path / "saved")
     assert torch.equal(logits(tmp_path / "saved"), model(IDS).logits)
+
+
+def test_an_adapter_that_holds_a_table_is_refused(checkpoint, tmp_path):
+    import peft
+
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["ple"])
+    peft.get_peft_model(tiny.load_oracle(checkpoint("qwen4_exp_text")), config).save_pretrained(tmp_path)
+    with pytest.raises(zoo.UnsupportedError, match="holds a table"):
+        zoo.load(checkpoint("qwen4_exp_text"), adapter=tmp_path)
 
 
 def test_embeddings_without_their_ids_are_refused(folder):

@@ -108,7 +108,7 @@ def test_the_default_model_is_used_when_the_hub_serves_it(hub, checkpoint):
         (["./out/final"], "looks like the name of a model"),
         (["What is this?", "Qwen3-4B"], "The model comes before the prompt"),
         (["what", "is", "this"], "put the prompt in quotes"),
-        (["Qwen3VL-4B", "Hi"], "did you mean Qwen3-VL-4B?"),
+        (["Qwn3-VL-4B", "Hi"], "did you mean Qwen3-VL-4B?"),
         (["Hi", "--top-p=2"], "top_p must be"),
         (["Hi", "--dtype=int3"], "dtype must be"),
         (["Hi", "--raw", "--system=x"], "--raw leaves out"),

@@ -2,6 +2,7 @@
 
 import json
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -118,6 +119,25 @@ def test_narrow_dtypes_stay_close_where_no_key_is_dropped(copy_of, options):
     exact, narrow = (zoo.load(folder, device="cpu", **chosen) for chosen in ({}, options))
     actual, expected = (side(IDS, cache=side.new_cache()).logits for side in (narrow, exact))
     assert 0 < tiny.relative_error(actual, expected) < (0.15 if "dtype" in options else 0.02)
+
+
+def test_an_adapter_that_could_not_train_is_refused(model):
+    with pytest.raises(zoo.InputError, match="indexer gets no gradient"):
+        model.add_lora(targets=["q_proj", "index_qk_proj"])
+
+
+@pytest.mark.parametrize("family", ["qwen4_text", "qwen4_moe_text", "qwen4_exp_text", "qwen3_next", "qwen2"])
+def test_keys_that_a_config_leaves_out_have_the_defaults_of_transformers(tmp_path, family):
+    left_out = {
+        "rope_parameters", "partial_rotary_factor", "head_dim", "hc_count", "hc_lowrank", "output_gate_type",
+        "norm_topk_prob", "ngram_size", "heads_per_ngram", "ple_embed_dim", "ple_conv_kernel_size", "indexer_kv_heads",
+    }  # fmt: skip
+    given = {key: value for key, value in tiny.CONFIGS[family].items() if key not in left_out}
+    given |= {"indexer_head_dim": 256, "indexer_kv_heads": 1} if "qwen4" in family else {}
+    with mock.patch.dict(tiny.CONFIGS, {family: given}):
+        tiny.write(family, tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(given))
+    assert_equal(zoo.load(tmp_path, device="cpu")(IDS).logits, tiny.load_oracle(tmp_path)(IDS).logits)
 
 
 def test_a_peft_adapter_on_every_projection_loads(checkpoint, tmp_path):

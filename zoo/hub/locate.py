@@ -11,6 +11,7 @@ from zoo.checkpoint.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from zoo.checkpoint.other_formats import refuse_other_formats
 from zoo.errors import (
     CheckpointError,
+    HubRefusedError,
     HubUnreachableError,
     InputError,
     ModelNotFoundError,
@@ -67,7 +68,7 @@ def locate(
     """
     location = _resolve(source, revision, needs_config=approve is not None)
     if isinstance(location, str):
-        with _hint_at_mistyped_path(location):
+        with _hint_at_mistyped_path(location, source):
             if ":" in location:
                 return hub.fetch_gguf(location, revision, vision=vision)
             return hub.fetch(location, revision, approve)
@@ -87,7 +88,7 @@ def locate_config(source: Source, revision: str | None = None, *, inputs: bool) 
     """Returns the config file, from its path or any name of a model. With `inputs`, fetches the tokenizer too."""
     location = _resolve(source, revision, needs_config=True)
     if isinstance(location, str):
-        with _hint_at_mistyped_path(location):
+        with _hint_at_mistyped_path(location, source):
             if ":" in location:
                 return hub.fetch_gguf(location, revision, vision=True)
             location = hub.fetch_settings(location, revision, inputs=inputs)
@@ -132,7 +133,7 @@ def adapter_named(source: Source, revision: str | None, *, config_only: bool) ->
         return None, revision
     location = _resolve(source, revision, needs_config=False)
     if isinstance(location, str) and ":" not in location:
-        with _hint_at_mistyped_path(location):
+        with _hint_at_mistyped_path(location, source):
             if hub.holds_adapter(location, revision, config_only=config_only):
                 return hub.fetch_adapter(location, revision, config_only=config_only), None
     return None, revision
@@ -147,7 +148,7 @@ def locate_adapter(source: object) -> Path:
         hint = _nested_model_hint(Path(source))
         raise CheckpointError(f"{source} has no {ADAPTER_CONFIG}; name the folder that holds the adapter's files{hint}")
     if _is_hub_id(source):
-        with _hint_at_mistyped_path(hub_id := str(source).strip()):
+        with _hint_at_mistyped_path(hub_id := str(source).strip(), source):
             return hub.fetch_adapter(hub_id)
     raise ModelNotFoundError(f'no adapter or folder is called "{source}"')
 
@@ -170,13 +171,15 @@ def _is_hub_id(source: Source) -> bool:
 
 
 @contextlib.contextmanager
-def _hint_at_mistyped_path(hub_id: str) -> Iterator[None]:
-    """Extends the hub's error for "out/name" if there is a folder "out", since that may be a mistyped path."""
+def _hint_at_mistyped_path(hub_id: str, typed: Source) -> Iterator[None]:
+    """Extends the hub's error if a path may be meant: for a bare name, or for "out/name" if "out" is a folder."""
     try:
         yield
-    except (ModelNotFoundError, HubUnreachableError) as error:
+    except (ModelNotFoundError, HubUnreachableError, HubRefusedError) as error:
+        if "/" not in str(typed) and not hub_id_of(hub_id):
+            raise ModelNotFoundError(f'no listed model or folder is called "{typed}", and {error}') from error
         path = Path(hub_id.partition(":")[0])
-        if hub_id_of(hub_id) or not os.path.isdir(path.parent):  # noqa: PTH112
+        if isinstance(error, HubRefusedError) or hub_id_of(hub_id) or not os.path.isdir(path.parent):  # noqa: PTH112
             raise
         nearest = suggestion(path.name, (entry.name for entry in path.parent.glob("*")))
         raise ModelNotFoundError(f'no model or folder is called "{hub_id}"{nearest}, and {error}') from error

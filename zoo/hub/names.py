@@ -21,4 +21,4 @@ def hub_id_of(name: str) -> str | None:
 
 def unlisted_hub_id(name: str) -> str | None:
     """The id that a bare name like those of Qwen's repositories would have. The hub says whether there is one."""
-    return f"Qwen/{name}" if re.fullmatch(r"(?i)(qwen\d[\d.]*|qwq)-[\w.-]+", name) else None
+    return f"Qwen/{name}" if re.fullmatch(r"(?i)((code)?qwen\d[\w.]*|qwq)-[\w.-]+", name) else None

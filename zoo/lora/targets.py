@@ -98,6 +98,9 @@ def add_lora(
         chosen = {name for target in _names("targets", targets) for name in _sites_named(target, available)}
     if not (names := [name for name in available if name in chosen and f"{name}.weight" not in replacements]):
         raise InputError("targets leaves no layer to adapt, besides those of modules_to_save")
+    for path, module in network.named_modules():
+        if not getattr(module, "gets_gradients", True) and any(name.startswith(f"{path}.") for name in names):
+            raise InputError(f"{path} gets no gradient, so an adapter on it would not train; leave it out of targets")
     for option, patterns in (("rank_pattern", rank_pattern), ("alpha_pattern", alpha_pattern)):
         if not isinstance(patterns or {}, Mapping):
             raise InputError(f"{option} must map the ends of names to numbers, not {patterns!r}")

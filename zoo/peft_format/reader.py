@@ -17,6 +17,7 @@ from zoo.errors import CheckpointError, UnsupportedError
 from zoo.lora.adapter import Adapter, Site, replaceable_weights, sites
 from zoo.lora.terms import EmbeddingRows, HeadRows, LowRank, TokenRows
 from zoo.models.layers.experts import STACKS
+from zoo.models.layers.lookup import lookups_of
 from zoo.models.layers.weights import Role
 from zoo.models.network import Network
 from zoo.peft_format.config import PeftConfig
@@ -234,11 +235,14 @@ def _stack(pairs: list[Pair], site: Site, config: PeftConfig) -> tuple[Tensor, T
 def _replacements(whole_weights: Mapping[str, StoredTensor], config: PeftConfig, network: Network) -> dict[str, Tensor]:
     available = replaceable_weights(network)
     replacements = {}
+    tables = tuple(f"{bare(path)}." for path in lookups_of(network))
     full_names = {bare(name): name for name in available}
     for name, tensor in whole_weights.items():
         bare_name = unwrapped(name)
         if config.saves(name) and ".experts." in bare_name:
             raise UnsupportedError(f"the adapter's modules_to_save holds experts ({name}); merge it with peft")
+        if bare_name.startswith(tables):
+            raise UnsupportedError(f"the adapter holds a table that zoo does not train ({name}); merge it with peft")
         if (
             bare_name not in full_names
             or ".original_module." in name

@@ -62,7 +62,8 @@ def save(
     # Quantised experts stay as they lie, which is how they can be mapped again.
     moe = network.config.moe if layout.settings else Config.read(settings).moe
     published = _published(network, adapter, moe.layout if moe else None, dtype)
-    weights = itertools.chain(published, untouched.items(), _tables(network, dtype))
+    tables = ((name, table.whole()) for name, table in host_tensors_of(network))  # They are too large to be cast.
+    weights = itertools.chain(published, untouched.items(), tables)
     tensors = itertools.chain.from_iterable(itertools.starmap(layout.tensors, weights))
     with staged(target) as stage:
         with contextlib.suppress(CheckpointError):  # A damaged index names no shards.
@@ -197,12 +198,6 @@ def _published(
             yield from _stack_in_layout(
                 block + marker, stack, torch.stack([torch.cat([*map(value, names)]) for names in by_expert]), layout
             )
-
-
-def _tables(network: Network, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
-    """What the network's lookups keep on the host, one tensor at a time."""
-    for name, tensor in host_tensors_of(network):
-        yield name, tensor.whole().to(dtype if dtype and tensor.dtype.is_floating_point else tensor.dtype)
 
 
 def _stack_in_layout(

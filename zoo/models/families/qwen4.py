@@ -193,7 +193,7 @@ class MtpHead(nn.Module):
         return self.hyper_connection_mixer(streams)[0]
 
 
-_DEFAULTS = {"head_dim": 256, "mrope_section": (11, 11, 10), "partial_rotary_factor": 0.25, "norm_topk_prob": True}
+_DEFAULTS = {"head_dim": 256, "mrope_section": (11, 11, 10), "norm_topk_prob": True}
 _INDEXER = {"indexer_head_dim": 256, "indexer_budget": 2048, "indexer_compress_ratio": 4}
 _family = partial(
     Family,

@@ -25,6 +25,8 @@ from zoo.models.revision import is_untouched
 
 
 class Indexer(nn.Module):
+    gets_gradients = False  # So `add_lora` refuses it.
+
     def __init__(
         self, config: Config, kernels: Kernels, index: int, *, heads: int, dim: int, ratio: int, budget: int
     ) -> None:
