@@ -75,6 +75,13 @@ def read_text(path: Path) -> str:
         raise CheckpointError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
 
 
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}; mend it or download it again") from error
+
+
 @dataclass(frozen=True)
 class Fields:
     """One JSON object. A null counts as absent, and a getter without a default requires its key."""
@@ -86,10 +93,7 @@ class Fields:
     def read(cls, path: Path, *, optional: bool = False) -> Self:
         if optional and not os.path.lexists(path):
             return cls({}, str(path))
-        try:
-            values = json.loads(read_text(path))
-        except json.JSONDecodeError as error:
-            raise CheckpointError(f"{path} is not valid JSON: {error}; mend it or download it again") from error
+        values = read_json(path)
         if not isinstance(values, dict):
             raise CheckpointError(f"{path} must hold a JSON object")
         return cls(values, str(path))

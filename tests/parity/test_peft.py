@@ -154,7 +154,7 @@ def test_factors_of_single_experts(copy_of, tmp_path):
     [
         {"use_dora": True}, {"bias": "all"}, {"lora_bias": True}, {"fan_in_fan_out": True}, {"peft_type": "IA3"},
         {"layer_replication": [[0, 2]]}, {"trainable_token_indices": [1]}, {"alora_invocation_tokens": [1]},
-        {"init_lora_weights": "pissa"}, {"task_type": "SEQ_CLS"}, {"an_option_from_the_future": 1},
+        {"init_lora_weights": "pissa"}, {"task_type": "TOKEN_CLS"}, {"an_option_from_the_future": 1},
     ],
     ids=lambda settings: next(iter(settings)),
 )  # fmt: skip

@@ -1,43 +1,23 @@
 """Messages written for qwen-vl-utils, and what it returns, against its own code followed by transformers' processor."""
 
 import random
-import sys
-import types
 from fractions import Fraction
 
-import av
 import pytest
 import torch
 import transformers
-from qwen_vl_utils import fetch_video, process_vision_info, vision_process
+from qwen_vl_utils import fetch_video, process_vision_info
 
 import zoo
 from tests import clips, published
 from tests.clips import video
+from tests.decord import serve_decord
 from tests.tiny import picture, turn
-
-
-class VideoReader:
-    """The three calls that qwen-vl-utils makes to decord, which has no wheels for many machines, served by PyAV."""
-
-    def __init__(self, path):
-        self.path, self.frames = path, clips.decode(path)
-
-    def __len__(self):
-        return len(self.frames)
-
-    def get_avg_fps(self):
-        with av.open(self.path) as container:
-            return float(container.streams.video[0].average_rate)
-
-    def get_batch(self, indices):
-        return types.SimpleNamespace(asnumpy=lambda: self.frames[indices])
 
 
 @pytest.fixture(autouse=True)
 def decord(monkeypatch):
-    monkeypatch.setitem(sys.modules, "decord", types.SimpleNamespace(VideoReader=VideoReader))
-    monkeypatch.setattr(vision_process, "get_video_reader_backend", lambda: "decord")
+    serve_decord(monkeypatch)
 
 
 @pytest.fixture(scope="module")

@@ -36,6 +36,13 @@ class Cache:
         return self.fork()
 
 
+def repeated(cache: Cache, count: int) -> Cache:
+    """A cache with `count` forks of each row."""
+    forks = Cache(cache._pool)
+    forks._sequences += (cache._pool.fork(sequence) for sequence in cache._sequences for _ in range(count))
+    return forks
+
+
 def sequences_in(cache: Cache, rows: int, pool: Pool) -> list[CachedSequence]:
     """The cache's sequences, for a pass over this many rows."""
     if not isinstance(cache, Cache):

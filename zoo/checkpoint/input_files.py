@@ -1,4 +1,4 @@
-"""A checkpoint's input files: its tokenizer, chat templates, and processor and generation settings."""
+"""A checkpoint's input files: its tokenizer, chat templates, and processor, generation and retrieval settings."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -14,6 +14,14 @@ TOKEN_SETTINGS_FILES = ("tokenizer_config.json", "added_tokens.json", "special_t
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 # The sections of processor_config.json, and the file that holds each in older checkpoints.
 PROCESSOR_FILES = {"image_processor": "preprocessor_config.json", "video_processor": "video_preprocessor_config.json"}
+SENTENCE_TRANSFORMERS_FILES = (
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    "1_Pooling/config.json",
+    "1_LogitScore/config.json",
+    "2_Normalize/config.json",
+)
 INPUT_FILES = (
     "generation_config.json",
     *VOCABULARY_FILES,
@@ -21,6 +29,7 @@ INPUT_FILES = (
     *TEMPLATE_FILES,
     *PROCESSOR_FILES.values(),
     "processor_config.json",
+    *SENTENCE_TRANSFORMERS_FILES,
 )
 
 

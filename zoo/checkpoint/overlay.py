@@ -3,13 +3,14 @@
 import contextlib
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from zoo.checkpoint.file_names import CONFIG
 from zoo.checkpoint.input_files import (
     PROCESSOR_FILES,
+    SENTENCE_TRANSFORMERS_FILES,
     TEMPLATE_FILES,
     TEMPLATES_FOLDER,
     VOCABULARY_FILES,
@@ -36,13 +37,13 @@ class Overlay:
 
 
 @contextlib.contextmanager
-def overlaid(base: Path, adapter: Path | None = None) -> Iterator[Overlay]:
+def overlaid(base: Path, adapter: Path | None = None, left_out: Collection[str] = ()) -> Iterator[Overlay]:
     """Yields the base's input files with the adapter's over them. The paths are valid only within `with`.
 
     A base file is hidden if it would take precedence over the adapter's file for the same setting. Any other settings
     in the hidden file are written to a temporary folder, under their standard file names.
     """
-    paths = sound_input_files(base)
+    paths = {name: path for name, path in sound_input_files(base).items() if name not in left_out}
     derived: dict[str, bytes] = {}
     if adapter is not None and adapter != base:
         adapter_paths = sound_input_files(adapter)
@@ -70,6 +71,8 @@ def superseded(names: list[str], newer: Path) -> set[str]:
     if any(_has_processor(newer, section) for section in PROCESSOR_FILES):
         hidden.add("processor_config.json")
         hidden |= {name for section, name in PROCESSOR_FILES.items() if _has_processor(newer, section)}
+    if (newer / "modules.json").exists():
+        hidden |= {*SENTENCE_TRANSFORMERS_FILES}
     return hidden.intersection(names)
 
 

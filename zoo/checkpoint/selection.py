@@ -11,6 +11,7 @@ from zoo.models.config import Config
 from zoo.models.config.family import Family, family_of
 
 HEAD = "lm_head.weight"
+SCORE = "score.weight"  # a sequence classifier's head
 EMBEDDING = "embed_tokens.weight"
 
 # Fine-tunes wrap the decoder in any number of these.
@@ -39,7 +40,8 @@ def select(tensors: Sequence[Readable], key_prefix: str | None, config: Config, 
     root = re.sub(rf"(?:^|(?<=\.)){_WRAPPERS}$", "", prefix)
     in_decoder = re.compile(rf"{re.escape(prefix)}((?:{'|'.join(family.decoder_parts)})\..*)")
     found = [(match[1], tensor) for tensor in tensors if (match := in_decoder.fullmatch(tensor.name))]
-    for part in ("lm_head", "visual") if config.vision else ("lm_head",):
+    head = "score" if config.classifier else "lm_head"
+    for part in (head, "visual") if config.vision else (head,):
         pattern = re.compile(rf"({re.escape(root)}{_WRAPPERS})({part}\..*)")
         matches = [(match, tensor) for tensor in tensors if (match := pattern.fullmatch(tensor.name))]
         part_prefixes = {match[1] for match, _ in matches}

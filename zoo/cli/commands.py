@@ -86,6 +86,12 @@ def serve(**arguments: Any) -> None:
     default="last",
     show_default=True,
 )
+@click.option("--embed", is_flag=True, help="Store embeddings, with the model's own prompts and pooling.")
+@click.option("--instruction", help="With --embed: the task, for queries.")
+@click.option("--prompt-name", help="With --embed: one of the model's own prompts, such as query.")
+@click.option("--dimensions", type=click.IntRange(1), help="With --embed: keep the first ones.")
+@click.option("--max-length", type=click.IntRange(1), help="With --embed: cut prompts to this many tokens.")
+@click.option("--recipe", type=click.Choice(["qwen"]), help="With --embed: ignore sentence-transformers' files.")
 @flags.video_flags
 @flags.system_flag
 @flags.thinking_flag
@@ -106,7 +112,7 @@ def serve(**arguments: Any) -> None:
 )
 @flags.load_flags
 def features(**arguments: Any) -> None:
-    """Store the hidden states of every row of a JSON, JSON Lines or CSV MANIFEST. Run it again to resume."""
+    """Store hidden states or embeddings of the rows of a JSON, JSON Lines or CSV MANIFEST. Run it again to resume."""
     run_command("features", **arguments)
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import os
 import re
 import signal
@@ -18,7 +19,7 @@ from zoo.cli.commands import SOME_ROWS_FAILED
 from zoo.cli.console import note, printable
 from zoo.cli.settings import check_config, load_options, video_options
 from zoo.devices import dtype_name
-from zoo.extraction.digests import of_checkpoint, of_input_files
+from zoo.extraction.digests import of_checkpoint, of_input_files, of_pipeline
 from zoo.extraction.index import Index, glance_at
 from zoo.extraction.job import Job, Outcome, store
 from zoo.extraction.manifest import Entry, read_manifest
@@ -35,12 +36,17 @@ from zoo.loading.adapters import find_base
 from zoo.loading.load import load
 from zoo.loading.recipes import MIXED, PLAIN
 from zoo.models.layers.weights import declared_weights, weight_of
+from zoo.retrieval.embedding import EmbeddingOptions, EmbeddingPrompts, make_embedder
 from zoo.sizes import parse_size
 from zoo.tasks.features import Extractor
 from zoo.tasks.layers import resolve_layers
 
+_EMBEDDING_FLAGS = [field.name for field in dataclasses.fields(EmbeddingOptions)]
+_HIDDEN_STATE_FLAGS = ["layers", "pool", "system", "thinking", "raw", "add_generation_prompt"]
+
 
 def run(name: str, manifest: Path, out: Path, **flags: Any) -> None:
+    _refuse_unused_flags(flags["embed"])
     if flags["raw"] and (flags["system"] or flags["thinking"] is not None):
         raise click.UsageError("--system and --thinking need the chat template, which --raw leaves out.")
     words = re.findall(r"[^\s,]+", " ".join(flags["layers"]).lower()) or ["final"]
@@ -85,17 +91,38 @@ def run(name: str, manifest: Path, out: Path, **flags: Any) -> None:
         sys.exit(SOME_ROWS_FAILED)
 
 
+def _refuse_unused_flags(embeds: bool) -> None:
+    context = click.get_current_context()
+    for name in _HIDDEN_STATE_FLAGS if embeds else _EMBEDDING_FLAGS:
+        if context.get_parameter_source(name) is not click.core.ParameterSource.DEFAULT:
+            reason = (
+                "cannot go with --embed, which uses the model's own prompts and pooling" if embeds else "needs --embed"
+            )
+            raise click.UsageError(f"--{name.replace('_', '-')} {reason}.")
+
+
 def _job(name: str, source: Path, layers: list[Any], options: dict[str, Any], flags: dict[str, Any]) -> Job:
     loading = load_options(flags)
     path = check_config(name, loading, lambda config: resolve_layers(layers, config.num_hidden_layers))
     model = load(name, **loading)
     peft = find_base(name, None, flags["adapter"])[2]
-    pool = None if flags["pool"] == "none" else flags["pool"]
+    pool: Any = None if flags["pool"] == "none" else flags["pool"]
     reader = model._reader
-    extractor = Extractor.of(model, model.network, model._runtime.room, layers, pool, flags["batch_tokens"])
-    reader.prepare(
-        "Hello", TemplateOptions(flags["thinking"], raw=flags["raw"])
-    )  # What fails here would fail every row.
+    room = model._runtime.room
+    prompts = embedding = None
+    # "Hello" is prepared now, because what fails for it would fail every row.
+    if flags["embed"]:
+        keywords = {key: flags[key] for key in _EMBEDDING_FLAGS}
+        prompts = EmbeddingPrompts(reader, model.config, EmbeddingOptions(**keywords))
+        prompts.prepare("Hello")
+        extractor: Extractor = make_embedder(
+            model, model.network, room, prompts, flags["dimensions"], flags["batch_tokens"]
+        )
+        embedding = keywords | {"pipeline": of_pipeline(prompts.pipeline)}
+        pool = "embedding"
+    else:
+        extractor = Extractor.of(model, model.network, room, layers, pool, flags["batch_tokens"])
+        reader.prepare("Hello", TemplateOptions(flags["thinking"], raw=flags["raw"]))
     prompting = {key: flags[key] for key in ("system", "thinking", "raw", "add_generation_prompt")}
     dtype = dtype_name(model.dtype)
     files = path, flags["config"] and locate_config(flags["config"], inputs=True), peft.folder if peft else None
@@ -106,8 +133,18 @@ def _job(name: str, source: Path, layers: list[Any], options: dict[str, Any], fl
     uses_cpu_kernels = flags["kernels"] in ("auto", "cpu") and (model.device.type == "cpu" or flags["experts_device"])
     if uses_cpu_kernels and any(rounds_inputs(weight, model.network.kernels.round_for_bits) for weight in weights):
         shaping["quantize_activations"] = flags["quantize_activations"] or "auto"
-    recipe = Recipe(checkpoint, input_files, dtype, extractor.layers, pool, **prompting, **shaping, options=options)
-    return Job(recipe, source, reader, extractor)
+    recipe = Recipe(
+        checkpoint,
+        input_files,
+        dtype,
+        extractor.layers,
+        pool,
+        **prompting,
+        **shaping,
+        options=options,
+        embedding=embedding,
+    )
+    return Job(recipe, source, reader, extractor, prompts)
 
 
 @contextlib.contextmanager

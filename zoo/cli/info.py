@@ -43,6 +43,8 @@ def run(name: str, revision: str | None) -> None:
 
 def _adapter(adapter: PeftConfig, base: Source) -> Iterator[tuple[str, str]]:
     yield "Adapter", f"LoRA of rank {adapter.rank} and alpha {adapter.alpha:g}"
+    if adapter.classifies:
+        yield "  task", "sequence classification; the figures below are those of its base"
     if adapter.modules_to_save:
         yield "  trained whole", ", ".join(adapter.modules_to_save)
     yield "Base", str(base)
@@ -61,6 +63,8 @@ def _architecture(config: Config, network: Network, stored_as: str) -> Iterator[
     scanning = f", {len(config.delta.layers)} of them with the delta rule" if config.delta else ""
     yield "Blocks", f"{config.num_hidden_layers} of width {config.hidden_size:,}{scanning}"
     yield "Context", f"{config.context_length:,} tokens"
+    if config.classifier:
+        yield "Classifier", f"{len(config.classifier.labels)} labels: {', '.join(config.classifier.labels):.200}"
     total = sum(parameter.numel() for parameter in network.parameters())
     tower = sum(parameter.numel() for parameter in network.tower.parameters()) if network.tower else 0
     yield "Parameters", _count(total)

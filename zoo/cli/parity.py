@@ -41,6 +41,8 @@ def run(
     pictures = [read_image(image) for image in images]
 
     def approve(config: Config) -> None:
+        if config.classifier:
+            raise InputError("zoo parity compares the logits of tokens, and a sequence classifier has none")
         if pictures and config.vision is None:
             raise InputError("this model reads only text; leave out --image")
 

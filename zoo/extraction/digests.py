@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from zoo.checkpoint.input_files import input_files_in, needed_among
+from zoo.checkpoint.input_files import SENTENCE_TRANSFORMERS_FILES, input_files_in, needed_among
 from zoo.checkpoint.tensors import weight_files
 from zoo.extraction.manifest import Entry, find
 from zoo.extraction.prefetch import prefetch
 from zoo.gguf_format.files import is_gguf
 from zoo.hub.download import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from zoo.hub.locate import folder_of
+from zoo.inputs.pipeline_files import Pipeline
 from zoo.inputs.sources import explained
 
 # Stored folders hold a digest of exactly these. With one more or fewer, none of them would resume.
@@ -67,9 +68,14 @@ def of_input_files(source: Path, config: Path | None = None, adapter: Path | Non
         for role, folder in folders.items()
         if folder
         for name in needed_among(input_files_in(folder))
-        if name != "generation_config.json"
+        if name not in ("generation_config.json", *SENTENCE_TRANSFORMERS_FILES)  # They change no hidden state.
     }
     return _digest({name: _file_digest(path) for name, path in files.items() if path.exists()})
+
+
+def of_pipeline(pipeline: Pipeline | None) -> str | None:
+    """Hashes what the sentence-transformers files say, which embeddings depend on."""
+    return pipeline and _digest(vars(pipeline))
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,6 +20,7 @@ from zoo.extraction.recipe import Recipe
 from zoo.extraction.writer import Writer
 from zoo.inputs.prompts import Prepared, PromptReader, TemplateOptions
 from zoo.inputs.rows import Row
+from zoo.retrieval.embedding import EmbeddingPrompts
 from zoo.tasks.features import RAGGED, Extractor
 from zoo.tasks.layers import Layer
 
@@ -36,6 +37,7 @@ class Job:
     source: Path  # the folder that paths start from
     reader: PromptReader
     extractor: Extractor
+    embedding: EmbeddingPrompts | None = None  # if the rows are embedded
 
     def run(self, entries: Sequence[Entry], workers: int) -> Generator[Outcome, None, None]:
         """Yields one outcome for each entry."""
@@ -117,11 +119,18 @@ class Job:
         except Exception as error:
             reason = _reason(error)
         del decoded, row  # Free their pixels, so that only the model itself can fail the one-token trial.
-        next(self.extractor.run([(None, Row(torch.tensor([0], device="cpu")))]))
+        length = 1 + (self.embedding.unpooled_tokens if self.embedding else 0)
+        next(self.extractor.run([(None, Row(torch.zeros(length, dtype=torch.int64, device="cpu")))]))
         return reason
 
     def _decode(self, entry: Entry) -> _Decoded:
         recipe = self.recipe
+        if self.embedding:
+            try:
+                origin = Origin.of(entry, self.source)
+                return origin, self.embedding.prepare(entry.to_embed(self.source, recipe.options))
+            except InputError as error:
+                return str(error)
         prompt: Any = entry.text
         if not recipe.raw:
             system = entry.system or recipe.system

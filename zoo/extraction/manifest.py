@@ -16,10 +16,9 @@ from zoo.errors import InputError
 from zoo.extraction.columns import CLIP_LIMITS, IMAGE_OPTIONS, OPTIONS, is_header, read_columns
 from zoo.extraction.records import Record, read_records
 from zoo.inputs.selection import SELECTORS, Selection
-from zoo.inputs.sources import is_url
+from zoo.inputs.sources import VIDEO_FILE, is_url
 
 _FRACTIONS = ("fps", "times", "sample_fps", "raw_fps", "video_start", "video_end")
-_VIDEO_FILE = re.compile(r"\.(mp4|m4v|mov|mkv|webm|avi|mpe?g|wmv|flv|ogv|ts|3gp)(\?.*)?$", re.IGNORECASE)
 # An item of a list as NumPy prints one, with the white space that parts it from the next in place of a comma.
 _PRINTED_ITEM = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|\})(\s+(?=["'{]))?""")
 _logger = logging.getLogger("zoo")
@@ -43,7 +42,7 @@ class Entry:
     def content(self, folder: Path, flags: Mapping[str, Any]) -> list[Any]:
         """Returns the parts of the row's turn. A row's option replaces any flags that conflict with it."""
         videos: Sequence[str | Sequence[str]] = [self.video] if self.video else []
-        if self.video and not isinstance(self.video, str) and all(map(_VIDEO_FILE.search, self.video)):
+        if self.video and not isinstance(self.video, str) and all(map(VIDEO_FILE.search, self.video)):
             videos = self.video
         replaced = _replaced_flags(self.options, flags, files=all(isinstance(video, str) for video in videos))
         options = {name: value for name, value in flags.items() if name not in replaced} | dict(self.options)
@@ -53,6 +52,12 @@ class Entry:
             source = find(video, folder) if isinstance(video, str) else [find(frame, folder) for frame in video]
             parts.append({"type": "video", "video": source, **options})
         return [*parts, self.text]
+
+    def to_embed(self, folder: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the row as an input of `embed`. Its system message is its instruction."""
+        *parts, text = self.content(folder, flags)
+        media = {noun: [part for part in parts if part["type"] == noun] for noun in ("video", "image")}
+        return {**media, "text": text or None, "instruction": self.system}
 
 
 def _replaced_flags(options: Mapping[str, Any], flags: Mapping[str, Any], *, files: bool) -> set[str]:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from zoo.errors import StorageError
 from zoo.extraction.digests import Origin
@@ -18,7 +18,7 @@ from zoo.tasks.layers import Layer
 
 # In a folder, "int4" means what it meant in the first release.
 STORED_NAMES = {"int4_plain": "int4", "int4": "int4, mixed"}
-_LATER_SETTINGS = ("quantize_vision", "quantize_activations")  # A folder has these only if they are in use.
+_LATER_SETTINGS = ("quantize_vision", "quantize_activations", "embedding")  # A folder has only those in use.
 _NEW_FOLDER = "or give --out a new folder"
 _DIGESTS = {"checkpoint": "another checkpoint", "input_files": "other tokenizer, template or processor files"}
 _logger = logging.getLogger("zoo")
@@ -32,7 +32,7 @@ class Recipe:
     input_files: str
     dtype: str
     layers: Sequence[Layer]
-    pool: Pool
+    pool: Pool | Literal["embedding"]
     system: str | None
     thinking: bool | None
     raw: bool
@@ -43,6 +43,7 @@ class Recipe:
     options: Mapping[str, Any]  # for rows that have none of their own
     quantize_vision: str | None = None
     quantize_activations: bool | str | None = None  # True or "auto" if some weight meets rounded inputs
+    embedding: Mapping[str, Any] | None = None  # the keywords of `embed`, and a digest of the model's pipeline
 
     def as_settings(self) -> dict[str, Any]:
         values = json.loads(json.dumps(dataclasses.asdict(self)))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.errors import CheckpointError, InputError
+from zoo.errors import CheckpointError, InputError, UnsupportedError
 from zoo.fields import Folder, has_tokenizer
 from zoo.inputs import records, unread_keys
 from zoo.inputs.control_tokens import ControlTokens
@@ -22,6 +22,7 @@ from zoo.inputs.messages import Message, normalise
 from zoo.inputs.parts import MediaPart
 from zoo.inputs.patches import Picture
 from zoo.inputs.pictures import PictureReader
+from zoo.inputs.pipeline_files import Pipeline
 from zoo.inputs.rendering import TemplateOptions
 from zoo.inputs.rows import Row
 from zoo.inputs.template import ChatTemplate, read_templates
@@ -78,6 +79,8 @@ class PromptReader:
         self.most_pixels = math.inf  # the limit for one picture before scaling, and for a whole prompt's after
         self.eos_ids: tuple[int, ...] = ()
         self.pad_id = 0
+        self.truncates_left = False
+        self._pipeline: Pipeline | CheckpointError | UnsupportedError | None = None
         if folder and has_tokenizer(folder):
             self._read_tokenizer(folder)
 
@@ -92,6 +95,21 @@ class PromptReader:
         reserved = [known[role] for role in ("bos_token", "eos_token") if role in known]
         reserved += self.vision.placeholders if self.vision else ()
         self._control = ControlTokens(self.vocabulary, list(self.templates.values()), files.settings, reserved)
+        self.truncates_left = files.settings.values.get("truncation_side") == "left"
+        try:
+            self._pipeline = Pipeline.read(folder, self._config._fields, files.settings)
+        except (CheckpointError, UnsupportedError) as error:  # Only `embed` and `rerank` need these files.
+            self._pipeline = type(error)(str(error))
+
+    def require_pipeline_if_any(self) -> Pipeline | None:
+        """Returns what the checkpoint's sentence-transformers files say. Raises if zoo cannot follow them."""
+        if isinstance(self._pipeline, Exception):
+            raise type(self._pipeline)(str(self._pipeline))
+        return self._pipeline
+
+    def as_text(self, text: str) -> str:
+        """Guards a user's text, so that `encode_rendered` finds no control tokens in it."""
+        return self._control.as_text(text)
 
     @property
     def template(self) -> ChatTemplate | None:
@@ -133,6 +151,11 @@ class PromptReader:
         else:
             raise InputError("raw=True takes a string; messages, images, tools and thinking need the chat template")
 
+        labels = (prepared.labels or prepared.ids) if rendering.labels else None
+        return replace(self.checked(prepared), labels=labels, tools=rendering.tools or ())
+
+    def checked(self, prepared: Prepared) -> Prepared:
+        """Returns the prompt if the model can read it, and raises otherwise."""
         if len(prepared.ids) > self._config.context_length:
             raise InputError(
                 f"the prompt reaches {len(prepared.ids):,} tokens, and the model's context holds "
@@ -146,8 +169,7 @@ class PromptReader:
             )
         if self.vision and not prepared.pictures and set(self.vision.placeholders) & set(prepared.ids):
             raise InputError("the prompt has image tokens and no image or video; put it in a message's content")
-        labels = (prepared.labels or prepared.ids) if rendering.labels else None
-        return replace(prepared, labels=labels, tools=rendering.tools or ())
+        return prepared
 
     def _prepare_chat(self, messages: Sequence[Any], rendering: TemplateOptions) -> Prepared:
         template = self.template_for(rendering)
@@ -169,7 +191,7 @@ class PromptReader:
             },
         )
         text = conversation.render(template)
-        prepared = self._prepare_with_pictures(text, parts) if parts else Prepared(self._encode(text))
+        prepared = self.prepare_with_pictures(text, parts) if parts else Prepared(self.encode_rendered(text))
         if rendering.continued_key:
             content = normalised[-1][rendering.continued_key]
             return replace(prepared, continued=content if isinstance(content, str) else content[-1]["text"])
@@ -184,12 +206,17 @@ class PromptReader:
     def _hold_tokenising_memory(self, text: str) -> contextlib.AbstractContextManager[None]:
         return self.room.on_host.hold(len(text) * _TOKENISING_BYTES, f"tokenising {len(text):,} characters")
 
-    def _encode(self, rendered: str) -> list[int]:
+    def encode_rendered(self, rendered: str) -> list[int]:
         with self._hold_tokenising_memory(rendered):
             return self.require_vocabulary().encode_rendered(rendered)
 
-    def _prepare_with_pictures(self, text: str, parts: Sequence[MediaPart]) -> Prepared:
-        """Reads the media and expands their placeholders. Timestamps go in as text, to merge with the text before."""
+    def prepare_with_pictures(
+        self, text: str, parts: Sequence[MediaPart], decoded: Mapping[int, Picture] = {}
+    ) -> Prepared:
+        """Reads the media and expands their placeholders. Timestamps go in as text, to merge with the text before.
+
+        `decoded` has the pictures of parts that were read before, by the `id` of the part.
+        """
         vocabulary = self.require_vocabulary()
         vision = self.pictures.require_patcher("image").vision
         image, video = (vocabulary.decode([index], skip_special_tokens=False) for index in vision.placeholders)
@@ -205,7 +232,7 @@ class PromptReader:
         for part, after in zip(parts, rest[1::2], strict=True):
             with self.room.on_host.hold():
                 pixels_left = self.most_pixels - sum(earlier.pixels[:, 0].numel() for earlier in pictures)
-                picture = self.pictures.read(part, self.most_pixels, pixels_left)
+                picture = decoded.get(id(part)) or self.pictures.read(part, self.most_pixels, pixels_left)
             groups = "".join(f"<{time:.1f} seconds>{marks[1]}" for time in picture.times)
             pieces += groups or image, after
             pictures.append(picture)
@@ -214,7 +241,7 @@ class PromptReader:
                 break  # The prompt will be refused: decode no more for it.
         counts = iter(token_counts)
         ids = []
-        for token in self._encode("".join(pieces)):
+        for token in self.encode_rendered("".join(pieces)):
             ids += [token] * (next(counts) if token in vision.placeholders else 1)
         return Prepared(ids, pictures)
 

@@ -32,6 +32,9 @@ def no_size_check(nbytes: int, source_pixels: int = 0, scaled_pixels: int = 0) -
     pass
 
 
+VIDEO_FILE = re.compile(r"\.(mp4|m4v|mov|mkv|webm|avi|mpe?g|wmv|flv|ogv|ts|3gp)(\?.*)?$", re.IGNORECASE)
+
+
 def is_file_source(source: object) -> bool:
     return isinstance(source, (str, os.PathLike, bytes, bytearray, memoryview))
 

@@ -58,6 +58,23 @@ class Vocabulary:
             return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
+    def frame(self) -> list[list[int]]:
+        """Returns the ids that the tokenizer adds before a text, and those that it adds after it."""
+        return self._around(self.encode("a", add_special_tokens=True), "a")
+
+    def frame_of_pair(self) -> list[list[int]]:
+        """Returns the ids that the tokenizer adds before two texts, between them and after them."""
+        encoding = self._tokenizer.encode(("a", "b")) if _COMPILES else self._tokenizer.encode("a", "b")
+        return self._around(encoding.ids, "a", "b")
+
+    def _around(self, ids: list[int], *texts: str) -> list[list[int]]:
+        gaps = []
+        for text_ids in map(self.encode, texts):
+            start = ids.index(text_ids[0])
+            gaps.append(ids[:start])
+            ids = ids[start + len(text_ids) :]
+        return [*gaps, ids]
+
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
 

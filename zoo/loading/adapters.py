@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterator, Sequence
 
 from zoo.checkpoint.file_names import CONFIG, INDEX, SINGLE
+from zoo.checkpoint.selection import SCORE
 from zoo.checkpoint.tensors import StoredTensor
 from zoo.errors import CheckpointError, InputError, ZooError
 from zoo.fields import refuse_dangling_link
 from zoo.hub.locate import Source, adapter_named, is_checkpoint, local_adapter, locate_adapter
 from zoo.loading.options import LoadOptions
 from zoo.lora.adapter import Adapter, sites
+from zoo.lora.targets import weights_to_train_whole
 from zoo.memory.room import Room
 from zoo.models.layers.weights import Role
 from zoo.models.network import Network
@@ -64,6 +66,8 @@ def apply(
         return cut or (name.startswith("visual.") and not options.vision)
 
     adapter, replacements = read_adapter(config, tensors, network, tied, left_out)
+    if network.score is not None and "score" not in adapter.terms and SCORE not in replacements and not room.limited:
+        replacements |= weights_to_train_whole(network, ["score"])  # It may be new, so a saved adapter needs it.
     available = sites(network)
     if any(available[name].role == Role.EXPERTS for name in adapter.terms):
         room.refuse_if_limited("an adapter on the experts", "merge and save it first")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zoo.checkpoint.file_names import CONFIG
+from zoo.checkpoint.input_files import SENTENCE_TRANSFORMERS_FILES
 from zoo.checkpoint.overlay import Overlay, overlaid
 from zoo.checkpoint.quantized.combine import combine
 from zoo.checkpoint.readable import Readable
@@ -49,13 +50,17 @@ class Found:
         return combine(read_tensors(self.path), settings)
 
     @contextlib.contextmanager
-    def input_files(self) -> Iterator[Overlay]:
-        """The tokenizer and its like: the checkpoint's or else those beside the config, under any of the adapter's."""
+    def input_files(self, has_new_head: bool = False) -> Iterator[Overlay]:
+        """The tokenizer and its like: the checkpoint's or else those beside the config, under any of the adapter's.
+
+        With a new head, the checkpoint's sentence-transformers files describe another model, and are left out.
+        """
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(self.gguf.input_folder()) if self.gguf else folder_of(self.path)
             if self.config_folder and not has_tokenizer(folder):
                 folder = stack.enter_context(input_folder_of(self.config_folder))
-            yield stack.enter_context(overlaid(folder, self.peft.folder if self.peft else None))
+            left_out = SENTENCE_TRANSFORMERS_FILES if has_new_head else ()
+            yield stack.enter_context(overlaid(folder, self.peft.folder if self.peft else None, left_out))
 
 
 def find(

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from zoo.checkpoint.input_files import read_files
+from zoo.checkpoint.input_files import SENTENCE_TRANSFORMERS_FILES, read_files
 from zoo.checkpoint.origin import Origin
 from zoo.checkpoint.overlay import overlaid
 from zoo.hub.locate import Source, input_folder_of
@@ -44,6 +44,7 @@ def from_config(
     prefix_memory: int | str | None = None,
     quantize: str | None = None,
     quantize_activations: bool | None = None,
+    num_labels: int | None = None,
 ) -> Model:
     """A model with random weights, made on the device from PyTorch's generator. The keywords are those of `load`.
 
@@ -53,16 +54,19 @@ def from_config(
     options = LoadOptions.parse(
         device=device, dtype=dtype, kernels=kernels, vision=vision, num_layers=num_layers, max_pixels=max_pixels,
         cache_memory=cache_memory, cache_dtype=cache_dtype, prefix_memory=prefix_memory, quantize=quantize,
-        quantize_activations=quantize_activations,
+        quantize_activations=quantize_activations, num_labels=num_labels,
     )  # fmt: skip
     if quantize_activations:
         require_weights_to_round_for(set(), options)
-    given, folder = read_config(config)
+    original, folder = read_config(config)
+    given = original.with_labels(options.num_labels) if options.num_labels else original
+    left_out = () if given is original else SENTENCE_TRANSFORMERS_FILES
     built = with_layout_for_kernels(replace(wanted_part(given, options), fp8=False), options, {})
     stored_dtype = given.dtype or torch.float32
     network = empty_network(built, activation_dtype(stored_dtype, options), options)
     with contextlib.ExitStack() as stack:
-        inputs = stack.enter_context(overlaid(stack.enter_context(input_folder_of(folder)))) if folder else None
+        input_folder = stack.enter_context(input_folder_of(folder)) if folder else None
+        inputs = stack.enter_context(overlaid(input_folder, left_out=left_out)) if input_folder else None
         admission = read_inputs(built, inputs, options, UNLIMITED, None)
         origin = Origin(files=read_files(inputs.paths) if inputs else {})
     values_dtype = weight_dtype(stored_dtype, 2, network.dtype, options)

@@ -11,7 +11,7 @@ from zoo.checkpoint.assign import match
 from zoo.checkpoint.input_files import read_files, sound_input_files
 from zoo.checkpoint.origin import KeptTensor, Origin, set_aside
 from zoo.checkpoint.scratch import Scratch, cache_folder
-from zoo.checkpoint.selection import select
+from zoo.checkpoint.selection import HEAD, select
 from zoo.engine.limits import require_a_short_exchange
 from zoo.errors import InputError
 from zoo.hub.locate import Source, folder_of, lasting_name
@@ -61,6 +61,7 @@ def load(
     calibration: str | None = None,
     experts_device: torch.device | str | None = None,
     mmproj: Source | None = None,
+    num_labels: int | None = None,
 ) -> Model:
     """Load a model by short name, hub id, folder, safetensors or GGUF file, frozen and in eval mode.
 
@@ -73,6 +74,7 @@ def load(
         your own function.
     vision: False leaves out the vision tower.
     num_layers: keeps the first blocks, and the final norm.
+    num_labels: makes it a sequence classifier, with a random head unless the checkpoint has one of this size.
     max_pixels: images and video frames are scaled down to at most this many pixels.
     max_memory: the limit ("4GB") on the process's resident size, or on a GPU's memory. Weights stream from their files.
     cache_memory, cache_dtype: the limit and dtype of stored keys and values. The dtype may be "int8".
@@ -95,7 +97,7 @@ def load(
         device=device, dtype=dtype, kernels=kernels, vision=vision, num_layers=num_layers, max_pixels=max_pixels,
         max_memory=max_memory, cache_memory=cache_memory, cache_dtype=cache_dtype, prefix_memory=prefix_memory,
         quantize=quantize, mesh=mesh, quantize_activations=quantize_activations, quantize_vision=quantize_vision,
-        calibration=calibration, experts_device=experts_device,
+        calibration=calibration, experts_device=experts_device, num_labels=num_labels,
     )  # fmt: skip
     if not isinstance(key_prefix, (str, type(None))):
         raise InputError(f'key_prefix must be a string such as "model.backbone.", not {key_prefix!r}')
@@ -133,7 +135,7 @@ def load_found(found: Found, options: LoadOptions, key_prefix: str | None, scrat
         assignments = slices_for_rank(assignments, ranks)
     streamed = streamed_place(network, files, plan, options)
     room = streamed.room if streamed else UNLIMITED
-    with found.input_files() as inputs:
+    with found.input_files(has_new_head=plan.config.classifier != found.config.classifier) as inputs:
         admission = read_inputs(plan.config, inputs, options, room, ranks)
         input_files = {} if streamed else read_files(inputs.paths)  # Only saving needs them.
     runtime = Runtime(network, admission.reader, options.cache, room, ranks)
@@ -149,6 +151,7 @@ def load_found(found: Found, options: LoadOptions, key_prefix: str | None, scrat
         require_a_short_exchange(network, runtime.pool(network), room)
     else:
         untouched, whole = set_aside(stored, plan.tensors.values(), tower=not options.vision)
+        whole &= not (plan.config.classifier and HEAD in selected)
         origin = replace(
             origin, whole=whole, is_other_copy=bool(formats or found.gguf), files=input_files, untouched=untouched
         )

@@ -1,5 +1,6 @@
 """The options that `load` and `from_config` share, checked."""
 
+import numbers
 import os
 import sys
 from collections.abc import Mapping
@@ -80,16 +81,21 @@ class LoadOptions:
     quantize_vision: str | None
     calibration: str | None
     experts_on_host: bool
+    num_labels: int | None = None
 
     @classmethod
     def parse(
         cls, *, device: Any, dtype: Any, kernels: KernelChoice, vision: bool, num_layers: int | None,
         max_pixels: int | None, cache_memory: Any, cache_dtype: Any, quantize: str | None,
         prefix_memory: Any, max_memory: Any = None, mesh: Any = None, quantize_activations: Any = None,
-        quantize_vision: Any = None, calibration: Any = None, experts_device: Any = None,
+        quantize_vision: Any = None, calibration: Any = None, experts_device: Any = None, num_labels: Any = None,
     ) -> Self:  # fmt: skip
         if vision not in (True, False):
             raise InputError(f"vision must be True or False, not {vision!r}")
+        if num_labels is not None and (
+            isinstance(num_labels, bool) or not isinstance(num_labels, numbers.Integral) or num_labels < 1
+        ):
+            raise InputError(f"num_labels must be a positive integer, not {num_labels!r}")
         _check_recipe(quantize, "quantize")
         _check_recipe(quantize_vision, "quantize_vision")
         if calibration is not None:
@@ -131,4 +137,5 @@ class LoadOptions:
             chosen_device, parse_dtype(dtype, "dtype"), chosen_kernels, vision, num_layers, max_pixels,
             None if max_memory is None else parse_size(max_memory, "max_memory"),
             cache, quantize, mesh, quantize_vision, calibration, experts_device is not None and not is_all_on_host,
+            None if num_labels is None else int(num_labels),
         )  # fmt: skip

@@ -15,6 +15,7 @@ from zoo.errors import InputError
 from zoo.inputs.prompts import PromptReader
 from zoo.kernels.format import FORMATS
 from zoo.kernels.rounding import FOR_FEW_BITS
+from zoo.loading.classifier import settle_classifier
 from zoo.loading.options import LoadOptions
 from zoo.models.config import Config
 from zoo.models.config.quantization import OWN_METHOD, stored_method
@@ -55,6 +56,7 @@ def make_plan(
     if options.num_layers is not None:
         drop_later_blocks(tensors, options.num_layers)
     config = settle_head(config, tensors)
+    config = settle_classifier(config, tensors, options, peft, adapter_tensors)
     config = settle_tower(config, tensors, options.vision)
     config = settle_layout(config, tensors)
     formats = {name: tensor.quantization for name, tensor in tensors.items() if tensor.quantization}

@@ -56,7 +56,7 @@ def _sites_named(target: str, available: Mapping[str, Site]) -> list[str]:
     return names
 
 
-def _weights_to_train_whole(network: Network, modules_to_save: Sequence[str]) -> dict[str, Tensor]:
+def weights_to_train_whole(network: Network, modules_to_save: Sequence[str]) -> dict[str, Tensor]:
     available = replaceable_weights(network)
     chosen: dict[str, Tensor] = {}
     for wanted in modules_to_save:
@@ -91,7 +91,8 @@ def add_lora(
     if rslora not in (True, False):
         raise InputError(f"use_rslora must be True or False, not {rslora!r}")
     available = sites(network)
-    replacements = _weights_to_train_whole(network, _names("modules_to_save", modules_to_save or ()))
+    heads = ["score"] if network.score is not None else []  # peft trains a classifier's head whole too.
+    replacements = weights_to_train_whole(network, [*_names("modules_to_save", modules_to_save or ()), *heads])
     if targets is None:
         chosen = {name for name, site in available.items() if site.role in _DEFAULT_GROUPS}
     else:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from zoo.cache.handle import Cache
 from zoo.model.generating import Generating
+from zoo.model.retrieval import Retrieval
 from zoo.model.scoring import Scoring
 from zoo.model.training import Training
 from zoo.models.positions import IMAGE, VIDEO
@@ -18,7 +19,7 @@ from zoo.tasks.layers import Layer
 from zoo.tasks.tokens import Inputs
 
 
-class Model(Generating, Scoring, Training):
+class Model(Generating, Retrieval, Scoring, Training):
     """A network with its processor and its generation engine. Make one with `zoo.load` or `zoo.from_config`."""
 
     def forward(
@@ -50,6 +51,7 @@ class Model(Generating, Scoring, Training):
         `logits=False` skips the head. With `hidden=False` too, a pass with no cache ends at the deepest captured layer.
         `labels` gives the loss, and no logits unless `logits=True`; `balance_loss` adds the router's, with the
         config's weight or this one. `share_prefix` runs once what rows begin with: True finds it, or give its length.
+        A sequence classifier takes one label for each sequence, and gives one row of logits.
         """
         boundaries = read_keywords(unsupported)
         pool, room = self._runtime.pool(self.network), self._runtime.room

@@ -1,6 +1,7 @@
 """A model's methods for training and saving."""
 
 import contextlib
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -9,7 +10,7 @@ import torch
 
 from zoo.checkpoint.staging import folder_to_write
 from zoo.devices import parse_dtype
-from zoo.errors import InputError
+from zoo.errors import InputError, ZooError
 from zoo.hub.locate import Source
 from zoo.lora.adapter import Adapter
 from zoo.lora.targets import add_lora
@@ -108,6 +109,10 @@ class Training(ModelBase):
         if adapter is None and any(isinstance(module, Term) for module in self.network.modules()):
             raise InputError("the network has another model's adapter, which would be lost; save it from that model")
         adapter = adapter if adapter and adapter.enabled else None
+        try:
+            self._reader.require_pipeline_if_any()
+        except ZooError as error:  # Only the files of the modules that zoo knows are kept.
+            warnings.warn(f"the saved folder may be incomplete for sentence-transformers: {error}", stacklevel=2)
         write = partial(self._saver.save, adapter, folder_to_write(folder), parse_dtype(dtype, "dtype"))
         write_whole(self, self.network, self._runtime.ranks, self.network.parameters, write)
 

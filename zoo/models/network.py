@@ -23,13 +23,18 @@ class Network(nn.Module):
 
     model: Decoder | VisionLanguageModel
     lm_head: Linear | None
+    score: Linear | None  # a sequence classifier's head
 
     def __init__(self, config: Config, kernels: KernelChoice = "auto") -> None:
         super().__init__()
         self.config = config
         self.kernels = Kernels.choose(kernels)
         self.lm_head = None
-        if not config.tie_word_embeddings:
+        self.score = None
+        if config.classifier:
+            labels = len(config.classifier.labels)
+            self.score = Linear(config.hidden_size, labels, self.kernels, role=Role.OTHER, precise=True)
+        elif not config.tie_word_embeddings:
             self.lm_head = Linear(config.hidden_size, config.vocab_size, self.kernels, role=Role.HEAD)
 
     @property
@@ -91,8 +96,18 @@ class Network(nn.Module):
             raise InputError("this model has no vision tower, so it takes no pixels")
         return self.tower
 
+    def require_classifier(self) -> Linear:
+        """The head of a sequence classifier. Raises if there is none."""
+        if self.score is None:
+            raise InputError(
+                "this model is no sequence classifier; zoo.load(..., num_labels=) gives it a head to train"
+            )
+        return self.score
+
     def require_head(self) -> None:
         """Raises if the checkpoint gave no weights for `logits`."""
+        if self.config.classifier:
+            raise InputError("this model is a sequence classifier, and predicts no tokens; use classify or rerank")
         if self.lm_head is None and (not self.config.tie_word_embeddings or self.decoder.embed_tokens.weight is None):
             raise CheckpointError(
                 "the checkpoint has no lm_head.weight and no embedding tied to it, so it gives hidden states "

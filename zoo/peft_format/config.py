@@ -29,7 +29,7 @@ _KNOWN = {
     "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr",
 }  # fmt: skip
 _INITS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")  # Others change the base's weights.
-_TASKS_WITH_A_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+_TASKS_WITH_A_HEAD = ("TOKEN_CLS", "QUESTION_ANS")
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class PeftConfig:
     keeps_tie: bool
     version: str
     has_parameters: bool  # whether target_parameters is set; patterns then match a router by its weight's name
+    classifies: bool = False  # whether its task is SEQ_CLS
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -73,6 +74,8 @@ class PeftConfig:
         modules = fields.values.get("modules_to_save") or []
         if not isinstance(modules, list) or not all(isinstance(name, str) for name in modules):
             fields.refuse("modules_to_save", "a list of names")
+        if task == "SEQ_CLS" and "score" not in modules:  # peft saves the head whether it is listed or not.
+            modules = [*modules, "score"]
         if (dropout := fields.number("lora_dropout", 0, zero=True)) > 1:
             fields.refuse("lora_dropout", "from 0 to 1")
         return cls(
@@ -82,7 +85,7 @@ class PeftConfig:
             patterns["rank_pattern"], patterns["alpha_pattern"], tuple(modules),
             Targets.read(fields), _read_token_indices(fields),
             fields.flag("ensure_weight_tying", False), fields.text("peft_version", "0"),
-            bool(fields.values.get("target_parameters")),
+            bool(fields.values.get("target_parameters")), task == "SEQ_CLS",
         )  # fmt: skip
 
     def tensors(self) -> list[StoredTensor]:

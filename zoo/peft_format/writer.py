@@ -101,6 +101,8 @@ def write_adapter(adapter: Adapter, origin: Origin, target: Path) -> None:
         or None,
         "bias": "none",
     }
+    if adapter.network.config.classifier:
+        config |= {"task_type": "SEQ_CLS", "auto_mapping": None}
     if adapter.keeps_tie:
         config["ensure_weight_tying"] = True
     if token_indices:

@@ -118,7 +118,8 @@ def _settings(config: Config, dtype: torch.dtype, layout: Layout) -> dict[str, A
         for key in ("torch_dtype", "quantization_config", "quantization"):
             section.pop(key, None)
         section["dtype"] = dtype_name(dtype)
-    settings["tie_word_embeddings"] = text_settings["tie_word_embeddings"] = config.tie_word_embeddings
+    if not config.classifier:  # It has no head to tie, so the key stays as it was.
+        settings["tie_word_embeddings"] = text_settings["tie_word_embeddings"] = config.tie_word_embeddings
     settings["architectures"] = settings.get("architectures") or [family_of(config.model_type).architecture]
 
     reloaded = Config.read(settings)

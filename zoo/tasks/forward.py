@@ -24,6 +24,7 @@ from zoo.models.network import Network
 from zoo.models.positions import join
 from zoo.tasks.capture import Capture, Copies
 from zoo.tasks.keywords import read_keywords
+from zoo.tasks.last_token import ChosenTokens, classification_loss, last_logits
 from zoo.tasks.layers import Layer, resolve_layers
 from zoo.tasks.loss import Objective, balance_loss, head_rows, log_probabilities
 from zoo.tasks.media import given_grids
@@ -36,7 +37,7 @@ from zoo.tasks.tokens import Inputs, TokenLayout, lay_out, read_ids, sequences_o
 class Output:
     """What `model(...)` returns. Padded places hold zeros."""
 
-    logits: Tensor | None  # [B, T, vocabulary]; None with `logits=False` or `labels`
+    logits: Tensor | None  # [B, T, vocabulary], or a classifier's [B, labels]; None with `logits=False` or `labels`
     hidden: Tensor | None  # [B, T, H], after the final norm; None with `hidden=False`
     captured: dict[Layer, Tensor]  # [B, T, H] for each layer, under the name it was asked for by
     loss: Tensor | None = None  # with `labels`: the mean cross-entropy, plus any weighted balance loss
@@ -76,14 +77,23 @@ def forward(network: Network, pool: Pool, room: Room, inputs: Inputs, cache: Cac
     share = read_share(request.share_prefix)
     depth = len(network.decoder.layers)
     captured_layers = resolve_layers(request.capture, depth)
-    columns = _kept_columns(request.logits_to_keep, shape[1])
+    chosen = request.logits_to_keep if isinstance(request.logits_to_keep, ChosenTokens) else None
+    classifier = network.config.classifier
+    columns = _kept_columns(1 if chosen else request.logits_to_keep, shape[1])
     for name, switch in (("logits", request.logits), ("hidden", request.hidden)):
         if getattr(switch, "ndim", 0) or switch not in (True, False, None):
             raise InputError(
                 f"{name} must be True or False; choose columns with logits_to_keep, and layers with capture"
             )
     wants_logits = request.labels is None if request.logits is None else request.logits
-    if wants_logits:
+    class_labels = None
+    if classifier:
+        _check_classifier_request(request, len(columns) == shape[1])
+        wants_logits = request.logits is not False or request.labels is not None
+        if request.labels is not None:
+            class_labels, num_items = request.labels, request.num_items_in_batch
+            request = dataclasses.replace(request, labels=None, num_items_in_batch=None)
+    elif wants_logits:
         network.require_head()
     _check_sharing(inputs, share, cache, network)
     cached = None if cache is None else sequences_in(cache, shape[0], pool)
@@ -97,6 +107,7 @@ def forward(network: Network, pool: Pool, room: Room, inputs: Inputs, cache: Cac
     if room.limited:
         pool.shrink()
         logit_rows = len(columns) * shape[0] * wants_logits + (2 * head_rows(network) if objective else 0)
+        logit_rows = 0 if classifier else logit_rows
         needed_bytes = pass_bytes(
             network, inputs, packing, sequences, len(captured_layers) + request.hidden, logit_rows
         )
@@ -127,13 +138,25 @@ def forward(network: Network, pool: Pool, room: Room, inputs: Inputs, cache: Cac
         out = Output(None, None, {name: capture.padded[layer] for name, layer in captured_layers.items()})
         if request.hidden:
             out.hidden, hidden = capture.final(hidden)
-        if wants_logits:
+        if wants_logits and (classifier or chosen):
+            packed_ids = None if ids is None else ids[packing.mask]
+            out.logits = last_logits(network, hidden, capture.packing, packed_ids, chosen)
+            if classifier and class_labels is not None:
+                out.loss = classification_loss(out.logits, class_labels, num_items, classifier)
+        elif wants_logits:
             out.logits = packing.spread(capture.packing.select(hidden, columns, network.logits), columns)
         if objective:
             _add_losses(out, objective, network, hidden, capture.packing, routing)
     for sequence, length, placement in zip(sequences, packing.lengths, layout.placements, strict=True):
         pool.advance(sequence, length, placement.after)
     return out
+
+
+def _check_classifier_request(request: Request, keeps_all_columns: bool) -> None:
+    if not keeps_all_columns:
+        raise InputError("a classifier has one row of logits for each sequence; leave out logits_to_keep")
+    if request.balance_loss not in (False, None):
+        raise InputError("balance_loss goes with a language model's labels, and this model is a classifier")
 
 
 def _check_sharing(inputs: Inputs, share: bool | int, cache: Cache | None, network: Network) -> None:

@@ -117,17 +117,22 @@ class Objective:
             raise InputError(f"label {label} is out of range: labels run from 0 to {vocab_size - 1}, or are {IGNORED}")
         packed_labels[np.cumsum([0, *packing.lengths[:-1]])] = IGNORED
         places = np.flatnonzero(packed_labels != IGNORED)
-        if isinstance(num_items, Tensor) and num_items.numel() == 1:
-            num_items = num_items.reshape(()).to(network.device)
-            num_items = num_items + (num_items == 0)  # Turn 0 into 1 without waiting for the device.
-        elif num_items is not None and (not isinstance(num_items, numbers.Real) or not 0 < float(num_items) < math.inf):
-            raise InputError(f"num_items_in_batch must be a positive number, not {num_items!r}")
         return cls(
             places,
             packed_labels[places],
-            max(1, len(places)) if num_items is None else num_items,
+            max(1, len(places)) if num_items is None else read_num_items(num_items, network.device),
             _balance_weight(balance, network),
         )
+
+
+def read_num_items(num_items: Any, device: torch.device) -> Tensor | float:
+    """Returns `num_items_in_batch` as the divisor of a summed loss."""
+    if isinstance(num_items, Tensor) and num_items.numel() == 1:
+        num_items = num_items.reshape(()).to(device)
+        return num_items + (num_items == 0)  # Turn 0 into 1 without waiting for the device.
+    if not isinstance(num_items, numbers.Real) or not 0 < float(num_items) < math.inf:
+        raise InputError(f"num_items_in_batch must be a positive number, not {num_items!r}")
+    return float(num_items)
 
 
 def _balance_weight(balance: Any, network: Network) -> float | None:

@@ -16,6 +16,7 @@ import torch
 from zoo.devices import DTYPES, dtype_name
 from zoo.errors import InputError, UnsupportedError
 from zoo.fields import Fields
+from zoo.models.config.classifier import ClassifierConfig, read_classifier, with_new_head
 from zoo.models.config.delta import DeltaConfig, read_delta
 from zoo.models.config.experts import MoeConfig, read_moe
 from zoo.models.config.family import Family, family_of
@@ -51,6 +52,7 @@ class Config:
     delta: DeltaConfig | None
     fp8: bool = False  # whether the checkpoint stores its projections so
     settings: Any = field(default=None, kw_only=True)  # the keys that only this family has: see `Family.settings`
+    classifier: ClassifierConfig | None = field(default=None, kw_only=True)  # if it has that head, and no `lm_head`
     _source: str = field(default="{}", repr=False, compare=False)  # the JSON that this was read from, for saving
 
     @property
@@ -74,6 +76,15 @@ class Config:
         delta = self.delta and replace(self.delta, layers=self.delta.layers & kept)
         return replace(self, num_hidden_layers=int(count), moe=moe, delta=delta)
 
+    def with_labels(self, count: int) -> Self:
+        """The config of a sequence classifier with `count` labels on this decoder."""
+        if self.classifier and len(self.classifier.labels) == count:
+            return self
+        family = family_of(self.model_type)
+        top = Fields(with_new_head(self._fields.values, family, count), "the config")
+        classifier = read_classifier(top, _text_section(top, family))
+        return replace(self, classifier=classifier, tie_word_embeddings=False, _source=json.dumps(top.values))
+
     @classmethod
     def read(cls, source: Mapping[str, Any] | str | os.PathLike[str]) -> Self:
         """Parse a config.json, given as its path, its folder or its contents."""
@@ -96,6 +107,8 @@ class Config:
         depth = text.integer("num_hidden_layers")
         moe = read_moe(text, depth, family.experts) if family.experts else None
         dtypes = [level.text(key) for level in (top, text) for key in ("dtype", "torch_dtype") if key in level]
+        classifier = read_classifier(top, text)
+        is_tied = any(level.flag("tie_word_embeddings", False) for level in (top, text))
         return cls(
             model_type=family.model_type,
             vocab_size=vocab_size,
@@ -108,7 +121,7 @@ class Config:
             rms_norm_eps=text.number("rms_norm_eps", 1e-6),
             attention_bias=text.flag("attention_bias", False),
             mlp_bias=text.flag("mlp_bias", False),
-            tie_word_embeddings=any(level.flag("tie_word_embeddings", False) for level in (top, text)),
+            tie_word_embeddings=is_tied and not classifier,
             max_position_embeddings=length,
             initializer_range=text.number("initializer_range", 0.02),
             eos_token_ids=tuple(dict.fromkeys(top.integers("eos_token_id") + text.integers("eos_token_id"))),
@@ -119,6 +132,7 @@ class Config:
             delta=read_delta(text, depth) if family.delta_rule else None,
             fp8=stored_method(top) == "fp8",
             settings=_read_settings(text, family.settings) if family.settings else None,
+            classifier=classifier,
             _source=json.dumps(dict(top.values), default=dtype_name),
         )
 

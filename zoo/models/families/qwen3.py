@@ -92,7 +92,7 @@ _NAMES = [
     *(f"Qwen3-{size}" for size in _SIZES),
     *(f"Qwen3-{size}-{kind}-2507" for size in ("4B", "30B-A3B", "235B-A22B") for kind in ("Instruct", "Thinking")),
     *(f"Qwen3-{size}-Base" for size in ("0.6B", "1.7B", "4B", "8B", "14B", "30B-A3B")),
-    *(f"Qwen3-Embedding-{size}" for size in ("0.6B", "4B", "8B")),
+    *(f"Qwen3-{kind}-{size}" for kind in ("Embedding", "Reranker") for size in ("0.6B", "4B", "8B")),
     *(f"Qwen3-{size}-FP8" for size in _SIZES),
 ]
 register(Family("qwen3", Qwen3, "Qwen3ForCausalLM", short_names=hub_ids("Qwen", _NAMES), defaults={"head_dim": 128}))

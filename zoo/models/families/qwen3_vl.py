@@ -23,13 +23,14 @@ class Qwen3VL(Network):
 
 _NAMES = [f"Qwen3-VL-{size}" for size in ("2B", "4B", "8B", "32B", "30B-A3B", "235B-A22B")]
 _THINKING = [*(f"{name}-Thinking" for name in _NAMES), "Qwen3-VL-30B-A3B-Thinking-FP8"]
+_RETRIEVAL = [f"Qwen3-VL-{kind}-{size}" for kind in ("Embedding", "Reranker") for size in ("2B", "8B")]
 _ROPE = {"rope_theta": 500_000, "mrope_section": (24, 20, 20)}
 register(
     Family(
         "qwen3_vl",
         Qwen3VL,
         "Qwen3VLForConditionalGeneration",
-        short_names=hub_ids("Qwen", _NAMES, "-Instruct") | hub_ids("Qwen", _THINKING),
+        short_names=hub_ids("Qwen", _NAMES, "-Instruct") | hub_ids("Qwen", _THINKING + _RETRIEVAL),
         defaults={**_ROPE, "head_dim": 128},
         vision=True,
     )

@@ -1,0 +1,1 @@
+"""Embedding, reranking and classification: the prompts that each kind of model expects, and how they are run."""
