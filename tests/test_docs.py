@@ -13,6 +13,7 @@ import torch
 
 import zoo
 from tests import clips, fp8, tiny
+from tests.retrieval.folders import edit_tokenizer
 from tests.server import running
 from zoo.cli import main
 from zoo.hub.names import short_names
@@ -29,6 +30,7 @@ SERVER = "http://127.0.0.1:8000/v1"
 DEPTH = 12  # The examples ask for layer 11.
 DEEP = {"Qwen3-1.7B": "qwen3", "Qwen3-VL-4B": "qwen3_vl"}
 SHALLOW = {"Qwen3-0.6B": "qwen3", "SmolLM2-135M": "llama", "Qwen3.5-0.8B": "qwen3_5", "Qwen3.5-35B-A3B": "qwen3_5_moe"}
+RETRIEVAL = {"Qwen3-Embedding-0.6B": "qwen3", "Qwen3-Reranker-0.6B": "qwen3", "Qwen3-VL-Embedding-2B": "qwen3_vl"}
 
 
 def blocks(page, *languages):
@@ -58,6 +60,8 @@ def weights(tmp_path_factory, checkpoint):
         folders[name] = tiny.write(family, tmp_path_factory.mktemp(family), **deeper)
     for name, folder in folders.items():
         (tiny.Copy(folder, root / short_names()[name]).folder / "chat_template.jinja").write_text(tiny.TEMPLATE)
+    for name, family in RETRIEVAL.items():
+        edit_tokenizer(tiny.Copy(checkpoint(family), root / short_names()[name]))
     return root
 
 

@@ -1,11 +1,17 @@
 """The benchmarks run to their reports on tiny checkpoints."""
 
+import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
+
+from benchmarks import reranking
+from tests.retrieval.folders import edit_tokenizer
+from tests.tiny import Copy
 
 ROOT = Path(__file__).parents[2]
 
@@ -21,6 +27,20 @@ def test_the_comparison_with_transformers_reports_every_contender(checkpoint):
     report = benchmark("transformers", checkpoint("qwen3"), "--rounds=1", "--prompt-tokens=40", "--new-tokens=4")
     contenders = re.findall(r"^\| (\w[\w ]+) \| [\d.]+ \|", report, re.MULTILINE)
     assert contenders == ["zoo", "zoo bf16", "transformers bf16", "transformers fp32"]
+
+
+def test_reranking_gives_its_contenders_the_same_work(checkpoint, tmp_path, monkeypatch):
+    def in_this_process(name, arguments, contenders, rounds):
+        runs = {each: CliRunner().invoke(reranking.main, [*arguments, "--contender", each]) for each in contenders}
+        return {each: json.loads(run.stdout) for each, run in runs.items()}
+
+    monkeypatch.setattr(reranking, "run_contenders", in_this_process)
+    folder = edit_tokenizer(Copy(checkpoint("qwen3"), tmp_path / "copy")).folder
+    report = CliRunner().invoke(reranking.main, [str(folder), "--documents=3", "--words=5", "--batch-size=2"]).stdout
+    scores = dict(re.findall(r"^\| ([\w ,]+) \|.* ([\d.]+) \|$", report, re.MULTILINE))
+    assert len(scores) == 5
+    assert float(scores["zoo"]) == pytest.approx(float(scores["transformers fp32"]), abs=2e-4)
+    assert "x the speed of transformers" in report
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import zoo
 from tests import fp8, tiny
 from tests.distributed.processes import processes, torchrun
 from tests.drafting import Oracle
+from tests.retrieval.folders import TEXTS, edit_tokenizer
 from tests.tiny import assert_equal, assert_same_gradients, conversation, gradients, picture, random_ids, turn
 from zoo.loading.plan import with_fused_experts
 from zoo.models.network import build_on_meta
@@ -62,6 +63,19 @@ def same_gradients(mesh, folder, again=False):
 def test_two_processes_give_the_results_of_one_from_half_the_blocks(pair, checkpoint, family):
     assert all(0.5 < share < 0.53 for share in pair.run(same_results, checkpoint(family)))
     pair.run(same_gradients, checkpoint(family), family == "qwen3_5_moe")
+
+
+def same_retrieval(mesh, folder):
+    ours, whole = both(mesh, folder)
+    assert_equal(ours.embed(TEXTS, "Find it"), whole.embed(TEXTS, "Find it"))
+    assert_equal(ours.rerank("Which?", TEXTS).logit(), whole.rerank("Which?", TEXTS).logit())
+    torch.manual_seed(dist.get_rank())
+    return zoo.load(folder, mesh=mesh, num_labels=2).classify("Which?").tolist()
+
+
+def test_ranks_embed_and_rerank_as_one_process_and_draw_the_same_new_head(pair, copy_of):
+    first, second = pair.run(same_retrieval, edit_tokenizer(copy_of("qwen3")).folder)
+    assert first == second
 
 
 def test_ranks_that_outnumber_the_key_heads_share_them(tmp_path, checkpoint):

@@ -29,7 +29,7 @@ def edit_tokenizer(copy, appends_end=False):
     tokenizer.save(path)
     if (copy.folder / "preprocessor_config.json").exists():  # A processor reads no template from the tokenizer's files.
         (copy.folder / "chat_template.jinja").write_text(tiny.TEMPLATE)
-    return copy
+    return copy.edit("tokenizer_config.json", additional_special_tokens=tiny.CONTROL[1:])
 
 
 def write_json(path, value):

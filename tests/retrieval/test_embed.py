@@ -63,7 +63,7 @@ def test_images_and_video_follow_the_published_recipe(vision_folder, tmp_path, m
         {"image": picture(5, 7)},
         {"image": picture(400, 380)},
         {"text": "Both", "image": picture(16, 16), "video": clip},
-        {"video": [picture(16, 16, seed) for seed in range(70)]},
+        {"video": [picture(19, 27, seed) for seed in range(70)]},
         {"text": "Only text"},
         {},
     ]
@@ -122,6 +122,11 @@ def test_a_vision_model_that_sentence_transformers_wrote(vision_folder, tmp_path
     cut = encode(saved, [TEXTS[2]], processing_kwargs={"text": {"max_length": 60}})
     assert_equal(model.embed(TEXTS[2], max_length=60), cut)
     assert torch.equal(model.embed(image, recipe="qwen"), zoo.load(vision_folder, device="cpu").embed(image))
+
+
+def test_sentence_transformers_files_come_from_the_hub(text_folder, hub):
+    hub.repositories["a/b"] = add_published_pipeline(text_folder, pooling_mode_mean_tokens=True)
+    assert_equal(zoo.load("a/b", device="cpu").embed(TEXTS), encode(text_folder, TEXTS))
 
 
 def test_a_module_that_zoo_lacks_is_refused_by_name_and_stops_nothing_else(text_folder, tmp_path):

@@ -8,10 +8,11 @@ import transformers
 from sentence_transformers import CrossEncoder
 
 import zoo
-from tests import published, tiny
+from tests import fp8, published, tiny
 from tests.retrieval import recipes
 from tests.retrieval.folders import TEXTS, add_published_pipeline, edit_tokenizer, load_classifier, write_classifier
 from tests.tiny import picture
+from zoo.memory.meters import ProcessMeter
 
 QUERY = "When do rivers rise?"
 PAIR_TEMPLATE = """
@@ -137,6 +138,21 @@ def test_scores_have_transformers_gradients(folder):
 def test_two_rows_of_a_quantised_head(folder, recipe):
     model = zoo.load(folder, device="cpu", kernels="reference", quantize=recipe)
     assert_same_scores(model.rerank(QUERY, TEXTS), tiny.dequantised(folder, recipe).rerank(QUERY, TEXTS))
+
+
+def test_rows_of_an_fp8_head_are_decoded_with_their_blocks_scales(tmp_path):
+    narrow, plain = map(edit_tokenizer, fp8.write("qwen3", tmp_path))
+    head, scales = narrow.tensors()["lm_head.weight"].to(torch.float8_e4m3fn), torch.rand(3, 2) + 0.5
+    narrow.store(narrow.tensors() | {"lm_head.weight": head, "lm_head.weight_scale_inv": scales})
+    spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(head), : head.shape[1]]
+    plain.store(plain.tensors() | {"lm_head.weight": head.float() * spread})
+    assert_same_scores(*(zoo.load(copy, device="cpu").rerank(QUERY, TEXTS) for copy in (narrow, plain)))
+
+
+def test_a_streamed_model_gives_the_same_scores(folder, monkeypatch):
+    monkeypatch.setattr(ProcessMeter, "_read", lambda self: (0, 0))
+    models = (zoo.load(folder, device="cpu", max_memory=limit) for limit in ("2GB", None))
+    assert_same_scores(*(model.rerank(QUERY, TEXTS) for model in models))
 
 
 def test_an_adapter_or_a_hook_on_the_head_acts(folder):

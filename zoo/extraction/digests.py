@@ -75,7 +75,7 @@ def of_input_files(source: Path, config: Path | None = None, adapter: Path | Non
 
 def of_pipeline(pipeline: Pipeline | None) -> str | None:
     """Hashes what the sentence-transformers files say, which embeddings depend on."""
-    return pipeline and _digest(vars(pipeline))
+    return _digest(vars(pipeline)) if pipeline else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,6 +44,8 @@ class Patcher:
     def image(self, image: Image.Image, sizing: Sizing, check_size: SizeCheck) -> Picture:
         size = self.sizer.of_image((image.height, image.width), sizing)
         check_size(_SCALING_BYTES * math.prod(size), scaled_pixels=math.prod(size))
+        if sizing.qwen_scaling:
+            image = image.resize(size[::-1], Image.Resampling.BICUBIC)
         return self._picture(self._resize(np.asarray(image), size)[None], ())
 
     def video(self, clip: Clip, sizing: Sizing, check_size: SizeCheck) -> Picture:
@@ -59,14 +61,19 @@ class Patcher:
             if not scaled:
                 first = shape
                 size = self.sizer.of_video(shape, sizing, clip, len(indices))
-                check_size(8 * frame.nbytes, scaled_pixels=len(indices) * math.prod(size))
+                check_size(
+                    (16 if sizing.qwen_scaling else 8) * frame.nbytes, scaled_pixels=len(indices) * math.prod(size)
+                )
                 check_size(_SCALING_BYTES * math.prod(size))
             elif clip.listed and shape != first:
                 # qwen-vl-utils takes a list of frames of several sizes, if all of them are scaled to one.
                 same_size = sizing.qwen_rules and self.sizer.of_video(shape, sizing, clip, len(indices)) == size
                 if not same_size:
                     raise InputError(f"frame {index} is {shape[1]} x {shape[0]}, and the first {first[1]} x {first[0]}")
-            scaled[index] = self._resize(frame, size)
+            if sizing.qwen_scaling:
+                scaled[index] = self._resize_like_qwen(frame, size, sizing, clip.listed)
+            else:
+                scaled[index] = self._resize(frame, size)
         check_size(len(indices) * scaled[indices[0]].nbytes)
         middles = tuple((times[start] + times[start + group - 1]) / 2 for start in range(0, len(times), group))
         return self._picture(torch.stack([scaled[index] for index in indices]), middles)
@@ -78,6 +85,14 @@ class Patcher:
             return pixels
         mode = self.settings.filter
         return F.interpolate(pixels[None], size, mode=mode, antialias=mode != "nearest-exact")[0]
+
+    def _resize_like_qwen(self, frame: Pixels, size: Size, sizing: Sizing, listed: bool) -> Tensor:
+        """Resizes a video's frame in fp32. One from a list first passes through Pillow."""
+        if listed:
+            height, width = self.sizer.of_listed_frame((frame.shape[0], frame.shape[1]), sizing)
+            frame = np.asarray(Image.fromarray(frame).resize((width, height), Image.Resampling.BICUBIC))
+        pixels = torch.from_numpy(np.array(frame, np.float32)).permute(2, 0, 1)[None]
+        return F.interpolate(pixels, size, mode="bicubic", antialias=True)[0].clamp_(0, 255).round_().to(torch.uint8)
 
     def _picture(self, pixels: Tensor, times: tuple[float, ...]) -> Picture:
         height, width = pixels.shape[2:]

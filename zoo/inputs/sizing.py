@@ -35,6 +35,7 @@ class Sizing:
     detail: Any = None
     do_resize: Any = None
     qwen_rules: bool = False  # whether the limits mean what they do in qwen-vl-utils
+    qwen_scaling: bool = False  # whether pixels are interpolated as in qwen-vl-utils, and not as in transformers
 
     def __post_init__(self) -> None:
         for name in ("max_pixels", "total_pixels", *QWEN_SIZE_OPTIONS):
@@ -118,14 +119,19 @@ class Sizer:
             return _resize_within(original, side, settings.min_pixels, video_limit, frames)
         return _smart_resize(original, side, settings.min_pixels, total, frames)
 
+    def of_listed_frame(self, original: Size, sizing: Sizing) -> Size:
+        """qwen-vl-utils first sizes each frame of a list as an image, in squares of two tokens a side."""
+        square = 4 * self.side**2
+        max_pixels = sizing.max_pixels or _QWEN_IMAGE_TOKENS[1] * square
+        min_pixels = _QWEN_IMAGE_TOKENS[0] * square if sizing.min_pixels is None else sizing.min_pixels
+        return _qwen_smart_resize(original, 2 * self.side, min(min_pixels, max_pixels), max_pixels)
+
     def _of_qwen_video(self, original: Size, sizing: Sizing, listed: bool, frames: int) -> Size:
         """Returns the frame size that qwen-vl-utils gives. Its `total_pixels` counts each pair of frames once."""
         token = self.side**2
         pixel_limit = self._frame_limit(sizing)
-        if listed:  # It first sizes each frame of a list as an image, in squares of two tokens a side.
-            max_pixels = sizing.max_pixels or _QWEN_IMAGE_TOKENS[1] * 4 * token
-            min_pixels = _QWEN_IMAGE_TOKENS[0] * 4 * token if sizing.min_pixels is None else sizing.min_pixels
-            original = _qwen_smart_resize(original, 2 * self.side, min(min_pixels, max_pixels), max_pixels)
+        if listed:
+            original = self.of_listed_frame(original, sizing)
         min_pixels = _QWEN_FRAME_TOKENS[0] * token if sizing.min_pixels is None else sizing.min_pixels
         share = (sizing.total_pixels or _QWEN_VIDEO_TOKENS * token) / frames * 2
         max_pixels = max(min(_QWEN_FRAME_TOKENS[1] * token, share), int(min_pixels * _HEADROOM))

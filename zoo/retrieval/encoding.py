@@ -40,7 +40,7 @@ class Encoder:
         if max_length is not None and (
             isinstance(max_length, bool)
             or not isinstance(max_length, numbers.Integral)
-            or not 0 < max_length <= context
+            or not 0 < int(max_length) <= context
         ):
             raise InputError(f"max_length must be from 1 to the model's context of {context:,}, not {max_length!r}")
         usual_length = (pipeline.max_length or context) if pipeline else usual_length

@@ -115,6 +115,7 @@ def _within_limits(part: MediaPart, pictures: PictureReader) -> MediaPart:
     token = patcher.token_side**2
     sizing, selection = part.sizing, part.selection
     if not sizing.asks_for_a_size and sizing.do_resize is None:
+        sizing = dataclasses.replace(sizing, qwen_scaling=True)
         if part.noun == "image":
             most = int(min(_IMAGE_TOKENS[1] * token, patcher.sizer.default_max_pixels or math.inf))
             sizing = dataclasses.replace(sizing, min_pixels=min(_IMAGE_TOKENS[0] * token, most), max_pixels=most)

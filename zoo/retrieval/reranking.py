@@ -128,12 +128,14 @@ def rerank(
     if prompts.chosen:
         network.require_head()
     prefix = prompts.prefix()
-    common: Any = call, network, ["final"], "last", read_batch_tokens(batch_tokens, network, room, 0), room
+    tokens = read_batch_tokens(batch_tokens, network, room, 0)
     if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in network.parameters()):
-        runner = HeadRunner(*common, share=True, chosen=prompts.chosen)
+        runner = HeadRunner(call, network, ["final"], "last", tokens, room, True, chosen=prompts.chosen)
     else:
-        cached = CachedPrefix(prefix, cache)
-        runner = PrefixedHeadRunner(*common, share=len(prefix.ids), chosen=prompts.chosen, prefix=cached)
+        runner = PrefixedHeadRunner(
+            call, network, ["final"], "last", tokens, room, len(prefix.ids),
+            chosen=prompts.chosen, prefix=CachedPrefix(prefix, cache),
+        )  # fmt: skip
     logits = runner.gather(prompts.rows(documents))["final"]
     if logits.shape[1] == 1:
         return logits[:, 0].sigmoid()
