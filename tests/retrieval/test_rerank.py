@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from sentence_transformers import CrossEncoder
+from sentence_transformers.cross_encoder.modules import LogitScore, Transformer
 
 import zoo
 from tests import fp8, published, tiny
@@ -118,6 +119,21 @@ def test_a_folder_that_a_cross_encoder_wrote(folder, tmp_path, kind):
         assert_same_scores(model.rerank(QUERY, documents, "Find it", peer.max_seq_length), expected)
     with pytest.raises(zoo.InputError, match="cross-encoder"):
         model.embed("A")
+
+
+def test_pictures_in_a_cross_encoder_with_a_named_template_that_puts_the_query_last(copy_of, tmp_path):
+    folder = edit_tokenizer(copy_of("qwen3_vl")).folder
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/reranker.jinja").write_text(
+        tiny.TEMPLATE.replace("in messages", "in messages[::-1]")
+    )
+    options = {"chat_template": {"chat_template": "reranker", "add_generation_prompt": True}}
+    transformer = Transformer(str(folder), transformer_task="any-to-any", processing_kwargs=options)
+    peer = CrossEncoder(modules=[transformer, LogitScore(true_token_id=265)], device="cpu")
+    peer.save_pretrained(saved := str(tmp_path / "saved"), create_model_card=False)
+    query, documents = {"image": picture(16, 24), "text": QUERY}, [TEXTS[0], picture(30, 20, 1)]
+    expected = torch.cat([peer.predict([(query, document)], convert_to_tensor=True) for document in documents])
+    assert_same_scores(zoo.load(saved, device="cpu").rerank(query, documents), expected)
 
 
 def test_a_template_that_drops_the_query_is_refused(folder, tmp_path):

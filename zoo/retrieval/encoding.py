@@ -15,6 +15,7 @@ from zoo.inputs.prompts import Prepared, PromptReader
 from zoo.inputs.rendering import TemplateOptions
 from zoo.inputs.warn import warn
 from zoo.models.config import Config
+from zoo.models.config.family import family_of
 from zoo.models.positions import common_length
 from zoo.retrieval.items import Part
 
@@ -47,7 +48,7 @@ class Encoder:
         self.limit = int(max_length or min(usual_length, context))
         self.reader = reader
         self.vocabulary = reader.require_vocabulary()
-        self.has_processor = "vision_config" in config._fields  # also if the tower was left out
+        self.has_processor = family_of(config.model_type).vision  # also if the tower was left out
         self.shared_pictures: dict[int, Picture] = {}  # by the `id` of a part that many prompts have
         self._config = config
         self._pipeline = pipeline

@@ -12,6 +12,7 @@ from zoo.inputs.prompts import Prepared, PromptReader
 from zoo.inputs.rows import Row
 from zoo.memory.room import Room
 from zoo.models.config import Config
+from zoo.models.config.family import family_of
 from zoo.models.network import Network
 from zoo.models.positions import common_length
 from zoo.retrieval.embedding import WEB_SEARCH
@@ -42,7 +43,7 @@ class RerankingPrompts:
         self._pipeline = pipeline = choose_pipeline(reader, recipe)
         if pipeline and pipeline.pooling:
             raise InputError('this checkpoint is an embedding model; use embed, or recipe="qwen"')
-        usual_length = _VISION_LENGTH if "vision_config" in config._fields else _TEXT_LENGTH
+        usual_length = _VISION_LENGTH if family_of(config.model_type).vision else _TEXT_LENGTH
         self._encoder = Encoder(reader, config, pipeline, max_length, usual_length)
         self._instruction = read_instruction(instruction)
         if pipeline and instruction is None:
