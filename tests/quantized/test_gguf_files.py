@@ -64,6 +64,19 @@ def path(tmp_path):
     return write(tmp_path / "folder" / "model-Q8_0.gguf")
 
 
+def test_embeddings_take_the_files_pooling_and_end_token(tmp_path):
+    def load(pooling):
+        keys = {"qwen3.pooling_type": int(pooling), "tokenizer.ggml.add_eos_token": True}
+        return zoo.load(write(tmp_path / f"{int(pooling)}.gguf", keys=keys), device="cpu")
+
+    for pooling, pool in ((gguf.PoolingType.LAST, "last"), (gguf.PoolingType.MEAN, "mean")):
+        model = load(pooling)
+        states = model.features([*model.processor.encode("Hi"), tiny.ID["<|im_end|>"]], pool=pool)["final"]
+        tiny.assert_equal(model.embed("Hi"), torch.nn.functional.normalize(states))
+    with pytest.raises(zoo.UnsupportedError, match="pooling_type 4"):
+        load(gguf.PoolingType.RANK).embed("Hi")
+
+
 def test_the_file_gives_the_tokenizer_the_template_and_the_sampling(tmp_path):
     model = zoo.load(write(tmp_path / "a.gguf", keys={"general.sampling.temp": 0.6, "general.sampling.top_k": 20}))
     assert model.processor.encode("<think>zq") == [tiny.ID["<think>"], len(TOKENS) - 1]

@@ -23,7 +23,7 @@ _YARN = {
     "factor": "factor", "original_context_length": "original_max_position_embeddings", "yarn_truncate": "truncate",
     "yarn_attn_factor": "attention_factor", "yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow",
 }  # fmt: skip
-_WITHOUT_EFFECT = {"vocab_size", "pooling_type", "n_deepstack_layers", "rope.scaling.finetuned", "rope.scaling.type"}
+_WITHOUT_EFFECT = {"vocab_size", "n_deepstack_layers", "rope.scaling.finetuned", "rope.scaling.type"}
 # Keys that zoo takes only with these values.
 _IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "attention.causal": (True,), "attention.sliding_window": (0,), "expert_gating_func": (1,),
@@ -118,6 +118,8 @@ def text_settings(metadata: Fields, entries: Mapping[str, Entry], *, warn: bool 
         "mlp_bias": any(name.endswith("ffn_up.bias") for name in entries),
         "rope_parameters": _rope(keys, head_dim),
     }
+    if pooling := keys.value("pooling_type"):
+        settings["gguf_pooling_type"] = pooling  # for `embed`
     if keys.architecture.endswith("moe"):
         settings |= _experts(keys, depth, entries)
     elif keys.value("expert_count"):

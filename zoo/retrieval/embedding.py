@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zoo.errors import InputError, suggestion
+from zoo.errors import InputError, UnsupportedError, suggestion
 from zoo.inputs.prompts import Prepared, PromptReader
 from zoo.inputs.rows import Row
 from zoo.memory.room import Room
@@ -27,6 +27,7 @@ _QUERY = "Instruct: {}\nQuery:"
 _TEXT_PROMPTS = {"query": _QUERY.format(WEB_SEARCH), "document": ""}
 _VISION_PROMPTS = {"default": "Represent the user's input."}
 _USUAL_LENGTH = 8192
+_GGUF_POOLING = {1: "mean", 2: "cls", 3: "lasttoken"}
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ def make_embedder(
     prompts: EmbeddingPrompts, dimensions: Any, batch_tokens: Any,
 ) -> Embedder:  # fmt: skip
     pipeline = prompts.pipeline
-    modes = pipeline.pooling if pipeline else ("lasttoken",)
+    modes = pipeline.pooling if pipeline else (_pooling_without_pipeline(network.config),)
     width = len(modes) * network.config.hidden_size
     if dimensions is None:
         dimensions = min(width, (pipeline and pipeline.dimensions) or width)
@@ -134,6 +135,16 @@ def make_embedder(
         call, network, ["final"], "last", read_batch_tokens(batch_tokens, network, room, 1), room, share=True,
         modes=modes, unpooled_tokens=prompts.unpooled_tokens, dimensions=int(dimensions),
     )  # fmt: skip
+
+
+def _pooling_without_pipeline(config: Config) -> str:
+    """Qwen's models pool their last token, and a GGUF file may name another way."""
+    settings = config._fields.section("text_config") if "text_config" in config._fields else config._fields
+    if "gguf_pooling_type" not in settings:
+        return "lasttoken"
+    if (number := settings.integer("gguf_pooling_type")) not in _GGUF_POOLING:
+        raise UnsupportedError(f"the GGUF file has the pooling_type {number}; zoo implements 1, 2 and 3")
+    return _GGUF_POOLING[number]
 
 
 def _pool(hidden: Tensor, mode: str, first_place: int) -> Tensor:
