@@ -45,6 +45,8 @@ def run(name: str, revision: str | None) -> None:
 
 def _adapter(adapter: PeftConfig, base: Source) -> Iterator[tuple[str, str]]:
     yield "Adapter", f"LoRA of rank {adapter.rank} and alpha {adapter.alpha:g}"
+    if adapter.classifies:
+        yield "  task", "sequence classification; the figures below are those of its base"
     if adapter.modules_to_save:
         yield "  trained whole", ", ".join(adapter.modules_to_save)
     yield "Base", str(base)
@@ -65,6 +67,8 @@ def _architecture(config: Config, network: Network, stored_as: str) -> Iterator[
     if len(network.embedding_shape) > 1:
         yield "Residual streams", str(network.embedding_shape[0])
     yield "Context", f"{config.context_length:,} tokens"
+    if config.classifier:
+        yield "Classifier", f"{len(config.classifier.labels)} labels: {', '.join(config.classifier.labels):.200}"
     total = sum(parameter.numel() for parameter in network.parameters())
     tower = sum(parameter.numel() for parameter in network.tower.parameters()) if network.tower else 0
     yield "Parameters", _count(total)
