@@ -183,3 +183,22 @@ def test_what_does_not_fit_a_classifier_is_explained(classifier, text_model):
             call()
     assert "3 labels: LABEL_0, LABEL_1, LABEL_2" in CliRunner().invoke(main, ["info", str(folder)]).output
     assert "a sequence classifier has none" in CliRunner().invoke(main, ["parity", str(folder)]).output
+
+
+@pytest.mark.parametrize("head", ["classifier.weight", "score.0.weight", "score.bias"])
+def test_key_prefix_takes_the_decoder_from_under_a_head_of_another_design(classifier, head, tmp_path):
+    copy = tiny.Copy(folder := classifier("qwen3"), tmp_path / "copy")
+    tensors = copy.tensors()
+    tensors[head] = torch.ones(3) if head == "score.bias" else tensors.pop("score.weight")
+    copy.store(tensors)
+    with pytest.raises(zoo.CheckpointError, match=f"no place for {head}.*key_prefix="):
+        zoo.load(copy.folder, device="cpu")
+    model = zoo.load(copy.folder, device="cpu", key_prefix="model")
+    assert_equal(model(IDS, logits=False).hidden, zoo.load(folder, device="cpu")(IDS).hidden)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama"])
+def test_a_language_model_whose_config_names_a_classifier_keeps_its_head(checkpoint, copy_of, family, tmp_path):
+    folder = copy_of(family).edit(architectures=["Qwen3ForSequenceClassification"]).folder
+    zoo.load(folder, device="cpu").save(saved := tmp_path / "saved")
+    assert_equal(zoo.load(saved, device="cpu")(IDS).logits, zoo.load(checkpoint(family), device="cpu")(IDS).logits)

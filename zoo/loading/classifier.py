@@ -1,7 +1,7 @@
 """The head of a sequence classifier: the checkpoint's, an adapter's, or a new one."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -13,6 +13,15 @@ from zoo.loading.options import LoadOptions
 from zoo.models.config import Config
 from zoo.peft_format.config import PeftConfig
 from zoo.peft_format.tables import unwrapped
+
+
+def is_only_a_decoder(config: Config, tensors: Mapping[str, Readable], key_prefix: str | None) -> bool:
+    """Whether a classifier's checkpoint lacks the usual head, or has another that `key_prefix` leaves out."""
+    if config.classifier is None:
+        return False
+    head = {name: tensor.shape for name, tensor in tensors.items() if name.startswith("score.")}
+    usual = {SCORE: (len(config.classifier.labels), config.hidden_size)}
+    return SCORE not in head or (key_prefix is not None and head != usual)
 
 
 def settle_classifier(

@@ -20,6 +20,7 @@ from zoo.kernels.table import KernelChoice
 from zoo.loading import adapters
 from zoo.loading.build import empty_network, read_inputs
 from zoo.loading.calibration import read_passages
+from zoo.loading.classifier import is_only_a_decoder
 from zoo.loading.draft_head import DraftHeadLoader
 from zoo.loading.fill import fill, stream_from, streamed_place
 from zoo.loading.find import Found, find
@@ -113,6 +114,10 @@ def load_found(found: Found, options: LoadOptions, key_prefix: str | None, scrat
     # Read the files' headers.
     stored = found.tensors()
     selected = select(stored, key_prefix, found.config, foreign=found.has_foreign_config)
+    wants_labels = options.num_labels or (found.peft and found.peft.classifies)
+    if not wants_labels and is_only_a_decoder(found.config, selected, key_prefix):
+        found = replace(found, config=found.config.without_labels())
+        selected = select(stored, key_prefix, found.config, foreign=found.has_foreign_config)
 
     # Plan what to build.
     plan = make_plan(found.config, selected, options, found.peft, found.adapter_tensors)

@@ -86,6 +86,10 @@ class Config:
         classifier = read_classifier(top, _text_section(top, family))
         return replace(self, classifier=classifier, tie_word_embeddings=False, _source=json.dumps(top.values))
 
+    def without_labels(self) -> Self:
+        """The config of the language model on this classifier's decoder."""
+        return self.read({**self._fields.values, "architectures": [family_of(self.model_type).architecture]})
+
     @classmethod
     def read(cls, source: Mapping[str, Any] | str | os.PathLike[str]) -> Self:
         """Parse a config.json, given as its path, its folder or its contents."""
