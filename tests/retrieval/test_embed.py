@@ -224,3 +224,19 @@ def test_sentence_transformers_files_count_for_stored_embeddings_and_not_for_hid
     assert "1 of them from before" in features(text_folder, rows, tmp_path / "states").output
     assert "embedding" not in zoo.read_features(tmp_path / "states").settings
     assert "use the same settings" in features(text_folder, rows, tmp_path / "embeddings", "--embed").output
+
+
+@pytest.mark.parametrize("file", ["modules.json", "1_Pooling/config.json", "config_sentence_transformers.json"])
+@pytest.mark.parametrize("is_link", [True, False])
+def test_a_dangling_link_or_a_pointer_among_those_files_stops_only_embedding(text_folder, tmp_path, file, is_link):
+    (path := add_published_pipeline(text_folder) / file).unlink()
+    if is_link:
+        path.symlink_to(tmp_path / "gone")
+    else:
+        path.write_text("version https://git-lfs.github.com/spec/v1\n")
+    model = zoo.load(text_folder, device="cpu")
+    assert model.features("A")["final"].shape == model.embed("A", recipe="qwen").shape
+    with pytest.raises(zoo.CheckpointError, match=file):
+        model.embed("A")
+    with pytest.warns(UserWarning, match="may be incomplete for sentence-transformers"):
+        model.save(tmp_path / "again")

@@ -50,10 +50,14 @@ def sound_input_files(folder: Path) -> dict[str, Path]:
     """Returns the folder's usable input files by name.
 
     A dangling link, or a placeholder such as a Git LFS pointer, raises if zoo needs that file and is skipped otherwise.
+    sentence-transformers' files are not checked, so that a fault in them stops only the methods that follow them.
     """
     names = input_files_in(folder)
     paths = {}
     for name in names:
+        if name in SENTENCE_TRANSFORMERS_FILES:
+            paths[name] = folder / name
+            continue
         try:
             refuse_dangling_link(folder / name)
             refuse_stand_in(folder / name, _read(folder / name, OPENING_BYTES))
@@ -66,7 +70,14 @@ def sound_input_files(folder: Path) -> dict[str, Path]:
 
 
 def read_files(paths: Mapping[str, Path]) -> dict[str, bytes]:
-    return {name: _read(path) for name, path in paths.items()}
+    files = {}
+    for name, path in paths.items():
+        try:
+            files[name] = _read(path)
+        except CheckpointError:
+            if name not in SENTENCE_TRANSFORMERS_FILES:
+                raise
+    return files
 
 
 def _read(path: Path, count: int = -1) -> bytes:

@@ -1,5 +1,6 @@
 """The files in which sentence-transformers describes a checkpoint's pipeline: its prompts, limits and pooling."""
 
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,7 +48,7 @@ class Pipeline:
     @classmethod
     def read(cls, folder: Folder, config: Fields, tokenizer: Fields) -> Self | None:
         """`config` is config.json, and `tokenizer` is tokenizer_config.json."""
-        if (folder / "modules.json").exists():
+        if os.path.lexists(folder / "modules.json"):
             modules = _read_modules(folder)
         elif "sentence_transformers" in config:  # Cross-encoders had no modules.json before version 5.4.
             modules = {}
