@@ -41,7 +41,9 @@ def tokenize(folder, texts, side="right"):
     )
 
 
-@pytest.mark.parametrize("family", ["qwen3", "llama", "qwen3_moe", "qwen3_5", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "family", ["qwen3", "llama", "qwen3_moe", "qwen3_5", "qwen3_5_text", "qwen2", "qwen3_next", "qwen4"]
+)
 def test_a_classifier_loads_and_saves_in_transformers_format(classifier, family, tmp_path):
     folder = classifier(family)
     model = zoo.load(folder, device="cpu")
