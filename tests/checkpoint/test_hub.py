@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 import zoo
+from tests.retrieval.folders import add_published_pipeline
 from tests import tiny
 from tests.adapters import shake
 from tests.hub_server import COMMIT
@@ -60,6 +61,15 @@ def test_a_file_that_the_cache_lacks_is_warned_of_offline_and_else_fetched_once(
     hub.requests.clear()
     zoo.load("a/b")
     assert hub.requests == []
+
+
+@pytest.mark.parametrize(("name", "architecture"), [("a/b-Embedding", "Qwen3ForCausalLM"), ("a/b", "Qwen3Model")])
+def test_an_embedding_model_that_another_library_cached_gets_its_pooling(hub, copy_of, name, architecture):
+    hub.repositories[name] = folder = copy_of("qwen3").edit(architectures=[architecture]).folder
+    for path in folder.iterdir():
+        huggingface_hub.hf_hub_download(name, path.name)
+    add_published_pipeline(folder, pooling_mode_mean_tokens=True, pooling_mode_lasttoken=False)
+    assert zoo.load(name).embed("Rivers").equal(zoo.load(folder).embed("Rivers"))
 
 
 def test_a_whole_cache_starts_without_the_hub_whoever_filled_it(hub, published):

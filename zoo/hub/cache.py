@@ -4,6 +4,7 @@ Every library caches only the files that it reads, so a file that is not in a sn
 """
 
 import contextlib
+import re
 import urllib.parse
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -120,7 +121,13 @@ def _usual_files(snapshot: Path) -> list[str]:
     tokenizer_settings = Fields.read(snapshot / "tokenizer_config.json", optional=True)
     if present.isdisjoint(TEMPLATE_FILES) and "chat_template" not in tokenizer_settings:
         usual += TEMPLATE_FILES
-    if "vision_config" in Fields.read(snapshot / CONFIG, optional=True):
+    config = Fields.read(snapshot / CONFIG, optional=True)
+    # sentence-transformers saves a decoder without its head, and other models that have its files say so by name.
+    classes = config.values.get("architectures")
+    is_headless = isinstance(classes, list) and any(str(name).endswith("Model") for name in classes)
+    if is_headless or re.search("embed|rerank", snapshot.parents[1].name, re.IGNORECASE):
+        usual.append("modules.json")
+    if "vision_config" in config:
         combined = Fields.read(snapshot / "processor_config.json", optional=True)
         if lacking := [name for key, name in PROCESSOR_FILES.items() if key not in combined and name not in present]:
             usual += [*lacking, "processor_config.json"]
