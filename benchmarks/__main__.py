@@ -22,7 +22,7 @@ BENCHMARKS = {
     "max-memory": ("max_memory:main", "Streaming within a limit beside accelerate's disk offload."),
     "decode-step": ("decode_step:main", "Python's share of a step, and the shortlist's gain."),
     "long-attention": ("long_attention:main", "Attention over a long cache, on the CPU."),
-    "long-context": ("long_context:main", "A decode step after a long prompt beside one after a short one."),
+    "long-context": ("long_context:main", "A decode step after a long prompt and after a short one."),
     "many-cores": ("many_cores:main", "A step's programs and barriers for many threads."),
     "quantization": ("quantization:main", "KL divergence of zoo's quantisation beside llama.cpp's."),
     "training": ("training:main", "A LoRA step with a shared prefix beside peft."),

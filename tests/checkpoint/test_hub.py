@@ -9,10 +9,10 @@ import pytest
 from click.testing import CliRunner
 
 import zoo
-from tests.retrieval.folders import add_published_pipeline
 from tests import tiny
 from tests.adapters import shake
 from tests.hub_server import COMMIT
+from tests.retrieval.folders import add_published_pipeline
 from zoo.cli import main
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:zoo")
