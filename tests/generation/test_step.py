@@ -225,13 +225,19 @@ class Streams(zoo.models.Qwen3VL):
     def embed(self, ids, visual=None):
         return spread(super().embed(ids, visual))
 
-    def forward(self, tokens, batch, *rest):
-        return super().forward(last_stream(tokens), batch, *rest)
+    def forward(self, tokens, batch, observe):
+        return super().forward(last_stream(tokens), batch, lambda layer, hidden: observe(layer, spread(hidden)))
 
 
 class Echo(torch.nn.Module):
+    """A draft head. Where the network has streams, it is given them for both its inputs, and returns them."""
+
+    from_streams = staticmethod(last_stream)
+
     def forward(self, embeddings, hidden, batch):
-        return hidden + (last_stream(embeddings) if embeddings.dim() == 3 else embeddings)
+        if embeddings.dim() == 2:
+            return hidden + embeddings
+        return spread(last_stream(hidden) + last_stream(embeddings))
 
 
 @pytest.mark.parametrize(("kind", "shape"), [(zoo.models.Qwen3VL, (48,)), (Streams, (3, 48))])

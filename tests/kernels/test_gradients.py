@@ -15,8 +15,9 @@ from zoo.kernels.table import OPS
 tuned = pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
 
 
-def test_every_op_without_a_cache_has_a_backward_case():
-    assert {case.op for case in cases.cases() if case.backward} == OPS.keys() - {"paged_attention"}
+def test_every_op_that_training_differentiates_has_a_backward_case():
+    reads_a_cache, only_choose_keys = {"paged_attention"}, {"pool_keys", "select_keys"}
+    assert {case.op for case in cases.cases() if case.backward} == OPS.keys() - reads_a_cache - only_choose_keys
 
 
 @tuned

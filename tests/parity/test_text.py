@@ -20,7 +20,7 @@ def test_logits_and_every_layer_equal_transformers(load, oracle, family):
     out = model(ids, capture=layers)
     assert_equal(out.logits, expected.logits)
     for layer, theirs in zip(layers, expected.hidden_states, strict=True):
-        assert_equal(out.captured[layer], theirs)
+        assert_equal(out.captured[layer].flatten(2), theirs)  # transformers puts Qwen4's streams side by side.
 
 
 @every_family
