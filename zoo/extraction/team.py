@@ -1,24 +1,23 @@
-"""The processes that torchrun starts for one command.
+"""The processes that torchrun starts for one job. Each takes a share of the rows, and only the first writes.
 
-In a job over rows, each takes a share of them and only the first writes. So what is stored does not depend on how many
-there were, and the others need not be able to see it. For the server, they form a mesh.
+So the folder does not depend on how many there were, and the others need not be able to see it.
 """
 
 import contextlib
 import datetime
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
 from zoo.errors import InputError, StorageError
-
-Value = TypeVar("Value")
+from zoo.extraction.job import Outcome
+from zoo.extraction.manifest import Entry
+from zoo.extraction.recipe import Recipe
 
 # A process sends its outcomes to rank 0 after this long, or at this size.
 _ROUND_SECONDS, _ROUND_BYTES = 5, 1 << 27
@@ -57,38 +56,26 @@ class Team:
             return requested
         return f"cuda:{os.environ['LOCAL_RANK']}"
 
-    def mesh(self, device: torch.device) -> DeviceMesh | None:
-        """Returns a mesh of all processes, or None for a team of one. It has a group of its own."""
+    def share_of(self, recipe: Recipe, pending: Sequence[Entry] = ()) -> Sequence[Entry]:
+        """Returns this process's share of the rows that are `pending` on rank 0."""
         if self.size == 1:
-            return None
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        return DeviceMesh.from_group(dist.new_group(backend="nccl" if device.type == "cuda" else "gloo"), device.type)
-
-    def from_first(self, value: Value) -> Value:
-        """Returns rank 0's value."""
-        message = [value]
-        if self.size > 1:
-            with _collective():
-                dist.broadcast_object_list(message, 0)
-        return value if self.rank == 0 else message[0]
-
-    def agreed(self, settings: object, value: Value) -> Value:
-        """Returns rank 0's value, and raises unless this process has the same settings."""
-        first_settings, value = self.from_first((settings, value))
-        if first_settings != settings:
+            return pending
+        message: list[Any] = [recipe, pending]
+        with _collective():
+            dist.broadcast_object_list(message, 0)
+        if message[0] != recipe:
             raise InputError(
                 f"rank {self.rank} has another checkpoint or other settings than rank 0; give all the same"
             )
-        return value
+        return message[1][self.rank :: self.size]
 
-    def gather(self, outcomes: Iterator[Value], size_of: Callable[[Value], int]) -> Iterator[Value]:
+    def gather(self, outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
         """Yields every process's outcomes on rank 0, and none elsewhere. All processes must run it to the end."""
         if self.size == 1:
             yield from outcomes
             return
         while True:
-            local = _next_round(outcomes, size_of)
+            local = _next_round(outcomes)
             by_rank: list[Any] = [None] * self.size
             total = torch.tensor(len(local))
             with _collective():
@@ -99,13 +86,13 @@ class Team:
             yield from (outcome for rank_outcomes in by_rank for outcome in rank_outcomes or ())
 
 
-def _next_round(outcomes: Iterator[Value], size_of: Callable[[Value], int]) -> list[Value]:
+def _next_round(outcomes: Iterator[Outcome]) -> list[Outcome]:
     batch = []
     nbytes = 0
     deadline = time.monotonic() + _ROUND_SECONDS
-    for outcome in outcomes:
-        batch.append(outcome)
-        nbytes += size_of(outcome)
+    for entry, outcome in outcomes:
+        batch.append((entry, outcome))
+        nbytes += 0 if isinstance(outcome, str) else sum(tensor.nbytes for tensor in outcome[1].values())
         if nbytes >= _ROUND_BYTES or time.monotonic() >= deadline:
             break
     return batch
