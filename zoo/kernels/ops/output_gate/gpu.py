@@ -1,4 +1,4 @@
-"""out = x * sigmoid(gate), where all three are [T, heads, D]. One program owns `_HEADS` heads of one token."""
+"""out = x * sigmoid(gate), where all three are [T, heads, D]. One program owns several heads of one token."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from zoo.kernels.gpu.tuning import launch_with_best_warps
 from zoo.kernels.layout import unit_stride
 from zoo.kernels.ops.swiglu.gpu import sigmoid
 
-_HEADS = 4  # With heads of 256 and four warps, each thread loads eight values, which in 16 bits are one 16-byte load.
+_PROGRAM_VALUES = 1024  # With four warps, each thread loads eight values, which in 16 bits are one 16-byte load.
 
 
 @triton.jit
@@ -29,9 +29,11 @@ def output_gate(x: Tensor, gate: Tensor) -> Tensor:
     tokens, heads, dim = x.shape
     out = x.new_empty(x.shape)
     gate = unit_stride(gate)
+    dim_block = triton.next_power_of_2(dim)
+    head_block = max(1, _PROGRAM_VALUES // dim_block)
     launch_with_best_warps(
-        _gate, (tokens, triton.cdiv(heads, _HEADS)), 4,
+        _gate, (tokens, triton.cdiv(heads, head_block)), 4,
         x.contiguous(), gate, out, gate.stride(0), gate.stride(1),
-        HEADS=heads, DIM=dim, HEAD_BLOCK=_HEADS, DIM_BLOCK=triton.next_power_of_2(dim),
+        HEADS=heads, DIM=dim, HEAD_BLOCK=head_block, DIM_BLOCK=dim_block,
     )  # fmt: skip
     return out
