@@ -89,7 +89,9 @@ def paged_tiles(q: Tensor, k: Tensor, rows: int | None) -> list[Tile]:
     tiles = forward_tiles(q, k)
     if rows and tiles != [_SCALAR]:
         columns = min(64, (8192 if card(q.device).shared_memory > 160_000 else 4096) // padded(q.shape[2]))
-        first = Tile(rows, columns, max(4, rows // 16), 3 if card(q.device).nvidia else 1)
+        # On sm_100, four warps spill the sums of 64 rows of 256 channels.
+        is_crowded = card(q.device).capability // 10 == 10 and rows * padded(q.shape[2]) > 8192
+        first = Tile(rows, columns, max(8 if is_crowded else 4, rows // 16), 3 if card(q.device).nvidia else 1)
         tiles = [first, replace(first, splits=2), replace(first, columns=max(16, columns // 2), warps=first.warps // 2)]
         tiles = tiles[: 2 if rows * padded(q.shape[2]) > 4096 else 3]
     return [replace(tile, stages=2 * tile.stages - 1, splits=2 * tile.splits) for tile in tiles]
