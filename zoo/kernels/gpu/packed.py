@@ -115,7 +115,7 @@ def _quads(
 
 @triton.jit
 def _code_at(words: tl.tensor, zeros: tl.tensor, PLACE: tl.constexpr, PACKING: tl.constexpr) -> tl.tensor:
-    """2^-22 times the code in one of a word's two low bytes, less `zeros`. Left where it is, a code is a tiny float."""
+    """2^-22 times the code in one of a word's three low bytes, less `zeros`. Left in place, a code is a tiny float."""
     if PACKING.levels is None:
         tiny = (words & 255 << 8 * PLACE).to(tl.float32, bitcast=True)
         code = tiny * 2.0 ** (127 - 8 * PLACE) - zeros
@@ -146,9 +146,8 @@ def _codes(
         offsets = (128 if PACKING.codes.signed else PACKING.codes.zero) * 2.0**-22
     else:
         offsets = spread(zeros * 2.0**-22, STEP // 4)
-    high = low >> 16
-    even = tl.join(_code_at(low, offsets, 0, PACKING), _code_at(high, offsets, 0, PACKING))
-    odd = tl.join(_code_at(low, offsets, 1, PACKING), _code_at(high, offsets, 1, PACKING))
+    even = tl.join(_code_at(low, offsets, 0, PACKING), _code_at(low, offsets, 2, PACKING))
+    odd = tl.join(_code_at(low, offsets, 1, PACKING), _code_at(low >> 24, offsets, 0, PACKING))
     return tl.reshape(tl.join(even, odd), (rows.shape[0], STEP))
 
 
