@@ -119,9 +119,8 @@ class MtpDrafter:
                 embeddings = buffers.embeddings[: len(tokens)].copy_(network.embed(tokens))
                 states = head(embeddings, states, Batch(*batch))
                 states = states if drafts else states.index_select(0, last_pairs)
-                tokens = network.logits(states if states.dim() == 2 else head.from_streams(states))[
-                    :, :vocab_size
-                ].argmax(1)
+                final = states if states.dim() == 2 else head.from_streams(states)
+                tokens = network.logits(final)[:, :vocab_size].argmax(1)
                 drafts.append(tokens)
             return [torch.stack(drafts, dim=1)]
 
