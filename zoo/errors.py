@@ -12,6 +12,10 @@ class InputError(ZooError, ValueError):
     """A prompt, image, tensor or option is not valid."""
 
 
+class PromptTooLongError(InputError):
+    """A prompt does not fit the model's context."""
+
+
 class ModelNotFoundError(ZooError):
     """No model goes by that name or path."""
 

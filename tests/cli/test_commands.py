@@ -111,7 +111,7 @@ def test_the_default_model_is_used_when_the_hub_serves_it(hub, checkpoint):
         (["Qwn3-VL-4B", "Hi"], "did you mean Qwen3-VL-4B?"),
         (["Hi", "--top-p=2"], "top_p must be"),
         (["Hi", "--dtype=int3"], "dtype must be"),
-        (["Hi", "--raw", "--system=x"], "--raw leaves out"),
+        (["Hi", "--raw", "--system=x"], "--raw and --token-ids leave out"),
         (["Qwen3-VL-4B", "Hi", "--image=missing.png"], "cannot read missing.png"),
     ],
 )

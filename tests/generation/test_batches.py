@@ -9,15 +9,16 @@ import torch
 import zoo
 from tests.server import running
 from tests.tiny import assert_nothing_held, picture, random_ids, turn
-from zoo.engine import admission, limits, model_runner
+from zoo.engine import admission, model_runner
 from zoo.engine.layout import PromptLayout
 from zoo.inputs.pictures import PictureReader
+from zoo.model import runtime
 from zoo.sampling.sampler import Sampler
 
 
 @pytest.fixture
 def four_at_a_time(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_RUNNING", 4)
+    monkeypatch.setattr(runtime, "ModelRunner", lambda *arguments: model_runner.ModelRunner(*arguments[:-1], 4))
 
 
 def before_each_step(monkeypatch, note):

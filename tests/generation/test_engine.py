@@ -95,7 +95,7 @@ def test_a_batch_equals_its_solo_runs_in_any_chunking(checkpoint, monkeypatch, f
         prompts[2:2] = [[turn(picture(16, 40), "a", picture(24, 8))], [turn("b", picture(8, 8))]]
     solo = [model.generate(prompt, max_tokens=10, **options) for prompt in prompts]
     monkeypatch.setattr(limits, "PREFILL_CHUNK", {"cpu": 7})
-    monkeypatch.setattr(limits, "MAX_RUNNING", 3)
+    monkeypatch.setattr(model._driver.engine.runner, "max_running", 3)
     assert model.generate_batch(prompts, max_tokens=10, **options) == solo
     assert_nothing_held(model)
 

@@ -107,7 +107,7 @@ def test_unset_options_come_from_the_checkpoint_and_zero_beats_it(copy_of):
     ("name", "value"),
     [
         ("max_tokens", 0), ("max_tokens", 2.5), ("max_tokens", True), ("temperature", -1), ("temperature", math.nan),
-        ("temperature", "hot"), ("top_k", -2), ("top_p", 0), ("top_p", 1.1), ("min_p", 2), ("presence_penalty", 3),
+        ("temperature", "hot"), ("top_k", -2), ("top_p", -0.1), ("top_p", 1.1), ("min_p", 2), ("presence_penalty", 3),
         ("repetition_penalty", 0), ("seed", "x"), ("stop", ""), ("stop", [1]), ("ignore_eos", "no"), ("thinking", "no"),
     ],
 )  # fmt: skip

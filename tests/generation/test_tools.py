@@ -134,7 +134,7 @@ def test_thinking_before_the_json_is_free(text_model):
 @pytest.mark.parametrize(
     "options",
     [{"json_schema": {"type": "colour"}}, {"json_schema": "{}"}, {"json_schema": {"const": {1}}},
-     {"json_schema": {}, "tools": TOOLS}, {"json_schema": {}, "ignore_eos": True}],
+     {"json_schema": {}, "regex": "a"}, {"json_schema": {}, "ignore_eos": True}],
 )  # fmt: skip
 def test_a_bad_schema_is_refused_before_any_work(text_model, options):
     with pytest.raises(zoo.InputError, match="json_schema"):

@@ -39,7 +39,7 @@ def random_load(network, usual, max_verified, rng):
         sampling, decoding = rng.choice(others), rng.choice([0, 0, 1, 2, 3, 7, 13, 30])
         prompts = [rng.choice([rng.randint(2, 40), rng.randint(2, 300), rng.randint(2, 2000)]) for _ in range(2)]
         step(network, [1] * decoding + prompts[: rng.randint(1, 2)], rng.randint(0, 9000), sampling)()
-    for rows in model_runner.BUCKETS["gpu"]:
+    for rows in (1, 2, 4, 8, 16, 24, 32):
         for width in (width for width in (1, 2, 3, 4, 8) if width == 1 or rows * width <= max_verified):
             step(network, [width] * rows, rng.randint(1, 9000), rng.choice(others), verify=True)()
     for _ in range(10 if network.tower else 0):

@@ -10,10 +10,13 @@ import sys
 import threading
 
 import openai
-import uvicorn
 
-from zoo.server.app import build
+from zoo.inputs.pictures import MediaLimits
+from zoo.loading.named_adapters import add_named_adapters
 from zoo.server.policy import Policy
+from zoo.server.process import Server
+from zoo.server.served import Served
+from zoo.server.service import Service
 
 
 def client(url, key="none"):
@@ -52,9 +55,11 @@ def process(folder, *flags):
 
 
 @contextlib.contextmanager
-def thread(model, **policy):
+def thread(model, adapters=None, max_request_pixels=None, **policy):
+    if max_request_pixels:
+        policy["media"] = MediaLimits(max_request_pixels)
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(build(model, "tiny", Policy(**policy), {}), log_level="error"))
+        server = Server(Service(Served(model, "tiny", Policy(**policy), {}, add_named_adapters(model, adapters or {}))))
         (running := threading.Thread(target=server.run, args=([listener],))).start()
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}/v1"

@@ -42,7 +42,7 @@ def url(checkpoint):
         ({"messages": []}, 400, "messages"), ({"messages": "Hi"}, 400, "messages"),
             ({"messages": [{"role": "x"}]}, 400, "role"),
         ({"temperature": -1}, 400, "temperature"), ({"max_tokens": "9"}, 400, "max_tokens"), ({"n": 99}, 400, "n:"),
-        ({"frequency_penalty": 1}, 400, "frequency_penalty"), ({"top_logprobs": 21}, 400, "logprobs"),
+        ({"frequency_penalty": 3}, 400, "frequency_penalty"), ({"top_logprobs": 21}, 400, "logprobs"),
         ({"stop": ["a"] * 17}, 400, "stop"), ({"tool_choice": "required"}, 400, "tool_choice"),
         ({"response_format": {"type": "yaml"}}, 400, "response_format"), ({"reasoning_effort": "x"}, 400, "effort"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": False}}}, 400, "json_schema"),
@@ -67,11 +67,7 @@ def test_a_bad_request_gets_a_4xx_in_openais_shape(url, changes, status, message
 def test_bad_bodies_routes_and_origins(url):
     for content, status in ((b"{", 400), (b"\xff", 400), (b"[" * 9000, 400), (iter([b" " * 9999] * 30), 413)):
         assert refusal(httpx.post(f"{url}/completions", content=content))[0] == status
-    assert [refusal(httpx.get(f"{url}/{route}"))[0] for route in ("nothing", "completions", "models/other")] == [
-        404,
-        405,
-        404,
-    ]
+    assert [refusal(httpx.get(f"{url}/{route}"))[0] for route in ("nothing", "completions")] == [404, 405]
     for origin, status in (("http://site.example", 403), ("null", 403), ("http://localhost:3000", 200)):
         assert httpx.post(f"{url}/chat/completions", json=CHAT, headers={"Origin": origin}).status_code == status
     assert httpx.post(f"{url}/chat/completions", json={**CHAT, "user": "me", "frequency_penalty": 0.0}).is_success
@@ -138,12 +134,10 @@ def test_reasoning_is_apart_in_chat_and_stays_in_a_completion(checkpoint):
     )
 
 
-@pytest.mark.parametrize(
-    ("choice", "rest"),
-    [("required", ' "look", "arguments": {}}'), ({"type": "function", "function": {"name": "look"}}, " {}}")],
-)
-def test_a_call_can_be_forced_and_be_the_only_one(text_model, choice, rest):
-    with thread(saying(text_model, f"{rest}\n</tool_call>more")) as url:
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "look"}}])
+def test_a_call_can_be_forced_and_be_the_only_one(text_model, choice):
+    call = '<tool_call>\n{"name": "look", "arguments": {}}\n</tool_call>'
+    with thread(saying(text_model, f"{call}\n{call}")) as url:
         answer = client(url).chat.completions.create(
             model="tiny", messages=asking("Hi"), tools=TOOLS, tool_choice=choice, parallel_tool_calls=False
         )

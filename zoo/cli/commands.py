@@ -6,7 +6,17 @@ from typing import Any
 import click
 
 from zoo import __version__
-from zoo.choices import BATCH_TOKENS, DEFAULT_MODEL, MAX_TOKENS, PARITY_TOLERANCE
+from zoo.choices import (
+    BATCH_TOKENS,
+    DEFAULT_MODEL,
+    MAX_FRAMES,
+    MAX_REQUEST_PIXELS,
+    MAX_REQUEST_TOKENS,
+    MAX_TOKENS,
+    PARITY_TOLERANCE,
+    SEND_SECONDS,
+    SHUTDOWN_SECONDS,
+)
 from zoo.cli import flags
 from zoo.cli.running import run_command
 
@@ -29,6 +39,9 @@ def main() -> None:
 @click.option("--image", "images", multiple=True, help="A picture's path or URL. Repeatable.")
 @click.option("--video", "videos", multiple=True, help="A video's path or URL. Repeatable.")
 @click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
+@click.option("--token-ids", is_flag=True, help="PROMPT is a list of token ids, such as 9707,11.")
+@click.option("--json", "as_json", is_flag=True, help="Print the whole reply as JSON, with its token ids.")
+@flags.scoring_flags
 @flags.generation_flags
 def generate(**arguments: Any) -> None:
     """Answer one prompt. A PROMPT of - is read from standard input."""
@@ -56,10 +69,31 @@ def chat(**arguments: Any) -> None:
 )  # fmt: skip
 @click.option("--max-body", default="32MB", show_default=True, help="The largest request.")
 @click.option(
-    "--max-request-pixels", default=50_000_000, type=click.IntRange(1), show_default=True,
+    "--max-request-pixels", default=MAX_REQUEST_PIXELS, type=click.IntRange(1), show_default=True,
     help="The most pixels in one image or frame as it is sent, and in all of a request's once they are scaled.",
 )  # fmt: skip
-@click.option("--max-queue", default=64, type=click.IntRange(1), show_default=True, help="The most open requests.")
+@click.option(
+    "--max-frames", default=MAX_FRAMES, type=click.IntRange(1), show_default=True, help="The most frames of a video."
+)
+@click.option(
+    "--max-request-tokens", default=MAX_REQUEST_TOKENS, type=click.IntRange(1), show_default=True,
+    help="The most tokens that one request generates, over all its choices.",
+)  # fmt: skip
+@click.option(
+    "--max-queue", type=click.IntRange(1), help="The most open requests.  [default: 64, or twice --max-num-seqs]"
+)
+@click.option(
+    "--send-timeout", default=SEND_SECONDS, type=click.FloatRange(0, 86_400, min_open=True), show_default=True,
+    help="Seconds after which a stream that is not read is ended.",
+)  # fmt: skip
+@click.option(
+    "--shutdown-timeout", default=SHUTDOWN_SECONDS, type=click.FloatRange(0, 86_400), show_default=True,
+    help="Seconds for which open requests may go on after SIGTERM or Ctrl-C.",
+)  # fmt: skip
+@click.option("--allowed-origins", multiple=True, help="Let this site's pages use the server, by CORS. Repeatable.")
+@click.option(
+    "--lora-modules", multiple=True, metavar="NAME=ADAPTER", help="Serve a LoRA by this name too. Repeatable."
+)
 @click.option(
     "--max-tokens",
     type=click.IntRange(1),
@@ -69,8 +103,21 @@ def chat(**arguments: Any) -> None:
 @flags.load_flags
 @flags.cache_flags
 def serve(**arguments: Any) -> None:
-    """Serve a model with OpenAI's API."""
+    """Serve a model with OpenAI's and Anthropic's APIs. Under torchrun, it is divided among the processes."""
     run_command("serve", **arguments)
+
+
+@main.command(epilog=f"MODEL is {DEFAULT_MODEL} by default. The exit status is {SOME_ROWS_FAILED} if some rows failed.")
+@click.argument("words", nargs=-1, metavar="[MODEL] ROWS")
+@click.option("--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The file of results.")
+@click.option("--raw", is_flag=True, help="Continue each text, with no chat template.")
+@flags.scoring_flags
+@flags.sampling_flags
+@flags.load_flags
+@flags.cache_flags
+def batch(**arguments: Any) -> None:
+    """Answer a JSON Lines file of prompts, or of requests in OpenAI's batch format. Run it again to resume."""
+    run_command("batch", **arguments)
 
 
 @main.command(

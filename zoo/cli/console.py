@@ -107,7 +107,7 @@ def show(pieces: Iterator["Piece"]) -> "Reply":
     assert reply is not None
     count = len(reply.tokens)
     steady = arrivals[1:] if len(arrivals) > 2 else arrivals  # The first decode step is also recorded, for replay.
-    rate = f" at {(len(steady) - 1) / (steady[-1] - steady[0]):.1f} tokens/s" if count > 1 else ""
+    rate = f" at {(len(steady) - 1) / (steady[-1] - steady[0]):.1f} tokens/s" if len(steady) > 1 else ""
     compiled = _StatusLine.compile_seconds - compiled_before
     compiling = f"; besides, {compiled:.1f} s of compiling" if compiled else ""
     cut = "; cut off by --max-tokens, the context or a limit on memory" if reply.finish_reason == "length" else ""

@@ -5,37 +5,31 @@ import contextlib
 import dataclasses
 import os
 import re
-import signal
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 import torch
-from tqdm import tqdm
 
-from zoo.cli.commands import SOME_ROWS_FAILED
-from zoo.cli.console import note, printable
+from zoo.cli.console import note
+from zoo.cli.jobs import conclude, interruptible, model_digests, progress
 from zoo.cli.settings import check_config, load_options, video_options
 from zoo.devices import dtype_name
-from zoo.extraction.digests import of_checkpoint, of_input_files, of_pipeline
+from zoo.extraction.digests import of_pipeline
 from zoo.extraction.index import Index, glance_at
-from zoo.extraction.job import Job, Outcome, store
+from zoo.extraction.job import Job, Outcome, size_of, store
 from zoo.extraction.manifest import Entry, read_manifest
 from zoo.extraction.recipe import STORED_NAMES, Recipe, remaining
 from zoo.extraction.stored import StoredFeatures
-from zoo.extraction.team import Team
 from zoo.extraction.writer import Writer, claim
-from zoo.gguf_format.files import is_gguf
-from zoo.hub.locate import locate_config, open_gguf
 from zoo.inputs.prompts import TemplateOptions
 from zoo.inputs.selection import SELECTORS, Selection
 from zoo.kernels.rounding import rounds_inputs
-from zoo.loading.adapters import find_base
 from zoo.loading.load import load
 from zoo.loading.recipes import MIXED, PLAIN
 from zoo.models.layers.weights import declared_weights, weight_of
+from zoo.parallel.team import Team
 from zoo.retrieval.embedding import EmbeddingOptions, EmbeddingPrompts, make_embedder
 from zoo.sizes import parse_size
 from zoo.tasks.features import Extractor
@@ -80,15 +74,10 @@ def run(name: str, manifest: Path, out: Path, **flags: Any) -> None:
                     job.check_against(StoredFeatures(out), entries)
             writer = Writer(out, index, [entry.id for entry in entries if entry.id], shard_bytes)
             done = len(entries) - len(pending)
-            with _progress(manifest, len(entries), done) as report, _running(job, team, pending, workers) as outcomes:
+            with progress(manifest, len(entries), done) as report, _running(job, team, pending, workers) as outcomes:
                 store(outcomes, writer, report)
 
-    failed = len(writer.failed)
-    resumed = f", {done:,} of them from before" if done else ""
-    retry = f" {failed:,} failed; run again to retry them." if failed else ""
-    note(f"{len(entries) - failed:,} rows are in {out}{resumed}.{retry}")
-    if failed:
-        sys.exit(SOME_ROWS_FAILED)
+    conclude(out, len(entries), done, len(writer.failed))
 
 
 def _refuse_unused_flags(embeds: bool) -> None:
@@ -105,7 +94,6 @@ def _job(name: str, source: Path, layers: list[Any], options: dict[str, Any], fl
     loading = load_options(flags)
     path = check_config(name, loading, lambda config: resolve_layers(layers, config.num_hidden_layers))
     model = load(name, **loading)
-    peft = find_base(name, None, flags["adapter"])[2]
     pool: Any = None if flags["pool"] == "none" else flags["pool"]
     reader = model._reader
     room = model._runtime.room
@@ -125,9 +113,7 @@ def _job(name: str, source: Path, layers: list[Any], options: dict[str, Any], fl
         reader.prepare("Hello", TemplateOptions(flags["thinking"], raw=flags["raw"]))
     prompting = {key: flags[key] for key in ("system", "thinking", "raw", "add_generation_prompt")}
     dtype = dtype_name(model.dtype)
-    files = path, flags["config"] and locate_config(flags["config"], inputs=True), peft.folder if peft else None
-    gguf = open_gguf(path, vision=flags["vision"], mmproj=flags["mmproj"]).paths if is_gguf(path) else ()
-    checkpoint, input_files = of_checkpoint(*files, gguf), of_input_files(*files)
+    checkpoint, input_files = model_digests(name, path, flags)
     shaping = {key: flags[key] for key in ("quantize", "quantize_vision", "num_layers", "key_prefix")}
     weights = (weight_of(owner, attribute) for _, owner, attribute, _ in declared_weights(model.network))
     uses_cpu_kernels = flags["kernels"] in ("auto", "cpu") and (model.device.type == "cpu" or flags["experts_device"])
@@ -148,41 +134,12 @@ def _job(name: str, source: Path, layers: list[Any], options: dict[str, Any], fl
 
 
 @contextlib.contextmanager
-def _progress(manifest: Path, total: int, done: int) -> Iterator[Callable[[Entry, str | None], None]]:
-    interval = 0.1 if sys.stderr.isatty() else 60  # In a log, a line a minute is enough.
-    with tqdm(total=total, initial=done, unit="row", smoothing=0, mininterval=interval) as bar:
-
-        def report(entry: Entry, reason: str | None) -> None:
-            if reason:
-                row = f" (id {entry.id!r})" if entry.id else ""
-                bar.write(printable(f"{manifest.name}, line {entry.line}: {reason}{row}"), file=sys.stderr)
-            bar.update()
-
-        yield report
-
-
-@contextlib.contextmanager
 def _running(job: Job, team: Team, pending: Sequence[Entry], workers: int) -> Iterator[Iterator[Outcome]]:
-    """Runs the job and yields its outcomes. A scheduler's SIGTERM acts like Ctrl-C, so finished rows are saved."""
-    stopped = False
-
-    def stop(*_: object) -> None:
-        nonlocal stopped
-        stopped = True
-        raise KeyboardInterrupt
-
-    def until_stopped(outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
-        for outcome in outcomes:
-            yield outcome
-            if stopped:  # Python drops an exception that is raised in a finaliser, and the signal comes only once.
-                raise KeyboardInterrupt
-
-    old_handler = signal.signal(signal.SIGTERM, stop)
-    try:
-        with (
-            torch.no_grad(),
-            contextlib.closing(job.run(team.share_of(job.recipe, pending), workers)) as local_outcomes,
-        ):
-            yield until_stopped(team.gather(local_outcomes))
-    finally:
-        signal.signal(signal.SIGTERM, old_handler)
+    """Runs this process's share of the rows that are `pending` on rank 0, and yields the outcomes of all there."""
+    share = team.agreed(job.recipe, pending)[team.rank :: team.size]
+    with (
+        torch.no_grad(),
+        contextlib.closing(job.run(share, workers)) as own,
+        interruptible(team.gather(own, size_of)) as outcomes,
+    ):
+        yield outcomes

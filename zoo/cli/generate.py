@@ -1,5 +1,6 @@
 """`zoo generate`."""
 
+import json
 import re
 import sys
 from pathlib import Path
@@ -9,11 +10,13 @@ import click
 
 from zoo.choices import DEFAULT_MODEL
 from zoo.cli.console import show
+from zoo.cli.flags import token_ids
 from zoo.cli.settings import Settings
 from zoo.errors import InputError, suggestion
 from zoo.hub.locate import find_local, is_checkpoint, local_adapter, local_models
 from zoo.hub.names import hub_id_of, short_names
 from zoo.inputs.image_files import read_image
+from zoo.replies.as_json import reply_fields
 
 _LIKE_A_MODEL = re.compile(
     r"""(?ix)
@@ -42,17 +45,24 @@ def run(words: tuple[str, ...], images: tuple[str, ...], videos: tuple[str, ...]
     prompt = _read_input() if words[-1] == "-" else words[-1]
     if not (prompt if flags["raw"] else prompt.strip()) and not (images or videos):
         raise InputError("the prompt is empty; give some text or an image")
-    if flags["raw"] and (images or videos or settings.system or flags["thinking"] is not None):
+    if (flags["raw"] or flags["token_ids"]) and (images or videos or settings.system or flags["thinking"] is not None):
         raise click.UsageError(
-            "--image, --video, --system and --thinking need the chat template, which --raw leaves out."
+            "--image, --video, --system and --thinking need the chat template, which --raw and --token-ids leave out."
         )
     if not videos and any(value is not None for value in settings.video.values()):
         raise click.UsageError("The flags that choose frames need --video.")
+    if not flags["as_json"] and (flags["logprobs"], flags["prompt_logprobs"]) != (None, None):
+        raise click.UsageError("--logprobs and --prompt-logprobs need --json, to be shown.")
+    ids = token_ids(prompt) if flags["token_ids"] else None
     content: list[Any] = [{"type": "image", "image": read_image(image)} for image in images]
     content += [*map(settings.video_part, videos), prompt]
     model = settings.load(words[0] if len(words) == 2 else None, needs_vision=bool(images or videos))
     messages = [*settings.system_messages(), {"role": "user", "content": content}]
-    show(model.stream(prompt if flags["raw"] else messages, **settings.options))
+    request = ids if ids is not None else prompt if flags["raw"] else messages
+    if flags["as_json"]:
+        click.echo(json.dumps(reply_fields(model.generate(request, **settings.options), with_prompt_ids=True)))
+    else:
+        show(model.stream(request, **settings.options))
 
 
 def _looks_like_a_model(word: str) -> bool:

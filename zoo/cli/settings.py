@@ -29,6 +29,18 @@ def load_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {name: flags[name] for name in inspect.signature(load).parameters if name in flags}
 
 
+def sampling_options(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the flags that are options of `generate`. They are checked now, so as not to wait for a download."""
+    # A repeatable flag that is left out must be None, or it would turn the checkpoint's own stop strings off.
+    options = {name: None if flags[name] == () else flags[name] for name in Options.__annotations__ if name in flags}
+    parse_options(options, SamplingParams())
+    return options
+
+
+def served_name(source: str) -> str:
+    return Path(source).resolve().name if Path(source).exists() else source
+
+
 def check_config(name: str, loading: Mapping[str, Any], approve: Callable[[Config], object]) -> Path:
     """Passes the config to `approve` before any weights are downloaded, and returns the checkpoint's path."""
     base, revision, _ = find_base(name, loading["revision"], loading["adapter"])
@@ -62,10 +74,7 @@ class Settings:
     def of(cls, flags: dict[str, Any]) -> Self:
         loading = load_options(flags)
         video = video_options(flags)
-        options = {name: value for name, value in flags.items() if name not in {"system", *loading, *video}}
-        options["stop"] = options["stop"] or None  # An empty list would turn the checkpoint's own stop strings off.
-        parse_options(options, SamplingParams())  # A bad flag should not have to wait for a download.
-        return cls(flags["system"], loading, video, cast(Options, options))
+        return cls(flags["system"], loading, video, cast(Options, sampling_options(flags)))
 
     def system_messages(self) -> list[dict[str, Any]]:
         return [{"role": "system", "content": self.system}] if self.system else []

@@ -9,21 +9,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from zoo.engine import limits
+from zoo.engine.constraints import constrain
 from zoo.engine.engine import Engine
 from zoo.engine.job import Job
 from zoo.engine.layout import PromptLayout, SharedFeatures, digest_of
 from zoo.engine.limits import PromptSize, StepLimits
 from zoo.engine.ngram import NgramDrafter
 from zoo.engine.request import Request
-from zoo.errors import InputError, ZooError
+from zoo.errors import InputError, PromptTooLongError, ZooError
 from zoo.inputs.prompts import Prepared, PromptReader, TemplateOptions
-from zoo.inputs.template import END_THINK, THINK
 from zoo.models.layers.state import PAGE_SIZE
 from zoo.parallel.mesh import Ranks, refuse_under_fsdp
-from zoo.replies.text import opens_thinking
 from zoo.replies.writer import ReplyWriter
-from zoo.sampling.grammar import Constraint, Grammars
+from zoo.sampling.bans import Bans
+from zoo.sampling.grammar import Grammars
 from zoo.sampling.sampler import Sampler, draw_seed
 from zoo.sampling.settings import GenerationConfig, SamplingParams
 
@@ -80,7 +79,7 @@ class Admission:
         kept, outlines = deque[Prepared](), list[_Outline]()
         for prepared in self.reader.prepare_each(prompts, rendering):
             outlines.append(self._outline(prepared))
-            if len(kept) < limits.MAX_RUNNING:
+            if len(kept) < engine.runner.max_running:
                 kept.append(prepared)
         in_turn = (kept.popleft() if kept else self.reader.prepare(prompt, rendering) for prompt in prompts)
         return self._job(engine, outlines, in_turn, [settings] * len(prompts))
@@ -110,12 +109,14 @@ class Admission:
             with _naming_prompt(index, len(sizes)):
                 engine.pool.require_room(size.tokens)
         common = settings[0] if settings else SamplingParams()
+        _check_token_ids(common, engine.runner.vocab_size)
         settings = self._with_seeds(engine, outlines, settings)
         _prepare_speculation(engine, common.speculate)
-        reply_tokens = common.max_tokens or self.defaults.longest_reply
+        reply_tokens = self.defaults.longest_reply if common.max_tokens is None else common.max_tokens
         step_limits = StepLimits.of(
-            engine.network, engine.pool, engine.room, sizes, reply_tokens, may_cut_replies=common.max_tokens is None
-        )
+            engine.network, engine.pool, engine.room, sizes, reply_tokens, engine.runner.max_running,
+            may_cut_replies=common.max_tokens is None,
+        )  # fmt: skip
         features, remaining = SharedFeatures(), iter(prompts)
 
         def make_request(index: int) -> Request:
@@ -143,45 +144,51 @@ class Admission:
     ) -> Request:  # fmt: skip
         config = engine.network.config
         eos_ids = {*config.eos_token_ids, *self.defaults.eos_ids, *self.reader.eos_ids}
-        constraint = None
-        if settings.json_schema is not None:
-            prompt, constraint = self._constrain(prompt, settings, eos_ids)
-        speculate = None if constraint else settings.speculate
+        prompt, constraint, held_functions = constrain(
+            prompt, settings, eos_ids, self.reader.require_vocabulary, lambda: self._require_grammars(eos_ids)
+        )
         max_length = int(min(config.context_length, step_limits.max_length))
-        wanted_tokens = settings.max_tokens or self.defaults.max_tokens(len(prompt.ids))
+        if len(prompt.ids) > max_length:
+            raise PromptTooLongError(
+                f"the prompt reaches {len(prompt.ids):,} tokens, and there is room for {max_length:,}"
+            )
+        wanted_tokens = settings.max_tokens
+        if wanted_tokens is None:
+            wanted_tokens = max(self.defaults.max_tokens(len(prompt.ids)), settings.min_tokens)
         max_tokens = min(wanted_tokens, max_length - len(prompt.ids) + 1)  # The last token is never read.
-        if max_tokens < 1:
-            raise InputError(f"the prompt reaches {len(prompt.ids):,} tokens, and there is room for {max_length:,}")
-        bans = self.defaults.bans and self.defaults.bans.with_end_tokens(eos_ids)
         return Request(
             index,
             list(prompt.ids),
-            PromptLayout(prompt, engine.network, self.reader, features),
-            Sampler(settings, prompt.ids, engine.runner.vocab_size, constraint, bans),
-            ReplyWriter(prompt, settings, max_tokens, eos_ids, self.reader.vocabulary),
+            PromptLayout(prompt, engine.network, self.reader, features, settings.adapter),
+            Sampler(settings, prompt.ids, engine.runner.vocab_size, constraint, self._bans(settings, eos_ids)),
+            ReplyWriter(prompt, settings, max_tokens, eos_ids, self.reader.vocabulary, held_functions),
             self._reusable_length(prompt.ids),
-            NgramDrafter() if speculate == "ngram" else None,
-            speculate == "mtp",
+            NgramDrafter() if settings.speculate == "ngram" else None,
+            settings.speculate == "mtp",
         )
 
-    def _constrain(self, prompt: Prepared, settings: SamplingParams, eos_ids: set[int]) -> tuple[Prepared, Constraint]:
-        vocabulary = self.reader.require_vocabulary()
+    def _bans(self, settings: SamplingParams, eos_ids: set[int]) -> Bans | None:
+        bans = self.defaults.bans
+        if settings.min_tokens:
+            bans = dataclasses.replace(bans or Bans(), min_new_tokens=settings.min_tokens)
+        return bans and bans.with_end_tokens({*eos_ids, *settings.stop_token_ids})
+
+    def _require_grammars(self, eos_ids: set[int]) -> Grammars:
         with _making_once:
-            self._grammars = self._grammars or Grammars(vocabulary, eos_ids)
-        if prompt.thinking and not opens_thinking(prompt.ids, vocabulary):
-            # Open the thinking block, so that the grammar knows where the answer starts.
-            prompt = dataclasses.replace(prompt, ids=prompt.ids + vocabulary.encode(f"{THINK}\n"))
-        thinking = opens_thinking(prompt.ids, vocabulary)
-        constraint = self._grammars.constraint(settings.json_schema or {}, thinking)
-        if not thinking:
-            constraint.begin_with(vocabulary.encode(prompt.continued.rpartition(END_THINK)[2].lstrip()))
-        return prompt, constraint
+            self._grammars = self._grammars or Grammars(self.reader.require_vocabulary(), eos_ids)
+            return self._grammars
 
     def _reusable_length(self, ids: Sequence[int]) -> int:
         """Up to the prompt's last control token, after which the next turn renders the assistant's opening anew."""
         controls = self.reader.vocabulary.control_ids if self.reader.vocabulary else frozenset()
         ending = range(max(0, len(ids) - 2 * PAGE_SIZE), len(ids) - 1)
         return next((index + 1 for index in reversed(ending) if ids[index] in controls), len(ids) - 1)
+
+
+def _check_token_ids(settings: SamplingParams, size: int) -> None:
+    for name in ("logit_bias", "stop_token_ids"):
+        if (highest := max(getattr(settings, name) or [0])) >= size:
+            raise InputError(f"{name} has the token id {highest}, and the ids that can be sampled end at {size - 1}")
 
 
 def _agree(ranks: Ranks, engine: Engine, outlines: Sequence[_Outline], settings: Sequence[SamplingParams]) -> int:

@@ -31,11 +31,11 @@ class _Layout(NamedTuple):
 
 
 class Buffers:
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, max_running: int) -> None:
         self._device = network.device
         self._inputs: dict[int, Tensor] = {}  # by their size, which is a power of two
         self._layout: _Layout | None = None
-        tokens = limits.prefill_chunk(network) + 8 * limits.MAX_RUNNING + MAX_VERIFIED
+        tokens = limits.prefill_chunk(network) + 8 * max_running + MAX_VERIFIED
         # Text, pictures and drafts all enter the blocks from here, in whatever shape the model gives a token.
         self.embeddings = self._allocate((tokens, *network.embedding_shape), network.dtype)
         self.hidden = self._allocate((4 * MAX_VERIFIED, *network.embedding_shape), network.dtype)

@@ -39,7 +39,7 @@ def follow(
     engine: Engine, requests: Sequence[Request], first: list[SampledToken], steps: int, must_stop: Callable[[], object]
 ) -> list[list[SampledToken]]:
     """Go on from the step that has just sampled `first`, until any request ends. Returns each request's tokens."""
-    ids, positions, numbers, marks, slots, _, lengths, read, write = engine.runner.buffers.on_host
+    ids, positions, numbers, marks, _, _, _, slots, _, lengths, read, write = engine.runner.buffers.on_host
     recording, (_, *results) = engine.runner.recordings.latest
     sequences = [request.sequence for request in requests if request.sequence]
     uniforms = list(zip(*(request.sampler.next_uniforms(steps) for request in requests), strict=True))

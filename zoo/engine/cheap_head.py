@@ -26,7 +26,7 @@ _LOGITS = Network.logits  # before any patch
 def _needs_only_the_greatest(row: SamplerInput) -> bool:
     settings = row.settings
     is_limited = not settings.temperature or 0 < settings.top_k <= MOST_RANKED_WITHOUT_SORT
-    return is_limited and row.marks is None and settings.logprobs is None
+    return is_limited and row.marks is None and row.offsets is None and settings.logprobs is None
 
 
 def _bare_head(network: Network) -> Matrix | None:

@@ -1,15 +1,15 @@
 """Takes an engine's steps. All that concerns threads, cancellation, slow readers and Ctrl-C is here.
 
-In the library, the thread that waits for a token runs the next step for all requests. The server's event loop must not
-block, so there a thread of the driver's own does.
+The thread that waits for a token runs the next step for all requests. The server's event loop must not block, so
+`background.py` gives it a thread that does.
 """
 
-import asyncio
-import contextlib
+import itertools
 import sys
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 
@@ -23,6 +23,8 @@ from zoo.engine.step_lock import StepLock
 from zoo.errors import InputError
 from zoo.replies.reply import Piece
 
+Key = TypeVar("Key")
+
 _MAX_UNREAD_PIECES = 32  # Other threads' steps leave a job alone once its reader is this far behind.
 
 
@@ -35,13 +37,15 @@ class Driver:
         self._jobs: list[Job] = []
         self._step_lock = StepLock()
         self._ran_out_of_memory = False  # and the pool has yet to shrink
-        self._thread: threading.Thread | None = None
-        self._has_work = threading.Event()
-        self._stopping = False
 
     @property
     def idle(self) -> bool:
         return not (self._jobs or self._arrivals)
+
+    def count_requests(self, *, started: bool) -> int:
+        """Those that hold cache, or those that wait. From any thread."""
+        requests = (request for job in [*self._jobs, *self._arrivals.copy()] for request in job.requests.copy())
+        return sum((request.sequence is not None) == started for request in requests)
 
     def submit(self, job: Job) -> None:
         self.engine.watcher.expect_change()
@@ -75,52 +79,40 @@ class Driver:
         finally:
             self.cancel(job)
 
-    async def async_pieces(self, job: Job) -> AsyncGenerator[tuple[int, Piece], None]:
-        """Run a job on the driver's thread. Closing the generator, or cancelling its task, ends the job."""
-        loop = asyncio.get_running_loop()
-        arrived = asyncio.Event()
+    def outcomes(
+        self, jobs: Iterator[tuple[Key, Job | Exception | None]]
+    ) -> Generator[tuple[Key, list[tuple[int, Piece]] | Exception], None, None]:
+        """Run jobs together on this thread, and yield all pieces or the error of each as it ends.
 
-        def wake_reader() -> None:
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(arrived.set)
-
-        unfinished = len(job.requests)
-        job.notify = wake_reader
-        self.submit(job)
-        self._has_work.set()
+        A job is taken from `jobs` only when there is a place for it. An error in place of a job is passed on, and None
+        has no pieces.
+        """
+        running: dict[Job, tuple[Key, int, list[tuple[int, Piece]]]] = {}
+        group = object()
+        places = 1 if self.engine.room.limited else self.engine.runner.max_running
         try:
-            while unfinished:
-                while not job.events:
-                    await arrived.wait()
-                    arrived.clear()
-                index, piece = job.take_piece()
-                unfinished -= piece.reply is not None
-                yield index, piece
+            while True:
+                while sum(len(job.requests) for job in running) < places and (entry := next(jobs, None)):
+                    key, job = entry
+                    if not isinstance(job, Job):
+                        yield key, [] if job is None else job
+                        continue
+                    job.group, running[job] = group, (key, len(job.requests), [])
+                    self.submit(job)
+                if not running:
+                    return
+                for job in running:
+                    job.thread = threading.get_ident()
+                if not any(job.events for job in running):
+                    self.step(next(iter(running)))
+                for job, (key, count, pieces) in list(running.items()):
+                    if (outcome := _collect(job, count, pieces)) is not None:
+                        del running[job]
+                        yield key, outcome
+                        self.engine.watcher.expect_change()
         finally:
-            job.cancelled = True
-            self._has_work.set()
-
-    def start_thread(self) -> None:
-        self._stopping = False
-        self._thread = threading.Thread(target=self._take_steps_until_stopped, name="zoo-engine", daemon=True)
-        self._thread.start()
-
-    def stop_thread(self) -> None:
-        self._stopping = True
-        self._has_work.set()
-        if self._thread:
-            self._thread.join()
-
-    @property
-    def thread_is_alive(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
-
-    def _take_steps_until_stopped(self) -> None:
-        while not self._stopping:  # It is read after `clear`, which may erase the signal to stop.
-            self._has_work.wait()
-            self._has_work.clear()
-            while not (self.idle or self._stopping):
-                self.step()
+            for job in running:
+                self.cancel(job)
 
     def step(self, caller: Job | None = None) -> None:
         """Take one step for all jobs, or for `caller` and other threads' jobs, unless `caller` gets a piece first."""
@@ -144,7 +136,9 @@ class Driver:
         jobs = [
             job
             for job in self._jobs
-            if caller in (None, job) or (job.thread != thread and len(job.events) < _MAX_UNREAD_PIECES)
+            if caller is None
+            or job.group is caller.group
+            or (job.thread != thread and len(job.events) < _MAX_UNREAD_PIECES)
         ]
         jobs = [job for job in jobs if job.must_run_alone][:1] or jobs
         return jobs[:1] if self.engine.room.limited else jobs  # Room was required for one job at a time.
@@ -154,8 +148,8 @@ class Driver:
         job_of = {request: job for job in jobs for request in job.requests[: job.limits.running]}
         token_budget = min((job.limits.prefill_tokens for job in job_of.values()), default=0)
         try:
-            every_request = [request for job in self._jobs for request in job.requests]
-            plan = scheduler.plan(engine, list(job_of), token_budget, every_request)
+            every_request = _in_turns(self._jobs)
+            plan = scheduler.plan(engine, [x for x in every_request if x in job_of], token_budget, every_request)
             for request, error in plan.failures.items():
                 self._fail(job_of[request], error, request)
             wanted = {request: count for request, count in plan.token_counts.items() if not job_of[request].cancelled}
@@ -242,3 +236,20 @@ class Driver:
             if not self._jobs:
                 self.engine.ahead = None
                 pool.allow_growth()
+
+
+def _in_turns(jobs: Sequence[Job]) -> list[Request]:
+    """The first request of each job, then the second of each and so on, so that a large job starves no small one."""
+    return [request for turn in itertools.zip_longest(*(job.requests for job in jobs)) for request in turn if request]
+
+
+def _collect(job: Job, count: int, pieces: list[tuple[int, Piece]]) -> list[tuple[int, Piece]] | Exception | None:
+    """Moves a job's events to `pieces`. Returns those once they hold `count` replies, or the job's error."""
+    has_new_reply = False
+    while job.events:
+        try:
+            pieces.append(job.take_piece())
+        except Exception as error:
+            return error
+        has_new_reply |= pieces[-1][1].reply is not None
+    return pieces if has_new_reply and sum(piece.reply is not None for _, piece in pieces) == count else None

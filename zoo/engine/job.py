@@ -23,6 +23,7 @@ class Job:
     events: deque[Event] = field(default_factory=deque)
     notify: Callable[[], object] = lambda: None  # is called after each event
     thread: int = field(default_factory=threading.get_ident)  # that last asked for a piece
+    group: object = field(default_factory=object)  # Jobs of one group have one reader, and run together.
     is_streamed: bool = True  # whether anybody sees a piece before the replies are whole
     cancelled: bool = False
     must_run_alone: bool = False  # because it was in a step that failed, and may be the cause

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from zoo.inputs.patches import Picture
 from zoo.inputs.prompts import Prepared, PromptReader
+from zoo.lora.routing import for_all_tokens, routed
 from zoo.memory import footprint
 from zoo.models.network import Network
 from zoo.models.positions import NOUNS, Cursor, Placement, place, split_features, token_kinds
@@ -36,7 +37,10 @@ def digest_of(picture: Picture) -> bytes:
 class PromptLayout:
     """The positions and image features of a prompt's tokens. Those of its reply are text, whatever their ids."""
 
-    def __init__(self, prompt: Prepared, network: Network, reader: PromptReader, shared: SharedFeatures) -> None:
+    def __init__(
+        self, prompt: Prepared, network: Network, reader: PromptReader, shared: SharedFeatures, adapter: int = 0
+    ) -> None:
+        self.adapter = adapter
         self._prompt = prompt
         self._network = network
         self._reader = reader
@@ -56,6 +60,7 @@ class PromptLayout:
         self.keys = ids
         for digest, indices in zip(digests, self._picture_indices, strict=True):
             self.keys[indices] = -1 - (int.from_bytes(digest[:8]) >> 1)
+        self.keys[0] ^= adapter << 32  # Prompts of different adapters then have no beginning in common.
         self.fingerprint = hashlib.sha256(self.keys.data).digest()
 
     def positions(self, start: int, end: int) -> NDArray[np.int64]:
@@ -82,7 +87,7 @@ class PromptLayout:
         noun, grids = "video" if picture.times else "picture", [picture.grid]
         logging.getLogger("zoo").info(f"looking at a {noun} of {len(self._picture_indices[index]):,} tokens")
         need = footprint.of_tower(network, grids) + footprint.of_visual_tokens(network, grids)
-        with self._reader.room.hold(need, f"this {noun}"):
+        with self._reader.room.hold(need, f"this {noun}"), routed(for_all_tokens(self.adapter, network.device)):
             return network.require_tower()(
                 self._reader.pictures.patches(picture).values.to(network.device, network.dtype), grids
             )

@@ -12,7 +12,6 @@ from zoo.models.layers.state import PAGE_SIZE
 from zoo.models.layers.vision import Grid
 from zoo.models.network import Network
 
-MAX_RUNNING = 32
 # Prompt tokens in one step. Enough to keep the matrix products efficient; activations grow with it.
 PREFILL_CHUNK = {"cpu": 512, "gpu": 4096}
 _SHORT_REPLY = 64  # A reply with no `max_tokens` is cut to what fits, but not below this.
@@ -46,12 +45,12 @@ class StepLimits:
     @classmethod
     def of(
         cls, network: Network, pool: Pool, room: Room, prompts: Sequence[PromptSize], reply_tokens: int,
-        *, may_cut_replies: bool,
+        max_running: int, *, may_cut_replies: bool,
     ) -> Self:  # fmt: skip
         """The largest limits that fit. Raises if not even one request at a time would."""
         chunk = prefill_chunk(network)
         if not (room.limited and prompts):
-            return cls(chunk, MAX_RUNNING, pool.max_tokens)
+            return cls(chunk, max_running, pool.max_tokens)
         pool.shrink()
         prompt_tokens = max(prompt.tokens for prompt in prompts)
         grids = [grid for prompt in prompts for grid in prompt.grids]
@@ -62,7 +61,7 @@ class StepLimits:
             step = step_bytes(network, min(chunk, running * prompt_tokens) + running, length, running)
             return pool.bytes_to_add([length] * running) + max(step, tower_bytes) + running * visual_bytes
 
-        running = min(MAX_RUNNING, len(prompts))
+        running = min(max_running, len(prompts))
         length = int(min(network.config.context_length, pool.max_tokens, prompt_tokens + reply_tokens))
         shortest = min(length, prompt_tokens + _SHORT_REPLY) if may_cut_replies else length
         pictures = ", with its pictures," if grids else ""

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,13 +12,16 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from zoo.cache.pool import CachedSequence, Pool, locate
+from zoo.choices import MAX_RUNNING
 from zoo.devices import kind_of
 from zoo.engine.buffers import MAX_VERIFIED, Buffers, Download
 from zoo.engine.cheap_head import CheapHead
+from zoo.engine.prompt_scores import score_tokens
 from zoo.engine.recordings import Recordings, Shape, Work
 from zoo.kernels import Segments
 from zoo.kernels.fusions.sampling import GENERATED, SEEN
 from zoo.kernels.table import Kernels
+from zoo.lora.routing import for_all_tokens, routed
 from zoo.models.batch import Batch
 from zoo.models.layers.lookup import Lookup, lookups_of
 from zoo.models.network import Network
@@ -27,7 +30,7 @@ from zoo.sampling.sample import SampledToken, SamplerInput, SamplerMode, read_sa
 from zoo.sampling.settings import SamplingParams
 
 # The numbers of rows that steps are recorded for. An idle row is nearly free on a GPU, and is not on a CPU.
-BUCKETS = {"cpu": (), "gpu": (1, 2, 4, 8, 16, 24, 32)}
+BUCKETS = {"cpu": (), "gpu": (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 513, 32))}
 _NARROWEST_TABLE = {"cpu": 8, "gpu": 512}  # A wider table is a new shape, and only the CPU kernels work for its width.
 RUNS_AHEAD = {"gpu"}  # A CPU has done a step by the time that it is queued.
 _IDLE = SamplerInput(SamplingParams())
@@ -42,6 +45,8 @@ class Row:
     placement: Placement
     sampler_inputs: list[SamplerInput]  # for its last tokens
     known_ids: Sequence[int] = ()  # all of the sequence's so far, those that it has yet to read included
+    adapter: int = 0
+    scored_ids: Sequence[int] = ()  # the id after each of its first tokens, if their log-probabilities are wanted
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,7 @@ class RunResult:
     tokens: Tensor | None  # all that were sampled, on the device, for `run_after`
     counts: Sequence[int] = ()  # of each row's tokens
     packed: Sequence[Tensor] = ()  # the embeddings and what a draft head reads, which begin with those tokens
+    scores: Sequence[Sequence[SampledToken]] = ()  # of each row's `scored_ids`, if any row has some
 
     @functools.cached_property
     def embeddings(self) -> Sequence[Tensor]:
@@ -76,12 +82,15 @@ class RunResult:
 
 
 class ModelRunner:
-    def __init__(self, network: Network, pool: Pool, vocab_size: int, record: bool) -> None:
+    def __init__(
+        self, network: Network, pool: Pool, vocab_size: int, record: bool, max_running: int = MAX_RUNNING
+    ) -> None:
         """Only the first `vocab_size` ids can be sampled. The head may have more rows than the tokenizer has tokens."""
         self.network = network
         self.pool = pool
         self.vocab_size = vocab_size
-        self.buffers = Buffers(network)
+        self.max_running = max_running
+        self.buffers = Buffers(network, max_running)
         self.recordings = Recordings(network, record)
         self.cheap_head = CheapHead(network, vocab_size)
         self._kind = kind_of(network.device)
@@ -95,9 +104,14 @@ class ModelRunner:
         """The most tokens in a step that checks drafts. More would slow a CPU, and each needs a snapshot of slots."""
         return 16 if self._kind == "cpu" or self.pool.has_slots else MAX_VERIFIED
 
+    @property
+    def buckets(self) -> Sequence[int]:
+        sizes = BUCKETS[self._kind]
+        return [*(size for size in sizes if size < self.max_running), self.max_running] if sizes else ()
+
     def bucket(self, rows: int, width: int) -> int:
         """The number of rows that a step is padded to, so that few recordings serve every size of batch."""
-        sizes = BUCKETS[self._kind] if self.recordings.active else ()
+        sizes = self.buckets if self.recordings.active else ()
         return next(
             (size for size in sizes if size >= rows and (width == 1 or size * width <= self.max_verified)), rows
         )
@@ -127,7 +141,9 @@ class ModelRunner:
         if decodes_only and self.bucket(live, width) > live:
             idle = Row(None, [0] * width, Placement(np.zeros((3, width), np.int64), [], Cursor()), [_IDLE] * width)
             rows = [*rows, *[idle] * (self.bucket(live, width) - live)]
-        shape, work = self.prepare(rows, decodes_only, tokens)
+        final_hidden: list[Tensor] = []
+        is_scored = any(row.scored_ids for row in rows)
+        shape, work = self.prepare(rows, decodes_only, tokens, final_hidden.append if is_scored else None)
         counts = [len(row.ids) for row in rows]
         hidden, *results = self.recordings.run(shape, sum(counts), work) if decodes_only else work()
         ends = itertools.accumulate(len(row.sampler_inputs) for row in rows[:live])
@@ -137,19 +153,32 @@ class ModelRunner:
             results[0] if results else None,
             counts[:live],
             (self.buffers.embeddings, hidden),
+            list(map(self._score, rows, final_hidden[0].split(counts))) if is_scored else (),
         )
 
-    def prepare(self, rows: Sequence[Row], decodes_only: bool, tokens: Tensor | None = None) -> tuple[Shape, Work]:
+    def _score(self, row: Row, hidden: Tensor) -> list[SampledToken]:
+        if not row.scored_ids:
+            return []
+        with routed(for_all_tokens(row.adapter, hidden.device)):
+            return score_tokens(self.network, hidden[: len(row.scored_ids)], row.scored_ids, self.vocab_size)
+
+    def prepare(
+        self, rows: Sequence[Row], decodes_only: bool, tokens: Tensor | None = None,
+        take_final_hidden: Callable[[Tensor], object] | None = None,
+    ) -> tuple[Shape, Work]:  # fmt: skip
         """Upload the inputs. Returns the step's shape, and its work, which gives the hidden states and the tokens."""
         network, counts = self.network, [len(row.ids) for row in rows]
         sampler_inputs = [sampler_input for row in rows for sampler_input in row.sampler_inputs]
         mode = SamplerMode.of(sampler_inputs, self.vocab_size)
         placements = [row.placement for row in rows]
-        ids, positions, numbers, marks, *indices = self.buffers.upload(
+        is_routed = any(row.adapter for row in rows)
+        ids, positions, numbers, marks, offset_ids, offsets, adapters, *indices = self.buffers.upload(
             [
                 np.array([token for row in rows for token in row.ids], np.int64),
                 np.concatenate([placement.positions for placement in placements], axis=1),
                 *mode.arrays(sampler_inputs),
+                *mode.offset_arrays(sampler_inputs),
+                np.repeat(np.array([row.adapter for row in rows], np.int64), counts) if is_routed else None,
                 *locate([row.sequence for row in rows], counts, self.narrowest_table),
                 *(() if decodes_only else _packing(rows)),
                 *(_look_up(lookup, rows) for lookup in self.lookups),
@@ -170,24 +199,29 @@ class ModelRunner:
         stored = self.pool.describe(indices, snapshots)
         visual = visual_tokens(placements, network.device)
         is_taped = decodes_only and self._kind == "cpu" and self.recordings.active
-        shortlist = self.cheap_head.shortlist_for(sampler_inputs) if is_taped else None
+        shortlist = self.cheap_head.shortlist_for(sampler_inputs) if is_taped and not is_routed else None
         buffers = self.buffers
 
         def work() -> list[Tensor]:
             batch = Batch(segments, positions, stored, visual, ids=ids, looked_up=looked_up)
-            embeddings = buffers.embeddings[: len(ids)].copy_(network.embed(ids, visual))
-            hidden, for_drafts = _run_blocks(network, embeddings, batch)
+            with routed(adapters):
+                embeddings = buffers.embeddings[: len(ids)].copy_(network.embed(ids, visual))
+                hidden, for_drafts = _run_blocks(network, embeddings, batch)
+            if take_final_hidden:
+                take_final_hidden(hidden)
             if not sampler_inputs:
                 return [for_drafts]
-            if shortlist:
-                logits = shortlist.logits(hidden, numbers)
-            else:
-                logits = network.logits(hidden if picked is None else hidden.index_select(0, picked))
+            with routed(adapters if adapters is None or picked is None else adapters.index_select(0, picked)):
+                if shortlist:
+                    logits = shortlist.logits(hidden, numbers)
+                else:
+                    logits = network.logits(hidden if picked is None else hidden.index_select(0, picked))
             backend = _sampling_backend(network.kernels, logits)
-            return [for_drafts, *sample(logits, numbers, marks, mode, backend=backend)]
+            return [for_drafts, *sample(logits, numbers, marks, mode, offsets=(offset_ids, offsets), backend=backend)]
 
         moves = self.pool.pages.moves + self.pool.states.moves
-        return Shape("model", moves, (len(rows), counts[0], indices[1].shape[1], mode, shortlist is not None)), work
+        sizes = len(rows), counts[0], indices[1].shape[1], mode, shortlist is not None, is_routed
+        return Shape("model", moves, sizes), work
 
     def roll_back(self, sequence: CachedSequence, token: int) -> None:
         """After a step that checked drafts, set a sequence's slot to its snapshot after this token of the step."""

@@ -71,6 +71,7 @@ class PrefixCache:
         if request.revision is None:
             return
         keys = request.prefix_keys()[:-1]  # The last token must run, for its logits.
+        keys = keys[: request.writer.first_unscored]
         best, best_length, longest_common = None, 0, 0
         for entry in self._entries:
             common = common_length(keys, entry.keys)

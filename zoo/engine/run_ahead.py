@@ -62,6 +62,6 @@ def launch(engine: Engine, requests: Sequence[Request], result: RunResult) -> No
         except CacheFullError:
             return
         placement = request.layout.placement(later.length, later.length + 1)
-        rows.append(Row(later, [0], placement, [request.sampler.input_after_next()]))
+        rows.append(Row(later, [0], placement, [request.sampler.input_after_next()], adapter=request.layout.adapter))
         starts[request] = request.sequence, later.length
     engine.ahead = StepAhead(engine.runner.run_after(rows, result.tokens), starts, engine.watcher.revision)

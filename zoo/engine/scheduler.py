@@ -1,14 +1,13 @@
 """The first part of a step: who runs. Every decoding request gets one token, and chunks of prompts run beside them.
 
-Requests are served in the order in which they came. When the pool is full, remembered prefixes go first, and then the
-youngest request is preempted, to be read again when there is room.
+Requests are served in the order in which they are given. When the pool is full, remembered prefixes go first, and then
+the last request is preempted, to be read again when there is room.
 """
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from zoo.engine import limits
 from zoo.engine.engine import Engine
 from zoo.engine.request import Request
 from zoo.errors import CacheFullError
@@ -32,7 +31,7 @@ def plan(engine: Engine, requests: Sequence[Request], token_budget: int, preempt
     pool_is_full = False  # Once a request has found no room, no later one may start.
     has_looked_closely = False
     engine.notice_changes()
-    for index, request in enumerate(requests[: limits.MAX_RUNNING]):
+    for index, request in enumerate(requests[: engine.runner.max_running]):
         if not (token_budget or request.is_decoding):
             continue
         if request.sequence is None:

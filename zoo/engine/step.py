@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
-from zoo.engine import burst, run_ahead
+from zoo.engine import burst, prompt_scores, run_ahead
 from zoo.engine.engine import Engine
 from zoo.engine.limits import step_bytes
 from zoo.engine.model_runner import Row, RunResult
@@ -116,20 +116,24 @@ def _row(request: Request, count: int, drafts: list[int], width: int) -> Row:
     ids = request.tokens[start : start + count] + drafts + [0] * padding
     sampler_inputs = request.sampler.sampler_inputs(drafts) if count == request.pending_tokens else []
     placement = request.layout.placement(start, start + len(ids))
-    return Row(request.sequence, ids, placement, sampler_inputs + sampler_inputs[-1:] * padding, request.tokens)
+    sampler_inputs += sampler_inputs[-1:] * padding
+    scored_ids = () if request.writer.first_unscored is None else request.tokens[start + 1 : start + 1 + count]
+    return Row(request.sequence, ids, placement, sampler_inputs, request.tokens, request.layout.adapter, scored_ids)
 
 
 def _bytes_for(engine: Engine, requests: Sequence[Request], rows: Sequence[Row]) -> int:
     context = max(len(request.tokens) for request in requests)
-    return step_bytes(
-        engine.network, sum(len(row.ids) for row in rows), context, sum(len(row.sampler_inputs) for row in rows)
-    )
+    sampled = sum(len(row.sampler_inputs) for row in rows)
+    scored = prompt_scores.ROWS_OF_MEMORY if any(row.scored_ids for row in rows) else 0
+    return step_bytes(engine.network, sum(len(row.ids) for row in rows), context, max(sampled, scored))
 
 
 def _advance(engine: Engine, request: Request, count: int, output: StepOutput, index: int) -> list[Piece]:
     assert request.sequence
     drafts = output.drafts[index]
     pieces = []
+    if output.result.scores and output.result.scores[index]:
+        request.writer.score_prompt(request.cached_length, output.result.scores[index])
     request.writer.drafted += len(drafts)
     for sampled, draft in zip(output.sampled[index], itertools.chain(drafts, itertools.repeat(None)), strict=False):
         if sampled.token == NOT_FINITE:

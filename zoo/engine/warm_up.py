@@ -15,7 +15,7 @@ from zoo.cache.pool import CachedSequence, Pool
 from zoo.devices import kind_of
 from zoo.engine import limits
 from zoo.engine.engine import Engine
-from zoo.engine.model_runner import BUCKETS, Row
+from zoo.engine.model_runner import Row
 from zoo.engine.step import ROW_WIDTHS
 from zoo.errors import CacheFullError
 from zoo.kernels import Segments
@@ -34,7 +34,7 @@ def steps(engine: Engine, usual: SamplingParams, speculates: bool) -> Sequence[C
     network, kind = engine.network, kind_of(engine.network.device)
     run = functools.partial(functools.partial, _run, engine)
     lengths = [length for length in _PROMPT_LENGTHS[kind] if length <= network.config.context_length]
-    batches = BUCKETS[kind][::-1] or (4, 1)
+    batches = engine.runner.buckets[::-1] or (min(4, engine.runner.max_running), 1)
     work = [run([1] * (batches[0] - 1) + lengths[-1:], usual)]
     if kind == "gpu":
         work += [run([min(limits.prefill_chunk(network), network.config.context_length)], usual)]

@@ -102,7 +102,7 @@ class Job:
                     result = self._finite_on_host(origin, features)
                     yield in_flight.popleft(), result
             except Exception as error:
-                logging.getLogger("zoo").warning(f"a pass failed, so its rows run one at a time: {_reason(error)}")
+                logging.getLogger("zoo").warning(f"a pass failed, so its rows run one at a time: {reason_for(error)}")
         yield from unreadable
         return end, in_flight
 
@@ -113,11 +113,11 @@ class Job:
                 return decoded
             row = self.reader.row(decoded[1])
         except Exception as error:
-            return _reason(error)
+            return reason_for(error)
         try:
             return self._finite_on_host(*next(self.extractor.run([(decoded[0], row)])))
         except Exception as error:
-            reason = _reason(error)
+            reason = reason_for(error)
         del decoded, row  # Free their pixels, so that only the model itself can fail the one-token trial.
         length = 1 + (self.embedding.unpooled_tokens if self.embedding else 0)
         next(self.extractor.run([(None, Row(torch.zeros(length, dtype=torch.int64, device="cpu")))]))
@@ -155,15 +155,16 @@ class Job:
         return origin, features
 
 
-def store(outcomes: Iterable[Outcome], writer: Writer, report: Callable[[Entry, str | None], None]) -> None:
-    """Writes the outcomes, and calls `report` for each with the reason if it failed. Finished rows are always saved."""
+def store(outcomes: Iterable[Outcome], writer: Writer, report: Callable[[int, str | None], None]) -> None:
+    """Writes the outcomes, and reports each one's line, with the reason if it failed. No finished row is lost."""
     try:
         for entry, outcome in outcomes:
             if isinstance(outcome, str):
                 writer.fail(entry, outcome)
             else:
                 writer.add(entry, *outcome)
-            report(entry, outcome if isinstance(outcome, str) else None)
+            which = f" (id {entry.id!r})" if entry.id else ""
+            report(entry.line, outcome + which if isinstance(outcome, str) else None)
     except BaseException:
         with contextlib.suppress(StorageError):  # The first fault is the one to report.
             writer.save()
@@ -171,7 +172,11 @@ def store(outcomes: Iterable[Outcome], writer: Writer, report: Callable[[Entry, 
     writer.save(complete=True)
 
 
-def _reason(error: Exception) -> str:
+def size_of(outcome: Outcome) -> int:
+    return 0 if isinstance(outcome[1], str) else sum(tensor.nbytes for tensor in outcome[1][1].values())
+
+
+def reason_for(error: Exception) -> str:
     if isinstance(error, ZooError):
         return str(error)
     if is_out_of_memory(error):

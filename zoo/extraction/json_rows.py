@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,14 +32,14 @@ def json_rows(path: Path, text: str) -> list[tuple[int, Any]]:
     """Returns each row's value with the line on which it begins."""
     is_array = re.match(r"\s*\[\s*[{\]]", text)
     is_indented = re.match(r'\s*\{[ \t]*\n\s*"', text)
-    rows = list(_multiline_rows(path, text) if is_array or is_indented else _single_line_rows(text))
+    rows = list(_multiline_rows(path, text) if is_array or is_indented else single_line_rows(text.split("\n")))
     if len(rows) == 1 and isinstance(rows[0][1], dict) and (table := _table_in(rows[0][1])):
         return [(rows[0][0], row) for row in table]
     return rows
 
 
-def _single_line_rows(text: str) -> Iterator[tuple[int, Any]]:
-    for line, content in enumerate(text.split("\n"), start=1):
+def single_line_rows(lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
+    for line, content in enumerate(lines, start=1):
         if content := content.lstrip("\ufeff").rstrip().removesuffix(","):
             try:
                 yield line, _DECODER.decode(content)

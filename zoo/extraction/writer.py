@@ -32,17 +32,17 @@ _DISK_BLOCK = 4096  # No write costs less than this many bytes.
 
 
 @contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StorageError(f"cannot write to {folder}: {error.strerror}; mend that and run again to resume") from error
+        raise StorageError(f"cannot write to {path}: {error.strerror}; mend that and run again to resume") from error
 
 
 @contextlib.contextmanager
 def claim(folder: Path) -> Iterator[Index | None]:
     """Locks the folder against other jobs, and yields its index if it has one."""
-    with _writing(folder):
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         contents = (path for path in folder.iterdir() if not path.name.startswith((".", "lost+found")))
         if not (folder / INDEX).exists() and any(contents) and Index.read(folder) is None:
@@ -68,7 +68,7 @@ class Writer:
         self.failed: list[Mapping[str, Any]] = []
         self.save()
         self._write(ROWS, json.dumps(list(dict.fromkeys(ids))).encode())
-        with _writing(folder):
+        with writing(folder):
             for path in folder.glob(PATTERN):
                 if path.name not in self._shards:
                     path.unlink()
@@ -109,7 +109,7 @@ class Writer:
 
     def _write(self, name: str, data: bytes) -> None:
         partial = self._folder / _PARTIAL
-        with _writing(self._folder):
+        with writing(self._folder):
             try:
                 with partial.open("wb") as file:
                     file.write(data)

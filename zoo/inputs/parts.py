@@ -78,6 +78,8 @@ def _read_part(item: Any, where: str) -> str | MediaPart:
         return item
     if not isinstance(item, Mapping):
         raise InputError(f'a part of {where} is a {type(item).__name__}; write {{"type": "image", "image": ...}}')
+    if item.get("type") == "refusal":  # what an assistant of OpenAI's said in place of an answer
+        item = {"type": "text", "text": item.get("refusal")}
     fields = _meaningful_fields(item)
     kind = fields.pop("type", None) or next((key for key in _NOUN_OF_TYPE if key in fields), None)
     if kind in _TEXT_TYPES or (kind is None and "text" in item):

@@ -1,7 +1,6 @@
 """One prompt to its token ids and pictures."""
 
 import contextlib
-import math
 import numbers
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.errors import CheckpointError, InputError, UnsupportedError
+from zoo.errors import CheckpointError, InputError, PromptTooLongError, UnsupportedError
 from zoo.fields import Folder, has_tokenizer
 from zoo.inputs import records, unread_keys
 from zoo.inputs.control_tokens import ControlTokens
@@ -21,7 +20,7 @@ from zoo.inputs.labels import TurnMarks, trained_turns
 from zoo.inputs.messages import Message, normalise
 from zoo.inputs.parts import MediaPart
 from zoo.inputs.patches import Picture
-from zoo.inputs.pictures import PictureReader
+from zoo.inputs.pictures import MediaLimits, PictureReader
 from zoo.inputs.pipeline_files import Pipeline
 from zoo.inputs.rendering import TemplateOptions
 from zoo.inputs.rows import Row
@@ -48,8 +47,7 @@ class Prepared:
     # How the reply is read:
     tools: Sequence[Mapping[str, Any]] = ()  # the tools whose calls are parsed out of the reply
     thinking: bool = False  # whether the model was asked to think
-    one_call: bool = False  # whether the reply ends after its first tool call
-    opening: str = ""  # the forced start of the reply, with which `ids` already end
+    xml_calls: bool = False  # whether the template writes calls as XML, and not as JSON
     verbatim: bool = False  # whether thinking stays in the reply's text
     continued: str = ""  # the text of the last message, if the reply continues it
 
@@ -76,7 +74,8 @@ class PromptReader:
         self.pictures = PictureReader(config, folder, max_pixels, room)
         self.vocabulary: Vocabulary | None = None
         self.templates: dict[str, ChatTemplate] = {}
-        self.most_pixels = math.inf  # the limit for one picture before scaling, and for a whole prompt's after
+        self.media_limits = MediaLimits()
+        self.named_tokens: Mapping[str, str] = {}  # by their roles, such as "eos_token"
         self.eos_ids: tuple[int, ...] = ()
         self.pad_id = 0
         self.truncates_left = False
@@ -87,6 +86,7 @@ class PromptReader:
     def _read_tokenizer(self, folder: Folder) -> None:
         files = TokenizerFiles.read(folder, self._config.model_type)
         self.vocabulary = Vocabulary(files.source, files.path)
+        self.named_tokens = files.named_tokens
         self.templates = read_templates(folder, files.settings, files.named_tokens)
         ids = {role: self.vocabulary.id_of(token) for role, token in files.named_tokens.items()}
         known = {role: token for role, token in ids.items() if token is not None and token < self._config.vocab_size}
@@ -144,7 +144,7 @@ class PromptReader:
             prepared = Prepared(self.checked_ids(prompt), thinking=_thinks_without_template(rendering))
         elif not rendering.raw:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            prepared = self._prepare_chat(messages, rendering)
+            prepared = self.prepare_chat(messages, rendering)
         elif isinstance(prompt, str) and not _thinks_without_template(rendering) and not rendering.tools:
             with self._hold_tokenising_memory(prompt):
                 prepared = Prepared(self.require_vocabulary().encode(prompt, add_special_tokens=True))
@@ -152,12 +152,13 @@ class PromptReader:
             raise InputError("raw=True takes a string; messages, images, tools and thinking need the chat template")
 
         labels = (prepared.labels or prepared.ids) if rendering.labels else None
-        return replace(self.checked(prepared), labels=labels, tools=rendering.tools or ())
+        xml_calls = bool(rendering.tools and self.templates) and "<function=" in self.template_for(rendering).source
+        return replace(self.checked(prepared), labels=labels, tools=rendering.tools or (), xml_calls=xml_calls)
 
     def checked(self, prepared: Prepared) -> Prepared:
         """Returns the prompt if the model can read it, and raises otherwise."""
         if len(prepared.ids) > self._config.context_length:
-            raise InputError(
+            raise PromptTooLongError(
                 f"the prompt reaches {len(prepared.ids):,} tokens, and the model's context holds "
                 f"{self._config.context_length:,}; shorten it{' or lower max_pixels' if prepared.pictures else ''}"
             )
@@ -171,7 +172,7 @@ class PromptReader:
             raise InputError("the prompt has image tokens and no image or video; put it in a message's content")
         return prepared
 
-    def _prepare_chat(self, messages: Sequence[Any], rendering: TemplateOptions) -> Prepared:
+    def prepare_chat(self, messages: Sequence[Any], rendering: TemplateOptions) -> Prepared:
         template = self.template_for(rendering)
         normalised, parts = normalise(messages)
         if parts:
@@ -231,8 +232,8 @@ class PromptReader:
         token_counts: list[int] = []  # for each placeholder
         for part, after in zip(parts, rest[1::2], strict=True):
             with self.room.on_host.hold():
-                pixels_left = self.most_pixels - sum(earlier.pixels[:, 0].numel() for earlier in pictures)
-                picture = decoded.get(id(part)) or self.pictures.read(part, self.most_pixels, pixels_left)
+                pixels_left = self.media_limits.pixels - sum(earlier.pixels[:, 0].numel() for earlier in pictures)
+                picture = decoded.get(id(part)) or self.pictures.read(part, self.media_limits, pixels_left)
             groups = "".join(f"<{time:.1f} seconds>{marks[1]}" for time in picture.times)
             pieces += groups or image, after
             pictures.append(picture)
@@ -264,7 +265,7 @@ class PromptReader:
             except InputError as error:
                 if len(prompts) == 1:
                     raise
-                raise InputError(f"prompt {index}: {error}") from error
+                raise type(error)(f"prompt {index}: {error}") from error
 
     def checked_ids(self, ids: Any) -> list[int]:
         items = ids.tolist() if isinstance(ids, (Tensor, np.ndarray)) else ids
@@ -300,6 +301,17 @@ def _media_parts(images: Any, videos: Any) -> list[dict[str, Any]]:
     for video in [videos] if is_pair(videos) else _as_list(videos):
         parts.append({"type": "video", **(video if isinstance(video, Mapping) else {"video": video})})
     return parts
+
+
+def with_system_message(system: Any, prompt: Any, images: Any, videos: Any) -> list[Any]:
+    """Returns a text or a conversation as messages with their media. One that has a system message keeps its own."""
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not (isinstance(messages, list) and messages and isinstance(messages[0], Mapping)):
+        raise InputError("a system message goes with a text or a list of messages")
+    if parts := _media_parts(images, videos):
+        messages = _with_media(messages, parts)
+    has_one = messages[0].get("role") in ("system", "developer")
+    return messages if has_one else [{"role": "system", "content": system}, *messages]
 
 
 def _as_list(media: Any) -> Sequence[Any]:

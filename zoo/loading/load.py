@@ -63,6 +63,7 @@ def load(
     experts_device: torch.device | str | None = None,
     mmproj: Source | None = None,
     num_labels: int | None = None,
+    max_num_seqs: int | None = None,
 ) -> Model:
     """Load a model by short name, hub id, folder, safetensors or GGUF file, frozen and in eval mode.
 
@@ -80,6 +81,7 @@ def load(
     max_memory: the limit ("4GB") on the process's resident size, or on a GPU's memory. Weights stream from their files.
     cache_memory, cache_dtype: the limit and dtype of stored keys and values. The dtype may be "int8".
     prefix_memory: the limit on what generation keeps for later prompts that begin alike: 1GB, or 0 for none.
+    max_num_seqs: how many requests are generated at a time; 32 by default.
     quantize: "int8" or "int4" narrows the weights as they load. "int4_plain" is less exact, and has a single format.
     quantize_vision: the same for the vision tower.
     calibration: text like that which the model will meet, on which "int4" is made more exact.
@@ -98,7 +100,7 @@ def load(
         device=device, dtype=dtype, kernels=kernels, vision=vision, num_layers=num_layers, max_pixels=max_pixels,
         max_memory=max_memory, cache_memory=cache_memory, cache_dtype=cache_dtype, prefix_memory=prefix_memory,
         quantize=quantize, mesh=mesh, quantize_activations=quantize_activations, quantize_vision=quantize_vision,
-        calibration=calibration, experts_device=experts_device, num_labels=num_labels,
+        calibration=calibration, experts_device=experts_device, num_labels=num_labels, max_num_seqs=max_num_seqs,
     )  # fmt: skip
     if not isinstance(key_prefix, (str, type(None))):
         raise InputError(f'key_prefix must be a string such as "model.backbone.", not {key_prefix!r}')

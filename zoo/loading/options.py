@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 
+from zoo.choices import MAX_RUNNING
 from zoo.devices import dtype_name, parse_device, parse_dtype
 from zoo.errors import InputError, UnsupportedError
 from zoo.gguf_format.files import is_gguf
@@ -21,6 +22,8 @@ from zoo.model.runtime import CacheSettings
 from zoo.models.config import Config
 from zoo.parallel.mesh import check_mesh
 from zoo.sizes import parse_size
+
+_MOST_RUNNING = 1024
 
 
 def read_config(config: Config | Mapping[str, Any] | Source) -> tuple[Config, Path | None]:
@@ -89,13 +92,15 @@ class LoadOptions:
         max_pixels: int | None, cache_memory: Any, cache_dtype: Any, quantize: str | None,
         prefix_memory: Any, max_memory: Any = None, mesh: Any = None, quantize_activations: Any = None,
         quantize_vision: Any = None, calibration: Any = None, experts_device: Any = None, num_labels: Any = None,
+        max_num_seqs: Any = None,
     ) -> Self:  # fmt: skip
         if vision not in (True, False):
             raise InputError(f"vision must be True or False, not {vision!r}")
-        if num_labels is not None and (
-            isinstance(num_labels, bool) or not isinstance(num_labels, numbers.Integral) or num_labels < 1
-        ):
-            raise InputError(f"num_labels must be a positive integer, not {num_labels!r}")
+        for name, count in {"num_labels": num_labels, "max_num_seqs": max_num_seqs}.items():
+            if count is not None and (isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1):
+                raise InputError(f"{name} must be a positive integer, not {count!r}")
+        if (max_num_seqs or 0) > _MOST_RUNNING:
+            raise InputError(f"max_num_seqs must be at most {_MOST_RUNNING:,}, not {max_num_seqs:,}")
         _check_recipe(quantize, "quantize")
         _check_recipe(quantize_vision, "quantize_vision")
         if calibration is not None:
@@ -130,6 +135,7 @@ class LoadOptions:
             None if cache_memory is None else parse_size(cache_memory, "cache_memory"),
             None if prefix_memory is None else _size_or_zero(prefix_memory, "prefix_memory"),
             is_int8,
+            int(max_num_seqs or MAX_RUNNING),
         )
         if cache.prefix_memory and max_memory is not None:
             raise InputError("prefix_memory and max_memory cannot be combined; under a limit, no prefixes are kept")

@@ -97,7 +97,7 @@ class Adapter:
             )
         changed = (*self.terms, *self.token_rows, *replacements)
         if not self.keeps_tie and any(HEAD in name or "embed_tokens" in name for name in changed):
-            _untie(network)
+            untie(network)
         found = sites(network)
         for name, term in {**self.terms, **self.token_rows}.items():
             module = found[name].module
@@ -199,7 +199,7 @@ class Adapter:
                 module.enabled = enabled
 
 
-def _untie(network: Network) -> None:
+def untie(network: Network) -> None:
     """Gives a tied model a separate head, since in peft an adapter on the embedding or head affects only that one."""
     config = network.config
     embedding = network.decoder.embed_tokens

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from zoo.cache.pool import Pool, free_gpu_memory
+from zoo.choices import MAX_RUNNING
 from zoo.engine.driver import Driver
 from zoo.engine.engine import Engine
 from zoo.engine.model_runner import ModelRunner
@@ -31,6 +32,7 @@ class CacheSettings:
     memory: int | None
     prefix_memory: int | None
     int8: bool = False
+    max_running: int = MAX_RUNNING
 
 
 class Runtime:
@@ -114,7 +116,7 @@ class Runtime:
             pool.start_large()
         prefix_memory = PREFIX_MEMORY if self._cache.prefix_memory is None else self._cache.prefix_memory
         return Engine(
-            ModelRunner(network, pool, vocab_size, can_record),
+            ModelRunner(network, pool, vocab_size, can_record, self._cache.max_running),
             self.room,
             0 if self.room.limited else prefix_memory,
             self.load_draft_head and functools.partial(self.load_draft_head, network),

@@ -1,6 +1,7 @@
 """What generation returns."""
 
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -31,6 +32,12 @@ class Reply:
     cached_tokens: int = field(default=0, compare=False)  # of the prompt, which an earlier call had read
     drafted_tokens: int = field(default=0, compare=False)
     accepted_tokens: int = field(default=0, compare=False)
+    prompt_token_ids: Sequence[int] = field(default=(), compare=False, repr=False)
+    # If asked for, one for each token of the prompt. Nothing comes before the first, so it has None.
+    prompt_logprobs: list[float | None] | None = field(default=None, compare=False, repr=False)
+    prompt_top_logprobs: list[dict[int, float] | None] | None = field(default=None, compare=False, repr=False)
+    reasoning_tokens: int = field(default=0, compare=False)  # of `tokens`, with the tags
+    stop_reason: str | int | None = field(default=None, compare=False)  # of `stop` or `stop_token_ids`, if one ended it
 
     @property
     def message(self) -> dict[str, Any]:
@@ -60,3 +67,10 @@ class Piece:
     token: int = 0
     logprob: float | None = None
     top_logprobs: dict[int, float] | None = None
+    partial_call: ToolCall | None = None  # a long call that is still being written, with its arguments so far
+    # With `logprobs`: the places in `Reply.tokens` of the tokens whose text begins in `text`.
+    text_positions: tuple[int, ...] = ()
+    # The first piece has these, as in `Reply`.
+    prompt_token_ids: Sequence[int] = field(default=(), compare=False, repr=False)
+    prompt_logprobs: list[float | None] | None = field(default=None, repr=False)
+    prompt_top_logprobs: list[dict[int, float] | None] | None = field(default=None, repr=False)

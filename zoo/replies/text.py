@@ -54,6 +54,10 @@ class ThinkingSplitter:
         """Whether the thinking is over, or there was none."""
         return self._state == "answer"
 
+    @property
+    def thinking(self) -> bool:
+        return self._state == "reasoning"
+
     def add(self, text: str, last: bool) -> tuple[str, str]:
         self._held += text
         reasoning = ""
@@ -88,13 +92,46 @@ class StopScanner:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.stopped = False
+        self.found: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def add(self, text: str, last: bool) -> str:
         text = self._held + text
         if matches := [(text.find(stop) + len(stop), text.find(stop)) for stop in self._stops if stop in text]:
-            self.stopped = True
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.found = text[start:end]
+            return text[:start]
         certain = len(text) if last else certain_length(text, self._stops)
         self._held = text[certain:]
         return text[:certain]
+
+
+class TokenTracer:
+    """Finds the tokens that a released text came from, among those that were held back or dropped before it."""
+
+    def __init__(self) -> None:
+        self._text = ""
+        self._starts: list[tuple[int, int]] = []  # of each token in `_text`, with its position in the reply
+        self._count = 0
+
+    def add(self, decoded: str, *, is_shown: bool) -> None:
+        """An end token is not shown, though it may bring out a broken character that was held back."""
+        if is_shown:
+            self._starts.append((len(self._text), self._count))
+        self._text += decoded
+        self._count += 1
+
+    def take(self, released: str) -> tuple[int, ...]:
+        """Returns the positions of the tokens in `released` that no earlier text had, and forgets all before it."""
+        if not released:
+            return ()
+        start = self._text.rfind(released)
+        start, end = (start, start + len(released)) if start >= 0 else (0, len(self._text))
+        first = max((begin for begin, _ in self._starts if begin <= start), default=start)
+        positions = tuple(position for begin, position in self._starts if first <= begin < end)
+        self._starts = [(begin - end, position) for begin, position in self._starts if begin >= end]
+        self._text = self._text[end:]
+        return positions

@@ -5,12 +5,13 @@ import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 from urllib.parse import unquote
 
 from zoo.sampling.grammar import matches_pattern
 
 Types = frozenset[type]
+TextUse = Literal["only", "also", "never"]  # whether a parameter takes free text
 
 _ANY: Types = frozenset({str, int, float, bool, list, dict, type(None)})
 # Schemas that are written by hand often use Python's names.
@@ -67,6 +68,12 @@ class ToolSchema:
         types = self._types_of(name, value) if isinstance(value, str) else None
         return value if types is None or str in types else _convert(value, types)
 
+    def use_of_text(self, name: str) -> TextUse:
+        types = self._types_of(name, "\0")  # No enum has that text.
+        if types is not None and str not in types:
+            return "never"
+        return "only" if types is not None and types <= {str, type(None)} else "also"
+
     def _object_schemas(self) -> Iterator[Mapping[str, Any]]:
         """Yields the root, and each schema that it refers to or is combined from."""
         waiting = [self._root]
@@ -74,7 +81,7 @@ class ToolSchema:
         for schema in waiting:
             if isinstance(schema, Mapping) and id(schema) not in seen:
                 seen.add(id(schema))
-                waiting += [self._resolve_ref(schema), *_section(schema, "dependentSchemas").values()]
+                waiting += [resolve_ref(self._root, schema), *_section(schema, "dependentSchemas").values()]
                 waiting += [part for key in ("allOf", "anyOf", "oneOf", "then", "else") for part in _list(schema, key)]
                 yield schema
 
@@ -100,7 +107,7 @@ class ToolSchema:
                 return _ANY
             if id(schema) not in known:
                 known[id(schema)] = frozenset()
-                bases = [self._resolve_ref(schema), *_list(schema, "allOf")]
+                bases = [resolve_ref(self._root, schema), *_list(schema, "allOf")]
                 types = _stated_types(schema, text).intersection(*map(visit, bases))
                 for choices in filter(None, (_list(schema, "anyOf"), _list(schema, "oneOf"))):
                     types &= frozenset().union(*map(visit, choices))
@@ -114,16 +121,17 @@ class ToolSchema:
         stated = [types for types in per_schema if types != _ANY]
         return frozenset().union(*(stated or per_schema)) if per_schema else None
 
-    def _resolve_ref(self, schema: Mapping[str, Any]) -> Any:
-        """Returns what the schema's `$ref` points to within the root, or None."""
-        if not isinstance(reference := schema.get("$ref"), str):
-            return None
-        target = self._root
-        for step in unquote(reference.partition("#")[2]).split("/")[1:]:
-            if isinstance(target, (list, tuple)):
-                target = {str(index): item for index, item in enumerate(target)}
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
-        return target
+
+def resolve_ref(root: Any, schema: Mapping[str, Any]) -> Any:
+    """Returns what the schema's `$ref` points to within the root, or None."""
+    if not isinstance(reference := schema.get("$ref"), str):
+        return None
+    target = root
+    for step in unquote(reference.partition("#")[2]).split("/")[1:]:
+        if isinstance(target, (list, tuple)):
+            target = {str(index): item for index, item in enumerate(target)}
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
+    return target
 
 
 def _section(schema: Mapping[str, Any], key: str) -> Mapping[str, Any]:

@@ -1,27 +1,33 @@
 """Taking tool calls out of a reply as it arrives. What is not clearly a call stays text."""
 
+import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from zoo.replies.call_syntax import CLOSE, FUNCTION, OPEN, is_within_json_call, read_call
+from zoo.replies.call_syntax import CLOSE, FUNCTION, OPEN, ParsedCall, is_within_json_call, read_call
+from zoo.replies.held_calls import HeldFunction, read_held_call
+from zoo.replies.partial_calls import ValueReader, read_partial_call
 from zoo.replies.reply import ToolCall
 from zoo.replies.text import certain_length
 from zoo.replies.tool_schemas import ToolSchema
+from zoo.sampling.tool_choice import Function
 
 _START = re.compile(f"{OPEN}|{FUNCTION}")
-_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # as OpenAI, Anthropic and MCP call it
+# A shorter call is only given whole, so that it can still turn out to be text.
+_SHORTEST_PARTIAL_CALL = 200
+_GROWTH = 1 + 1 / 64  # of a call before it is read again, which keeps the cost linear
 
 
 class _Segmenter:
     """Cuts text into calls and what lies between them. A call's text begins with the white space before it."""
 
-    def __init__(self, tools: Sequence[Mapping[str, Any]]) -> None:
-        functions = (tool["function"] if isinstance(tool.get("function"), Mapping) else tool for tool in tools)
-        self._schemas = {
-            str(function.get("name")): ToolSchema(next(filter(None, map(function.get, _SCHEMA_KEYS)), {}))
-            for function in functions
-        }
+    def __init__(
+        self, tools: Sequence[Mapping[str, Any]], held_functions: Mapping[str, HeldFunction] | None = None
+    ) -> None:
+        self._schemas = {function.name: ToolSchema(function.schema) for function in map(Function.of, tools)}
+        self._held_functions = held_functions
+        self.readers: Mapping[str, ValueReader] = self._schemas if held_functions is None else held_functions
         self._held = ""
         self._line = ""  # what has been released of the line on which `_held` begins
         self._undecided_length = 0  # of `_held`, when it was last found to be an unfinished call
@@ -33,10 +39,7 @@ class _Segmenter:
             return
         released = position = 0
         while start := _START.search(held, position):
-            if is_within_json_call(self._last_line(held[: start.start()])):
-                position = start.end()
-                continue
-            if (parsed := read_call(held, start.start(), self._schemas, last, cut_off)) is None:
+            if (parsed := self._read(start, last, cut_off)) is None:
                 break
             if parsed.call:
                 before = held[released : start.start()].rstrip()
@@ -52,6 +55,17 @@ class _Segmenter:
         self._undecided_length = len(self._held) if start else 0
         yield rest, None
 
+    @property
+    def unfinished_call(self) -> str:
+        return self._held if self._undecided_length else ""
+
+    def _read(self, start: re.Match[str], last: bool, cut_off: bool) -> ParsedCall | None:
+        if self._held_functions is not None:
+            return read_held_call(start.string, start.start(), self._held_functions, last)
+        if is_within_json_call(self._last_line(start.string[: start.start()])):
+            return ParsedCall(start.end())
+        return read_call(start.string, start.start(), self._schemas, last, cut_off)
+
     def _last_line(self, held: str) -> str:
         return held.rpartition("\n")[2] if "\n" in held else self._line + held
 
@@ -65,9 +79,14 @@ def unfinished_call(text: str) -> str:
 class CallScanner:
     """Takes the calls out of an answer, with the white space around them."""
 
-    def __init__(self, tools: Sequence[Mapping[str, Any]]) -> None:
-        self._segmenter = _Segmenter(tools)
+    def __init__(
+        self, tools: Sequence[Mapping[str, Any]], held_functions: Mapping[str, HeldFunction] | None = None
+    ) -> None:
+        """`held_functions` are those of the grammar, if the reply is held to one."""
+        self._segmenter = _Segmenter(tools, held_functions)
         self._after_call = False
+        self._partial: ToolCall | None = None
+        self._partial_length = 0  # of the call's text, when it was last read
 
     def add(self, text: str, last: bool, cut_off: bool) -> tuple[str, list[ToolCall]]:
         """Returns the text that can be shown now, and the calls that are complete."""
@@ -80,7 +99,22 @@ class CallScanner:
             elif segment.strip() or not self._after_call:
                 shown += segment
                 self._after_call = False
+        if calls and self._partial and self._partial.name == calls[0].name:
+            calls[0] = dataclasses.replace(calls[0], id=self._partial.id)
+        if shown or calls:
+            self._partial, self._partial_length = None, 0
         return shown, calls
+
+    def partial_call(self) -> ToolCall | None:
+        """Returns the long call that is being written, if it has grown. It has the id that the whole one will."""
+        text = self._segmenter.unfinished_call
+        if len(text) < max(_SHORTEST_PARTIAL_CALL, _GROWTH * self._partial_length):
+            return None
+        self._partial_length = len(text)
+        if (read := read_partial_call(text, self._segmenter.readers)) is None:
+            return None
+        self._partial = dataclasses.replace(self._partial, arguments=read[1]) if self._partial else ToolCall(*read)
+        return self._partial
 
 
 class ThinkingCallScanner:

@@ -93,7 +93,7 @@ def naming(subject: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{subject}: {error}") from error
+        raise type(error)(f"{subject}: {error}") from error
 
 
 def _sources(key: str, given: Any) -> Sequence[Any]:

@@ -48,6 +48,7 @@ class RerankingPrompts:
         self._instruction = read_instruction(instruction)
         if pipeline and instruction is None:
             self._instruction = pipeline.default_prompt
+        self.documents_read = self.tokens_read = 0
         self.chosen = self._score_tokens(config)
         with naming("the query"):
             self._query = _read_item(query)
@@ -67,9 +68,11 @@ class RerankingPrompts:
         return Row(row.ids[: max(0, common_length(row.ids.numpy(), other.ids.numpy()) - 1)], row.media)
 
     def rows(self, documents: Iterable[Any]) -> Iterator[Row]:
-        for index, document in enumerate(documents):
-            with naming(f"document {index}"):
+        for document in documents:
+            with naming(f"document {self.documents_read}"):
                 row = self._encoder.reader.row(self._prepare(document))
+            self.documents_read += 1
+            self.tokens_read += len(row.ids)
             yield row
 
     def _prepare(self, value: Any) -> Prepared:

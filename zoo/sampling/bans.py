@@ -1,4 +1,4 @@
-"""Tokens that a checkpoint's generation config forbids, always or at some places of a reply."""
+"""Tokens that a checkpoint's generation config or `min_tokens` forbids, always or at some places of a reply."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace

@@ -1,21 +1,46 @@
-"""Holding an answer to a JSON schema, with llguidance. Thinking before it is free."""
+"""Grammars in llguidance's syntax: their rules, and the tokens that they allow next."""
 
 import functools
 import itertools
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from zoo.errors import InputError
-from zoo.inputs.template import END_THINK
 from zoo.inputs.vocabulary import Vocabulary
 
-# Free white space would let a model pad for ever.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_OPTIONS = {
+    "whitespace_flexible": False,  # Free white space would let a model pad for ever.
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "lenient": True,  # A keyword or a format that no grammar can follow is not enforced.
+    "coerce_one_of": True,
+}
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def json_rule(name: str, schema: Mapping[str, Any]) -> str:
+    try:
+        return f"{name}: %json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS}, allow_nan=False)}"
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"it is not JSON ({error})") from error
+
+
+def regex_rule(name: str, pattern: str) -> str:
+    import llguidance
+
+    return f"{name}: /{llguidance.regex_to_lark(pattern) or '(?:)'}/"
+
+
+def choices_rule(name: str, choices: Sequence[str]) -> str:
+    return f"{name}: {name.upper()}\n{name.upper()}: {' | '.join(map(literal, choices))}"
 
 
 class _TokenizerAdapter:
@@ -38,75 +63,116 @@ class _TokenizerAdapter:
 
 
 class Grammars:
-    """Compiles JSON schemas for one vocabulary. Constructing it takes a second for a large one."""
+    """Compiles grammars for one vocabulary. Constructing it takes a second for a large one."""
 
     def __init__(self, vocabulary: Vocabulary, eos_ids: Collection[int]) -> None:
         import llguidance
 
         if not (usable_eos_ids := sorted(token for token in eos_ids if token < vocabulary.size)):
-            raise InputError("json_schema needs a model that has an end token")
-        self._vocabulary, self._eos_ids = vocabulary, usable_eos_ids
+            raise InputError("json_schema, regex, choices and forced calls need a model that has an end token")
+        self._vocabulary = vocabulary
         tokens = vocabulary.source_unless_byte_level or llguidance.TokenizerWrapper(
             _TokenizerAdapter(vocabulary, usable_eos_ids[0])
         )
         self._tokenizer = llguidance.LLTokenizer(tokens, vocabulary.size, usable_eos_ids)
 
-    def constraint(self, schema: Mapping[str, Any], thinking: bool) -> "Constraint":
+    def tag(self, text: str) -> str:
+        """Returns a tag as a rule has to name it: by its id if it is a special token, and otherwise by its text."""
+        token = self._vocabulary.id_of(text)
+        return f"<[{token}]>" if token is not None and self._tokenizer.is_special_token(token) else literal(text)
+
+    def check(self, rules: Sequence[str]) -> None:
+        """Raises with the reason if the rules make no grammar."""
         import llguidance
 
-        try:
-            text = json.dumps({**schema, "x-guidance": _SPACING}, allow_nan=False)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"json_schema is not JSON: {error}") from error
-        gap = r'"\n\n"? ' if thinking else ""
-        matcher = llguidance.LLMatcher(self._tokenizer, f"start: {gap}answer\nanswer: %json {text}", log_level=0)
-        constraint = Constraint(matcher, self._vocabulary, self._eos_ids, thinking)
-        constraint.check()
-        return constraint
+        if problem := llguidance.LLMatcher.validate_grammar(_joined(rules), self._tokenizer):
+            raise InputError(_summary(problem))
+
+    def matcher(self, rules: Sequence[str], subject: str) -> "Matcher":
+        """`subject` is the option that errors are about."""
+        import llguidance
+
+        return Matcher(llguidance.LLMatcher(self._tokenizer, _joined(rules), log_level=0), subject)
 
 
-class Constraint:
-    def __init__(self, matcher: Any, vocabulary: Vocabulary, eos_ids: list[int], thinking: bool) -> None:
-        self._matcher = matcher
-        self._vocab_size = vocabulary.size
-        self._eos_ids = eos_ids
-        self._thinking = thinking
-        self._end_of_thinking = vocabulary.id_of(END_THINK)
+def _joined(rules: Sequence[str]) -> str:
+    grammar = "\n".join(rules)
+    try:
+        grammar.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{grammar[error.start : error.end]!r} is not valid Unicode; use UTF-8") from error
+    return grammar
 
-    def allowed(self) -> NDArray[np.uint8]:
-        """Returns a mask with 1 for each id that may come next."""
-        if self._thinking:
-            allowed = np.ones(self._vocab_size, np.uint8)
-            allowed[self._eos_ids] = 0
-            return allowed
-        allowed = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
-        self.check()
-        return allowed
+
+def _summary(problem: str) -> str:
+    """Returns llguidance's reason on one line, without its quotation of the grammar."""
+    lines = problem.splitlines()
+    return " ".join([re.sub(r"^at \d+\(\d+\): ", "", lines[0]), *(x for x in lines[1:] if x.startswith("error:"))])[
+        :300
+    ]
+
+
+class Matcher:
+    """How far one answer has got in its grammar."""
+
+    def __init__(self, matcher: Any, subject: str) -> None:
+        self._matcher, self._subject = matcher, subject
+        self._accepted: list[int] = []
+        self._is_ahead = False  # of `_accepted`, which it stays if Ctrl-C comes while it tries drafts
+        self._check()
 
     def begin_with(self, tokens: list[int]) -> None:
         """Advances the grammar over the beginning of the answer, which is already in the prompt."""
         if tokens and not self._matcher.consume_tokens(tokens):
-            raise InputError("the message that is continued is not the beginning of an answer that fits json_schema")
+            raise InputError(
+                f"the message that is continued is not the beginning of an answer that fits {self._subject}"
+            )
+        self._accepted += tokens
 
     def accept(self, token: int) -> None:
-        if self._thinking:
-            self._thinking = token != self._end_of_thinking
-        elif token not in self._eos_ids:
+        self._accepted.append(token)
+        if not self._is_ahead:
             self._matcher.consume_token(token)
 
-    def check(self) -> None:
+    def allowed_after(self, drafts: Sequence[int]) -> NDArray[np.uint8]:
+        """Returns a mask with 1 for each id that may follow the drafts, which the grammar has to allow."""
+        if self._is_ahead:
+            self._matcher.reset()
+            self._matcher.consume_tokens(self._accepted)
+        self._is_ahead = bool(drafts)
+        if drafts:
+            self._matcher.consume_tokens(list(drafts))
+        bits = self._matcher.compute_bitmask()
+        if drafts:
+            self._matcher.rollback(len(drafts))
+        self._is_ahead = False
+        self._check()
+        return np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")
+
+    def _check(self) -> None:
         if self._matcher.is_error():
-            raise InputError(f"json_schema cannot be followed: {self._matcher.get_error().partition(chr(10))[0]:.300}")
+            raise InputError(f"{self._subject} cannot be followed: {_summary(self._matcher.get_error())}")
+
+
+def fits(schema: Mapping[str, Any], text: str) -> bool:
+    """Whether JSON on one line is a value of the schema. False for a schema that llguidance cannot compile."""
+    import llguidance
+
+    matcher = llguidance.LLMatcher(_byte_tokenizer(), json_rule("start", schema), log_level=0)
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+
+@functools.cache
+def _byte_tokenizer() -> Any:
+    import llguidance
+
+    return llguidance.LLTokenizer("byte")
 
 
 @functools.lru_cache(maxsize=256)
 def matches_pattern(pattern: str, text: str) -> bool:
-    """Whether a schema's regular expression is found in the text. False for one that llguidance cannot compile.
+    """Whether a schema's regular expression is found in the text.
 
     Python's `re` can take exponential time, and one client's pattern would then stall every request.
     """
-    import llguidance
-
-    schema = json.dumps({"type": "string", "pattern": pattern})
-    matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), f"start: %json {schema}", log_level=0)
-    return matcher.consume_tokens(list(json.dumps(text, ensure_ascii=False).encode())) and matcher.is_accepting()
+    return fits({"type": "string", "pattern": pattern}, json.dumps(text, ensure_ascii=False))

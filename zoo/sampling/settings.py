@@ -13,20 +13,29 @@ from zoo.errors import CheckpointError, InputError
 from zoo.fields import Fields, Folder, has_tokenizer
 from zoo.sampling import config_keys
 from zoo.sampling.bans import Bans
+from zoo.sampling.tool_choice import ToolChoice
 
 MAX_LOGPROBS = 20
+_MAX_BIAS = 100
+ANSWER_FORMATS = ("json_schema", "regex", "choices")
 _UNSET_MAX_LENGTH = 20  # Older versions of transformers saved this default of theirs with every model.
 
 _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
-    "max_tokens": (numbers.Integral, lambda x: x >= 1, "an integer of at least 1"),
+    "max_tokens": (numbers.Integral, lambda x: x >= 0, "an integer of at least 1"),
+    "min_tokens": (numbers.Integral, lambda x: x >= 0, "an integer of at least 0"),
+    "thinking_token_budget": (numbers.Integral, lambda x: x >= 0, "an integer of at least 0"),
     "temperature": (numbers.Real, lambda x: 0 <= x < math.inf, "a number of at least 0"),
     "top_k": (numbers.Integral, lambda x: x >= -1, "a positive integer, or 0 for no limit"),
-    "top_p": (numbers.Real, lambda x: 0 < x <= 1, "above 0 and at most 1"),
+    "top_p": (numbers.Real, lambda x: 0 <= x <= 1, "from 0 to 1"),
     "min_p": (numbers.Real, lambda x: 0 <= x <= 1, "from 0 to 1"),
     "presence_penalty": (numbers.Real, lambda x: -2 <= x <= 2, "from -2 to 2"),
+    "frequency_penalty": (numbers.Real, lambda x: -2 <= x <= 2, "from -2 to 2"),
     "repetition_penalty": (numbers.Real, lambda x: 0.01 <= x <= 100, "from 0.01 to 100, where 1 is none"),
     "seed": (numbers.Integral, lambda x: True, "an integer"),
-    "logprobs": (numbers.Integral, lambda x: 0 <= x <= MAX_LOGPROBS, f"True, or a count of up to {MAX_LOGPROBS}"),
+    **dict.fromkeys(
+        ["logprobs", "prompt_logprobs"],
+        (numbers.Integral, lambda x: 0 <= x <= MAX_LOGPROBS, f"True, or a count of up to {MAX_LOGPROBS}"),
+    ),
 }
 FILTERS = ("top_k", "top_p", "min_p")
 
@@ -46,6 +55,17 @@ class SamplingParams:
     logprobs: int | None = None  # of how many of the likeliest ids, besides the chosen one
     json_schema: Mapping[str, Any] | None = None
     speculate: str | None = None
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    stop_token_ids: tuple[int, ...] = ()
+    min_tokens: int = 0
+    thinking_token_budget: int | None = None
+    prompt_logprobs: int | None = None  # like `logprobs`
+    echo: bool = False
+    regex: str | None = None
+    choices: tuple[str, ...] | None = None
+    tool_choice: ToolChoice = dataclasses.field(default_factory=ToolChoice)
+    adapter: int = 0  # the number of one that a server has by name
 
     def __post_init__(self) -> None:
         for name, (kind, is_valid, expected) in _RANGES.items():
@@ -56,14 +76,55 @@ class SamplingParams:
                 raise InputError(f"{name} must be {expected}, not {value!r}")
         if not all(isinstance(text, str) and text for text in self.stop):
             raise InputError(f"stop must be a string or a list of strings, none empty, not {list(self.stop)!r}")
-        if self.ignore_eos not in (True, False):
-            raise InputError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
+        for name in ("ignore_eos", "echo"):
+            if getattr(self, name) not in (True, False):
+                raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if self.speculate is not None and self.speculate not in SPECULATIONS:
             raise InputError(f'speculate must be "ngram" or "mtp", not {self.speculate!r}')
+        if self.max_tokens == 0 and not self.echo and self.prompt_logprobs is None:
+            raise InputError("max_tokens must be an integer of at least 1, or 0 with echo or prompt_logprobs")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InputError(f"min_tokens must be at most max_tokens ({self.max_tokens}), not {self.min_tokens}")
+        if not all(map(_is_token_id, self.stop_token_ids)):
+            raise InputError(f"stop_token_ids must be a list of token ids, not {list(self.stop_token_ids)!r:.60}")
+        if self.logit_bias is not None:
+            object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
+        self._check_answer_format()
+
+    def _check_answer_format(self) -> None:
         if not isinstance(self.json_schema, (Mapping, type(None))):
             raise InputError("json_schema must be a mapping; from a pydantic model, take model_json_schema()")
-        if self.json_schema is not None and self.ignore_eos:
-            raise InputError("json_schema cannot be combined with ignore_eos")
+        if not isinstance(self.regex, (str, type(None))):
+            raise InputError(f"regex must be a string, not {self.regex!r:.60}")
+        if self.choices is not None and not (self.choices and all(isinstance(x, str) and x for x in self.choices)):
+            raise InputError(f"choices must be a list of strings, none empty, not {list(self.choices)!r:.60}")
+        formats = [name for name in ANSWER_FORMATS if getattr(self, name) is not None]
+        if len(formats) > 1:
+            raise InputError(f"{formats[0]} cannot be combined with {formats[1]}")
+        if formats and self.ignore_eos:
+            raise InputError(f"{formats[0]} cannot be combined with ignore_eos")
+
+    @property
+    def answer_format(self) -> str | None:
+        """The name of the option that the answer is held to, if there is one."""
+        return next((name for name in ANSWER_FORMATS if getattr(self, name) is not None), None)
+
+
+def _is_token_id(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
+def _checked_bias(given: Any) -> dict[int, float]:
+    """JSON has only strings as keys, so an id may be one."""
+    expected = f"logit_bias must be a mapping from token ids to numbers from -{_MAX_BIAS} to {_MAX_BIAS}"
+    if not isinstance(given, Mapping):
+        raise InputError(f"{expected}, not {given!r:.60}")
+    for token, bias in given.items():
+        is_id = token.isdecimal() and len(token) < 12 if isinstance(token, str) else _is_token_id(token)
+        is_number = isinstance(bias, numbers.Real) and not isinstance(bias, bool)
+        if not (is_id and is_number and abs(bias) <= _MAX_BIAS):
+            raise InputError(f"{expected}, and has {token!r:.30}: {bias!r:.30}")
+    return {int(token): float(bias) for token, bias in given.items()}
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,24 @@
-"""The processes that torchrun starts for one job. Each takes a share of the rows, and only the first writes.
+"""The processes that torchrun starts for one command.
 
-So the folder does not depend on how many there were, and the others need not be able to see it.
+In a job over rows, each takes a share of them and only the first writes. So what is stored does not depend on how many
+there were, and the others need not be able to see it. For the server, they form a mesh.
 """
 
 import contextlib
 import datetime
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from zoo.errors import InputError, StorageError
-from zoo.extraction.job import Outcome
-from zoo.extraction.manifest import Entry
-from zoo.extraction.recipe import Recipe
+
+Value = TypeVar("Value")
 
 # A process sends its outcomes to rank 0 after this long, or at this size.
 _ROUND_SECONDS, _ROUND_BYTES = 5, 1 << 27
@@ -56,26 +57,39 @@ class Team:
             return requested
         return f"cuda:{os.environ['LOCAL_RANK']}"
 
-    def share_of(self, recipe: Recipe, pending: Sequence[Entry] = ()) -> Sequence[Entry]:
-        """Returns this process's share of the rows that are `pending` on rank 0."""
+    def mesh(self, device: torch.device) -> DeviceMesh | None:
+        """Returns a mesh of all processes, or None for a team of one. It has a group of its own."""
         if self.size == 1:
-            return pending
-        message: list[Any] = [recipe, pending]
-        with _collective():
-            dist.broadcast_object_list(message, 0)
-        if message[0] != recipe:
+            return None
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        group: Any = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
+        return DeviceMesh.from_group(group, device.type)
+
+    def from_first(self, value: Value) -> Value:
+        """Returns rank 0's value."""
+        message = [value]
+        if self.size > 1:
+            with _collective():
+                dist.broadcast_object_list(message, 0)
+        return value if self.rank == 0 else message[0]
+
+    def agreed(self, settings: object, value: Value) -> Value:
+        """Returns rank 0's value, and raises unless this process has the same settings."""
+        first_settings, value = self.from_first((settings, value))
+        if first_settings != settings:
             raise InputError(
                 f"rank {self.rank} has another checkpoint or other settings than rank 0; give all the same"
             )
-        return message[1][self.rank :: self.size]
+        return value
 
-    def gather(self, outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
+    def gather(self, outcomes: Iterator[Value], size_of: Callable[[Value], int]) -> Iterator[Value]:
         """Yields every process's outcomes on rank 0, and none elsewhere. All processes must run it to the end."""
         if self.size == 1:
             yield from outcomes
             return
         while True:
-            local = _next_round(outcomes)
+            local = _next_round(outcomes, size_of)
             by_rank: list[Any] = [None] * self.size
             total = torch.tensor(len(local))
             with _collective():
@@ -86,13 +100,13 @@ class Team:
             yield from (outcome for rank_outcomes in by_rank for outcome in rank_outcomes or ())
 
 
-def _next_round(outcomes: Iterator[Outcome]) -> list[Outcome]:
+def _next_round(outcomes: Iterator[Value], size_of: Callable[[Value], int]) -> list[Value]:
     batch = []
     nbytes = 0
     deadline = time.monotonic() + _ROUND_SECONDS
-    for entry, outcome in outcomes:
-        batch.append((entry, outcome))
-        nbytes += 0 if isinstance(outcome, str) else sum(tensor.nbytes for tensor in outcome[1].values())
+    for outcome in outcomes:
+        batch.append(outcome)
+        nbytes += size_of(outcome)
         if nbytes >= _ROUND_BYTES or time.monotonic() >= deadline:
             break
     return batch
