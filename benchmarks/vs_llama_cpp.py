@@ -18,6 +18,7 @@ import torch
 import zoo
 from benchmarks.common import llama_runner
 from benchmarks.common.contenders import SHORT_PROMPT_TOKENS, TimedGenerator, warm_up, zoo_generator
+from benchmarks.common.gguf_files import gguf_of, with_few_tokens
 from benchmarks.common.measure import describe_machine, read_bandwidth, seconds, token_rate
 from benchmarks.common.options import count_option, folder_argument
 from zoo.models.layers.weights import set_weight, weight_of
@@ -76,12 +77,12 @@ def main(folder: Path, only: Sequence[str], blocks: bool, rounds: int, prompt_to
     click.echo("| Tokens/s | Decode | llama.cpp | Ratio | Prefill | llama.cpp | Ratio |\n" + "| --- " * 7 + "|")
     for name in only or PAIRS:
         kind, options = PAIRS[name]
-        gguf = llama_runner.gguf_of(folder, kind)
+        gguf = gguf_of(folder, kind)
         source = gguf if options is None else folder
         model = zoo.load(source, device="cpu", vision=False, **{"cache_dtype": "float16", **(options or {})})
         with tempfile.TemporaryDirectory() as scratch:
             if blocks:
-                gguf = llama_runner.with_few_tokens(gguf, Path(scratch, "blocks.gguf"), _FEW_TOKENS)
+                gguf = with_few_tokens(gguf, Path(scratch, "blocks.gguf"), _FEW_TOKENS)
                 head = model.network.lm_head or model.network.decoder.embed_tokens
                 set_weight(head, "weight", weight_of(head).narrow(-2, 0, _FEW_TOKENS))
             with contextlib.closing(llama_runner.Runner(gguf, prompt_tokens + new_tokens + 32)) as runner:

@@ -44,8 +44,12 @@ def _unpack_source() -> None:
     (HOME / "source").symlink_to(next(HOME.glob("unpacked/*/vendor/llama.cpp")))
 
 
+def path_of(name: str) -> Path:
+    return _once("bin", _install_programs) / name
+
+
 def program(name: str, *arguments: object) -> str:
-    return run(_once("bin", _install_programs) / name, *map(str, arguments))
+    return run(path_of(name), *map(str, arguments))
 
 
 def source() -> Path:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from zoo.replies.tool_schemas import resolve_ref
-from zoo.sampling.grammar import fits, json_rule, literal
+from zoo.sampling.grammar import ENFORCED_FORMATS, fits, json_rule, literal
 
 END_OF_VALUE = "\n</parameter>\n"
 _WITHOUT_THE_END = r"~/(?s:.*)\n<\/parameter>(?s:.*)/"
@@ -20,7 +20,6 @@ _NOTES = {
     "title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "nullable", "discriminator",
     "$comment", "$defs", "definitions",
 }  # fmt: skip
-_ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}  # Qwen's template writes these, so the models do too.
 _DEEPEST = 8
 
@@ -36,7 +35,7 @@ def load_held_json(text: str) -> Any:
 
 def keywords_of(schema: Mapping[str, Any]) -> set[str]:
     """Returns the keywords that restrict a value."""
-    return schema.keys() - _NOTES - ({"format"} if schema.get("format") not in _ENFORCED_FORMATS else set())
+    return schema.keys() - _NOTES - ({"format"} if schema.get("format") not in ENFORCED_FORMATS else set())
 
 
 def alternatives(schema: Any, root: Any, depth: int = 0) -> Iterator[Mapping[str, Any]]:

@@ -20,6 +20,10 @@ _JSON_OPTIONS = {
     "lenient": True,  # A keyword or a format that no grammar can follow is not enforced.
     "coerce_one_of": True,
 }
+_VERSIONED_UUIDS = tuple(f"uuid{version}" for version in range(1, 9))
+ENFORCED_FORMATS = (
+    "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid", *_VERSIONED_UUIDS,
+)  # fmt: skip
 
 
 def literal(text: str) -> str:
@@ -28,9 +32,18 @@ def literal(text: str) -> str:
 
 def json_rule(name: str, schema: Mapping[str, Any]) -> str:
     try:
-        return f"{name}: %json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS}, allow_nan=False)}"
+        text = json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, allow_nan=False)
+        return f"{name}: %json {json.dumps(json.loads(text, object_hook=_with_uuid_pattern))}"
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"it is not JSON ({error})") from error
+
+
+def _with_uuid_pattern(schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance knows the format "uuid", but not pydantic's names for its versions."""
+    if schema.get("type") != "string" or schema.get("format") not in _VERSIONED_UUIDS:
+        return schema
+    digit, version = "[0-9a-f]", schema["format"][-1]
+    return {"pattern": f"^{digit}{{8}}-{digit}{{4}}-{version}{digit}{{3}}-[89ab]{digit}{{3}}-{digit}{{12}}$", **schema}
 
 
 def regex_rule(name: str, pattern: str) -> str:
@@ -107,9 +120,8 @@ def _joined(rules: Sequence[str]) -> str:
 def _summary(problem: str) -> str:
     """Returns llguidance's reason on one line, without its quotation of the grammar."""
     lines = problem.splitlines()
-    return " ".join([re.sub(r"^at \d+\(\d+\): ", "", lines[0]), *(x for x in lines[1:] if x.startswith("error:"))])[
-        :300
-    ]
+    first = re.sub(r"^at \d+\(\d+\): ", "", lines[0])
+    return " ".join([first, *(line for line in lines[1:] if line.startswith("error:"))])[:300]
 
 
 class Matcher:
