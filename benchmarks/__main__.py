@@ -12,6 +12,8 @@ BENCHMARKS = {
     "synthesize": ("synthesize:main", "Write a full-size checkpoint with random weights."),
     "transformers": ("vs_transformers:main", "Decode, prefill and peak memory beside transformers."),
     "llama-cpp": ("vs_llama_cpp:main", "Decode and prefill beside llama.cpp, in 16, 8 and 4 bits."),
+    "llama-server": ("vs_llama_server:main", "The server beside llama-server, with 1, 8 and 32 clients."),
+    "soak": ("soak:main", "The server's memory under good, bad and abandoned requests."),
     "bandwidth": ("bandwidth:main", "Decode speed as a share of what the memory can deliver."),
     "moe-blocks": ("moe_blocks:main", "Routing, experts and the delta rule beside transformers."),
     "batching": ("engine:batching", "Up to 32 requests at once beside one."),

@@ -1,6 +1,5 @@
 import socket
 import time
-import urllib.parse
 
 import httpx
 import openai
@@ -11,18 +10,11 @@ from PIL import Image
 import zoo
 from tests import tiny
 from tests.generation.test_tools import TOOLS
-from tests.server.running import asking, client, data_url, image_part, thread
+from tests.server.running import asking, client, data_url, image_part, thread, unread_request, until
 from tests.tiny import saying
 from zoo.cli import main
 
 CHAT = {"messages": asking("Hi"), "max_tokens": 2}
-
-
-def until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def refusal(response):
@@ -98,12 +90,8 @@ def test_media_comes_only_from_data_urls_unless_a_flag_allows_more(vision_model,
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_answers_429_and_a_client_that_leaves_frees_its_cache(text_model, stream):
     text_model.layers[0].register_forward_hook(lambda *_: time.sleep(0.1))
-    body = httpx.Request("POST", "/", json={**CHAT, "max_tokens": 900, "ignore_eos": True, "stream": stream}).read()
     with thread(text_model, max_queue=1) as url:
-        with socket.create_connection(("127.0.0.1", urllib.parse.urlsplit(url).port)) as connection:
-            connection.sendall(
-                b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
-            )
+        with unread_request(url, {**CHAT, "max_tokens": 900, "ignore_eos": True, "stream": stream}):
             until(lambda: text_model._driver.engine.pool.pages.in_use)
             assert refusal(httpx.post(f"{url}/chat/completions", json=CHAT))[0] == 429
         until(lambda: not text_model._driver.engine.pool.pages.in_use)
