@@ -1,4 +1,4 @@
-"""The server under a mixture of good, bad and abandoned requests: its memory, and whether every good one is answered."""
+"""The server under good, bad and abandoned requests: its memory, and whether every good one is answered."""
 
 import asyncio
 import collections
@@ -51,7 +51,7 @@ async def _good(client: httpx.AsyncClient, rng: random.Random) -> bool:
 
 async def _bad(client: httpx.AsyncClient, rng: random.Random) -> bool:
     picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-    faults = [
+    faults: list[dict[str, Any]] = [
         {"top_p": 2},
         {"guided_regex": "(", "ignore_eos": False},
         {"messages": [{"role": "user", "content": [picture]}]},

@@ -23,7 +23,7 @@ from benchmarks.common.options import count_option, folder_argument
 from benchmarks.common.servers import ZOO_SERVE, running
 from tests import llama_cpp as tools
 
-_WORDS = ["the", "river", "stone", "light", "house", "green", "small", "water", "north", "table", "paper", "music", "seven", "cloud", "window", "field"]
+_WORDS = "the river stone light house green small water north table paper music seven cloud window field"
 _FEWEST_REQUESTS = 4  # in a round; a lone client sends them one after another
 
 
@@ -33,7 +33,7 @@ class Round(NamedTuple):
 
 
 def _text(rng: random.Random, words: int) -> str:
-    return " ".join(rng.choices(_WORDS, k=words))
+    return " ".join(rng.choices(_WORDS.split(), k=words))
 
 
 async def _ask(client: httpx.AsyncClient, url: str, body: dict[str, Any]) -> float:
@@ -75,7 +75,9 @@ def _row(clients: int, ours: Sequence[Round], theirs: Sequence[Round]) -> str:
 @folder_argument
 @click.option("--kind", default="Q4_K_M", show_default=True, help="The kind of GGUF file.")
 @click.option("--clients", "loads", multiple=True, default=(1, 8, 32), type=click.IntRange(1), help="Repeatable.")
-@click.option("--llama-server", type=click.Path(exists=True), help="The program.  [default: conda-forge's]")
+@click.option(
+    "--llama-server", type=click.Path(exists=True), help="The program.  [default: one built for this processor]"
+)
 @click.option("--llama-flag", "llama_flags", multiple=True, help="One more argument for it. Repeatable.")
 @count_option("--rounds", 3)
 @count_option("--system-words", 256)
@@ -91,15 +93,16 @@ def main(
     sampling = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "min_p": 0, "ignore_eos": True}
 
     def body() -> dict[str, Any]:
+        question = _text(rng, question_words)
         return {
-            "messages": [{"role": "system", "content": system}, {"role": "user", "content": _text(rng, question_words)}],
+            "messages": [{"role": "system", "content": system}, {"role": "user", "content": question}],
             "max_tokens": new_tokens, "stream": True, "stream_options": {"include_usage": True},
             "chat_template_kwargs": {"enable_thinking": False}, **sampling,
         }  # fmt: skip
 
     context = slots * (2 * (system_words + question_words) + new_tokens + 64)
     theirs = [
-        llama_server or tools.path_of("llama-server"),
+        llama_server or tools.native_server(),
         "--model",
         gguf,
         "--parallel",

@@ -44,16 +44,24 @@ def _unpack_source() -> None:
     (HOME / "source").symlink_to(next(HOME.glob("unpacked/*/vendor/llama.cpp")))
 
 
-def path_of(name: str) -> Path:
-    return _once("bin", _install_programs) / name
-
-
 def program(name: str, *arguments: object) -> str:
-    return run(path_of(name), *map(str, arguments))
+    return run(_once("bin", _install_programs) / name, *map(str, arguments))
 
 
 def source() -> Path:
     return _once("source", _unpack_source)
+
+
+def _build_server() -> None:
+    left_out = [f"-DLLAMA_{name}=OFF" for name in ("BUILD_UI", "USE_PREBUILT_UI", "OPENSSL", "BUILD_TESTS")]
+    run("cmake", "-S", source(), "-B", HOME / "build", "-DCMAKE_BUILD_TYPE=Release", *left_out)
+    run("cmake", "--build", HOME / "build", "--target", "llama-server", "--parallel", str(os.cpu_count()))
+    (HOME / "llama-server").symlink_to(HOME / "build" / "bin" / "llama-server")
+
+
+def native_server() -> Path:
+    """llama-server, built with cmake for this processor. conda-forge's has no instructions beyond SSE3."""
+    return _once("llama-server", _build_server)
 
 
 def convert(*jobs: list[object]) -> None:

@@ -72,3 +72,9 @@ def test_the_decode_step_reports_pythons_share(checkpoint):
 def test_long_context_compares_two_lengths(checkpoint, tmp_path):
     benchmark("synthesize", checkpoint("qwen4_exp"), tmp_path / "cut", "--set", "num_experts", 3)
     assert "x as long" in benchmark("long-context", tmp_path / "cut", "--short=20", "--long=200", "--rounds=1")
+
+
+@pytest.mark.slow
+def test_the_soak_gets_every_answer_right(checkpoint):
+    report = benchmark("soak", checkpoint("qwen3_vl"), "--requests=30")
+    assert re.search(r"^\| 150 \| \d+ \| \d+ \| \d+ \| 0 \| \d+ \|$", report, re.MULTILINE)

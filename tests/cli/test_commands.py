@@ -1,3 +1,4 @@
+import json
 import logging
 import os
 import re
@@ -274,3 +275,28 @@ def test_compiling_is_shown_and_is_not_counted_as_the_models_time(checkpoint, mo
     progress, speed = run("generate", checkpoint("qwen3"), "Hi", "--max-tokens=6", "--ignore-eos").stderr.splitlines()
     assert progress == "compiling kernel 0"
     assert re.search(r"tokens in 0.5 s; 6 generated at 2.0 tokens/s;.* 40.0 s of compiling", speed)
+
+
+def test_sampling_flags_and_token_ids_give_the_librarys_reply(checkpoint, text_model):
+    flags = ["--frequency-penalty=1", "--logit-bias=70=2", "--min-tokens=3", "--stop-token-ids=70,71", "--max-tokens=9"]
+    scores = ["--prompt-logprobs=1", "--echo", "--json", "--device=cpu"]
+    result = CliRunner().invoke(
+        main, ["generate", str(checkpoint("qwen3")), "[1, 2, 3]", "--token-ids", *flags, *scores]
+    )
+    options = {
+        "frequency_penalty": 1,
+        "logit_bias": {70: 2},
+        "min_tokens": 3,
+        "stop_token_ids": [70, 71],
+        "max_tokens": 9,
+    }
+    printed, expected = (
+        json.loads(result.stdout),
+        text_model.generate([1, 2, 3], prompt_logprobs=1, echo=True, **options),
+    )
+    assert (printed["text"], printed["tokens"], printed["prompt_token_ids"]) == (
+        expected.text,
+        expected.tokens,
+        [1, 2, 3],
+    )
+    assert printed["prompt_logprobs"][1:] == pytest.approx(expected.prompt_logprobs[1:], abs=1e-4)

@@ -4,7 +4,7 @@ from typing import Any
 
 from zoo.fields import Fields
 
-SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "repetition_penalty")
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
 _APPLIED = {
     *SAMPLING, "do_sample", "max_new_tokens", "max_length", "stop_strings", "suppress_tokens", "begin_suppress_tokens",
     "bad_words_ids", "no_repeat_ngram_size", "min_new_tokens", "min_length",
