@@ -72,7 +72,7 @@ def test_whole_floats_are_read_as_integers(copy_of):
     [
         {"num_beams": 4}, {"length_penalty": 2.0, "num_beams": 2}, {"typical_p": 0.5, "do_sample": True},
         {"sequence_bias": [[[5], -1.0]]}, {"forced_eos_token_id": 0}, {"penalty_alpha": 0.6},
-        {"frequency_penalty": 0.5}, {"temprature": 0.5}, {"stop_strings": ["with no tokenizer"]},
+        {"temprature": 0.5}, {"stop_strings": ["with no tokenizer"]},
     ],
     ids=str,
 )  # fmt: skip
