@@ -99,6 +99,29 @@ def test_rows_in_openais_format_get_results_in_it(batch, out, text_model):
     assert (too_long["error"]["code"], unknown["response"]) == ("context_length_exceeded", None)
 
 
+def test_the_system_message_and_relative_paths_apply_to_every_protocol(batch, out, tmp_path, vision_model):
+    tiny.picture(16, 24).save(path := tmp_path / "a.png")
+    bodies = {
+        "/v1/responses": {"input": [tiny.turn({"type": "input_image", "image_url": "a.png"})]},
+        "/v1/embeddings": {"input": [{"image": "a.png"}]},
+    }
+    batch([{"url": url, "body": body} for url, body in bodies.items()], "--system=Be brief.", family="qwen3_vl")
+    response, embedding = (row["response"]["body"] for row in read(out))
+    expected = vision_model.generate([{"role": "system", "content": "Be brief."}, tiny.turn(path)], max_tokens=1)
+    assert response["usage"]["input_tokens"] == expected.prompt_tokens
+    assert embedding["data"][0]["embedding"] == pytest.approx(
+        vision_model.embed([{"image": path}])[0].tolist(), abs=1e-5
+    )
+
+
+def test_a_faulty_row_keeps_its_id_and_its_format(batch, out):
+    cut_emoji = r'{"custom_id": "a", "url": "/v1/responses", "body": {"input": "\ud83d"}}'
+    batch([cut_emoji, {"id": 3, "prompt": "Hi", "url": "x"}, '{"id": NaN, "prompt": "Hi", "top_p": NaN}'])
+    first, second, third = read(out)
+    assert (first["custom_id"], second["id"], third["id"], third["error"]) == ("a", 3, None, None)
+    assert ("half of a character" in first["error"]["message"], "url" in second["error"]) == (True, True)
+
+
 def test_a_second_run_retries_only_the_failed_rows_and_takes_new_ones(batch, out):
     rows = [*numbered(2), {"prompt": "Hi", "top_p": 2}]
     batch(rows, "--temperature=1")
@@ -120,8 +143,9 @@ def test_a_file_that_is_cut_anywhere_resumes_to_the_same_results(batch, out):
 
 @pytest.mark.parametrize(
     ("rows", "flags", "family"),
-    [(numbered(3)[1:], [], "qwen3"), (numbered(3), ["--seed=1"], "qwen3"), (numbered(3), [], "llama")],
-)
+    [(numbered(3)[1:], [], "qwen3"), (numbered(3), ["--seed=1"], "qwen3"), (numbered(3), [], "llama"),
+     (numbered(3), ["--dtype=bfloat16"], "qwen3")],
+)  # fmt: skip
 def test_results_of_other_rows_settings_or_weights_are_never_mixed_or_lost(batch, out, rows, flags, family):
     batch(numbered(3))
     before, result = out.read_bytes(), batch(rows, *flags, family=family)

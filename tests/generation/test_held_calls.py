@@ -217,10 +217,10 @@ def test_what_cannot_be_followed_is_refused_before_any_work(model, options, mess
 
 
 def test_a_tool_that_is_not_strict_is_still_called_when_its_schema_cannot_be_followed(model, form, caplog):
-    tools = [tool("look", requiring(what={"type": f"text in {form}"}))]
+    tools = [tool("look", requiring(what={"type": f"text in {form}"}, times=SMALL))]
     reply = saying(model, f"{LOOK[form]}<|im_end|>").generate("Hi", tools=tools, tool_choice="required")
     assert reply.tool_calls == [zoo.ToolCall("look", {"what": "sky", "times": 2})]
-    assert "not held to it" in caplog.text
+    assert "only to their names and types" in caplog.text
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -239,13 +239,37 @@ def test_long_arguments_arrive_as_they_are_written(model, form, strict):
     assert all(text.startswith(call.arguments["text"]) for call in partial)
 
 
+TEXT = {"type": "string"}
+
+
+@pytest.mark.parametrize("form", ["XML"])
+@pytest.mark.parametrize(
+    ("schema", "body", "arguments"),
+    [
+        ({}, "<parameter=a>\n</parameter>\n<parameter=b>\n7</parameter>\n", {"a": "", "b": "7"}),
+        ({}, "<parameter=a>\n</parameter> x\n\n</parameter>\n", {"a": "</parameter> x\n"}),
+        ({"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, "<parameter=b>\n123\n</parameter>\n", {"b": "123"}),
+        ({"properties": {"a": TEXT | {"example": "x"}}}, "<parameter=a>\nOslo\n</parameter>\n", {"a": "Oslo"}),
+        ({"properties": {"a": TEXT | {"nullable": True}}}, "<parameter=a>\nNone\n</parameter>\n", {"a": None}),
+    ],
+)  # fmt: skip
+def test_xml_values_as_models_write_them_are_allowed_and_read(model, schema, body, arguments):
+    tools = [tool("f", {"properties": {"a": TEXT, "b": TEXT}} | schema, strict=True)]
+    saying(model, f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call><|im_end|>")
+    assert model.generate("Hi", tools=tools, max_tokens=200).tool_calls == [zoo.ToolCall("f", arguments)]
+
+
+def test_a_stop_string_does_not_cut_a_required_call(model):
+    assert called(sampled(model, 2, tools=TOOLS, tool_choice="required", stop="\n"))
+
+
 @pytest.mark.parametrize("name", ["Qwen3-0.6B", "Qwen3.5-0.8B"])
 def test_calls_are_held_with_a_published_template_and_vocabulary(metadata, tmp_path, name):
     copy_metadata(metadata(name), tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     size = config.get("text_config", config)["vocab_size"]
     (tmp_path / "config.json").write_text(
-        json.dumps(tiny.CONFIGS["qwen3"] | {"vocab_size": size, "eos_token_id": None})
+        json.dumps(tiny.CONFIGS["qwen3"] | {"vocab_size": size, "eos_token_id": None, "tie_word_embeddings": False})
     )
     model = zoo.from_config(tmp_path, device="cpu")
     options = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
@@ -253,3 +277,11 @@ def test_calls_are_held_with_a_published_template_and_vocabulary(metadata, tmp_p
     assert len(called(replies)) == 8
     opening = "<tool_call>\n<function=" if name.startswith("Qwen3.5") else '<tool_call>\n{"name": "'
     assert all(opening in model.processor.decode(reply.tokens) for reply in replies)
+
+    written = LOOK["XML" if name.startswith("Qwen3.5") else "JSON"]
+    for most in (255, 100_000):
+        tools = [tool("look", requiring(what={"type": "string", "minLength": 1, "maxLength": most}, times=SMALL))]
+        reply = saying(zoo.from_config(tmp_path, device="cpu"), f"{written}<|im_end|>").generate(
+            "Hi", tools=tools, tool_choice="required", temperature=0
+        )
+        assert reply.tool_calls == [zoo.ToolCall("look", {"what": "sky", "times": 2})]

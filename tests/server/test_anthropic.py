@@ -25,7 +25,8 @@ def test_text_and_pictures_give_the_librarys_reply_and_count(scripted):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": picture.split(",")[1]}}
     system = [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]
     request = {"model": "tiny", "system": system, "messages": asking(image, "Hi")}
-    answer = client(scripted.url).messages.create(max_tokens=9, **request)
+    keep_all = {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}}
+    answer = client(scripted.url).messages.create(max_tokens=9, extra_body=keep_all, **request)
     assert (answer.content[0].text, answer.stop_reason, answer.usage.output_tokens) == (expected.text, "max_tokens", 9)
     assert answer.usage.input_tokens + answer.usage.cache_read_input_tokens == expected.prompt_tokens
     assert client(scripted.url).messages.count_tokens(**request).input_tokens == expected.prompt_tokens

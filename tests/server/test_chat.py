@@ -6,8 +6,12 @@ import httpx
 import openai
 import pytest
 
+import zoo
+from tests.published import copy_metadata
 from tests.server.running import asking, client
 from tests.server.weather import ANSWER, LONG_NAME, TOO_LONG, TOOLS, Forecast, Place, call
+from zoo.server.policy import Policy
+from zoo.server.served import GenerationRequest, Served
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 HELLO = {"model": "tiny", "messages": asking("Hi")}
@@ -29,6 +33,23 @@ def test_long_arguments_stream_and_add_up_to_the_whole(scripted):
     assert sum(event.index == 0 for event in deltas) > 20
     assert [json.loads(own.function.arguments)["city"] for own in message.tool_calls] == [LONG_NAME, "Oslo"]
     assert message.content == "Wait."
+
+
+def test_a_streamed_call_that_is_cut_off_is_not_sent_again_as_text(scripted):
+    scripted.will_say(call(LONG_NAME))
+    choices = [
+        x.choices[0]
+        for x in client(scripted.url).chat.completions.create(**HELLO, tools=TOOLS, max_tokens=300, stream=True)
+    ]
+    arguments = "".join(own.function.arguments for choice in choices for own in choice.delta.tool_calls or ())
+    assert arguments.startswith('{"city": "Llanfair Llanfair')
+    assert (any(choice.delta.content for choice in choices), choices[-1].finish_reason) == (False, "length")
+
+
+def test_logprobs_leave_out_a_stop_string_that_repeats_the_content(scripted):
+    scripted.will_say("aaaab")
+    (choice,) = client(scripted.url).chat.completions.create(**HELLO, logprobs=True, stop="aab").choices
+    assert choice.message.content == "".join(entry.token for entry in choice.logprobs.content) == "aa"
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -86,6 +107,7 @@ def test_what_openai_takes_and_ignores_changes_no_reply(scripted):
     talk[1]["content"] = [{"type": "refusal", "refusal": "No."}]
     answer = api.chat.completions.create(
         model="tiny", messages=talk, max_tokens=5, stop="", verbosity="low", prompt_cache_retention="24h",
+        extra_body={"client_metadata": {"a": "b"}, "stream_options": {"anything": True}},
         prediction={"type": "content", "content": "Yes"},
     )  # fmt: skip
     assert answer.choices == expected.choices
@@ -114,4 +136,14 @@ def test_an_integer_of_thousands_of_digits_is_the_clients_error(scripted, quoted
     past = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "ARGUMENTS"}}]}
     body = json.dumps({"messages": [*asking("Hi"), past, *asking("Go")]})
     body = body.replace('"ARGUMENTS"', json.dumps(arguments) if quoted else arguments)
-    assert httpx.post(f"{scripted.url}/chat/completions", content=body).status_code == 400
+    response = httpx.post(f"{scripted.url}/chat/completions", content=body)
+    assert (response.status_code, response.json()["error"]["code"]) == (400, None)
+
+
+def test_a_call_that_was_cut_off_can_go_back_to_a_template_that_needs_a_mapping(metadata, tmp_path):
+    copy_metadata(metadata("Qwen3.5-0.8B"), tmp_path)
+    model = zoo.from_config(tmp_path, device="meta", num_layers=1)
+    cut_off = {"role": "assistant", "tool_calls": [{"function": {"name": "look", "arguments": '{"what": "the sk'}}]}
+    request = GenerationRequest(None, {}, [*asking("Hi"), cut_off, *asking("Go")])
+    (prompt,) = Served(model, "tiny", Policy(), {}).prepare(request).prompts
+    assert "<parameter=what>\nthe sk\n</parameter>" in model.processor.decode(prompt.ids)

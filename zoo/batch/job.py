@@ -1,6 +1,7 @@
 """From rows to results. A row's fault costs only that row."""
 
 import contextlib
+import dataclasses
 import json
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from zoo.extraction.job import reason_for
 from zoo.extraction.manifest import find
 from zoo.extras import require_extra
 from zoo.inputs.pictures import MediaLimits
+from zoo.inputs.prompts import with_system_message
 from zoo.model import Model
 from zoo.replies.as_json import reply_fields
 from zoo.replies.reply import Piece
@@ -74,8 +76,8 @@ class BatchJob:
             raise InputError(f'such a row needs an object as its "body", and a "url" among {", ".join(BODY_OF_ROUTE)}')
         if unknown := fields.keys() - {"custom_id", "method", "url", "body"}:
             raise InputError(f'{min(unknown)!r:.60} stands beside "body", and options belong in it')
-        if "messages" in given:
-            given = {**given, "messages": self._with_located_media(given["messages"])}
+        if issubclass(BODY_OF_ROUTE[url], QueryBody):
+            given = {key: self._with_located_items(value) for key, value in given.items()}
         body = BODY_OF_ROUTE[url].parse(json.dumps(given))
         # The rows are the user's own, so they may name any file and be of any size.
         policy = Policy(media=MediaLimits(), max_request_tokens=None, allow_urls=True, allow_files=[Path("/")])
@@ -88,7 +90,12 @@ class BatchJob:
             answer = body.answer(served, lambda task: task(self.model))
             return None, lambda _: wrapped(answer)
         assert isinstance(body, GenerationBody)
-        work = served.prepare(body.request())
+        request = body.request()
+        if request.messages is not None:
+            messages = self._with_located_media(list(request.messages))
+            messages = with_system_message(self.system, messages, None, None) if self.system else messages
+            request = dataclasses.replace(request, messages=messages)
+        work = served.prepare(request)
         response = body.response(served, work)
         return work.job(self.model), lambda pieces: wrapped(response.from_pieces(pieces))
 
@@ -101,6 +108,12 @@ class BatchJob:
             else message
             for message in messages
         ]
+
+    def _with_located_items(self, value: Any) -> Any:
+        """The inputs of embedding and reranking are texts, or mappings that may have media."""
+        if isinstance(value, list):
+            return list(map(self._with_located_items, value))
+        return self._located(value) if isinstance(value, dict) else value
 
     def _located(self, source: Any) -> Any:
         """Returns a source of media, or a part that has one, with its paths taken from the input's folder."""

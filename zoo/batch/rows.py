@@ -25,7 +25,7 @@ class Row:
 
     @property
     def is_openai(self) -> bool:
-        return "body" in self.fields or "url" in self.fields
+        return bool(self.fields.keys() & {"body", "url"}) and not self.fields.keys() & {"prompt", "messages"}
 
 
 def read_rows(path: Path, settings: str) -> Iterator[Row]:
@@ -37,13 +37,16 @@ def read_rows(path: Path, settings: str) -> Iterator[Row]:
             continue
         text = json.dumps(value, ensure_ascii=False)
         digest = int.from_bytes(hashlib.sha256(f"{settings}\n{text}".encode(errors="replace")).digest()[:7])
-        if _UNDECODED_BYTE.search(text):
-            yield Row(line, digest, {}, "this line is not valid Unicode; save the file as UTF-8")
-        elif len(value.pairs) > len(value):
-            repeated = Counter(key for key, _ in value.pairs).most_common(1)[0][0]
-            yield Row(line, digest, dict(value), f"the key {repeated!r:.60} is given twice")
-        else:
-            yield Row(line, digest, json.loads(text))
+        fields = json.loads(text, parse_constant=lambda _: None)  # A table's empty cells come as NaN.
+        yield Row(line, digest, fields, _fault_in(value, text))
+
+
+def _fault_in(value: JsonObject, text: str) -> str | None:
+    if _UNDECODED_BYTE.search(text):
+        return "this line has half of a character, such as a cut emoji, or bytes that are not UTF-8"
+    if len(value.pairs) > len(value):
+        return f"the key {Counter(key for key, _ in value.pairs).most_common(1)[0][0]!r:.60} is given twice"
+    return None
 
 
 def _lines(path: Path) -> Iterator[str]:

@@ -21,7 +21,10 @@ from zoo.loading.load import load
 from zoo.parallel.team import Team
 
 # A run that differs in one of these would give other replies. The device and the sizes of caches may change.
-_SHAPING = ("system", "quantize", "quantize_vision", "num_layers", "key_prefix", "max_pixels")
+_SHAPING = (
+    "system", "dtype", "cache_dtype", "quantize", "quantize_vision", "quantize_activations", "num_layers", "key_prefix",
+    "max_pixels",
+)  # fmt: skip
 
 
 def run(words: tuple[str, ...], out: Path, **flags: Any) -> None:

@@ -10,14 +10,12 @@ from zoo.errors import InputError
 from zoo.inputs.prompts import Prepared
 from zoo.inputs.template import END_THINK, THINK
 from zoo.inputs.vocabulary import Vocabulary
-from zoo.replies.held_calls import HeldFunction, reply_rules
+from zoo.replies.held_calls import HeldFunction, loosened, reply_rules
 from zoo.replies.text import opens_thinking
 from zoo.sampling.constraint import Constraint, Phase, ThinkingBlock
 from zoo.sampling.grammar import Grammars, Matcher, choices_rule, json_rule, regex_rule
 from zoo.sampling.settings import SamplingParams
 from zoo.sampling.tool_choice import Function
-
-_ANY_ARGUMENTS = {"type": "object"}
 
 
 class Constrained(NamedTuple):
@@ -69,16 +67,16 @@ def _thinking_block(vocabulary: Vocabulary, budget: int | None) -> ThinkingBlock
 
 
 def _held(function: Function, xml: bool, grammars: Grammars) -> HeldFunction:
-    """Only a strict tool is refused for a schema that cannot be followed. Another may then have any arguments."""
+    """Only a strict tool is refused for a schema that cannot be followed. Another gets a looser one."""
     try:
         held = HeldFunction(function, xml)
         grammars.check(held.rules("start"))
     except (InputError, RecursionError) as error:
         problem = f"the schema of the tool {function.name!r:.60} cannot be followed: {error}"
-        if function.strict or function.schema == _ANY_ARGUMENTS:
+        if function.strict or function.schema == (looser := loosened(function.schema)):
             raise InputError(problem) from error
-        _warn_once(f"{problem}; its arguments are not held to it")
-        return _held(dataclasses.replace(function, schema=_ANY_ARGUMENTS), xml, grammars)
+        _warn_once(f"{problem}; its arguments are held only to their names and types")
+        return _held(dataclasses.replace(function, schema=looser), xml, grammars)
     return held
 
 

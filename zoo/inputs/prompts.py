@@ -152,7 +152,7 @@ class PromptReader:
             raise InputError("raw=True takes a string; messages, images, tools and thinking need the chat template")
 
         labels = (prepared.labels or prepared.ids) if rendering.labels else None
-        xml_calls = bool(rendering.tools and self.templates) and "<function=" in self.template_for(rendering).source
+        xml_calls = bool(rendering.tools and self.templates) and self.template_for(rendering).writes_xml_calls
         return replace(self.checked(prepared), labels=labels, tools=rendering.tools or (), xml_calls=xml_calls)
 
     def checked(self, prepared: Prepared) -> Prepared:

@@ -36,6 +36,11 @@ class ChatTemplate:
         return _compile(self.source).keys
 
     @property
+    def writes_xml_calls(self) -> bool:
+        """Whether tool calls have Qwen3.5's form, and not JSON."""
+        return "<function=" in self.source
+
+    @property
     def can_think(self) -> bool:
         return THINK in self.source or "enable_thinking" in self.source
 

@@ -5,7 +5,7 @@ Such a call has one reading, so none of the mending in `call_syntax.py` applies 
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from zoo.errors import InputError
@@ -22,6 +22,7 @@ _XML_CALL = re.compile(
     rf"{OPEN}\n{FUNCTION}(?P<name>[^\n]*)>\n(?P<body>(?:{_PARAMETER.pattern})*+)</function>\n{CLOSE}", re.DOTALL
 )
 _JSON_CALL = re.compile(rf"{OPEN}\n(\{{[^\n]*)\n{CLOSE}")
+_JSON_TYPES = ("string", "integer", "number", "boolean", "array", "object", "null")
 _ANY_KEY = r"/[A-Za-z_][\w.\-]{0,63}/"
 
 
@@ -56,7 +57,7 @@ class HeldFunction:
             rules.extend(Spelling.of(schema, self._root).rules(value := f"{name}_{len(rules)}"))
             return value
 
-        for arguments in alternatives(self._root, self._root):
+        for arguments in self._argument_sets():
             if unsupported := keywords_of(arguments) & _COMBINING:
                 raise InputError(f"an XML call cannot follow {min(unsupported)} at the top of its parameters")
             properties, parts = _properties(arguments), []
@@ -70,9 +71,19 @@ class HeldFunction:
         head = literal(f"\n{FUNCTION}{_on_one_line(self.name)}>\n")
         return [f"{name}: {head} ({' | '.join(bodies)})", *rules]
 
+    def _argument_sets(self) -> Iterator[Mapping[str, Any]]:
+        """Yields schemas of which the arguments have to fit one. A union that only requires some of them is opened."""
+        for arguments in alternatives(self._root, self._root):
+            parts = arguments.get("anyOf")
+            if not (isinstance(parts, list) and parts and all(map(_only_requires, parts))):
+                yield arguments
+                continue
+            rest = {key: value for key, value in arguments.items() if key != "anyOf"}
+            yield from (rest | {"required": [*_required(rest), *_required(part)]} for part in parts)
+
     def _spelling(self, key: str) -> Spelling:
         if key not in self._spellings:
-            objects = list(alternatives(self._root, self._root))
+            objects = list(self._argument_sets())
             named = [properties[key] for properties in map(_properties, objects) if key in properties]
             schemas = named or [arguments.get("additionalProperties", {}) for arguments in objects]
             self._spellings[key] = Spelling.of({"anyOf": schemas}, self._root)
@@ -91,11 +102,34 @@ class HeldFunction:
         return "never" if not spelling.lengths else "also" if spelling.json_schema else "only"
 
 
+def _required(schema: Mapping[str, Any]) -> list[Any]:
+    if not isinstance(required := schema.get("required", []), list):
+        raise InputError('"required" must be a list')
+    return required
+
+
+def _only_requires(schema: Any) -> bool:
+    return isinstance(schema, Mapping) and keywords_of(schema) == {"required"}
+
+
+def loosened(schema: Any) -> dict[str, Any]:
+    """Returns a schema with only the names of the arguments and their types, or one for any arguments."""
+    properties = schema.get("properties") if isinstance(schema, Mapping) else None
+    if not isinstance(properties, Mapping):
+        return {"type": "object"}
+    kinds = {name: value.get("type") if isinstance(value, Mapping) else None for name, value in properties.items()}
+    required = schema["required"] if isinstance(schema.get("required"), list) else []
+    return {
+        "properties": {name: {"type": kind} if kind in _JSON_TYPES else {} for name, kind in kinds.items()},
+        "required": [name for name in properties if name in required],
+    }
+
+
 def _properties(schema: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the schema of each argument, also of one that is only named as required."""
-    listed, required = schema.get("properties") or {}, schema.get("required", [])
-    if not (isinstance(listed, Mapping) and isinstance(required, list)):
-        raise InputError('"properties" must be an object, and "required" a list')
+    listed, required = schema.get("properties") or {}, _required(schema)
+    if not isinstance(listed, Mapping):
+        raise InputError('"properties" must be an object')
     unlisted = {str(key): schema.get("additionalProperties") or {} for key in required if str(key) not in listed}
     return {**{key: value for key, value in listed.items() if value is not False}, **unlisted}
 

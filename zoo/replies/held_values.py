@@ -4,6 +4,7 @@ A string stands as it is, and all else as JSON. Only llguidance's JSON can hold 
 such a string keeps its quotes.
 """
 
+import itertools
 import json
 import math
 import sys
@@ -14,13 +15,15 @@ from typing import Any, Self
 from zoo.replies.tool_schemas import resolve_ref
 from zoo.sampling.grammar import ENFORCED_FORMATS, fits, json_rule, literal
 
-END_OF_VALUE = "\n</parameter>\n"
-_WITHOUT_THE_END = r"~/(?s:.*)\n<\/parameter>(?s:.*)/"
-_NOTES = {
-    "title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "nullable", "discriminator",
-    "$comment", "$defs", "definitions",
+_CLOSING_TAG = "</parameter>"
+END_OF_VALUE = r"\n?<\/parameter>\n"  # as a regular expression; models leave the first line break out at times
+_RESTRICTING = {
+    "type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "minLength", "maxLength", "pattern", "format",
+    "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "items", "prefixItems", "minItems",
+    "maxItems", "properties", "patternProperties", "additionalProperties", "required", "minProperties", "maxProperties",
 }  # fmt: skip
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}  # Qwen's template writes these, so the models do too.
+_TYPES_WITHOUT_WORDS = ("string", "integer", "number", "array", "object")
 _DEEPEST = 8
 
 
@@ -34,8 +37,8 @@ def load_held_json(text: str) -> Any:
 
 
 def keywords_of(schema: Mapping[str, Any]) -> set[str]:
-    """Returns the keywords that restrict a value."""
-    return schema.keys() - _NOTES - ({"format"} if schema.get("format") not in ENFORCED_FORMATS else set())
+    """Returns the keywords that restrict a value and can be enforced."""
+    return (schema.keys() & _RESTRICTING) - ({"format"} if schema.get("format") not in ENFORCED_FORMATS else set())
 
 
 def alternatives(schema: Any, root: Any, depth: int = 0) -> Iterator[Mapping[str, Any]]:
@@ -43,6 +46,8 @@ def alternatives(schema: Any, root: Any, depth: int = 0) -> Iterator[Mapping[str
     if not isinstance(schema, Mapping):
         yield from [] if schema is False else [{}]
         return
+    if schema.get("nullable") is True:  # as OpenAPI and transformers write it
+        yield {"type": "null"}
     keywords, parts = keywords_of(schema), None
     if keywords == {"$ref"} and (target := resolve_ref(root, schema)) is not None:
         parts = [target]
@@ -62,7 +67,7 @@ class Spelling:
     """The texts that may stand for a value."""
 
     words: dict[str, Any] = field(default_factory=dict)  # single texts, with their values
-    lengths: list[str] = field(default_factory=list)  # of free text, each as a regular expression repeats
+    lengths: list[tuple[int, int | None]] = field(default_factory=list)  # of free text: the least and the most
     json_schema: Mapping[str, Any] | None = None
 
     @classmethod
@@ -70,43 +75,44 @@ class Spelling:
         spelling = cls()
         in_json = [rest for part in alternatives(schema, root) if (rest := spelling._take_texts(part)) is not None]
         if in_json:
-            spelling.json_schema = _moved({"anyOf": in_json}) | {"$defs": {"root": _moved(root)}}
-            python_words = {
-                word: value for word, value in _PYTHON_WORDS.items() if fits(spelling.json_schema, json.dumps(value))
-            }
-            spelling.words = python_words | spelling.words
+            union = {"anyOf": in_json}
+            refers_to_root = (moved := _moved(union)) != union
+            spelling.json_schema = moved | {"$defs": {"root": _moved(root)}} if refers_to_root else moved
+            may_be_a_word = any(part.get("type") not in _TYPES_WITHOUT_WORDS for part in in_json)
+            for word, value in _PYTHON_WORDS.items() if may_be_a_word else ():
+                if fits(spelling.json_schema or {}, json.dumps(value)):
+                    spelling.words.setdefault(word, value)
         return spelling
 
     def _take_texts(self, schema: Mapping[str, Any]) -> Mapping[str, Any] | None:
         """Takes over the strings that can stand bare, and returns a schema for the other values, if there are any."""
         keywords, kind = keywords_of(schema), schema.get("type")
         if not keywords or (kind == "string" and keywords <= {"type", "minLength", "maxLength"}):
-            least, most = schema.get("minLength", 0), schema.get("maxLength", "")
-            if not (type(least) is int and (most == "" or type(most) is int)):
+            least, most = schema.get("minLength", 0), schema.get("maxLength")
+            if not (type(least) is int and (most is None or (type(most) is int and most >= least))):
                 return schema
-            self.lengths.append(f"{{{least},{most}}}")
+            self.lengths.append((least, most))
             return None if keywords else schema
         values = [schema["const"]] if "const" in schema else schema.get("enum")
         allows_strings = kind in (None, "string") or (isinstance(kind, list) and "string" in kind)
         if not (keywords - {"type"} in ({"enum"}, {"const"}) and isinstance(values, list) and allows_strings):
             return schema
-        bare = {value: value for value in values if isinstance(value, str) and END_OF_VALUE[:-1] not in value}
+        bare = {value: value for value in values if isinstance(value, str) and _CLOSING_TAG not in value}
         self.words |= bare
         others = [value for value in values if (value not in bare if isinstance(value, str) else kind != "string")]
         return {"enum": others, **({"type": kind} if kind else {})} if others else None
 
     def rules(self, name: str) -> list[str]:
         """Returns the rules for the value and its closing tag. The first is called `name`."""
-        end = literal(END_OF_VALUE)
+        end = f"\n{_CLOSING_TAG}\n"
         # A text and its end are one terminal, since the lexer never steps back to give up a line break.
-        texts = [f"(/(?s:.){repeats}/ & {_WITHOUT_THE_END}) {end}" for repeats in self.lengths]
-        texts += [literal(word + END_OF_VALUE) for word in self.words]
+        texts = [*itertools.starmap(_free_text, self.lengths), *(literal(word + end) for word in self.words)]
         branches, rules = [], []
         if texts:
-            branches.append(name.upper())
-            rules.append(f"{name.upper()}: {' | '.join(texts)}")
-        if self.json_schema and "{0,}" not in self.lengths:  # Otherwise JSON is among the texts.
-            branches.append(f"{name}_json {end}")
+            branches.append(f"{name}_text")
+            rules.append(f"{name}_text[lazy]: {' | '.join(texts)}")  # It ends at the first closing tag.
+        if self.json_schema and (0, None) not in self.lengths:  # Otherwise JSON is among the texts.
+            branches.append(f"{name}_json {literal(end)}")
             rules.append(json_rule(f"{name}_json", self.json_schema))
         return [f"{name}: {' | '.join(branches)}", *rules]
 
@@ -121,6 +127,11 @@ class Spelling:
         except (ValueError, RecursionError):
             return text
         return value if is_json else text
+
+
+def _free_text(least: int, most: int | None) -> str:
+    not_shorter = f" & ~/(?s:.){{0,{least - 1}}}{END_OF_VALUE}(?s:.*)/" if least > 0 else ""
+    return f"(/(?s:.){{0,{'' if most is None else most}}}{END_OF_VALUE}/{not_shorter})"
 
 
 def _moved(schema: Any) -> Any:

@@ -98,11 +98,16 @@ class StopScanner:
     def stopped(self) -> bool:
         return self.found is not None
 
+    @property
+    def withheld(self) -> int:
+        """The number of characters at the end that were not passed on."""
+        return len(self._held)
+
     def add(self, text: str, last: bool) -> str:
         text = self._held + text
         if matches := [(text.find(stop) + len(stop), text.find(stop)) for stop in self._stops if stop in text]:
             end, start = min(matches)
-            self.found = text[start:end]
+            self.found, self._held = text[start:end], text[start:]
             return text[:start]
         certain = len(text) if last else certain_length(text, self._stops)
         self._held = text[certain:]
@@ -124,11 +129,14 @@ class TokenTracer:
         self._text += decoded
         self._count += 1
 
-    def take(self, released: str) -> tuple[int, ...]:
-        """Returns the positions of the tokens in `released` that no earlier text had, and forgets all before it."""
+    def take(self, released: str, withheld: int = 0) -> tuple[int, ...]:
+        """Returns the positions of the tokens in `released` that no earlier text had, and forgets all before it.
+
+        The last `withheld` characters are known to come after it.
+        """
         if not released:
             return ()
-        start = self._text.rfind(released)
+        start = self._text.rfind(released, 0, len(self._text) - withheld)
         start, end = (start, start + len(released)) if start >= 0 else (0, len(self._text))
         first = max((begin for begin, _ in self._starts if begin <= start), default=start)
         positions = tuple(position for begin, position in self._starts if first <= begin < end)

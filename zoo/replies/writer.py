@@ -42,7 +42,7 @@ class ReplyWriter:
         if not prompt.verbatim:
             thinking = bool(vocabulary and opens_thinking(prompt.ids, vocabulary))
             self._splitter = ThinkingSplitter(thinking, bool(prompt.continued))
-        self._stop_scanner = StopScanner(settings.stop)
+        self._stop_scanner = StopScanner(() if settings.tool_choice.required else settings.stop)  # It has no answer.
         self._call_scanner = CallScanner(prompt.tools, held_functions) if prompt.tools else None
         self._thinking_scanner = ThinkingCallScanner(prompt.tools) if prompt.tools and held_functions is None else None
         self._opening = unfinished_call(prompt.continued) if prompt.tools else ""
@@ -150,7 +150,7 @@ class ReplyWriter:
         self._top_logprobs.append(dict(sampled.top[: self._settings.logprobs]))
         self._tracer.add(decoded, is_shown=sampled.token not in (*self._eos_ids, *self.end_tokens))
         self._tracer.take(piece.reasoning)
-        positions = self._tracer.take(piece.text)
+        positions = self._tracer.take(piece.text, self._stop_scanner.withheld)
         return dataclasses.replace(
             piece, logprob=sampled.logprob, top_logprobs=self._top_logprobs[-1], text_positions=positions
         )

@@ -1,5 +1,6 @@
 """The one stream of events that every protocol translates: a reply as blocks that open, grow and close."""
 
+import dataclasses
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -111,8 +112,14 @@ class Events:
         choice = self._choices[index]
         if piece.logprob is not None:
             choice.scored.append(Scored(piece.token, piece.logprob, piece.top_logprobs or {}))
+        if choice.open and choice.open.call and _ends_within_a_call(piece):  # The client has that call's beginning.
+            piece = dataclasses.replace(piece, text="", text_positions=())
         changes = list(choice.changes(piece, piece.partial_call if self._is_streamed else None))
         return Event(index, piece, changes, [choice.scored[position] for position in piece.text_positions])
+
+
+def _ends_within_a_call(piece: Piece) -> bool:
+    return bool(piece.reply and piece.reply.finish_reason == "length" and not piece.tool_calls)
 
 
 def _dump(value: Any) -> str:

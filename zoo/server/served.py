@@ -17,6 +17,7 @@ from zoo.model import Model
 from zoo.sampling.options import parse_options
 from zoo.sampling.settings import SamplingParams
 from zoo.server.errors import ApiError
+from zoo.server.past_calls import with_readable_calls
 from zoo.server.policy import Policy
 
 MAX_CHOICES = 32
@@ -97,7 +98,7 @@ class Served:
         normalised, media = normalise(request.messages or ())
         self.policy.check_media(media)
         self.policy.check_text_to_tokenize(_text_in([normalised, rendering.tools, rendering.variables]))
-        return reader.prepare_chat(request.messages or (), rendering).ids
+        return reader.prepare_chat(self._messages(request, rendering), rendering).ids
 
     def _parse_options(self, request: GenerationRequest) -> tuple[SamplingParams, TemplateOptions]:
         options = {**request.fallbacks, **self.defaults}
@@ -123,7 +124,11 @@ class Served:
         normalised, media = normalise(request.messages)
         self.policy.check_media(media)
         self._refuse_if_far_too_long(_text_in([normalised, rendering.tools, rendering.variables]))
-        return [reader.prepare(request.messages, rendering)]
+        return [reader.prepare(self._messages(request, rendering), rendering)]
+
+    def _messages(self, request: GenerationRequest, rendering: TemplateOptions) -> list[Mapping[str, Any]]:
+        template = self.model._reader.template_for(rendering)
+        return with_readable_calls(request.messages or (), needs_mappings=template.writes_xml_calls)
 
     def _capped(self, settings: SamplingParams, choices: int) -> SamplingParams:
         """Cuts the replies to their share of the tokens that one request may have."""

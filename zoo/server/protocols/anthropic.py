@@ -1,7 +1,7 @@
 """Anthropic's /v1/messages and /v1/messages/count_tokens."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -127,6 +127,7 @@ class _Conversation(Body, Sampling):
     ignored = frozenset(
         {"metadata", "cache_control", "service_tier", "speed", "inference_geo", "user_profile_id", "workspace_id"}
     )
+    neutral: ClassVar = {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}}
 
     messages: list[_Message] = Field(min_length=1)
     system: str | list[_Text] | None = None

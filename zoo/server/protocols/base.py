@@ -21,7 +21,7 @@ RunTask = Callable[[Callable[[Model], Any]], Any]  # has a task done with the mo
 
 # These fields are hints and bookkeeping, which change no reply here.
 OPENAI_BOOKKEEPING = frozenset({
-    "user", "metadata", "service_tier", "safety_identifier", "request_id",
+    "user", "metadata", "client_metadata", "service_tier", "safety_identifier", "request_id",
     "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options",
 })  # fmt: skip
 

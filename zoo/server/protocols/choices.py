@@ -74,8 +74,6 @@ class ChoicesBody(GenerationBody, Sampling, abc.ABC):
     return_tokens_as_token_ids: bool | None = None
 
     def options(self) -> dict[str, Any]:
-        stream_keys = {"include_usage", "include_obfuscation", "continuous_usage_stats"}
-        refuse_unsupported(self.stream_options, stream_keys, "stream_options.")
         lengths = {"max_tokens": self.max_tokens, "prompt_logprobs": self.prompt_logprobs}
         return self.sampling() | lengths | self._answer_format()
 
