@@ -1,6 +1,7 @@
 """Everything a user can get wrong raises one of these, with the cause and the cure in its message."""
 
 import difflib
+import numbers
 from collections.abc import Iterable
 
 
@@ -58,6 +59,12 @@ class MemoryBudgetError(ZooError, MemoryError):
 
 class NumericalError(ZooError):
     """The model produced logits, scores or features that are not finite."""
+
+
+def require_count(name: str, value: object) -> None:
+    """Raises unless the value of this option is a positive integer, or None."""
+    if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1):
+        raise InputError(f"{name} must be a positive integer, not {value!r:.60}")
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:

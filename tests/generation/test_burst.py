@@ -86,7 +86,7 @@ def test_a_burst_that_runs_out_of_memory_is_made_again(load, monkeypatch, failin
 def test_another_threads_call_ends_a_burst(load, commits, monkeypatch):
     model, replay = load(), Tape.replay
     driver, settings = model._driver, model._admission.defaults.sampling
-    other = model._admission.job(driver.engine, [], [settings])
+    other = model._admission.job(driver.engine, [], settings)
     monkeypatch.setattr(Tape, "replay", lambda tape: (replay(tape), driver.submit(other)))
     model.generate(PROMPT, **GREEDY | {"max_tokens": 6})
     assert commits == [1, 2, 1, 1, 1]

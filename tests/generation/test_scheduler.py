@@ -26,7 +26,7 @@ def rows(monkeypatch):
 
 def job_for(model, prompt, **settings):
     prepared = model._reader.prepare(prompt, TemplateOptions())
-    return model._admission.job(model._driver.engine, [prepared], [SamplingParams(**settings)])
+    return model._admission.job(model._driver.engine, [prepared], SamplingParams(**settings))
 
 
 def submit(model, prompt, **settings):

@@ -18,7 +18,7 @@ from zoo.kernels.gpu import tuning
 from zoo.kernels.gpu.launch import Card
 from zoo.kernels.quantized import allocate
 from zoo.sampling.settings import SamplingParams
-from zoo.tasks.loss import _chunk_logprobs
+from zoo.tasks.loss import Distribution, _chunk_scores
 
 TARGETS = {
     card.name: card
@@ -54,7 +54,13 @@ def run_model(network):
             look(network, 30, 40)
     train(network.requires_grad_(), [4000, 20], [None, 0])
     rows = torch.zeros(4, dtype=torch.int64, device="meta")
-    _chunk_logprobs(network, torch.empty(4, network.config.hidden_size, dtype=network.dtype, device="meta"), rows, rows)
+    _chunk_scores(
+        network,
+        Distribution(),
+        torch.empty(4, network.config.hidden_size, dtype=network.dtype, device="meta"),
+        rows,
+        rows,
+    )
 
 
 def run_quantized(folder, card, dtype, formats):

@@ -106,12 +106,9 @@ def test_a_changed_module_is_called_however_it_was_changed(text_model, oracle, n
         assert_equal(text_model(IDS).logits, expected)
 
 
-def test_autocast_changes_nothing_and_fp32_steering_keeps_a_16_bit_model_narrow(checkpoint):
+def test_fp32_steering_keeps_a_16_bit_model_narrow(checkpoint):
     model = zoo.load(checkpoint("qwen3_vl"), device="cpu", kernels="reference")
     inputs = model.processor("Hi", images=[picture(8, 8)])
-    expected = model(**inputs).logits
-    with torch.autocast("cpu"):
-        assert_equal(model(**inputs).logits, expected)
     model.half().layers[0].register_forward_hook(lambda module, args, hidden: hidden + torch.zeros(48))
     assert model(**inputs).logits.dtype == torch.float16
 

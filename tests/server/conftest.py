@@ -22,10 +22,10 @@ class Scripted:
         model.network.lm_head.register_forward_hook(self._spell)
         make_job = model._admission.job
 
-        def noting(engine, prompts, settings):
+        def noting(engine, prompts, settings, n=1):
             self.prompts.append(model.processor.decode(prompts[0].ids))
-            self.settings = settings[0]
-            return make_job(engine, prompts, settings)
+            self.settings = settings
+            return make_job(engine, prompts, settings, n)
 
         model._admission.job = noting
 

@@ -24,16 +24,13 @@ def test_the_advice_for_attentions_gives_transformers_weights(checkpoint, family
     model, theirs = zoo.load(checkpoint(family), device="cpu"), tiny.load_oracle(checkpoint(family))
     theirs.set_attn_implementation("eager")
     batch = model.processor([[turn("See", picture(16, 24))] if model.config.vision else "A longer one", "Hi"])
-    names = {"model": model, "i": 1}
-    for code in advice(model, "output_attentions"):
-        exec(code, names)
-    model(**batch)
+    keyword, result = advice(model, "output_attentions")
+    out, real = eval(f"model(**batch, {keyword})", {"model": model, "batch": batch}), batch["attention_mask"]
     attentions = theirs(**batch, output_attentions=True).attentions
-    expected = attentions[0 if family == "qwen3_5" else 1]  # Its first block has no attention.
-    for ours, row, length in zip(names["weights"], expected, batch["attention_mask"].sum(1), strict=True):
-        assert_equal(ours, row[:, :length, :length])
+    for ours, expected in zip(eval(result, {"out": out}), attentions, strict=True):
+        torch.testing.assert_close(ours, expected * real[:, None, :, None], atol=1e-5, rtol=1e-4)
     with pytest.raises(zoo.InputError, match="no cache and no share_prefix"):
-        model(**batch, cache=model.new_cache())
+        model(**batch, capture="attention", cache=model.new_cache())
 
 
 def test_the_advice_for_hidden_states_gives_transformers_tuple(text_model, oracle):

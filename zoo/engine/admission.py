@@ -62,14 +62,14 @@ class Admission:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_grammars": None}
 
-    def job(self, engine: Engine, prompts: Sequence[Prepared], settings: Sequence[SamplingParams]) -> Job:
-        """A job with all its requests made. The settings may differ only in their seeds."""
-        job = self._job(engine, list(map(self._outline, prompts)), prompts, settings)
-        job.fill(len(prompts))
+    def job(self, engine: Engine, prompts: Sequence[Prepared], settings: SamplingParams, n: int = 1) -> Job:
+        """A job with all its requests made, `n` for each prompt."""
+        job = self._job(engine, list(map(self._outline, prompts)), prompts, settings, n)
+        job.fill(n * len(prompts))
         return job
 
     def lazy_job(
-        self, engine: Engine, prompts: Sequence[Any], rendering: TemplateOptions, settings: SamplingParams
+        self, engine: Engine, prompts: Sequence[Any], rendering: TemplateOptions, settings: SamplingParams, n: int
     ) -> Job:
         """A job for any number of prompts, whose memory does not grow with their pictures.
 
@@ -79,10 +79,10 @@ class Admission:
         kept, outlines = deque[Prepared](), list[_Outline]()
         for prepared in self.reader.prepare_each(prompts, rendering):
             outlines.append(self._outline(prepared))
-            if len(kept) < engine.runner.max_running:
+            if len(kept) * n < engine.runner.max_running:
                 kept.append(prepared)
         in_turn = (kept.popleft() if kept else self.reader.prepare(prompt, rendering) for prompt in prompts)
-        return self._job(engine, outlines, in_turn, [settings] * len(prompts))
+        return self._job(engine, outlines, in_turn, settings, n)
 
     def _outline(self, prompt: Prepared) -> _Outline:
         size = PromptSize(len(prompt.ids), [picture.grid for picture in prompt.pictures])
@@ -96,9 +96,10 @@ class Admission:
         engine: Engine,
         outlines: Sequence[_Outline],
         prompts: Iterable[Prepared],
-        settings: Sequence[SamplingParams],
+        common: SamplingParams,
+        n: int,
     ) -> Job:
-        """Takes each of `prompts` only when the job makes its request."""
+        """Takes each of `prompts` only when the job makes its first request."""
         engine.network.require_head()
         refuse_under_fsdp(engine.network, "generation", "save the model, and load that whole or with mesh=")
         if engine.network.device.type == "meta":
@@ -108,23 +109,32 @@ class Admission:
         for index, size in enumerate(sizes):
             with _naming_prompt(index, len(sizes)):
                 engine.pool.require_room(size.tokens)
-        common = settings[0] if settings else SamplingParams()
         _check_token_ids(common, engine.runner.vocab_size)
-        settings = self._with_seeds(engine, outlines, settings)
+        seeded = [
+            common if common.seed is None else dataclasses.replace(common, seed=common.seed + i) for i in range(n)
+        ]
+        settings = self._with_seeds(engine, outlines, seeded * len(sizes))
         _prepare_speculation(engine, common.speculate)
         reply_tokens = self.defaults.longest_reply if common.max_tokens is None else common.max_tokens
         step_limits = StepLimits.of(
-            engine.network, engine.pool, engine.room, sizes, reply_tokens, engine.runner.max_running,
+            engine.network, engine.pool, engine.room, sizes * n, reply_tokens, engine.runner.max_running,
             may_cut_replies=common.max_tokens is None,
         )  # fmt: skip
         features, remaining = SharedFeatures(), iter(prompts)
+        # A fork has neither the draft head's state nor the scores of the prompt.
+        can_fork = n > 1 and common.speculate != "mtp" and common.prompt_logprobs is None
 
-        def make_request(index: int) -> Request:
-            with _naming_prompt(index, len(sizes)):
-                prompt = next(remaining)
-            return self._request(engine, index, prompt, settings[index], step_limits, features)
+        def requests() -> Iterator[Request]:
+            for number in range(len(sizes)):
+                with _naming_prompt(number, len(sizes)):
+                    prompt = next(remaining)
+                group = object() if can_fork and len(prompt.ids) > 1 else None
+                for index in range(n * number, n * (number + 1)):
+                    request = self._request(engine, index, prompt, settings[index], step_limits, features)
+                    request.group = group
+                    yield request
 
-        return Job(map(make_request, range(len(sizes))), len(sizes), step_limits)
+        return Job(requests(), n * len(sizes), step_limits)
 
     def _with_seeds(
         self, engine: Engine, outlines: Sequence[_Outline], settings: Sequence[SamplingParams]

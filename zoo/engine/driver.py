@@ -21,6 +21,7 @@ from zoo.engine.request import Request
 from zoo.engine.scheduler import Plan
 from zoo.engine.step_lock import StepLock
 from zoo.errors import InputError
+from zoo.models.layers import autocast
 from zoo.replies.reply import Piece
 
 Key = TypeVar("Key")
@@ -124,7 +125,8 @@ class Driver:
     def _step(self, caller: Job | None) -> None:
         grad_was_enabled = torch.is_grad_enabled()
         try:
-            with self.engine.pool.lock, torch.no_grad():
+            # A step serves other callers too, and leaves prefixes, so one caller's autocast must not reach it.
+            with self.engine.pool.lock, torch.no_grad(), autocast.off(self.engine.pool.device):
                 self._sweep()
                 self._plan_run_commit(self._jobs_to_run(caller))
         finally:

@@ -61,9 +61,13 @@ class Engine:
         if runner.recordings.follow(revision):
             runner.lookups = [*lookups_of(self.network).values()]
 
-    def start(self, request: Request) -> None:
-        """Give a waiting request a sequence, with the longest prefix of its tokens that is remembered."""
-        self.prefixes.resume(request)
+    def start(self, request: Request, leader: Request | None = None) -> None:
+        """Give a waiting request a fork of its leader's sequence, or else the longest prefix that is remembered."""
+        if leader and leader.sequence:
+            request.lengths_to_keep, request.revision = set(), leader.revision
+            request.sequence = self.pool.fork(leader.sequence)
+        else:
+            self.prefixes.resume(request)
         if not request.writer.tokens:
             request.writer.cached = request.cached_length
         request.sequence = request.sequence or CachedSequence()

@@ -37,6 +37,12 @@ class Request:
     draft_depth: float = 1  # how many tokens the head drafts
     lengths_to_keep: set[int] = field(default_factory=set)  # at which the prefix cache takes a copy
     revision: Revision | None = None  # of the network that filled its cache, or None if that must not be reused
+    group: object = None  # Requests of one group are replies to one prompt, which the first reads for all.
+
+    @property
+    def fork_length(self) -> int:
+        """Where its group parts. Each request reads the prompt's last token itself, for the logits."""
+        return len(self.layout.keys) - 1 if self.group else 0
 
     @property
     def cached_length(self) -> int:

@@ -35,12 +35,14 @@ def plan(engine: Engine, requests: Sequence[Request], token_budget: int, preempt
         if not (token_budget or request.is_decoding):
             continue
         if request.sequence is None:
-            if pool_is_full or _repeats_a_prompt_being_read(request, planned):
+            leader = _leader_of(request, planned)
+            must_wait = leader.cached_length < leader.fork_length if leader else _is_being_read(request, planned)
+            if pool_is_full or must_wait:
                 continue
             if not has_looked_closely:
                 engine.notice_changes(closely=True)
                 has_looked_closely = True
-            engine.start(request)
+            engine.start(request, leader)
             assert request.sequence
             # Each running request should still find a page for its next tokens.
             if planned and not engine.pool.has_room(request.sequence, request.pending_tokens, spare=len(planned)):
@@ -67,8 +69,9 @@ def plan(engine: Engine, requests: Sequence[Request], token_budget: int, preempt
 
 
 def _chunk_length(request: Request, token_budget: int) -> int:
-    """A chunk ends wherever the prefix cache wants a copy, since a recurrent state cannot be cut afterwards."""
-    to_copies = [length - request.cached_length for length in request.lengths_to_keep if length > request.cached_length]
+    """A chunk ends wherever a copy is wanted, since a recurrent state cannot be cut afterwards."""
+    lengths = (*request.lengths_to_keep, request.fork_length)
+    to_copies = [length - request.cached_length for length in lengths if length > request.cached_length]
     return min(token_budget, request.pending_tokens, *to_copies)
 
 
@@ -93,7 +96,13 @@ def _reserve(
             engine.release(others[-1], keep_prefix=True)
 
 
-def _repeats_a_prompt_being_read(request: Request, running: Iterable[Request]) -> bool:
+def _leader_of(request: Request, running: Iterable[Request]) -> Request | None:
+    """A request of the same group that has not yet passed the place where they part."""
+    others = (other for other in running if other.group is request.group) if request.group else ()
+    return next((other for other in others if other.cached_length <= other.fork_length), None)
+
+
+def _is_being_read(request: Request, running: Iterable[Request]) -> bool:
     """Whether another request is about to leave this one's prompt in the prefix cache, so that waiting saves work."""
     return any(
         other.layout.fingerprint == request.layout.fingerprint

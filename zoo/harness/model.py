@@ -15,7 +15,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
-from zoo.errors import InputError, suggestion
+from zoo.errors import InputError, require_count, suggestion
 from zoo.harness.scoring import Pair, score
 from zoo.hub.locate import Source
 from zoo.inputs.template import END_THINK, ChatTemplate
@@ -56,8 +56,7 @@ class ZooLM(TemplateLM):
         **loading: Any,
     ) -> None:
         super().__init__()
-        if max_length is not None and (type(max_length) is not int or max_length < 1):
-            raise InputError(f"max_length must be a positive integer, not {max_length!r}")
+        require_count("max_length", max_length)
         for name, value in {"enable_thinking": enable_thinking, "add_bos_token": add_bos_token}.items():
             if value not in (True, False, None):
                 raise InputError(f"{name} must be True or False, not {value!r}")

@@ -21,7 +21,7 @@ from zoo.inputs.warn import warn
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _NOUN_OF_TYPE = {name: noun for noun in ("image", "video") for name in (noun, f"{noun}_url", f"input_{noun}")}
 _NOUN_OF_TYPE["image_pil"] = "image"
-_SOURCE_KEYS = {
+SOURCE_KEYS = {
     "image": ("image", "image_url", "image_pil", "url", "path", "base64", "bytes"),
     "video": ("video", "video_url", "url", "path", "base64", "bytes"),
 }
@@ -107,7 +107,7 @@ def _source_and_options(
 ) -> tuple[Any, dict[str, Any]]:
     """Returns a part's source and options. Options stand beside the source, or in its mapping as in `image_url`."""
     fields = _meaningful_fields(part)
-    source_keys = _SOURCE_KEYS[noun]
+    source_keys = SOURCE_KEYS[noun]
     if noun == "image" and fields.pop("total_pixels", None):
         warn("total_pixels limits a video, and does nothing to an image; limit that with max_pixels")
     _check_keys(fields, ("type", *source_keys, *_OPTIONS[noun]), where, may_hold_notes=nested)

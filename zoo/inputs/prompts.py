@@ -3,9 +3,9 @@
 import contextlib
 import numbers
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -13,25 +13,27 @@ from torch import Tensor
 
 from zoo.errors import CheckpointError, InputError, PromptTooLongError, UnsupportedError
 from zoo.fields import Folder, has_tokenizer
-from zoo.inputs import records, unread_keys
+from zoo.inputs import placeholders, records, unread_keys
 from zoo.inputs.control_tokens import ControlTokens
 from zoo.inputs.conversation import Conversation
 from zoo.inputs.labels import TurnMarks, trained_turns
 from zoo.inputs.messages import Message, normalise
-from zoo.inputs.parts import MediaPart
+from zoo.inputs.parts import MediaPart, read_parts
 from zoo.inputs.patches import Picture
 from zoo.inputs.pictures import MediaLimits, PictureReader
 from zoo.inputs.pipeline_files import Pipeline
 from zoo.inputs.rendering import TemplateOptions
-from zoo.inputs.rows import Row
+from zoo.inputs.rows import IGNORED, Row
 from zoo.inputs.template import ChatTemplate, read_templates
 from zoo.inputs.tokenizer_files import TokenizerFiles
 from zoo.inputs.video_metadata import is_pair
 from zoo.inputs.vocabulary import Vocabulary
+from zoo.inputs.warn import warn
 from zoo.memory.room import UNLIMITED, Room
 from zoo.models.config import Config
 
 Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
+Result = TypeVar("Result")
 
 _TOKENISING_BYTES = 400  # For each character: the library keeps offsets and a string for every token.
 _VISION_START, _VISION_END = "<|vision_start|>", "<|vision_end|>"
@@ -44,6 +46,7 @@ class Prepared:
     ids: list[int]
     pictures: Sequence[Picture] = ()
     labels: list[int] | None = None
+    media: Sequence[MediaPart] = field(default=(), kw_only=True)  # that the pictures came from
     # How the reply is read:
     tools: Sequence[Mapping[str, Any]] = ()  # the tools whose calls are parsed out of the reply
     thinking: bool = False  # whether the model was asked to think
@@ -62,6 +65,21 @@ def as_prompts(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
     return [items] if is_single else items
 
 
+def each_in_turn(
+    prompts: Sequence[Any], prepare: Callable[[Any], Result], images: Any, videos: Any
+) -> Iterator[Result]:
+    """Yields the prepared prompts one at a time. If there are several, an error names the one at fault."""
+    if len(prompts) > 1 and (images is not None or videos is not None):
+        raise InputError("images= and videos= go with a single prompt; in a batch, put each in its message's content")
+    for index, prompt in enumerate(prompts):
+        try:
+            yield prepare(prompt)
+        except InputError as error:
+            if len(prompts) == 1:
+                raise
+            raise type(error)(f"prompt {index}: {error}") from error
+
+
 class PromptReader:
     """A checkpoint's tokenizer, chat template and pixel settings, any of which it may lack."""
 
@@ -69,6 +87,7 @@ class PromptReader:
         self, config: Config, folder: Folder | None, max_pixels: int | None = None, room: Room = UNLIMITED
     ) -> None:
         self._config = config
+        self.context_length = config.context_length
         self.vision = config.vision
         self.room = room
         self.pictures = PictureReader(config, folder, max_pixels, room)
@@ -135,13 +154,15 @@ class PromptReader:
             prompt = prompt.tolist()
         if not isinstance(prompt, Sequence) or isinstance(prompt, (bytes, bytearray)):
             raise InputError(f"a prompt is a string, a list of messages or a list of ids, not {type(prompt).__name__}")
-        if parts := _media_parts(images, videos):
+        is_ids = bool(prompt) and not isinstance(prompt, str) and not records.is_record(prompt[0])
+        if not is_ids and (parts := _media_parts(images, videos)):
             prompt = _with_media(prompt, parts)
         if not prompt:
             raise InputError("the prompt is empty; give some text or an image")
 
-        if not isinstance(prompt, str) and not records.is_record(prompt[0]):
-            prepared = Prepared(self.checked_ids(prompt), thinking=_thinks_without_template(rendering))
+        if is_ids:
+            prepared = self.prepare_ids(self.checked_ids(prompt), images, videos)
+            prepared = replace(prepared, thinking=_thinks_without_template(rendering))
         elif not rendering.raw:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             prepared = self.prepare_chat(messages, rendering)
@@ -150,17 +171,65 @@ class PromptReader:
                 prepared = Prepared(self.require_vocabulary().encode(prompt, add_special_tokens=True))
         else:
             raise InputError("raw=True takes a string; messages, images, tools and thinking need the chat template")
+        return self.finished(prepared, rendering)
 
+    def prepare_ids(self, ids: list[int], images: Any, videos: Any, labels: list[int] | None = None) -> Prepared:
+        parts = [part for part in read_parts(_media_parts(images, videos), "the prompt") if isinstance(part, MediaPart)]
+        if self.vision:  # They go in the order in which the ids first have each kind.
+            image, video = self.vision.placeholders
+            if next((token for token in ids if token in (image, video)), None) == video:
+                parts.sort(key=lambda part: part.noun != "video")
+        return self.with_pictures(ids, parts, labels)
+
+    def with_pictures(self, ids: list[int], parts: Sequence[MediaPart], labels: list[int] | None) -> Prepared:
+        """Reads the media for ids that have their placeholders already."""
+        if not parts:
+            return Prepared(ids, labels=labels)
+        vision = self.pictures.require_patcher(parts[0].noun).vision
+        pictures: list[Picture] = []
+        for part in parts:
+            pictures.append(self._read_picture(part, pictures))
+        repeats = placeholders.repeats(ids, pictures, vision.placeholders)
+        ids = np.repeat(ids, repeats).tolist()
+        labels = np.where(
+            np.isin(ids, vision.placeholders), IGNORED, np.repeat(labels, repeats) if labels else ids
+        ).tolist()
+        return Prepared(ids, pictures, labels, media=parts)
+
+    def _read_picture(self, part: MediaPart, earlier: Sequence[Picture]) -> Picture:
+        with self.room.on_host.hold():
+            pixels_left = self.media_limits.pixels - sum(picture.pixels[:, 0].numel() for picture in earlier)
+            return self.pictures.read(part, self.media_limits, pixels_left)
+
+    def _truncated(self, prepared: Prepared, length: int) -> Prepared:
+        """Cuts the end off. A picture that would be cut goes whole, with all that follows it."""
+        count = 0
+        if self.vision and prepared.pictures:
+            opening = self.vocabulary.id_of(_VISION_START) if self.vocabulary else None
+            marks = self.vision.placeholders
+            length, count = placeholders.whole_within(prepared.ids, prepared.pictures, marks, length, opening)
+        if not length:
+            raise InputError("the prompt begins with a picture that has more tokens than max_length; lower max_pixels")
+        labels = prepared.labels and prepared.labels[:length]
+        if labels and set(labels) == {IGNORED}:
+            warn("max_length leaves a row with no token to train on")
+        cut = replace(prepared, ids=prepared.ids[:length], labels=labels)
+        return replace(cut, pictures=prepared.pictures[:count], media=prepared.media[:count])
+
+    def finished(self, prepared: Prepared, rendering: TemplateOptions) -> Prepared:
+        """Applies the options that do not depend on the form of the prompt, and checks it."""
+        if rendering.max_length and len(prepared.ids) > rendering.max_length:
+            prepared = self._truncated(prepared, rendering.max_length)
         labels = (prepared.labels or prepared.ids) if rendering.labels else None
         xml_calls = bool(rendering.tools and self.templates) and self.template_for(rendering).writes_xml_calls
         return replace(self.checked(prepared), labels=labels, tools=rendering.tools or (), xml_calls=xml_calls)
 
     def checked(self, prepared: Prepared) -> Prepared:
         """Returns the prompt if the model can read it, and raises otherwise."""
-        if len(prepared.ids) > self._config.context_length:
+        if len(prepared.ids) > self.context_length:
             raise PromptTooLongError(
                 f"the prompt reaches {len(prepared.ids):,} tokens, and the model's context holds "
-                f"{self._config.context_length:,}; shorten it{' or lower max_pixels' if prepared.pictures else ''}"
+                f"{self.context_length:,}; shorten it{' or lower max_pixels' if prepared.pictures else ''}"
             )
         if not prepared.ids:
             raise InputError("the prompt is empty: it renders to no tokens")
@@ -192,12 +261,16 @@ class PromptReader:
             },
         )
         text = conversation.render(template)
-        prepared = self.prepare_with_pictures(text, parts) if parts else Prepared(self.encode_rendered(text))
+        will_be_cut = rendering.max_length is not None
+        if parts:
+            prepared = self.prepare_with_pictures(text, parts, past_the_context=will_be_cut)
+        else:
+            prepared = Prepared(self.encode_rendered(text))
         if rendering.continued_key:
             content = normalised[-1][rendering.continued_key]
             return replace(prepared, continued=content if isinstance(content, str) else content[-1]["text"])
         prepared = replace(prepared, thinking=bool(conversation.thinking))
-        if trained is None or len(prepared.ids) > self._config.context_length:
+        if trained is None or (len(prepared.ids) > self.context_length and not will_be_cut):
             return prepared
         labels = TurnMarks.from_template(template, conversation, self.require_vocabulary()).labels(
             prepared.ids, trained
@@ -212,7 +285,7 @@ class PromptReader:
             return self.require_vocabulary().encode_rendered(rendered)
 
     def prepare_with_pictures(
-        self, text: str, parts: Sequence[MediaPart], decoded: Mapping[int, Picture] = {}
+        self, text: str, parts: Sequence[MediaPart], decoded: Mapping[int, Picture] = {}, past_the_context: bool = False
     ) -> Prepared:
         """Reads the media and expands their placeholders. Timestamps go in as text, to merge with the text before.
 
@@ -231,20 +304,18 @@ class PromptReader:
         pictures: list[Picture] = []
         token_counts: list[int] = []  # for each placeholder
         for part, after in zip(parts, rest[1::2], strict=True):
-            with self.room.on_host.hold():
-                pixels_left = self.media_limits.pixels - sum(earlier.pixels[:, 0].numel() for earlier in pictures)
-                picture = decoded.get(id(part)) or self.pictures.read(part, self.media_limits, pixels_left)
+            picture = decoded.get(id(part)) or self._read_picture(part, pictures)
             groups = "".join(f"<{time:.1f} seconds>{marks[1]}" for time in picture.times)
             pieces += groups or image, after
             pictures.append(picture)
             token_counts += [picture.tokens] * picture.grid[0]
-            if sum(token_counts) > self._config.context_length:
+            if sum(token_counts) > self.context_length and not past_the_context:
                 break  # The prompt will be refused: decode no more for it.
         counts = iter(token_counts)
         ids = []
         for token in self.encode_rendered("".join(pieces)):
             ids += [token] * (next(counts) if token in vision.placeholders else 1)
-        return Prepared(ids, pictures)
+        return Prepared(ids, pictures, media=parts)
 
     def row(self, prepared: Prepared) -> Row:
         labels = None if prepared.labels is None else torch.tensor(prepared.labels, device="cpu")
@@ -254,18 +325,7 @@ class PromptReader:
     def prepare_each(
         self, prompts: Sequence[Any], rendering: TemplateOptions, images: Any = None, videos: Any = None
     ) -> Iterator[Prepared]:
-        """Yields the prepared prompts one at a time. If there are several, an error names the one at fault."""
-        if len(prompts) > 1 and (images is not None or videos is not None):
-            raise InputError(
-                "images= and videos= go with a single prompt; in a batch, put each in its message's content"
-            )
-        for index, prompt in enumerate(prompts):
-            try:
-                yield self.prepare(prompt, rendering, images, videos)
-            except InputError as error:
-                if len(prompts) == 1:
-                    raise
-                raise type(error)(f"prompt {index}: {error}") from error
+        return each_in_turn(prompts, lambda prompt: self.prepare(prompt, rendering, images, videos), images, videos)
 
     def checked_ids(self, ids: Any) -> list[int]:
         items = ids.tolist() if isinstance(ids, (Tensor, np.ndarray)) else ids
@@ -297,8 +357,8 @@ def _thinks_without_template(rendering: TemplateOptions) -> bool:
 
 def _media_parts(images: Any, videos: Any) -> list[dict[str, Any]]:
     """Turns `images=` and `videos=` into content parts. A video may already be one, so that it can carry options."""
-    parts = [{"type": "image", "image": image} for image in _as_list(images)]
-    for video in [videos] if is_pair(videos) else _as_list(videos):
+    parts = [{"type": "image", "image": image} for image in as_list(images)]
+    for video in [videos] if is_pair(videos) else as_list(videos):
         parts.append({"type": "video", **(video if isinstance(video, Mapping) else {"video": video})})
     return parts
 
@@ -314,7 +374,7 @@ def with_system_message(system: Any, prompt: Any, images: Any, videos: Any) -> l
     return messages if has_one else [{"role": "system", "content": system}, *messages]
 
 
-def _as_list(media: Any) -> Sequence[Any]:
+def as_list(media: Any) -> Sequence[Any]:
     if media is None:
         return []
     return media if isinstance(media, (list, tuple)) else [media]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
-from zoo.errors import InputError
+from zoo.errors import InputError, require_count
 from zoo.inputs.messages import REASONING_KEYS
 from zoo.inputs.tool_schemas import read_tools
 
@@ -17,7 +17,7 @@ _OPTIONS = ("tools", "add_generation_prompt", "continue_final_message")
 
 @dataclass(frozen=True)
 class TemplateOptions:
-    """How a prompt becomes text. All fields but `default_thinking` are keywords of `generate` and the processor."""
+    """How a prompt becomes text. All fields but `default_thinking` are keywords of `generate` or the processor."""
 
     thinking: bool | None = None
     tools: Sequence[Any] | None = None  # JSON schemas, once it is constructed
@@ -28,8 +28,10 @@ class TemplateOptions:
     chat_template_kwargs: Mapping[str, Any] | None = None
     reasoning_effort: ReasoningEffort | None = None
     default_thinking: bool | None = None  # applies when no other field says whether to think
+    max_length: int | None = None
 
     def __post_init__(self) -> None:
+        require_count("max_length", self.max_length)
         for name in ("thinking", "raw", "add_generation_prompt", "labels"):
             if getattr(self, name) not in (True, False, None):
                 raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}")

@@ -1,6 +1,5 @@
 """The options that `load` and `from_config` share, checked."""
 
-import numbers
 import os
 import sys
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ import torch
 
 from zoo.choices import MAX_RUNNING
 from zoo.devices import dtype_name, parse_device, parse_dtype
-from zoo.errors import InputError, UnsupportedError
+from zoo.errors import InputError, UnsupportedError, require_count
 from zoo.gguf_format.files import is_gguf
 from zoo.hub.locate import Source, config_of, locate_config
 from zoo.kernels.backends import has_float8_units, resolve_backend
@@ -96,9 +95,8 @@ class LoadOptions:
     ) -> Self:  # fmt: skip
         if vision not in (True, False):
             raise InputError(f"vision must be True or False, not {vision!r}")
-        for name, count in {"num_labels": num_labels, "max_num_seqs": max_num_seqs}.items():
-            if count is not None and (isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1):
-                raise InputError(f"{name} must be a positive integer, not {count!r}")
+        require_count("num_labels", num_labels)
+        require_count("max_num_seqs", max_num_seqs)
         if (max_num_seqs or 0) > _MOST_RUNNING:
             raise InputError(f"max_num_seqs must be at most {_MOST_RUNNING:,}, not {max_num_seqs:,}")
         _check_recipe(quantize, "quantize")

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from zoo.engine import warm_up
 from zoo.engine.admission import name_prompt
 from zoo.engine.job import Job
-from zoo.errors import InputError, ZooError
+from zoo.errors import InputError, ZooError, require_count
 from zoo.inputs.frames import VideoSource
 from zoo.inputs.image_files import ImageSource
 from zoo.inputs.prompts import Prompt, as_prompts, with_system_message
@@ -52,17 +52,24 @@ class Generating(ModelBase):
         """`generate`, a piece at a time. The last piece carries the whole reply. Drop the iterator to stop."""
         return self._pieces(prompt, images, videos, options, for_user=True)
 
-    def generate_batch(self, prompts: Sequence[Prompt], **options: Unpack[Options]) -> list[Reply]:
-        """A reply to each prompt, in order, computed together. Takes the options of `generate`."""
+    def generate_batch(
+        self, prompts: Sequence[Prompt], *, n: int | None = None, **options: Unpack[Options]
+    ) -> list[Reply]:
+        """`n` replies (one) to each prompt, in the prompts' order, computed together. Takes the options of `generate`.
+
+        The replies to one prompt read it once, and have the seeds `seed`, `seed + 1` and so on.
+        """
+        require_count("n", n)
+        n = int(n or 1)
         settings, rendering = parse_options(options, self._admission.defaults.sampling)
         driver, each_prompt = self._driver, as_prompts(prompts)
-        job = self._admission.lazy_job(driver.engine, each_prompt, rendering, settings)
+        job = self._admission.lazy_job(driver.engine, each_prompt, rendering, settings, n)
         try:
             replies = {index: piece.reply for index, piece in driver.pieces(job, for_user=False) if piece.reply}
         except ZooError as error:
-            name_prompt(error, job.failed_index, len(each_prompt))
+            name_prompt(error, job.failed_index and job.failed_index // n, len(each_prompt))
             raise
-        return [replies[index] for index in range(len(each_prompt))]
+        return [replies[index] for index in range(n * len(each_prompt))]
 
     def generate_each(
         self, prompts: Iterable[Prompt | Mapping[str, Any]], **options: Unpack[Options]
@@ -108,7 +115,7 @@ class Generating(ModelBase):
     def _job(self, prompt: Prompt, images: Any, videos: Any, options: Mapping[str, Any]) -> Job:
         settings, rendering = parse_options(options, self._admission.defaults.sampling)
         prepared = self._reader.prepare(prompt, rendering, images, videos)
-        return self._admission.job(self._driver.engine, [prepared], [settings])
+        return self._admission.job(self._driver.engine, [prepared], settings)
 
     def _warm_up_steps(self, speculate: str | None) -> list[Callable[[], object]]:
         """Work after which no generation waits for a kernel to be compiled or tuned."""

@@ -43,14 +43,18 @@ class Model(Generating, Retrieval, Scoring, Training):
         logits: bool | None = None,
         hidden: bool = True,
         balance_loss: bool | float = False,
+        temperature: float = 1.0,
+        entropy: bool = False,
         **unsupported: Any,
     ) -> Output:
         """Run padded [B, T] inputs, with transformers' keywords and shapes.
 
-        `cache` is continued and extended. `capture` names layers to return: block indices, "embed" or "final".
+        `cache` is continued and extended. `capture` names layers to return: block indices, "embed", "final" or "all";
+        and what happens inside blocks: "attention", "experts" or "expert_weights", or one block's, as in "attention.3".
         `logits=False` skips the head. With `hidden=False` too, a pass with no cache ends at the deepest captured layer.
         `labels` gives the loss, and no logits unless `logits=True`; `balance_loss` adds the router's, with the
         config's weight or this one. `share_prefix` runs once what rows begin with: True finds it, or give its length.
+        The labels are scored at `temperature`, and `entropy=True` adds the entropy at each.
         A sequence classifier takes one label for each sequence, and gives one row of logits.
         """
         boundaries = read_keywords(unsupported)
@@ -58,8 +62,9 @@ class Model(Generating, Retrieval, Scoring, Training):
         media = {IMAGE: (pixel_values, image_grid_thw), VIDEO: (pixel_values_videos, video_grid_thw)}
         inputs = Inputs(input_ids, inputs_embeds, attention_mask, position_ids, media, mm_token_type_ids, boundaries)
         request = Request(
-            capture, logits, hidden, logits_to_keep, share_prefix, labels, num_items_in_batch, balance_loss
-        )
+            capture, logits, hidden, logits_to_keep, share_prefix, labels, num_items_in_batch, balance_loss,
+            temperature, entropy,
+        )  # fmt: skip
         if ranks := self._runtime.ranks:
             ranks.agree(inputs, request, getattr(cache, "lengths", None), torch.is_grad_enabled())
         with room.hold():

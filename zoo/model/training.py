@@ -1,6 +1,8 @@
 """A model's methods for training and saving."""
 
 import contextlib
+import importlib
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -27,6 +29,31 @@ class Training(ModelBase):
         if set(gradient_checkpointing_kwargs or ()) - {"use_reentrant"}:  # Either form gives the same gradients.
             raise InputError("gradient_checkpointing_enable takes none of torch's options but use_reentrant")
         self.network.set_checkpointing(True)
+
+    def activation_checkpointing_enable(
+        self,
+        activation_checkpointing_kwargs: Mapping[str, Any] | None = None,
+        every_n_layers: int = 1,
+        offload: bool = False,
+    ) -> None:
+        """`gradient_checkpointing_enable`, under the name that transformers' Trainer calls."""
+        if every_n_layers != 1 or offload:
+            raise InputError(
+                "checkpointing takes every block and offloads nothing; leave out every_n_layers and offload"
+            )
+        self.gradient_checkpointing_enable(activation_checkpointing_kwargs)
+
+    @property
+    def accepts_loss_kwargs(self) -> bool:
+        """True: `forward` takes `num_items_in_batch`. Trainer asks this first, and is then taught to save the model."""
+        if "transformers.trainer" in sys.modules:
+            importlib.import_module("zoo.integrations.trainer").adapt()  # It lies above this package.
+        return True
+
+    @property
+    def loss_type(self) -> str:
+        """transformers' name for the loss, from which its Trainer knows whether the labels are shifted."""
+        return "ForSequenceClassification" if self.config.classifier else "ForCausalLM"
 
     def gradient_checkpointing_disable(self) -> None:
         """Keep every activation again."""

@@ -46,6 +46,8 @@ class Batch:
     ids: Tensor | None = field(default=None, kw_only=True)  # int64 [T]; None if the caller gave only embeddings
     # What the engine has read on the host for each layer that looks up rows of a table.
     looked_up: Mapping[nn.Module, Tensor] = field(default_factory=dict, kw_only=True)
+    # Each attention branch that is a key here leaves its weights under it, as [heads, T, T] for each sequence.
+    attention: MutableMapping[nn.Module, list[Tensor]] | None = field(default=None, kw_only=True)
     _angles: UserDict[object, tuple[Tensor, Tensor]] = field(
         default_factory=UserDict, repr=False, compare=False, kw_only=True
     )

@@ -77,12 +77,14 @@ class Network(nn.Module):
         return self.decoder(tokens, batch, observe or (lambda layer, hidden: None), until)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Final hidden states [T, H] to [T, vocabulary]."""
+        """Final hidden states [..., H] to [..., vocabulary]."""
         self.require_head()
         if self.lm_head is not None:
             return self.lm_head(hidden)
         embedding = self.decoder.embed_tokens
-        return embedding.place.project(self.kernels, hidden, [weight_of(embedding)], None)[0]
+        rows = hidden if hidden.dim() == 2 else hidden.reshape(-1, hidden.shape[-1])
+        (logits,) = embedding.place.project(self.kernels, rows, [weight_of(embedding)], None)
+        return logits if rows is hidden else logits.view(*hidden.shape[:-1], logits.shape[1])
 
     def set_checkpointing(self, enabled: bool) -> None:
         """Whether the blocks of the decoder and the tower run again in the backward pass."""

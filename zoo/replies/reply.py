@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -38,6 +38,8 @@ class Reply:
     prompt_top_logprobs: list[dict[int, float] | None] | None = field(default=None, compare=False, repr=False)
     reasoning_tokens: int = field(default=0, compare=False)  # of `tokens`, with the tags
     stop_reason: str | int | None = field(default=None, compare=False)  # of `stop` or `stop_token_ids`, if one ended it
+    # The sources of the prompt's pictures, for the processor. It is no field, so that `asdict` gives only plain data.
+    _media: ClassVar[Sequence[Any]] = ()
 
     @property
     def message(self) -> dict[str, Any]:

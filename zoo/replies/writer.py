@@ -31,7 +31,7 @@ class ReplyWriter:
             raise InputError("stop strings and echo need a tokenizer, and this model has no tokenizer.json")
         self.tokens: list[int] = []
         self.cached = self.drafted = self.accepted = 0
-        self._prompt_ids = prompt.ids
+        self._prompt_ids, self._media = prompt.ids, prompt.media
         self._prompt_scores: list[SampledToken] = []  # of its tokens from the second on
         self._echo = vocabulary.decode(prompt.ids, skip_special_tokens=False) if settings.echo and vocabulary else ""
         self._settings = settings
@@ -95,6 +95,8 @@ class ReplyWriter:
             **self._about_the_prompt(), reasoning_tokens=self._reasoning_tokens,
             stop_reason=self._stop_scanner.found or (sampled.token if is_stop_token else None),
         )  # fmt: skip
+        if self._media:
+            object.__setattr__(reply, "_media", self._media)
         return dataclasses.replace(piece, reply=reply)
 
     def _about_the_prompt(self) -> dict[str, Any]:

@@ -52,6 +52,7 @@ _HINTS = {
         ["input_ids", "attention_mask", "pixel_values"],
         "generation does its own processing, so give it the text or messages, or a list of ids",
     ),
+    **dict.fromkeys(["n", "num_return_sequences"], "for several replies, use generate_batch(prompts, n=)"),
     "max_new_tokens": "use max_tokens",
     "min_new_tokens": "use min_tokens",
     "thinking_budget": "use thinking_token_budget",

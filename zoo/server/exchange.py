@@ -126,7 +126,7 @@ class Exchange(HttpResponse):
             job = await self._on(service.readers, lambda: work.job(served.model))
             make_job = lambda _: job  # noqa: E731
         response = body.response(served, work)
-        async with service.background.running(make_job, len(work.prompts)) as pieces:
+        async with service.background.running(make_job, work.per_prompt * len(work.prompts)) as pieces:
             counted = self._counted(pieces, work.model_name)
             if body.stream:
                 await self._stream(response, counted)

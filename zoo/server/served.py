@@ -39,15 +39,15 @@ class GenerationRequest:
 
 @dataclass(frozen=True)
 class Work:
-    """A request that has been checked and tokenised, with an entry for each choice. It can be sent to other ranks."""
+    """A request that has been checked and tokenised. It can be sent to other ranks."""
 
     prompts: Sequence[Prepared]
-    settings: Sequence[SamplingParams]
+    settings: SamplingParams
     per_prompt: int
     model_name: str
 
     def job(self, model: Model) -> Job:
-        return model._admission.job(model._driver.engine, self.prompts, self.settings)
+        return model._admission.job(model._driver.engine, self.prompts, self.settings, self.per_prompt)
 
 
 def _always_wanted() -> None:
@@ -85,11 +85,7 @@ class Served:
         settings, rendering = self._parse_options(request)
         prompts = self._read_prompts(request, rendering)
         settings = dataclasses.replace(self._capped(settings, len(prompts) * request.n), adapter=adapter)
-        per_choice = [
-            settings if settings.seed is None else dataclasses.replace(settings, seed=settings.seed + index)
-            for index in range(request.n)
-        ]
-        return Work([prompt for prompt in prompts for _ in per_choice], per_choice * len(prompts), request.n, name)
+        return Work(prompts, settings, request.n, name)
 
     def token_ids(self, request: GenerationRequest) -> list[int]:
         """Returns the ids of a conversation, also of one that is too long for the model."""

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import numbers
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from zoo.choices import BATCH_TOKENS
 from zoo.devices import kind_of
-from zoo.errors import InputError
+from zoo.errors import InputError, require_count
 from zoo.inputs.rows import KEYWORDS, Patches, Row, collate
 from zoo.memory import footprint
 from zoo.memory.room import Room
@@ -179,8 +178,7 @@ def read_batch_tokens(tokens: Any, network: Network, room: Room, layers: int) ->
         tokens = BATCH_TOKENS[kind_of(network.device)]
         while tokens > 1 and room.spare(need := _footprint(network, tokens, layers)) < need:
             tokens //= 2
-    if isinstance(tokens, bool) or not isinstance(tokens, numbers.Integral) or tokens < 1:
-        raise InputError(f"batch_tokens must be a positive integer, not {tokens!r}")
+    require_count("batch_tokens", tokens)
     return int(tokens)
 
 

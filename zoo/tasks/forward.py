@@ -23,10 +23,11 @@ from zoo.models.batch import Batch
 from zoo.models.network import Network
 from zoo.models.positions import join
 from zoo.tasks.capture import Capture, Copies
+from zoo.tasks.insides import Insides
 from zoo.tasks.keywords import read_keywords
 from zoo.tasks.last_token import ChosenTokens, classification_loss, last_logits
 from zoo.tasks.layers import Layer, resolve_layers
-from zoo.tasks.loss import Objective, balance_loss, head_rows, log_probabilities
+from zoo.tasks.loss import Distribution, Objective, balance_loss, head_rows, score_targets
 from zoo.tasks.media import given_grids
 from zoo.tasks.packing import Integers, Packing, integers, pack, read_mask
 from zoo.tasks.sharing import Sharing, best_groups, one_group, read_share
@@ -43,6 +44,19 @@ class Output:
     loss: Tensor | None = None  # with `labels`: the mean cross-entropy, plus any weighted balance loss
     logprobs: Tensor | None = None  # fp32 [B, T], with `labels`: of each label after the tokens before it, or 0
     balance_loss: Tensor | None = None  # the router's, unweighted, if it was asked for
+    entropy: Tensor | None = None  # fp32 [B, T], if it was asked for: of the distribution that each label has, or 0
+
+    def __getitem__(self, key: str | int | slice) -> Any:
+        """As transformers' Trainer reads an output: a field by its name, or a place among the loss and the logits."""
+        if isinstance(key, str):
+            return vars(self)[key]
+        return tuple(value for value in (self.loss, self.logits) if value is not None)[key]
+
+    def __len__(self) -> int:
+        return len(self[:])
+
+    def __bool__(self) -> bool:
+        return True
 
 
 # FSDP2 flattens a model's output as a pytree, to find the tensors at which the backward pass begins.
@@ -65,6 +79,8 @@ class Request:
     labels: Any
     num_items_in_batch: Any
     balance_loss: Any
+    temperature: Any = 1.0
+    entropy: Any = False
 
 
 def refuse_keywords(keywords: Mapping[str, Any]) -> None:
@@ -76,7 +92,10 @@ def forward(network: Network, pool: Pool, room: Room, inputs: Inputs, cache: Cac
     ids, shape = read_ids(inputs, network)
     share = read_share(request.share_prefix)
     depth = len(network.decoder.layers)
-    captured_layers = resolve_layers(request.capture, depth)
+    insides, layers_to_capture = Insides.take_from(request.capture, network)
+    captured_layers = resolve_layers(layers_to_capture, depth)
+    if insides.attention:
+        room.refuse_if_limited("capturing attention weights")
     chosen = request.logits_to_keep if isinstance(request.logits_to_keep, ChosenTokens) else None
     classifier = network.config.classifier
     columns = _kept_columns(1 if chosen else request.logits_to_keep, shape[1])
@@ -101,9 +120,11 @@ def forward(network: Network, pool: Pool, room: Room, inputs: Inputs, cache: Cac
     packing = pack(mask, inputs.position_ids, inputs.boundaries)
     sequences = sequences_of(packing, cached, network.config.context_length)
     objective = Objective.read(request.labels, request.num_items_in_batch, request.balance_loss, packing, network)
+    distribution = Distribution.read(request.temperature, request.entropy, has_labels=objective is not None)
     until: Layer = "final"  # If only captures are needed, the pass stops after the deepest of them.
     if not (request.hidden or wants_logits or objective or cache is not None):
-        until = max(captured_layers.values(), key=["embed", *range(depth), "final"].index, default="embed")
+        needed = [*captured_layers.values(), *insides.blocks]
+        until = max(needed, key=["embed", *range(depth), "final"].index, default="embed")
     if room.limited:
         pool.shrink()
         logit_rows = len(columns) * shape[0] * wants_logits + (2 * head_rows(network) if objective else 0)
@@ -119,7 +140,8 @@ def forward(network: Network, pool: Pool, room: Room, inputs: Inputs, cache: Cac
     layout = lay_out(inputs, ids, packing, sequences, network, resumable=cache is not None, compare=bool(share))
     tokens = layout.tokens
     positions, visual = join(layout.placements, network.device)
-    routing = UserDict[Any, Tensor]() if objective and objective.balance is not None else None
+    needs_routing = insides.needs_routing or (objective and objective.balance is not None)
+    routing = UserDict[Any, Tensor]() if needs_routing else None
     with contextlib.nullcontext() if cache is None else pool.extending(sequences, packing.lengths) as cache_view:
         batch = unshared = Batch(
             Segments.of(packing.lengths, None, network.device), positions, cache_view, visual, routing, ids=layout.ids
@@ -133,11 +155,14 @@ def forward(network: Network, pool: Pool, room: Room, inputs: Inputs, cache: Cac
             batch = Batch(
                 segments, sharing.keep(positions, 1), None, sharing.keep_visual(visual), routing, ids=shared_ids
             )
+        if insides.attention:
+            batch, unshared = (dataclasses.replace(x, attention=insides.attention) for x in (batch, unshared))
         capture = Capture(captured_layers.values(), packing, None if isinstance(request.capture, Copies) else unshared)
         hidden = network(tokens, batch, capture.observe, until)
         out = Output(None, None, {name: capture.padded[layer] for name, layer in captured_layers.items()})
         if request.hidden:
             out.hidden, hidden = capture.final(hidden)
+        out.captured.update(insides.padded(capture.packing, routing or {}).items())
         if wants_logits and (classifier or chosen):
             packed_ids = None if ids is None else ids[packing.mask]
             out.logits = last_logits(network, hidden, capture.packing, packed_ids, chosen)
@@ -146,7 +171,7 @@ def forward(network: Network, pool: Pool, room: Room, inputs: Inputs, cache: Cac
         elif wants_logits:
             out.logits = packing.spread(capture.packing.select(hidden, columns, network.logits), columns)
         if objective:
-            _add_losses(out, objective, network, hidden, capture.packing, routing)
+            _add_losses(out, objective, distribution, network, hidden, capture.packing, routing)
     for sequence, length, placement in zip(sequences, packing.lengths, layout.placements, strict=True):
         pool.advance(sequence, length, placement.after)
     return out
@@ -187,17 +212,18 @@ def _share(layout: TokenLayout, ids: Integers | None, lengths: list[int], share:
 def _add_losses(
     out: Output,
     objective: Objective,
+    distribution: Distribution,
     network: Network,
     hidden: Tensor,
     packing: Packing,
     routing: Mapping[Any, Tensor] | None,
 ) -> None:
-    label_logprobs = log_probabilities(network, hidden, packing.running(objective.places - 1), objective.targets)
-    packed = label_logprobs.new_zeros(sum(packing.lengths)).index_copy(
-        0, torch.from_numpy(objective.places).to(label_logprobs.device), label_logprobs
-    )
-    out.logprobs = packing.spread(packed[:, None])[..., 0]
-    out.loss = -label_logprobs.sum() / objective.divisor
+    scores = score_targets(network, hidden, packing.running(objective.places - 1), objective.targets, distribution)
+    places = torch.from_numpy(objective.places).to(scores.device)
+    padded = packing.spread(scores.new_zeros(sum(packing.lengths), scores.shape[1]).index_copy(0, places, scores))
+    out.logprobs = padded[..., 0].contiguous()
+    out.entropy = padded[..., 1].contiguous() if distribution.with_entropy else None
+    out.loss = -scores[:, 0].sum() / objective.divisor
     if routing and objective.balance is not None and network.config.moe:
         out.balance_loss = balance_loss([packing.whole(logits) for logits in routing.values()], network.config.moe)
         out.loss = out.loss + objective.balance * out.balance_loss

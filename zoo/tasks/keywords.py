@@ -28,11 +28,7 @@ _ADVICE = {
         'pass `capture=["embed", *range(len(model.layers) - 1), "final"]`, and `tuple(out.captured.values())` is '
         "transformers' hidden_states"
     ),
-    "output_attentions": (
-        "the kernels never form attention weights, but a hook can. After `weights = []` and "
-        "`model.layers[i].self_attn.register_forward_hook(lambda attention, args, _: "
-        "weights.extend(attention.attention_weights(*args)))`, a pass adds [heads, T, T] for each sequence"
-    ),
+    "output_attentions": 'pass `capture="attention"`, and `tuple(out.captured.values())` is transformers\' attentions',
     "output_router_logits": (
         "for the router's loss, pass balance_loss=True with labels. After `routed = []` and "
         "`model.layers[i].mlp.gate.register_forward_hook(lambda gate, args, logits: routed.append(logits))`, "

@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -24,6 +24,7 @@ from zoo.tasks.packing import Integers, Packing, integers
 # The head runs in chunks, each with at most this many logits and this many tokens.
 _MAX_CHUNK_LOGITS = {"cpu": 1 << 24, "gpu": 1 << 27}
 _MAX_CHUNK_ROWS = {"cpu": 64, "gpu": 1024}
+_LEAST_LOGPROB = -1e4  # A token that a hook has banned then adds 0 to the entropy, and not NaN.
 
 
 def head_rows(network: Network) -> int:
@@ -32,8 +33,42 @@ def head_rows(network: Network) -> int:
     return max(1, min(_MAX_CHUNK_ROWS[kind], _MAX_CHUNK_LOGITS[kind] // network.config.vocab_size))
 
 
-def _chunk_logprobs(network: Network, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+@dataclass(frozen=True)
+class Distribution:
+    """What the targets are scored under, and whether its entropy is wanted too."""
+
+    temperature: float = 1.0
+    with_entropy: bool = False
+
+    @classmethod
+    def read(cls, temperature: Any, entropy: Any, *, has_labels: bool) -> Self:
+        if (
+            isinstance(temperature, bool)
+            or not isinstance(temperature, numbers.Real)
+            or not 0 < float(temperature) < math.inf
+        ):
+            raise InputError(f"temperature must be a number above 0, not {temperature!r:.60}")
+        if not isinstance(entropy, bool):
+            raise InputError(f"entropy must be True or False, not {entropy!r:.60}")
+        if (temperature != 1 or entropy) and not has_labels:
+            raise InputError("temperature and entropy go with a language model's labels")
+        return cls(float(temperature), entropy)
+
+
+def _chunk_scores(
+    network: Network, distribution: Distribution, hidden: Tensor, rows: Tensor, targets: Tensor
+) -> Tensor:
     logits = network.logits(hidden)
+    if distribution.temperature != 1:
+        logits = logits.float() / distribution.temperature
+    if not distribution.with_entropy:
+        return _logprobs_of(network, logits, rows, targets)[:, None]
+    logprobs = logits.log_softmax(1, dtype=torch.float32)
+    entropy = -(logprobs.exp() * logprobs.clamp(min=_LEAST_LOGPROB)).sum(1)
+    return torch.stack([logprobs[rows, targets], entropy[rows]], dim=1)
+
+
+def _logprobs_of(network: Network, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
     # Targets share rows if only a hook on the head brings in a gradient.
     if not network.kernels.runs_triton(logits) or (logits.requires_grad and len(targets) > len(logits)):
         return logits.log_softmax(1, dtype=torch.float32)[rows, targets]
@@ -56,26 +91,34 @@ class _LogProbabilities(torch.autograd.Function):
         return torch.mul(slopes, grad[:, None], out=torch.empty_like(slopes)), None, None
 
 
-def _through_a_frozen_head(network: Network, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+def _through_a_frozen_head(function: Callable[..., Tensor], hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
     """A result depends on one row of `hidden` alone. So its gradient is formed now, and the head need not run again."""
     inputs = hidden.detach().requires_grad_()
-    logprobs = _chunk_logprobs(network, inputs, rows, targets)
+    logprobs = function(inputs, rows, targets)
     (slopes,) = torch.autograd.grad(logprobs.sum(), inputs)
-    return logprobs.detach() + ((hidden - hidden.detach()).float() * slopes).sum(1)
+    return logprobs.detach() + ((hidden - hidden.detach()).float() * slopes).sum(1, keepdim=True)
 
 
 def log_probabilities(network: Network, hidden: Tensor, rows: Integers, targets: Integers) -> Tensor:
-    """Returns the log-probability of each `targets[i]`, as predicted from `hidden[rows[i]]`.
+    """Returns the log-probability of each `targets[i]`, as predicted from `hidden[rows[i]]`."""
+    return score_targets(network, hidden, rows, targets, Distribution())[:, 0]
+
+
+def score_targets(
+    network: Network, hidden: Tensor, rows: Integers, targets: Integers, distribution: Distribution
+) -> Tensor:
+    """Returns `log_probabilities` as a column, and the entropy at each target as a second if that is wanted.
 
     The head runs in chunks, so only one chunk's logits are in memory at a time. The backward pass runs it again,
     unless it is frozen and on the Triton kernels.
     """
     if not len(rows):  # Run the head anyway, because DDP expects a gradient for every parameter.
-        return network.logits(hidden[:1])[:0, 0].float()
+        return network.logits(hidden[:1])[:0, : 1 + distribution.with_entropy].float()
     order = rows.argsort(kind="stable")
     chunk_rows = head_rows(network)
     recompute = hidden.requires_grad or any(parameter.requires_grad for parameter in network.parameters())
     has_fused_gradient = recompute and torch.is_grad_enabled() and network.kernels.runs_triton(hidden)
+    has_fused_gradient &= not distribution.with_entropy
     distinct_rows, inverse = np.unique(rows[order], return_inverse=True)
     if has_fused_gradient:  # A row with several targets runs once for each.
         distinct_rows, inverse = rows[order], np.arange(len(rows))
@@ -87,10 +130,10 @@ def log_probabilities(network: Network, hidden: Tensor, rows: Integers, targets:
     states = hidden.index_select(0, rows_to_run).split(chunk_rows)
     chunks = zip(states, row_in_chunk.split(targets_per_chunk), sorted_targets.split(targets_per_chunk), strict=True)
     head = network.lm_head or network.decoder.embed_tokens
+    function = functools.partial(_chunk_scores, network, distribution)
     if has_fused_gradient and is_untouched(head) and not any(weight.requires_grad for weight in head.parameters()):
-        results = [_through_a_frozen_head(network, *chunk) for chunk in chunks]
+        results = [_through_a_frozen_head(function, *chunk) for chunk in chunks]
     else:
-        function = functools.partial(_chunk_logprobs, network)
         results = [checkpointing.call(head, *chunk, recompute=recompute, function=function) for chunk in chunks]
     return torch.cat(results)[original_order]
 

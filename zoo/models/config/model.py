@@ -66,6 +66,14 @@ class Config:
         """All that config.json says."""
         return Fields(json.loads(self._source), "the config")
 
+    def to_dict(self) -> dict[str, Any]:
+        """What config.json said. transformers' Trainer gives this to its loggers."""
+        return dict(self._fields.values)
+
+    def to_json_string(self) -> str:
+        """`to_dict` as JSON."""
+        return json.dumps(self.to_dict(), indent=2)
+
     def first(self, count: int) -> Self:
         """The config of this model's first `count` blocks."""
         depth = self.num_hidden_layers
@@ -143,6 +151,15 @@ class Config:
         if hasattr(config.settings, "check"):
             config.settings.check(config)
         return config
+
+
+def _set_attribute(config: Config, name: str, value: Any, refuse: Any = Config.__setattr__) -> None:
+    """transformers' Trainer sets `use_cache`, which means nothing here: a pass has a cache if it is given one."""
+    if name != "use_cache":
+        refuse(config, name, value)
+
+
+Config.__setattr__ = _set_attribute  # type: ignore[method-assign,assignment]  # A frozen class cannot define its own.
 
 
 def _text_section(top: Fields, family: Family) -> Fields:

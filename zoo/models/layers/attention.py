@@ -49,6 +49,8 @@ class AttentionBranch(Branch):
         q, k and v are [T, heads * D] or [T, heads, D]. `norms` are the `RMSNorm` of a query head and of a key head.
         With `slots`, as from `kernels.select_keys`, each query reads only those keys.
         """
+        if batch.attention and self in batch.attention:
+            batch.attention[self] = self.mixing_weights(q, k, batch, norms, slots)
         q, k, v = self._by_head(q), self._by_head(k), self._by_head(v)
         rotary, (cos, sin) = _rotary_with(self.kernels, norms), batch.angles(self._rope)
         if batch.stored is None:

@@ -9,7 +9,7 @@ from zoo.errors import InputError
 from zoo.kernels.table import Kernels
 from zoo.models.batch import Batch, VisualTokens
 from zoo.models.config import Config
-from zoo.models.layers import checkpointing
+from zoo.models.layers import autocast, checkpointing
 from zoo.models.layers.linear import Embedding
 from zoo.models.layers.vision import VisionTower
 
@@ -57,6 +57,7 @@ class Decoder(nn.Module):
 
     def _embed(self, tokens: Tensor, visual: VisualTokens | None) -> Tensor:
         embeddings = tokens if tokens.is_floating_point() else self.embed_tokens(tokens)
+        embeddings = autocast.narrowed(embeddings)
         if embeddings.shape[1:] != (self._width,):  # They are several streams already.
             return embeddings
         if visual:

@@ -13,6 +13,7 @@ from zoo.kernels.cpu.recording import is_recording
 from zoo.kernels.quantized import columns_of, map_parts, storage
 from zoo.kernels.table import Kernels
 from zoo.kernels.terms import Factors
+from zoo.models.layers import autocast
 from zoo.models.layers.norms import RMSNorm
 from zoo.models.layers.split import WHOLE, Split
 from zoo.models.layers.weights import Declaration, Place, Role, WeightOwner, active_adapter, adapted, weight_of
@@ -55,7 +56,12 @@ class Linear(WeightOwner):
             self.register_parameter("bias", None)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """[T, outputs], plus `residual` if it is given."""
+        """[..., outputs], plus `residual` if it is given."""
+        x = autocast.narrowed(x)
+        if x.dim() != 2:
+            rows = [tensor.reshape(-1, tensor.shape[-1]) for tensor in (x, residual) if tensor is not None]
+            out = Linear.forward(self, *rows)
+            return out.view(*x.shape[:-1], out.shape[1])
         return _project(x, [self], residual=residual)[0]
 
     def extra_repr(self) -> str:

@@ -11,7 +11,7 @@ from zoo.models.layers.weights import WeightOwner
 
 
 class RMSNorm(WeightOwner):
-    """RMS normalisation of [T, width], times a weight.
+    """RMS normalisation of [..., width], times a weight.
 
     A `zero_centered` one scales by 1 + weight. The kernels form that sum in fp32, since bf16 would lose most of the
     weight.
@@ -32,6 +32,9 @@ class RMSNorm(WeightOwner):
 
     def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
         """The normalised x, times silu(`gate`) if that is given."""
+        if x.dim() != 2:
+            rows = [tensor.reshape(-1, x.shape[-1]) for tensor in (x, gate) if tensor is not None]
+            return RMSNorm.forward(self, *rows).view(x.shape)
         return self.kernels.rms_norm(x, self.weight, self.eps, zero_centered=self.zero_centered, gate=gate)
 
     def _as_term(self) -> Norm:

@@ -14,7 +14,7 @@ from zoo.devices import kind_of
 from zoo.kernels import Segments
 from zoo.kernels.table import Kernels
 from zoo.models.config import RopeConfig, VisionConfig
-from zoo.models.layers import checkpointing
+from zoo.models.layers import autocast, checkpointing
 from zoo.models.layers.branch import add_residual
 from zoo.models.layers.linear import Linear, project_gelu
 from zoo.models.layers.norms import LayerNorm
@@ -129,7 +129,7 @@ class VisionTower(nn.Module):
 
     def _encode(self, patches: Tensor, sizes: Sequence[Size]) -> Tensor:
         learned, angles_of = functools.cache(self._learned_positions), functools.cache(self._rotary_angles)
-        hidden = self.patch_embed["proj"](patches)
+        hidden = self.patch_embed["proj"](autocast.narrowed(patches))
         hidden = hidden + torch.cat([learned(size) for size in sizes]).to(hidden.dtype)
         angles = torch.cat([angles_of(size) for size in sizes]).to(hidden.device)
         cos, sin = angles.cos(), angles.sin()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from zoo.kernels import ExpertWeights
 from zoo.kernels.quantized import Matrix, Quantized, tensors_of
 from zoo.kernels.table import Kernels
+from zoo.models.layers import autocast
 from zoo.models.layers.split import Split
 
 SCALES = "_scale_inv"  # After a weight's name in `state_dict`, as in the published FP8 checkpoints.
@@ -51,11 +52,15 @@ class Place:
     def project(
         self, kernels: Kernels, x: Tensor, weights: Sequence[Matrix], biases: Sequence[Tensor] | None, **epilogue: Any
     ) -> tuple[Tensor, ...]:
+        if autocast.is_on():
+            x, weights = autocast.narrowed(x), list(map(autocast.narrowed, weights))
         return kernels.project(x, weights, biases, **epilogue)
 
     def experts(
         self, kernels: Kernels, x: Tensor, weights: ExpertWeights, shares: Tensor, chosen: Tensor, **added: Any
     ) -> Tensor:
+        if autocast.is_on():
+            weights = autocast.narrowed_experts(weights)
         return kernels.experts(x, weights, shares, chosen, **added)
 
     def rows(self, ids: Tensor, table: Tensor) -> Tensor:

@@ -175,7 +175,7 @@ def _messages(items: Sequence[_Item]) -> list[Json]:
 
 class ResponsesResponse(Response):
     def __init__(self, body: ResponsesBody, served: Served, work: Work) -> None:
-        settings = work.settings[0]
+        settings = work.settings
         self._tokens = TokenWriter(served.model._reader.require_vocabulary())
         self._numbers = itertools.count()
         self._output: list[Json] = []
