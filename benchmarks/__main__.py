@@ -28,6 +28,7 @@ BENCHMARKS = {
     "many-cores": ("many_cores:main", "A step's programs and barriers for many threads."),
     "quantization": ("quantization:main", "KL divergence of zoo's quantisation beside llama.cpp's."),
     "training": ("training:main", "A LoRA step with a shared prefix beside peft."),
+    "grpo": ("grpo:main", "A step of GRPO beside TRL's GRPOTrainer."),
     "features": ("features:main", "Features of video clips beside transformers."),
     "reranking": ("reranking:main", "Reranking 64 documents beside Qwen's recipe in transformers."),
     "gpu": ("gpu.report:main", "Check and time every Triton kernel and two models on a GPU."),

@@ -2,10 +2,11 @@
 
 python scripts/train_grpo.py SmolLM2-135M out/adder
 
-The task is to add two numbers and answer with the sum alone. Replace `sums` and `reward` with your own.
+The task is to add two numbers in a few tokens. Replace `sums` and `reward` with your own.
 """
 
 import random
+import re
 import time
 
 import click
@@ -17,17 +18,14 @@ Problem = tuple[str, str]  # a prompt and its answer
 
 
 def sums() -> list[Problem]:
-    problems = [(f"What is {a} + {b}? Answer with the number only.", str(a + b)) for a in range(20) for b in range(20)]
+    problems = [(f"What is {a} + {b}?", str(a + b)) for a in range(20) for b in range(20)]
     random.Random(0).shuffle(problems)
     return problems
 
 
 def reward(reply: zoo.Reply, answer: str) -> float:
-    """1 for the sum alone. A sum among other words gets a little, so that early groups have something to prefer."""
-    words = reply.text.replace(".", " ").split()
-    if reply.finish_reason == "stop" and words == [answer]:
-        return 1.0
-    return 0.5 / len(words) if answer in words else 0.0
+    """1 if the reply ends within its limit, and its last number is the sum."""
+    return float(reply.finish_reason == "stop" and re.findall(r"\d+", reply.text)[-1:] == [answer])
 
 
 def grpo_loss(model: zoo.Model, replies: list[zoo.Reply], rewards: torch.Tensor, temperature: float) -> torch.Tensor:
@@ -41,12 +39,12 @@ def grpo_loss(model: zoo.Model, replies: list[zoo.Reply], rewards: torch.Tensor,
 @click.command()
 @click.argument("source", metavar="MODEL")
 @click.argument("out")
-@click.option("--steps", type=click.IntRange(1), default=40, show_default=True)
+@click.option("--steps", type=click.IntRange(1), default=30, show_default=True)
 @click.option("--prompts", type=click.IntRange(1, 300), default=4, show_default=True, help="In each step.")
 @click.option("--rollouts", type=click.IntRange(2), default=8, show_default=True, help="For each prompt.")
 @click.option("--max-tokens", type=click.IntRange(1), default=16, show_default=True)
 @click.option("--temperature", type=click.FloatRange(0, min_open=True), default=1.0, show_default=True)
-@click.option("--learning-rate", type=click.FloatRange(0), default=3e-4, show_default=True)
+@click.option("--learning-rate", type=click.FloatRange(0), default=2e-4, show_default=True)
 def main(
     source: str, out: str, steps: int, prompts: int, rollouts: int, max_tokens: int, temperature: float,
     learning_rate: float,
@@ -67,10 +65,8 @@ def main(
         return replies, torch.tensor(rewards).view(-1, count)
 
     def evaluate(moment: str) -> None:
-        rewards = roll_out(held_out, 1, 0)[1]
-        click.echo(
-            f"held out, {moment}: reward {rewards.mean():.3f}, exactly right {(rewards == 1).float().mean():.0%}"
-        )
+        sampled, greedy = roll_out(held_out, 2, temperature)[1].mean(), roll_out(held_out, 1, 0)[1].mean()
+        click.echo(f"held out, {moment}: reward {sampled:.3f} when sampling, {greedy:.3f} when greedy")
 
     evaluate("before")
     start = time.monotonic()

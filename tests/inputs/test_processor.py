@@ -122,7 +122,7 @@ def test_the_processor_pickles_small_and_collates_in_a_worker(vision_model):
         ([{"role": "user", "content": [{"type": "audio"}]}], {}, "type 'audio'"),
         ([{"role": "user", "content": [{"image": PICTURE, "maxpixels": 9}]}], {}, r"did you mean max_pixels\?"),
         ([turn("a"), turn("b")], {"images": [PICTURE]}, "one turn of text"),
-        ([1, 2], {"images": [PICTURE]}, "one turn of text"),
+        ([1, 2], {"images": [PICTURE]}, "0 image and video tokens"),
         ([turn("a")], {"raw": True}, "raw=True takes a string"),
         ("Hi", {"tools": [print]}, "JSON schemas"),
     ],

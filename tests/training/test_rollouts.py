@@ -89,6 +89,20 @@ def test_an_episode_is_one_row_whether_or_not_its_turns_continue_each_other(visi
     assert len(merged["image_grid_thw"]) == 1
 
 
+def test_one_model_samples_from_the_weights_that_it_has_just_trained(text_model):
+    model = text_model.add_lora(4, targets=["attention", "feed_forward", "lm_head"])
+    optimizer, means = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 2e-2), []
+    for _ in range(15):
+        replies = model.generate_batch(["A prompt of more than a page"], n=16, **SAMPLING)
+        rewards = torch.tensor([sum(token < 64 for token in reply.tokens) / 6 for reply in replies])
+        logprobs = model(**model.processor(replies, labels=True), share_prefix=True).logprobs
+        optimizer.zero_grad()
+        (-(rewards - rewards.mean()) @ logprobs.sum(1)).backward()
+        optimizer.step()
+        means.append(rewards.mean())
+    assert means[0] < 0.4 < 0.8 < means[-1]
+
+
 @pytest.mark.slow_interpreted
 @pytest.mark.parametrize("entropy", [False, True])
 def test_logprobs_at_a_temperature_and_entropy_equal_those_of_whole_logits(load, entropy):
