@@ -42,7 +42,8 @@ def tiling(launch):
     is_gated = any(isinstance(argument, tuple) and len(argument) == 2 for argument in launch.arguments)
     is_gated &= launch.constants.get("ACTIVATION", "swiglu") == "swiglu"
     tile = [constant for constant in launch.constants.items() if _TILE.fullmatch(constant[0])]
-    return launch.name, launch.arguments[0].dtype, is_gated, *tile
+    follows_parents = launch.name == "causal_conv._convolve" and launch.arguments[4] is not None
+    return launch.name, launch.arguments[0].dtype, is_gated, follows_parents, *tile
 
 
 def run_model(network):

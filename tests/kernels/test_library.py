@@ -82,18 +82,18 @@ def backend(request):
         ("qwen4_text", 1, {}),
     ],
 )
-@pytest.mark.parametrize("parents", [None, [None, 0]])
+@pytest.mark.parametrize("parents", [None, [None, 2, 0]])
 def test_a_block_is_one_graph_forward_and_backward(checkpoint, family, block, options, parents):
     model = zoo.load(checkpoint(family), device="cpu", **options)
     layer = (shake(model.add_lora()) if options else model.requires_grad_()).layers[block]
     hidden = torch.randn(12, *model.network.embedding_shape)
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    actual, expected = (call(hidden, zoo.models.Batch.pack([7, 5], parents)) for call in (compiled, layer))
+    actual, expected = (call(hidden, zoo.models.Batch.pack([7, 2, 3], parents)) for call in (compiled, layer))
     assert_equal(actual, expected)
     assert_same_gradients(gradients(layer, actual.square().sum()), gradients(layer, expected.square().sum()))
     with torch.no_grad():
-        assert_equal(compiled(hidden, zoo.models.Batch.pack([7, 5], parents)), expected)
+        assert_equal(compiled(hidden, zoo.models.Batch.pack([7, 2, 3], parents)), expected)
 
 
 def test_a_second_derivative_is_refused():

@@ -252,7 +252,9 @@ def freed(tensor):
         (lambda: kernels.attention(HEADS, HEADS, HEADS, kernels.Segments.of([4])), "q must have shape"),
         (lambda: kernels.attention(HEADS, HEADS[:, :3], HEADS[:, :3], SEGMENTS), "shared evenly"),
         (lambda: kernels.attention(*[torch.ones(3, 1, 512)] * 3, SEGMENTS), "heads of up to 256"),
-        (lambda: kernels.Segments.of([1, 1, 1], [None, 0, 1]), "has no parent"),
+        (lambda: kernels.Segments.of([1, 1, 1], [None, 2, 1]), "segment 1 go round in a circle"),
+        (lambda: kernels.Segments.of([1], [0]), "segment 0 go round in a circle"),
+        (lambda: kernels.Segments.of([1, 1], [None, -1]), "must be None or 0 to 1, not -1"),
         (
             lambda: kernels.rotary(HEADS, HEADS, X[:, :4], X[:, :4], v=HEADS, pages=PAGES, slots=ints(0, 1, 32)),
             "below 32",

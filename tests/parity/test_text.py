@@ -66,13 +66,15 @@ def test_packed_sequences_equal_their_solo_runs(load, oracle, family):
 
 
 @every_family
-def test_children_of_a_parent_segment_equal_whole_sequences(load, oracle, device, family):
-    lengths, parents = [4, 65, 1, 2, 7], [1, None, 1, None, 3]
+def test_segments_in_trees_equal_whole_sequences(load, oracle, device, family):
+    lengths, parents = [4, 65, 1, 2, 7], [2, None, 1, None, 3]
     parts = random_ids(sum(lengths)).split(lengths)
     network = load(family).network
     logits = network.logits(network(torch.cat(parts).to(device), zoo.models.Batch.pack(lengths, parents, device)))
     for part, parent, ours in zip(parts, parents, logits.split(lengths), strict=True):
-        whole = part if parent is None else torch.cat([parts[parent], part])
+        whole = part
+        while parent is not None:
+            whole, parent = torch.cat([parts[parent], whole]), parents[parent]
         assert_equal(ours, oracle(family)(whole[None]).logits[0, -len(part) :])
 
 

@@ -7,7 +7,7 @@ import torch
 import zoo
 from tests import tiny
 from tests.tiny import assert_equal, assert_same_gradients, gradients, random_ids
-from zoo.tasks.sharing import best_groups, common_length
+from zoo.tasks.sharing import Sharing, all_overlaps
 
 ENDINGS = [[5], [6, 7], [6, 8, 9, 10], [11] * 10]
 
@@ -90,7 +90,7 @@ def test_the_prompt_and_its_picture_run_once_through_the_models_call(vision_mode
     inputs = vision_model.processor([prompt])
     length, batch = inputs["input_ids"].shape[1], with_endings(inputs, ENDINGS)
     assert tokens_run(vision_model, lambda: vision_model.score(prompt, ENDINGS)) == [length + 13]
-    assert tokens_run(vision_model, lambda: vision_model(**batch, share_prefix=True)) == [length + 17]
+    assert tokens_run(vision_model, lambda: vision_model(**batch, share_prefix=True)) == [length + 16]
     assert (seen, calls) == ([16, 16], [1, 1])
 
 
@@ -109,18 +109,111 @@ def test_several_groups_left_padding_twins_and_strangers(checkpoint):
     rows = [[*a, 1], [*b, 1, 2], a, [*b, 3], [*a, 1], [255 - a[0], 4]]
     batch = {name: x.flip(1) for name, x in padded([row[::-1] for row in rows]).items()}
     assert_equal(model(**batch, share_prefix=True).logits, model(**batch).logits)
-    assert tokens_run(model, lambda: model(**batch, share_prefix=True)) == [20 + 2 + 20 + 3 + 2]
+    assert tokens_run(model, lambda: model(**batch, share_prefix=True)) == [20 + 1 + 20 + 3 + 2]
 
 
-def test_groups_truly_share_and_save_no_less_than_one_prefix_of_all():
+def forking_rows(shared, in_pairs, apart):
+    """Four rows that share some tokens, then more in pairs, and then differ."""
+    stem, middle, end = (random_ids(length, seed=length).tolist() for length in (shared, in_pairs - 1, apart - 1))
+    return [[*stem, 1 + row % 2, *middle, 1 + row, *end] for row in range(4)]
+
+
+def comb(teeth):
+    """Each row leaves a common stem one token later than the row before, so the tree is as deep as it can be."""
+    stem = [1 + index % 7 for index in range(teeth)]
+    return [[*stem[: index + 1], 9, 10] for index in range(teeth)]
+
+
+def assert_a_tree_equals_its_rows(model, batch, tokens, whole=None, with_experts=True, **options):
+    """`whole` is the model that runs the rows apart. Each row has a weight of its own in the loss."""
+    whole = whole or model
+    options |= {"hidden": False, "logits": True}  # A returned layer would end the sharing before the head.
+    results = []
+
+    def run(model, share):
+        out = model.requires_grad_()(**batch, **options, share_prefix=share)
+        weights = torch.linspace(0.5, 2, len(out.logprobs), device=model.device)
+        found = gradients(model, out.loss + out.logprobs.mean(1) @ weights)
+        results.append((out, {name: value for name, value in found.items() if with_experts or ".experts." not in name}))
+
+    run(whole, False)
+    assert set(tokens_run(model, lambda: run(model, True))) == {tokens}
+    (expected, expected_gradients), (actual, actual_gradients) = results
+    assert_equal(actual.logits, expected.logits)
+    torch.testing.assert_close(actual.loss, expected.loss)
+    assert_same_gradients(actual_gradients, expected_gradients)
+    with torch.no_grad():  # Without gradients the scans follow the tree within their kernels.
+        assert_equal(model(**batch, **options, share_prefix=True).logits, expected.logits)
+
+
+def labelled(rows):
+    batch = padded(rows)
+    return batch | {"labels": batch["input_ids"].masked_fill(~batch["attention_mask"], -100)}
+
+
+ROWS = forking_rows(60, 30, 5)
+TREES = {
+    "two forks": (ROWS, 60 + 2 * 30 + 4 * 5),
+    "twins and prefixes": ([ROWS[0][:70], ROWS[1], ROWS[0], ROWS[1], ROWS[0][:60], ROWS[2], ROWS[0][:1]], 60 + 60 + 15),
+    "a comb": (comb(24), 24 * 3),
+}
+
+
+@pytest.mark.parametrize("tree", TREES)
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe", "qwen4_exp_text"])
+def test_every_shared_token_of_a_tree_runs_once(checkpoint, family, tree):
+    rows, tokens = TREES[tree]
+    assert_a_tree_equals_its_rows(zoo.load(checkpoint(family), device="cpu"), labelled(rows), tokens)
+
+
+def test_a_tree_with_checkpointing_and_the_balance_loss(checkpoint):
+    model, whole = (zoo.load(checkpoint("qwen3_5_moe"), device="cpu") for _ in range(2))
+    model.gradient_checkpointing_enable()
+    assert_a_tree_equals_its_rows(model, labelled(ROWS), 140, whole, balance_loss=1)
+
+
+@pytest.mark.slow_interpreted
+def test_a_tree_on_every_backend(checkpoint, load):
+    """Qwen4 has every layer that follows parents. These rows are long enough for its indexer to leave keys out."""
+    whole, batch = zoo.load(checkpoint("qwen4_exp_text"), device="cpu"), labelled(forking_rows(13, 1, 2)[:3])
+    # Triton's experts are stacked, so their gradients have other names.
+    assert_a_tree_equals_its_rows(load("qwen4_exp_text"), batch, 13 + 2 + 6, whole, with_experts=False)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
+def test_a_tree_forks_where_pictures_differ(checkpoint, family):
+    model = zoo.load(checkpoint(family), device="cpu")
+    first = tiny.picture(16, 24)
+    prompts = [[tiny.turn(first, "or", tiny.picture(16, 16, seed), text)] for text in "ab" for seed in (1, 2)]
+    batch = dict(model.processor(prompts))
+    batch["labels"] = batch["input_ids"].masked_fill(batch["mm_token_type_ids"] > 0, -100)
+    length = batch["input_ids"].shape[1]
+    second_picture = batch["mm_token_type_ids"][0].nonzero()[-4].item()
+    text = (batch["input_ids"][0] != batch["input_ids"][2]).nonzero().item()
+    assert_a_tree_equals_its_rows(model, batch, second_picture + 2 * (text - second_picture) + 4 * (length - text))
+
+
+def test_a_chain_deeper_than_pythons_stack_equals_one_sequence(checkpoint):
+    network, ids = zoo.load(checkpoint("qwen3_5_text"), device="cpu").network, random_ids(1010)
+    chain = zoo.models.Batch.pack([1] * 1010, [None, *range(1009)])
+    assert_equal(network(ids, chain), network(ids, zoo.models.Batch.pack([1010])))
+
+
+def test_the_segments_spell_every_row_and_hold_each_distinct_prefix_once():
     rng = random.Random(0)
-    for _ in range(200):
-        keys = [np.array([[rng.random() < 0.2] for _ in range(rng.randint(1, 6))]) for _ in range(rng.randint(1, 7))]
-        groups = best_groups(keys)
-        assert sorted(i for members, _ in groups for i in members) == list(range(len(keys)))
-        assert all(common_length(keys[members[0]], keys[i]) >= length for members, length in groups for i in members)
-        everyone = min(common_length(keys[0], own) for own in keys)
-        assert sum((len(members) - 1) * length for members, length in groups) >= (len(keys) - 1) * everyone
+    for _ in range(300):
+        rows = [tuple(rng.choices([0, 1, 256], [6, 1, 1], k=rng.randint(1, 6))) for _ in range(rng.randint(1, 9))]
+        sharing = Sharing.of(list(map(len, rows)), all_overlaps([np.array(row)[:, None] for row in rows]))
+        prefixes = [row[: end + 1] for row in rows for end in range(len(row))]
+        spelled, ends = [], {None: ()}
+        for segment, (length, parent) in enumerate(zip(sharing.lengths, sharing.parents, strict=True)):
+            ends[segment] = ends[parent]
+            for token in sharing.kept[len(spelled) :][:length]:
+                ends[segment] += prefixes[token][-1:]
+                spelled.append(ends[segment])
+        assert [spelled[row] for row in sharing.source] == prefixes
+        assert sorted(sharing.kept) == sorted(map(prefixes.index, set(prefixes)))
+        assert all(sharing.parents.count(parent) > 1 for parent in sharing.parents if parent is not None)
 
 
 def test_embeddings_share_a_given_length(checkpoint):

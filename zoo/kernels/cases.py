@@ -14,6 +14,9 @@ from zoo.kernels.int8_pages import from_rows, to_rows
 from zoo.kernels.layout import ExpertWeights, Pages, PageTable, Segments, States
 from zoo.kernels.qwen4_cases import qwen4_cases
 
+# Two trees, in no order. One is five deep, and its first two generations together are shorter than a window of taps.
+_TREES: dict[str, Any] = {"lengths": (3, 1, 34, 1, 2, 9, 1, 5), "parents": (2, 3, 1, None, None, 1, 0, 4)}
+
 
 def run_patch_embed(op: Callable[..., Any], make: Inputs, count: int, width: int, patch: int) -> list[Tensor]:
     return [op(make.values(count, 6 * patch * patch), make.weight(width, 3, 2, patch, patch), make.weight(width))]
@@ -212,6 +215,7 @@ def _dense_cases() -> Iterator[Case]:
         yield Case("paged_attention", f"decode, D {dim}", decode)
     attention = partial(run_attention, lengths=(3, 70, 1, 66), heads=2, kv_heads=2)
     yield Case("attention", "parents, D 128", partial(attention, dim=128, parents=(1, None, 1, None)))
+    yield Case("attention", "trees", partial(run_attention, heads=2, kv_heads=1, dim=64, **_TREES))
     yield Case("attention", "bidirectional, D 72", partial(attention, dim=72, causal=False))
     mixed = partial(run_paged_attention, new=(70, 1, 5), stored=(135, 48, 5), heads=3, kv_heads=1, dim=128)
     yield Case("paged_attention", "prefill with decode, D 128", mixed)
@@ -247,6 +251,9 @@ def _hybrid_cases() -> Iterator[Case]:
         yield Case(op, "decode, then prefill", partial(run, lengths=(1, 1, 70)))
         yield Case(op, "parents", partial(run, lengths=(3, 2, 70, 9), parents=(1, None, None, 2), stored=False))
         yield Case(op, "snapshots", partial(run, lengths=(1, 4), parents=(None, 0), snapshots=True))
+    yield Case("causal_conv", "trees", partial(run_causal_conv, channels=40, **_TREES))
+    narrow: dict[str, Any] = {"heads": 1, "key_heads": 1, "key_dim": 32, "value_dim": 32}
+    yield Case("delta_rule", "trees", partial(run_delta_rule, **narrow, **_TREES))
 
 
 def _unpacked_formats() -> list[str]:
@@ -318,6 +325,7 @@ def _backward_cases() -> Iterator[Case]:
     for dim in (64, 128, 256):
         shape: dict[str, Any] = {"lengths": (3, 70, 1, 18), "parents": (1, None, 1, None), "heads": 2, "kv_heads": 1}
         yield case("attention", f"parents, D {dim}", run_attention, dim=dim, **shape)
+    yield case("attention", "trees", run_attention, heads=2, kv_heads=1, dim=64, **_TREES)
     yield case("attention", "bidirectional", run_attention, lengths=(3, 70), heads=1, kv_heads=1, dim=72, causal=False)
     yield case("route", "8 of 256", run_route, tokens=5, experts=256, top_k=8, renormalize=True)
     yield case("route", "3 of 60, as they are", run_route, tokens=5, experts=60, top_k=3, renormalize=False)
@@ -326,7 +334,7 @@ def _backward_cases() -> Iterator[Case]:
     yield case("experts", "with shared expert", experts, extras=True)
     yield case("experts", "transposed", experts, transposed=True)
     yield case("experts", "fp8, transposed", experts, width=144, inner=128, transposed=True, format="fp8")
-    family: dict[str, Any] = {"lengths": (3, 2, 40, 9), "parents": (1, None, None, 2)}
+    family: dict[str, Any] = {"lengths": (3, 1, 40, 9, 1), "parents": (4, None, None, 2, 1)}
     yield case("causal_conv", "parents and states", run_causal_conv, channels=100, **family)
     yield case(
         "delta_rule", "parents and states", run_delta_rule, heads=2, key_heads=1, key_dim=128, value_dim=128, **family

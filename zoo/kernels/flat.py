@@ -7,6 +7,7 @@ from torch import Tensor
 
 from zoo.kernels.layout import Matrices, Segments, States
 from zoo.kernels.quantized import Matrix, Quantized
+from zoo.kernels.tree import Tree
 
 _PLAIN = "plain"
 
@@ -15,16 +16,33 @@ def flat_segments(segments: Segments) -> tuple[Tensor, Tensor, int, bool]:
     return segments.starts, segments.parents, segments.longest, segments.has_parents
 
 
+def flat_tree(segments: Segments) -> tuple[Tensor | None, Tensor | None, Tensor | None, list[int]]:
+    if (tree := segments._tree) is None:
+        return None, None, None, []
+    return tree.breadth_first, tree.depth_first, tree.subtrees, list(tree.generation_sizes)
+
+
+def tree_from(
+    breadth_first: Tensor | None, depth_first: Tensor | None, subtrees: Tensor | None, generation_sizes: list[int]
+) -> Tree | None:
+    if breadth_first is None or depth_first is None or subtrees is None:
+        return None
+    return Tree(breadth_first, depth_first, subtrees, tuple(generation_sizes))
+
+
 def leading_singles(segments: Segments) -> int:
     """How many decoded tokens come first, for kernels that treat them apart. No compiled graph should depend on it."""
     return 0 if torch.compiler.is_compiling() else segments._leading_singles
 
 
 def segments_from(
-    packed: Tensor, starts: Tensor, parents: Tensor, longest: int, has_parents: bool, singles: int = 0
-) -> Segments:
+    packed: Tensor, starts: Tensor, parents: Tensor, longest: int, has_parents: bool, singles: int = 0,
+    tree: Tree | None = None,
+) -> Segments:  # fmt: skip
     """No kernel reads the lengths on the host. Leaving them out lets one compiled graph serve many batches."""
-    return Segments(starts, parents, (), (), packed.shape[0], longest, has_parents, _leading_singles=singles)
+    return Segments(
+        starts, parents, (), (), packed.shape[0], longest, has_parents, _leading_singles=singles, _tree=tree
+    )
 
 
 def states_from(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from zoo.errors import InputError
 from zoo.kernels.quantized import Matrix
+from zoo.kernels.tree import Tree, by_generation, inherited_lengths
 
 
 @dataclass(frozen=True)
@@ -26,21 +27,20 @@ class Segments:
     longest: int
     has_parents: bool
     _leading_singles: int = field(default=0, kw_only=True, repr=False)  # The first so many segments have one token.
+    _tree: Tree | None = field(default=None, kw_only=True, repr=False)  # None if no segment has a parent
+    _longest_context: int = field(default=0, kw_only=True, repr=False)  # with a tree: the tokens of its longest path
 
     @classmethod
     def of(
         cls, lengths: Sequence[int], parents: Sequence[int | None] | None = None, device: torch.device | str = "cpu"
     ) -> Self:
-        """Segments of these lengths. `parents[s]` is the segment that `s` continues; a parent has no parent."""
+        """Segments of these lengths. `parents[s]` is the segment that `s` continues, which may continue another."""
         lengths = [operator.index(length) for length in lengths]
         if not lengths or min(lengths) < 1:
             raise InputError(f"there must be a segment, and each needs a token; the lengths are {list(lengths)}")
         parents = [None] * len(lengths) if parents is None else parents
         if len(parents) != len(lengths):
             raise InputError(f"{len(lengths)} segments need {len(lengths)} parents, not {len(parents)}")
-        for child, parent in enumerate(parents):
-            if parent is not None and not (0 <= parent < len(lengths) and parents[parent] is None):
-                raise InputError(f"the parent of segment {child} must be a segment that has no parent, not {parent}")
         return cls(
             torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device),
             torch.tensor([-1 if parent is None else parent for parent in parents], dtype=torch.int32, device=device),
@@ -52,6 +52,12 @@ class Segments:
             _leading_singles=next((index for index, length in enumerate(lengths) if length > 1), len(lengths)),
         )
 
+    def __post_init__(self) -> None:
+        if self.has_parents and self.lineage and self._tree is None:
+            object.__setattr__(self, "_tree", Tree.of(self.lineage, self.starts.device))
+            contexts = map(operator.add, self.lengths, inherited_lengths(self.lengths, self.lineage))
+            object.__setattr__(self, "_longest_context", max(contexts))
+
     def __len__(self) -> int:
         return self.parents.shape[0]
 
@@ -62,11 +68,11 @@ class Segments:
 
 @dataclass(frozen=True)
 class Generations:
-    """Segments with parents, as two sets without: those that continue nothing, and then the others."""
+    """Segments with parents, as sets without: those that continue nothing, then their children, and so on."""
 
-    roots: Segments
-    children: Segments
-    parents: Tensor  # int64: each child's place among the roots
+    members: list[list[int]]  # each generation's segments, by their indices among all
+    segments: list[Segments]
+    parents: list[Tensor]  # int64, from the second generation on: each member's parent's place in the one before
     order: Tensor | None  # int64 [T]: the rows in that order, unless they lie so already
 
 
@@ -124,34 +130,52 @@ def generations(segments: Segments) -> Generations:
 
 def _split_generations(segments: Segments) -> Generations:
     device = segments.starts.device
-    roots = [index for index, parent in enumerate(segments.lineage) if parent is None]
-    children = [index for index, parent in enumerate(segments.lineage) if parent is not None]
-    place_among_roots: dict[int | None, int] = {root: index for index, root in enumerate(roots)}
+    members = by_generation(segments.lineage)
+    places: dict[int | None, int] = {
+        segment: place for generation in members for place, segment in enumerate(generation)
+    }
+    breadth_first = [segment for generation in members for segment in generation]
     order = None
-    if roots[-1] >= len(roots):
+    if breadth_first != list(range(len(breadth_first))):
         rows = torch.arange(segments.tokens, device="cpu").split(segments.lengths)
-        order = torch.cat([rows[index] for index in roots + children]).to(device)
+        order = torch.cat([rows[segment] for segment in breadth_first]).to(device)
     return Generations(
-        Segments.of([segments.lengths[index] for index in roots], device=device),
-        Segments.of([segments.lengths[index] for index in children], device=device),
-        torch.tensor([place_among_roots[segments.lineage[child]] for child in children], device=device),
+        members,
+        [Segments.of([segments.lengths[segment] for segment in generation], device=device) for generation in members],
+        [
+            torch.tensor([places[segments.lineage[child]] for child in generation], device=device)
+            for generation in members[1:]
+        ],
         order,
     )
 
 
 def table_of_packed(segments: Segments) -> PageTable:
-    """For keys that are not cached, as pages of one row: each segment's rows, after those of its parent."""
-    starts, parent = segments.starts, segments.parents.clamp(min=0)
-    counts = starts.diff()
-    inherited = (counts[parent] * (segments.parents >= 0))[:, None]
-    places = torch.arange(longest_context(segments), dtype=torch.int32, device=starts.device)
-    rows = torch.where(places < inherited, starts[parent, None], starts[:-1, None] - inherited) + places
-    return PageTable(rows, counts + inherited[:, 0])
+    """For keys that are not cached, as pages of one row: each segment's rows, after those of its ancestors."""
+    places = torch.arange(longest_context(segments), dtype=torch.int32, device=segments.starts.device)
+    rows, lengths = segments.starts[:-1, None] + places, segments.starts.diff()
+    if tree := segments._tree:
+        for children in tree.breadth_first.long().split(list(tree.generation_sizes))[1:]:
+            parents = segments.parents[children]
+            inherited = lengths[parents][:, None]
+            rows.index_copy_(0, children, torch.where(places < inherited, rows[parents], rows[children] - inherited))
+            lengths.index_copy_(0, children, lengths[children] + inherited[:, 0])
+    return PageTable(rows, lengths)
 
 
 def longest_context(segments: Segments) -> int:
-    """A bound on the tokens of any segment together with those of its parent."""
-    return min(segments.tokens, 2 * segments.longest) if segments.has_parents else segments.longest
+    """The most tokens of any segment together with those of its ancestors."""
+    return segments._longest_context if segments.has_parents else segments.longest
+
+
+def generation_launches(segments: Segments, first: int, count: int) -> list[tuple[Tensor | None, int, int]]:
+    """The launches of a scan, in order: a list of segments, and the first place and the count of those to run.
+
+    Without parents there is one launch, for the `count` segments from `first` on, and its list is None.
+    """
+    if (tree := segments._tree) is None:
+        return [(None, first, count)]
+    return [(tree.breadth_first, *span) for span in tree.generation_spans()]
 
 
 def block_slots(segments: Segments, size: int) -> int:
@@ -162,6 +186,11 @@ def block_slots(segments: Segments, size: int) -> int:
 def state_tensors(states: States | None) -> tuple[Tensor | None, ...]:
     """The four fields as a kernel's arguments."""
     return (states.initial, states.final, states.read, states.write) if states else (None,) * 4
+
+
+def subtree_tensors(segments: Segments) -> tuple[Tensor | None, ...]:
+    """The tree's `depth_first` and `subtrees` as a kernel's arguments."""
+    return (segments._tree.depth_first, segments._tree.subtrees) if segments._tree else (None, None)
 
 
 def unit_stride(x: Tensor, axes: int = 1) -> Tensor:

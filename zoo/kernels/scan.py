@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.layout import Segments, States, generations
+from zoo.kernels.tree import parents_first
 
 
 def scan(
@@ -17,7 +18,7 @@ def scan(
     reads, writes = (states.read.tolist(), states.write.tolist()) if states else ([], [])
     outs: dict[int, Tensor] = {}
     finals: dict[int, Tensor] = {}
-    for segment in sorted(range(len(parents)), key=lambda index: parents[index] >= 0):
+    for segment in parents_first([None if parent < 0 else parent for parent in parents]):
         state = zeros
         if parents[segment] >= 0:
             state = finals[parents[segment]]
@@ -51,17 +52,22 @@ def chain(
     if segments.has_parents:
         split = generations(segments)
         ordered = inputs if split.order is None else [x.index_select(0, split.order) for x in inputs]
-        early, late = zip(*(x.split([split.roots.tokens, split.children.tokens]) for x in ordered), strict=True)
-        first = run(early, split.roots, initial)
-        second = run(late, split.children, first[1].index_select(0, split.parents))
-        out, finals = torch.cat([first[0], second[0]]), [first[1], second[1]]
+        parts = zip(*(x.split([each.tokens for each in split.segments]) for x in ordered), strict=True)
+        outs: list[Tensor] = []
+        finals: list[Tensor] = []
+        for part, generation, parents in zip(parts, split.segments, [None, *split.parents], strict=True):
+            out, final = run(part, generation, initial if parents is None else finals[-1].index_select(0, parents))
+            outs.append(out)
+            finals.append(final)
+        out, members = torch.cat(outs), split.members
         out = out if split.order is None else out.index_select(0, split.order.argsort())
     else:
         out, *finals = run(inputs, segments, initial)
+        members = [roots]
 
     if states:
-        children = [index for index, parent in enumerate(segments.lineage) if parent is not None]
-        for slot, state in zip(states.write[roots + children].tolist(), torch.cat(finals), strict=True):
+        order = [segment for generation in members for segment in generation]
+        for slot, state in zip(states.write[order].tolist(), torch.cat(finals), strict=True):
             if slot >= 0:
                 states.final[slot] = state
     return out

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from zoo.errors import InputError
 from zoo.kernels import PageTable, Segments
+from zoo.kernels.tree import inherited_lengths
 from zoo.models.layers.rope import Rope
 
 
@@ -56,12 +57,9 @@ class Batch:
     def pack(
         cls, lengths: Sequence[int], parents: Sequence[int | None] | None = None, device: torch.device | str = "cpu"
     ) -> Self:
-        """Sequences of these lengths. One with a parent (an index into `lengths`) continues that sequence."""
+        """Sequences of these lengths. One with a parent (an index into `lengths`) continues it, to any depth."""
         segments = Segments.of(lengths, parents, device)
-        firsts = [
-            0 if parent is None else int(lengths[parent])
-            for parent in ([None] * len(lengths) if parents is None else parents)
-        ]
+        firsts = inherited_lengths(segments.lengths, segments.lineage)
         steps = [first + i for first, length in zip(firsts, lengths, strict=True) for i in range(length)]
         return cls(segments, torch.tensor(steps, device=device).expand(3, -1))
 

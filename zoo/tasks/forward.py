@@ -30,7 +30,7 @@ from zoo.tasks.layers import Layer, resolve_layers
 from zoo.tasks.loss import Distribution, Objective, balance_loss, head_rows, score_targets
 from zoo.tasks.media import given_grids
 from zoo.tasks.packing import Integers, Packing, integers, pack, read_mask
-from zoo.tasks.sharing import Sharing, best_groups, one_group, read_share
+from zoo.tasks.sharing import Sharing, all_overlaps, one_prefix, read_share
 from zoo.tasks.tokens import Inputs, TokenLayout, lay_out, read_ids, sequences_of
 
 
@@ -206,7 +206,7 @@ def _share(layout: TokenLayout, ids: Integers | None, lengths: list[int], share:
         np.column_stack([x for x in (ids, layout.pictures, *positions) if x is not None]), np.cumsum(lengths)[:-1]
     )
     embeds = layout.tokens.detach().split(lengths) if layout.tokens.is_floating_point() else None
-    return Sharing.of(lengths, best_groups(keys) if share is True else one_group(keys, embeds, share))
+    return Sharing.of(lengths, all_overlaps(keys) if share is True else one_prefix(keys, embeds, share))
 
 
 def _add_losses(

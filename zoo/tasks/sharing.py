@@ -1,4 +1,4 @@
-"""Prefix sharing within one batch: a prefix that several sequences have in common runs once."""
+"""Prefix sharing within one batch: the sequences form a tree, in which every common prefix runs once."""
 
 import itertools
 import numbers
@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from zoo.errors import InputError
+from zoo.kernels.tree import by_generation
 from zoo.models.batch import VisualTokens
 from zoo.models.positions import common_length
 from zoo.tasks.packing import Integers
 
-Group = tuple[list[int], int]  # the indices of some sequences, and the length of the prefix that they share
+# Every sequence's index, in some order, with the number of first tokens that it shares with the one before it there.
+Overlaps = list[tuple[int, int]]
 
 
 def read_share(share_prefix: Any) -> bool | int:
@@ -28,36 +30,14 @@ def read_share(share_prefix: Any) -> bool | int:
     return int(share_prefix)
 
 
-def best_groups(keys: Sequence[Integers]) -> list[Group]:
-    """Groups the sequences so that sharing one prefix in each group saves the most tokens.
-
-    Sorting makes sequences with a common prefix adjacent, and dynamic programming then cuts the sorted list into
-    groups. A group's prefix is the shortest that any two neighbours in it share.
-    """
+def all_overlaps(keys: Sequence[Integers]) -> Overlaps:
+    """Finds every common prefix. In sorted order, no earlier sequence shares more than the one just before."""
     order = sorted(range(len(keys)), key=lambda index: keys[index].tobytes())
-    shared_with_next = np.array([common_length(keys[a], keys[b]) for a, b in itertools.pairwise(order)], np.int64)
-    # For the first n sorted sequences, `saved[n]` is the most tokens that can be saved, and `last_group[n]` is the
-    # start and prefix length of the last group in that solution.
-    saved = np.zeros(len(order) + 1, np.int64)
-    last_group = [(0, 0)]
-    for end in range(1, len(order) + 1):
-        # `lengths[k]` is the prefix length of the group of k + 1 sequences that ends here.
-        lengths = np.concatenate([[0], np.minimum.accumulate(shared_with_next[: end - 1][::-1])])
-        totals = saved[:end][::-1] + np.arange(end) * lengths
-        best = int(totals.argmax())
-        saved[end] = totals[best]
-        last_group.append((end - 1 - best, int(lengths[best])))
-    groups = []
-    end = len(order)
-    while end:
-        start, length = last_group[end]
-        groups.append((sorted(order[start:end]), length))
-        end = start
-    return sorted(groups)
+    return [(order[0], 0), *((b, common_length(keys[a], keys[b])) for a, b in itertools.pairwise(order))]
 
 
-def one_group(keys: Sequence[Integers], embeds: Sequence[Tensor] | None, length: int) -> list[Group]:
-    """Returns one group of all the sequences, after checking that they share their first `length` tokens."""
+def one_prefix(keys: Sequence[Integers], embeds: Sequence[Tensor] | None, length: int) -> Overlaps:
+    """Shares the first `length` tokens of all the sequences, after checking that they are equal."""
     for index, key in enumerate(keys):
         if len(key) < length:
             raise InputError(f"share_prefix is {length}, and sequence {index} has only {len(key)} tokens")
@@ -70,12 +50,29 @@ def one_group(keys: Sequence[Integers], embeds: Sequence[Tensor] | None, length:
                 f"share_prefix is {length}, and sequence {index} differs from the first at token {matching_length}, "
                 "in its id, embedding, position or pixels"
             )
-    return [(list(range(len(keys))), length)]
+    return [(index, length if index else 0) for index in range(len(keys))]
+
+
+def _merge_tokens(lengths: Sequence[int], overlaps: Overlaps) -> tuple[Integers, Integers]:
+    """Numbers the distinct tokens, which are the nodes of a tree. A node's only child has the next number.
+
+    Returns the node of each token of the whole sequences, and the node before each node, or -1.
+    """
+    paths = {}
+    predecessors = []
+    path = np.zeros(0, np.int64)
+    node_count = 0
+    for index, shared in overlaps:
+        new_nodes = np.arange(node_count, node_count + lengths[index] - shared)
+        path = paths[index] = np.concatenate([path[:shared], new_nodes])
+        predecessors.append(np.concatenate([[-1], path])[shared:-1])
+        node_count += len(new_nodes)
+    return np.concatenate([paths[index] for index in range(len(lengths))]), np.concatenate(predecessors)
 
 
 @dataclass(frozen=True)
 class Sharing:
-    """The segments that run in place of whole sequences: parents first, then what continues them."""
+    """The segments that run in place of whole sequences. They lie by generation, so the scans need not sort them."""
 
     lengths: list[int]
     parents: list[int | None]
@@ -83,28 +80,27 @@ class Sharing:
     source: Integers  # for each token of the whole sequences, the index of the token that runs in its place
 
     @classmethod
-    def of(cls, lengths: Sequence[int], groups: Sequence[Group]) -> Self:
-        spans = [np.arange(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(lengths)])]
-        roots = []
-        children = []
-        parents = []
-        representative = np.arange(sum(lengths))  # for each token, the equal token that is kept
-        for parent, (members, length) in enumerate(groups):
-            root = spans[members[0]][: length or None]
-            roots.append(root)
-            for span in (spans[member] for member in members):
-                representative[span[: len(root)]] = root
-                if len(span) > len(root):
-                    children.append(span[len(root) :])
-                    parents.append(parent)
-        kept = np.concatenate(roots + children)
-        index_in_kept = np.zeros_like(representative)
-        index_in_kept[kept] = np.arange(len(kept))
+    def of(cls, lengths: Sequence[int], overlaps: Overlaps) -> Self:
+        nodes, predecessors = _merge_tokens(lengths, overlaps)
+        first_tokens = np.unique(nodes, return_index=True)[1]  # Of equal tokens, the earliest is the one that runs.
+        # Only a fork ends a segment. A sequence may end inside one, so rows that extend each other need no depth.
+        child_counts = np.bincount(predecessors + 1)
+        begins = (predecessors < 0) | (child_counts[predecessors + 1] > 1)
+        segment_of = begins.cumsum() - 1
+        spans = np.split(np.arange(len(begins)), np.flatnonzero(begins)[1:])
+        parents = [None if node < 0 else int(segment_of[node]) for node in predecessors[begins]]
+        order = [
+            segment
+            for members in by_generation(parents)
+            for segment in sorted(members, key=lambda member: first_tokens[spans[member][0]])
+        ]
+        places: dict[int | None, int] = {segment: place for place, segment in enumerate(order)}
+        running_nodes = np.concatenate([spans[segment] for segment in order])
         return cls(
-            [len(span) for span in roots + children],
-            [*[None] * len(roots), *parents],
-            kept,
-            index_in_kept[representative],
+            [len(spans[segment]) for segment in order],
+            [places.get(parents[segment]) for segment in order],
+            first_tokens[running_nodes],
+            running_nodes.argsort()[nodes],
         )
 
     def keep(self, packed: Tensor, axis: int = 0) -> Tensor:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from zoo.errors import InputError
+from zoo.kernels.tree import parents_first
 from zoo.models.batch import Batch
 from zoo.models.layers.split import WHOLE
 from zoo.models.layers.state import SlotState
@@ -77,12 +78,11 @@ class Lookup(nn.Module):
             raise InputError("this model looks up n-grams of token ids, so it needs input_ids and not inputs_embeds")
         if batch.ids.is_meta:
             return batch.ids.new_empty(len(batch.ids), self.width, dtype=torch.float32)
-        ids, remembered = batch.ids.tolist(), (self._last_ids.read(batch) + NO_TOKEN).tolist()
+        ids, histories = batch.ids.tolist(), (self._last_ids.read(batch) + NO_TOKEN).tolist()
         by_segment = [ids[start:end] for start, end in itertools.pairwise(batch.segments.starts.tolist())]
-        histories = (
-            remembered[segment] if parent is None else remembered[parent] + by_segment[parent][-self.reach :]
-            for segment, parent in enumerate(batch.segments.lineage)
-        )
+        for segment in parents_first(batch.segments.lineage):
+            if (parent := batch.segments.lineage[segment]) is not None:
+                histories[segment] = (histories[parent] + by_segment[parent])[-self.reach :]
         windows = np.concatenate(list(map(self.windows, by_segment, histories)))
         self._last_ids.write(batch, torch.from_numpy(windows[:, 1:] - NO_TOKEN).to(batch.ids.device))
         return torch.from_numpy(self.read(windows)).to(batch.ids.device)

@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from zoo.errors import KernelError
+from zoo.kernels.cpu.ancestors import count_inherited, token_before
 from zoo.kernels.cpu.compiler import inline_choice
 from zoo.kernels.cpu.dot_products import HAS_BFLOAT16
 from zoo.kernels.cpu.launch import fp32, fp32_or_bfloat16, kernel
@@ -121,16 +122,12 @@ def _attend(
     group = heads // kv_heads
     start = int(starts[segment])
     length = int(starts[segment + 1] - starts[segment])
-    parent = parents[segment]
     first_query = (blocks - 1 - program % blocks) * WIDE  # Late queries see the most keys, so they start first.
     lanes = min(WIDE, length * group - first_query)
     if lanes <= 0 or (given(table) and length <= FEW_TOKENS):
         return
-    prefix_length = 0  # The keys before the segment's first token: cached ones, or its parent's.
-    if given(table):
-        prefix_length = lengths[segment] - length
-    elif parent >= 0:
-        prefix_length = starts[parent + 1] - starts[parent]
+    # The keys before the segment's first token are cached ones, or those of its ancestors.
+    prefix_length = lengths[segment] - length if given(table) else count_inherited(starts, parents, segment)
 
     queries = scratch(_PANEL_SIZE)  # [D, WIDE]
     acc = scratch(_PANEL_SIZE)  # [D, WIDE]
@@ -156,6 +153,7 @@ def _attend(
             transpose(at(keys, d), _PITCH, lanes - first, words - d, at(queries, d * WIDE + first), WIDE)
 
     key_end = prefix_length + ((first_query + lanes - 1) // group + 1 if causal else length)
+    ancestor, inherited_row = segment, start  # Every query sees all inherited keys, so they may come last first.
     for first_key in range(0, key_end, _BLOCK_KEYS):
         count = min(_BLOCK_KEYS, key_end - first_key)
         for j in range(count):
@@ -164,7 +162,10 @@ def _attend(
                 page = int(table[segment * table_stride + key // page_size])
                 k_offset = v_offset = ((page * kv_heads + kv_head) * page_size + key % page_size) * row_width(k, dim)
             else:
-                row = starts[parent] + key if key < prefix_length else start + key - prefix_length
+                row = start + key - prefix_length
+                if key < prefix_length:
+                    ancestor, inherited_row = token_before(starts, parents, ancestor, inherited_row)
+                    row = inherited_row
                 k_offset = row * k_stride + kv_head * dim
                 v_offset = row * v_stride + kv_head * dim
             _read_operand(q, k, at(k, k_offset), at(keys, j * _PITCH), dim)

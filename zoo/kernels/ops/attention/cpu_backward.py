@@ -7,18 +7,19 @@ With `lse` [T, heads] from the forward pass, and `delta` = rowsum(dO * O) - dlse
 
 A query is a (token, head of the group) pair. One program of `_of_queries` owns dQ for WIDE queries of one segment and
 KV head, and loops over the keys that they see. One of `_of_keys` owns dK and dV for WIDE keys, and loops over the
-queries of their segment and of its children. What a program owns lies along the vector lanes, in [D, WIDE] panels, so
-nothing is summed across lanes or programs.
+queries of their segment and of its descendants. What a program owns lies along the vector lanes, in [D, WIDE] panels,
+so nothing is summed across lanes or programs.
 """
 
 import math
 
 from torch import Tensor
 
+from zoo.kernels.cpu.ancestors import count_inherited, token_before
 from zoo.kernels.cpu.launch import fp32, kernel
-from zoo.kernels.cpu.simd import WIDE, Pointer, at, exp, if_less, inline, load_wide, scratch, store
+from zoo.kernels.cpu.simd import WIDE, Pointer, at, exp, given, if_less, inline, load_wide, scratch, store
 from zoo.kernels.cpu.tile import TILE_ROWS, clear, copy, multiply
-from zoo.kernels.layout import Segments
+from zoo.kernels.layout import Segments, subtree_tensors
 from zoo.kernels.ops.attention.cpu import MAX_DIM
 
 _BLOCK_ROWS = 8 * TILE_ROWS
@@ -70,14 +71,13 @@ def _of_queries(
     group = heads // kv_heads
     start = int(starts[segment])
     length = int(starts[segment + 1] - starts[segment])
-    parent = parents[segment]
     first_query = (blocks - 1 - program % blocks) * WIDE  # Late queries see the most keys, so they start first.
     lanes = min(WIDE, length * group - first_query)
     scale = 1.0 / math.sqrt(dim)
     panel_used = (dim + TILE_ROWS) * WIDE
     if lanes <= 0:
         return
-    prefix_length = starts[parent + 1] - starts[parent] if parent >= 0 else 0
+    prefix_length = count_inherited(starts, parents, segment)
     queries = _zeros(scratch(_PANEL_SIZE), panel_used)
     do = _zeros(scratch(_PANEL_SIZE), panel_used)
     dq = _zeros(scratch(_PANEL_SIZE), panel_used)
@@ -96,14 +96,14 @@ def _of_queries(
         _to_lane(at(grad_out, query * dim), do, lane, dim, 1.0)
 
     key_end = int(visible_keys[lanes - 1])
+    ancestor, inherited_row = segment, start  # Every query sees all inherited keys, so they may come last first.
     for first_key in range(0, key_end, _BLOCK_ROWS):
         count = min(_BLOCK_ROWS, key_end - first_key)
         for j in range(count):
-            row = (
-                starts[parent] + first_key + j
-                if first_key + j < prefix_length
-                else start + first_key + j - prefix_length
-            )
+            row = start + first_key + j - prefix_length
+            if first_key + j < prefix_length:
+                ancestor, inherited_row = token_before(starts, parents, ancestor, inherited_row)
+                row = inherited_row
             copy(at(k, (row * kv_heads + kv_head) * dim), at(keys, j * _PITCH), dim)
             copy(at(v, (row * kv_heads + kv_head) * dim), at(values, j * _PITCH), dim)
         _matmul(keys, count, queries, dim, scores)
@@ -121,8 +121,8 @@ def _of_queries(
 @kernel
 def _of_keys(
     program: int, q: Pointer, k: Pointer, v: Pointer, lse: Pointer, grad_out: Pointer, delta: Pointer,
-    grad_k: Pointer, grad_v: Pointer, starts: Pointer, parents: Pointer,
-    heads: int, kv_heads: int, dim: int, causal: int, blocks: int, child_candidates: int,
+    grad_k: Pointer, grad_v: Pointer, starts: Pointer, depth_first: Pointer, subtrees: Pointer,
+    heads: int, kv_heads: int, dim: int, causal: int, blocks: int,
 ) -> None:  # fmt: skip
     segment = program // (blocks * kv_heads)
     kv_head = program // blocks % kv_heads
@@ -148,11 +148,12 @@ def _of_keys(
         _to_lane(at(k, ((first_key + lane) * kv_heads + kv_head) * dim), keys, lane, dim, scale)
         _to_lane(at(v, ((first_key + lane) * kv_heads + kv_head) * dim), values, lane, dim, 1.0)
 
-    for child in range(-1, child_candidates if parents[segment] < 0 else 0):  # -1 stands for the segment itself.
-        if child >= 0 and parents[child] != segment:
-            continue
-        query_segment = segment if child < 0 else child
-        is_causal = causal and child < 0  # A child sees all of its parent's keys.
+    first_place, end_place = 0, 1
+    if given(subtrees):
+        first_place, end_place = int(subtrees[2 * segment]), int(subtrees[2 * segment + 1])
+    for place in range(first_place, end_place):
+        query_segment = int(depth_first[place]) if given(subtrees) else segment
+        is_causal = causal and query_segment == segment  # A descendant sees all of these keys.
         query_end = starts[query_segment + 1] * group
         for first_query in range((first_key if is_causal else starts[query_segment]) * group, query_end, _BLOCK_ROWS):
             count = min(_BLOCK_ROWS, query_end - first_query)
@@ -184,10 +185,12 @@ def gradients(
     _, heads, dim = q.shape
     kv_heads = k.shape[1]
     grad_q, grad_k, grad_v = (lse.new_empty(x.shape) for x in (q, k, v))
-    layout = segments.starts, segments.parents, heads, kv_heads, dim, causal
+    settings = heads, kv_heads, dim, causal
     query_blocks = math.ceil(segments.longest * (heads // kv_heads) / WIDE)
-    _of_queries[len(segments) * kv_heads * query_blocks](*inputs, grad_q, *layout, query_blocks)
+    _of_queries[len(segments) * kv_heads * query_blocks](
+        *inputs, grad_q, segments.starts, segments.parents, *settings, query_blocks
+    )
     key_blocks = math.ceil(segments.longest / WIDE)
-    child_candidates = len(segments) if segments.has_parents else 0
-    _of_keys[len(segments) * kv_heads * key_blocks](*inputs, grad_k, grad_v, *layout, key_blocks, child_candidates)
+    layout = segments.starts, *subtree_tensors(segments)
+    _of_keys[len(segments) * kv_heads * key_blocks](*inputs, grad_k, grad_v, *layout, *settings, key_blocks)
     return grad_q, grad_k, grad_v

@@ -3,8 +3,8 @@
 q and out are [T, heads, D], and k and v are [T, kv_heads, D].
 
 One program owns ROWS queries of one segment and one head, and takes COLUMNS keys at a time. It begins with the keys of
-the segment's parent. Then come the blocks that all the queries see in full, which need no mask on the scores, and last
-the blocks on the diagonal. SCALE includes log2(e), so that the softmax can use the hardware's exp2.
+the segment's ancestors. Then come the blocks that all the queries see in full, which need no mask on the scores, and
+last the blocks on the diagonal. SCALE includes log2(e), so that the softmax can use the hardware's exp2.
 
 PyTorch's fused attention is a candidate too, for segments of one length with no parents and no log-sum-exp.
 """
@@ -119,13 +119,14 @@ def _attend(
     v += head // GROUP * DIM
 
     if parents is not None:
-        parent = tl.load(parents + segment)
-        begin = tl.load(starts + parent, parent >= 0, 0)  # With no parent, the range is empty.
-        end = tl.load(starts + parent + 1, parent >= 0, 0)
-        acc, row_max, row_sum = absorb(
-            queries, acc, row_max, row_sum, k, v, k_stride, v_stride, None,
-            begin, end, end - 1, SCALE, DIM, 1, COLUMNS,
-        )  # fmt: skip
+        ancestor = tl.load(parents + segment)
+        while ancestor >= 0:
+            ancestor_end = tl.load(starts + ancestor + 1)
+            acc, row_max, row_sum = absorb(
+                queries, acc, row_max, row_sum, k, v, k_stride, v_stride, None,
+                tl.load(starts + ancestor), ancestor_end, ancestor_end - 1, SCALE, DIM, 1, COLUMNS,
+            )  # fmt: skip
+            ancestor = tl.load(parents + ancestor)
     k += start.to(tl.int64) * k_stride
     v += start.to(tl.int64) * v_stride
     if CAUSAL:

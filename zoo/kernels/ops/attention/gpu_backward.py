@@ -5,9 +5,9 @@ With `lse` [T, heads] from the forward pass, and `delta` = rowsum(dO * O) - dlse
     P = exp(Q K^T / sqrt(D) - lse)     dP = dO V^T     dS = P * (dP - delta)
     dQ = dS K / sqrt(D)     dK = dS^T Q / sqrt(D)     dV = P^T dO
 
-One program of `_of_queries` owns dQ for ROWS queries of one segment and head, and loops over the parent's keys and
-then the segment's. One of `_of_keys` owns dK and dV for ROWS keys of one KV head, and loops over the queries of their
-segment and of its children, for each head of the group. Every sum stays in one program, so there are no atomics.
+One program of `_of_queries` owns dQ for ROWS queries of one segment and head, and loops over the segment's keys and
+then its ancestors'. One of `_of_keys` owns dK and dV for ROWS keys of one KV head, and loops over the queries of their
+segment and of its descendants, for each head of the group. Every sum stays in one program, so there are no atomics.
 """
 
 import functools
@@ -22,7 +22,7 @@ from zoo.kernels.gpu.launch import launch
 from zoo.kernels.gpu.ragged import find_block
 from zoo.kernels.gpu.tiles import Tile, padded
 from zoo.kernels.gpu.tuning import run_fastest
-from zoo.kernels.layout import Segments, block_slots
+from zoo.kernels.layout import Segments, block_slots, subtree_tensors
 from zoo.kernels.ops.attention.gpu import describe
 from zoo.kernels.ops.attention.gpu_tiles import backward_tiles
 
@@ -46,7 +46,6 @@ def _of_queries(
     segment, first_row = find_block(starts, segments, tl.num_programs(0) - 1 - tl.program_id(0), ROWS)
     head = tl.program_id(1)
     start, end = tl.load(starts + segment), tl.load(starts + segment + 1)
-    parent = tl.load(parents + segment)
     first_token = start + first_row
     if first_token >= end:
         return
@@ -57,32 +56,30 @@ def _of_queries(
     token_head = token.to(tl.int64) * HEADS + head
     row_lse = tl.load(lse + token_head, token < end, 0.0)[:, None]
     row_delta = tl.load(delta + token_head, token < end, 0.0)[:, None]
-    parent_start = tl.load(starts + parent, parent >= 0, 0)
-    parent_length = tl.load(starts + parent + 1, parent >= 0, 0) - parent_start
-    key_count = parent_length + (tl.minimum(first_token + ROWS, end) if CAUSAL else end) - start
     dq = tl.zeros((ROWS, DIM_BLOCK), tl.float32)
-    for first_position in range(0, key_count, COLUMNS):
-        position = first_position + tl.arange(0, COLUMNS)  # Counts the parent's keys and then the segment's.
-        key = tl.where(position < parent_length, parent_start + position, start + position - parent_length)
-        key_end = key + key_count - position  # So that `key < key_end` means `position < key_count`.
-        kv_offsets, kv_mask = _offsets_and_mask(key, key_end, head // GROUP, HEADS // GROUP, DIM, DIM_BLOCK)
-        keys = tl.load(k + kv_offsets, kv_mask, 0.0)
-        values = tl.load(v + kv_offsets, kv_mask, 0.0)
-        visible = (position < key_count)[None, :]
-        if CAUSAL:
-            visible &= position[None, :] <= (parent_length + token - start)[:, None]
-        log_p = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE - row_lse
-        p = tl.exp(tl.where(visible, log_p, -float("inf")))
-        ds = p * (tl.dot(do, tl.trans(values), input_precision="ieee") - row_delta)
-        dq = tl.dot(ds.to(keys.dtype), keys, dq, input_precision="ieee")
+    key_segment = segment
+    while key_segment >= 0:
+        is_causal = (key_segment == segment) & CAUSAL  # All the keys of an ancestor are seen.
+        key_end = tl.where(is_causal, tl.minimum(first_token + ROWS, end), tl.load(starts + key_segment + 1))
+        for first_key in range(tl.load(starts + key_segment), key_end, COLUMNS):
+            key = first_key + tl.arange(0, COLUMNS)
+            kv_offsets, kv_mask = _offsets_and_mask(key, key_end, head // GROUP, HEADS // GROUP, DIM, DIM_BLOCK)
+            keys = tl.load(k + kv_offsets, kv_mask, 0.0)
+            values = tl.load(v + kv_offsets, kv_mask, 0.0)
+            visible = key[None, :] < tl.where(is_causal, tl.minimum(token + 1, key_end), key_end)[:, None]
+            log_p = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE - row_lse
+            p = tl.exp(tl.where(visible, log_p, -float("inf")))
+            ds = p * (tl.dot(do, tl.trans(values), input_precision="ieee") - row_delta)
+            dq = tl.dot(ds.to(keys.dtype), keys, dq, input_precision="ieee")
+        key_segment = tl.load(parents + key_segment)
     tl.store(grad_q + q_offsets, dq * SCALE, q_mask)
 
 
-@triton.jit(do_not_specialize=["segments", "child_candidates"])
+@triton.jit(do_not_specialize=["segments"])
 def _of_keys(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, lse: tl.tensor, grad_out: tl.tensor, delta: tl.tensor,
     grad_k: tl.tensor, grad_v: tl.tensor,
-    starts: tl.tensor, parents: tl.tensor, segments: tl.tensor, child_candidates: tl.tensor,
+    starts: tl.tensor, depth_first: tl.tensor, subtrees: tl.tensor, segments: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SCALE: tl.constexpr, CAUSAL: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIM_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -98,15 +95,16 @@ def _of_keys(
     values = tl.load(v + kv_offsets, kv_mask, 0.0)
     dk = tl.zeros((ROWS, DIM_BLOCK), tl.float32)
     dv = tl.zeros((ROWS, DIM_BLOCK), tl.float32)
-    # Visit 0 takes the segment's own queries. Visit i + 1 takes those of segment i, if that is one of its children.
-    for visit in range(1 + tl.where(tl.load(parents + segment) < 0, child_candidates, 0)):
-        query_segment = tl.where(visit == 0, segment, visit - 1)
-        is_causal = (visit == 0) & CAUSAL  # A child sees all of its parent's keys.
+    if subtrees is None:
+        first_place, end_place = segment, segment + 1
+    else:
+        first_place, end_place = tl.load(subtrees + 2 * segment), tl.load(subtrees + 2 * segment + 1)
+    for place in range(first_place, end_place):
+        query_segment = segment if subtrees is None else tl.load(depth_first + place)
+        is_causal = (query_segment == segment) & CAUSAL  # A descendant sees all of these keys.
         begin = tl.where(is_causal, first_key, tl.load(starts + query_segment))
         end = tl.load(starts + query_segment + 1)
-        sees_keys = (visit == 0) | (tl.load(parents + query_segment) == segment)
-        query_blocks = tl.where(sees_keys, tl.cdiv(end - begin, COLUMNS), 0)
-        for step in range(query_blocks * GROUP):
+        for step in range(tl.cdiv(end - begin, COLUMNS) * GROUP):
             token = begin + step // GROUP * COLUMNS + tl.arange(0, COLUMNS)
             head = kv_head * GROUP + step % GROUP
             q_offsets, q_mask = _offsets_and_mask(token, end, head, HEADS, DIM, DIM_BLOCK)
@@ -133,7 +131,6 @@ def gradients(
     _, heads, dim = q.shape
     kv_heads = k.shape[1]
     grad_q, grad_k, grad_v = (x.new_empty(x.shape) for x in (q, k, v))
-    layout = segments.starts, segments.parents, len(segments)
 
     def run(kernel: Any, heads_in_grid: int, others: tuple[Any, ...], tile: Tile) -> None:
         launch(
@@ -142,9 +139,9 @@ def gradients(
             ROWS=tile.rows, COLUMNS=tile.columns, DIM_BLOCK=padded(dim), **tile.options(q.device),
         )  # fmt: skip
 
-    child_candidates = len(segments) if segments.has_parents else 0
-    of_queries = functools.partial(run, _of_queries, heads, (grad_q, *layout))
-    of_keys = functools.partial(run, _of_keys, kv_heads, (grad_k, grad_v, *layout, child_candidates))
+    starts, count = segments.starts, len(segments)
+    of_queries = functools.partial(run, _of_queries, heads, (grad_q, starts, segments.parents, count))
+    of_keys = functools.partial(run, _of_keys, kv_heads, (grad_k, grad_v, starts, *subtree_tensors(segments), count))
     shape = describe(q, k, segments, causal)
     run_fastest("attention backward, queries", shape, q.device, backward_tiles(q), of_queries)
     run_fastest("attention backward, keys", shape, q.device, backward_tiles(q), of_keys)

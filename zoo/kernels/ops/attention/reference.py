@@ -13,16 +13,19 @@ _QUERY_BLOCK = 1024  # Bounds the scores held at once.
 def attention(
     q: Tensor, k: Tensor, v: Tensor, segments: Segments, *, causal: bool = True, lse: Tensor | None = None
 ) -> Tensor:
-    """softmax(q k^T / sqrt(D)) v within each segment, which also sees all the keys of its parent.
+    """softmax(q k^T / sqrt(D)) v within each segment, which also sees all the keys of its ancestors.
 
     q: [T, heads, D]; k, v: [T, kv_heads, D]; consecutive query heads share a key head. Returns [T, heads, D].
     `lse`, a contiguous fp32 [T, heads], is filled with the log-sum-exp of each query's scores if it is given.
     """
-    starts = segments.starts.tolist()
+    starts, parents = segments.starts.tolist(), segments.parents.tolist()
     results = []
-    for segment, parent in enumerate(segments.parents.tolist()):
+    for segment, ancestor in enumerate(parents):
         rows = slice(starts[segment], starts[segment + 1])
-        seen = [rows] if parent < 0 else [slice(starts[parent], starts[parent + 1]), rows]
+        seen = [rows]
+        while ancestor >= 0:
+            seen.insert(0, slice(starts[ancestor], starts[ancestor + 1]))
+            ancestor = parents[ancestor]
         keys, values = torch.cat([k[rows] for rows in seen]), torch.cat([v[rows] for rows in seen])
         results += attend(q[rows], keys, values, causal)
     if lse is not None:

@@ -3,7 +3,7 @@
 x and out are [T, C], weight is [C, 1, W], and a segment's state is its last W - 1 inputs, [W - 1, C].
 
 One program owns `_CHANNELS` channels of one segment, and keeps the last W inputs in a ring buffer. A child segment
-fills the ring from its parent's last tokens, so it does not have to wait for the parent's program.
+fills the ring from its ancestors' last tokens, so it does not have to wait for their programs.
 """
 
 import math
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from zoo.errors import KernelError
 from zoo.kernels.contract import expect_state_slots
+from zoo.kernels.cpu.ancestors import token_before
 from zoo.kernels.cpu.launch import fp32, kernel
 from zoo.kernels.cpu.simd import LANES, Pointer, at, fill, given, inline, load, scratch, sigmoid, store, transpose
 from zoo.kernels.cpu.tile import clear, copy
@@ -38,7 +39,6 @@ def _convolve(
     segment, block = divmod(program, (channels + _CHANNELS - 1) // _CHANNELS)
     first_channel = block * _CHANNELS
     state_size = (taps - 1) * channels
-    parent = parents[segment]
     count = min(_CHANNELS, channels - first_channel)
     ring = scratch(_RING_SIZE)  # [W, _CHANNELS]
     weights = scratch(_RING_SIZE)  # [W, _CHANNELS]
@@ -47,19 +47,21 @@ def _convolve(
             square = at(weight, (first_channel + c) * taps + tap)
             transpose(square, taps, count - c, taps - tap, at(weights, tap * _CHANNELS + c), _CHANNELS)
 
-    # A child starts from its parent's initial state, which still counts if the parent is shorter than the window.
-    slot = int(read[segment if parent < 0 else parent]) if given(read) else -1
-    for i in range(taps - 1):
+    # The window is filled from its end. If the ancestors are too short, the rest comes from the root's initial state.
+    ancestor, inherited_row, inherited = segment, int(starts[segment]), 0
+    while inherited < taps - 1 and (inherited_row > starts[ancestor] or parents[ancestor] >= 0):
+        ancestor, inherited_row = token_before(starts, parents, ancestor, inherited_row)
+        inherited += 1
+        copy(at(x, inherited_row * stride + first_channel), at(ring, (taps - 1 - inherited) * _CHANNELS), count)
+    slot = int(read[ancestor]) if given(read) else -1
+    for i in range(taps - 1 - inherited):
         if slot >= 0:
-            copy(at(initial, slot * state_size + i * channels + first_channel), at(ring, i * _CHANNELS), count)
+            offset = slot * state_size + (inherited + i) * channels + first_channel
+            copy(at(initial, offset), at(ring, i * _CHANNELS), count)
         else:
             clear(at(ring, i * _CHANNELS), count)
-    newest = taps - 2
-    if parent >= 0:
-        for token in range(max(starts[parent], starts[parent + 1] - taps), starts[parent + 1]):
-            newest = (newest + 1) % taps
-            copy(at(x, token * stride + first_channel), at(ring, newest * _CHANNELS), count)
 
+    newest = taps - 2
     for token in range(starts[segment], starts[segment + 1]):
         newest = (newest + 1) % taps
         copy(at(x, token * stride + first_channel), at(ring, newest * _CHANNELS), count)

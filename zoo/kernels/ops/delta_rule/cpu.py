@@ -13,8 +13,8 @@ to token i, and d[i] that from the start of the chunk:
     S = d[last] S + sum over j of D[last, j] k[j]^T V'[j]
 
 V' is `v_new` in the code. Decays are running products, never quotients or differences of logarithms, so a strong gate
-causes no overflow or cancellation. The state's columns are independent, and are held in strips of [K, WIDE]. Parents
-run in one launch and their children in a second, which starts from the parents' final states.
+causes no overflow or cancellation. The state's columns are independent, and are held in strips of [K, WIDE]. Each
+generation of segments has a launch of its own, which starts from the final states of the one before.
 """
 
 import math
@@ -40,7 +40,7 @@ from zoo.kernels.cpu.simd import (
     store,
 )
 from zoo.kernels.cpu.tile import TILE_ROWS, clear, dot, multiply
-from zoo.kernels.layout import Segments, States, state_tensors, unit_stride
+from zoo.kernels.layout import Segments, States, generation_launches, state_tensors, unit_stride
 from zoo.kernels.ops.delta_rule.reference import EPS
 
 MAX_DIM = 256
@@ -144,18 +144,18 @@ def _scan(
     beta: Pointer, A_log: Pointer, dt_bias: Pointer, out: Pointer,
     starts: Pointer, parents: Pointer, initial: Pointer, final: Pointer, read: Pointer, write: Pointer,
     snapshots: Pointer, parent_states: Pointer, q_stride: int, k_stride: int, v_stride: int,
-    heads: int, group: int, key_dim: int, value_dim: int, children: int,
+    heads: int, group: int, key_dim: int, value_dim: int, order: Pointer, first_place: int, has_children: int,
 ) -> None:  # fmt: skip
     segment, head = divmod(program, heads)
+    if given(order):
+        segment = int(order[first_place + segment])
     parent = parents[segment]
     state_size = key_dim * value_dim
-    if (parent >= 0) != children:  # The segment belongs to the other launch.
-        return
     state = scratch(_STATE_SIZE)
     queries, keys = scratch(_VECTORS_SIZE), scratch(_VECTORS_SIZE)
     decays, betas = scratch(_CHUNK), scratch(_CHUNK)
     source = pointer_to(0, out)  # The initial state. Null stands for zeros.
-    if children:
+    if parent >= 0:
         source = at(parent_states, (parent * heads + head) * state_size)
     elif given(read) and read[segment] >= 0:
         source = at(initial, (read[segment] * heads + head) * state_size)
@@ -206,7 +206,7 @@ def _scan(
     if given(write) and write[segment] >= 0:
         final_state = at(final, (write[segment] * heads + head) * state_size)
         _copy_state(state, WIDE, _PITCH, final_state, value_dim, 1, key_dim, value_dim)
-    if given(parent_states) and not children:
+    if has_children:
         parent_state = at(parent_states, (segment * heads + head) * state_size)
         _copy_state(state, WIDE, _PITCH, parent_state, value_dim, 1, key_dim, value_dim)
 
@@ -234,9 +234,11 @@ def delta_rule(
     expect_state_slots(states)
     out = v.new_empty(v.shape)
     parent_states = v.new_empty(len(segments), heads, key_dim, value_dim) if segments.has_parents else None
-    for children in (False, True) if segments.has_parents else (False,):
-        _scan[len(segments) * heads](
+    for order, first, count in generation_launches(segments, 0, len(segments)):
+        has_children = first + count < len(segments)
+        _scan[count * heads](
             q, k, v, *gates, out, segments.starts, segments.parents, *state_tensors(states), snapshots, parent_states,
-            q.stride(0), k.stride(0), v.stride(0), heads, heads // key_heads, key_dim, value_dim, children,
+            q.stride(0), k.stride(0), v.stride(0), heads, heads // key_heads, key_dim, value_dim,
+            order, first, has_children,
         )  # fmt: skip
     return out.to(dtype)

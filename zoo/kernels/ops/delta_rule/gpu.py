@@ -15,7 +15,7 @@ from zoo.errors import KernelError
 from zoo.kernels.gpu.launch import card, launch
 from zoo.kernels.gpu.tiles import MIN_DOT, Tile, padded, scalar_dots
 from zoo.kernels.gpu.tuning import describe_size, run_fastest
-from zoo.kernels.layout import Segments, States, block_slots, state_tensors, unit_stride
+from zoo.kernels.layout import Segments, States, block_slots, generation_launches, state_tensors, unit_stride
 from zoo.kernels.ops.delta_rule.gpu_kernels import _prepare, _recur, _scan
 
 _MAX_RECURRENT_TOKENS = 8  # Covers decoding and the verification of speculative drafts.
@@ -107,11 +107,11 @@ def scan(
     count, chunk = len(segments) - singles, scores.shape[2]
 
     def run(states: States | None, tile: Tile) -> None:
-        for children in (False, True) if segments.has_parents else (False,):
+        for generation, (order, first, size) in enumerate(generation_launches(segments, singles, count)):
             launch(
-                _scan, (count, out.shape[1], triton.cdiv(out.shape[2], tile.columns)), *prepared, out, chunk_states,
-                segments.starts, segments.parents, singles, *state_tensors(states), parent_states,
-                **sizes_of(q_decayed, out), COLUMNS=tile.columns, CHUNK=chunk, CHILDREN=children,
+                _scan, (size, out.shape[1], triton.cdiv(out.shape[2], tile.columns)), *prepared, out, chunk_states,
+                segments.starts, segments.parents, order, first, *state_tensors(states), parent_states,
+                **sizes_of(q_decayed, out), COLUMNS=tile.columns, CHUNK=chunk, CHILDREN=generation > 0,
                 **tile.options(out.device),
             )  # fmt: skip
 
@@ -153,12 +153,13 @@ def delta_rule(
         scan(prepared, out, segments, states, parent_states, singles=recurrent)
 
     def run(states: States | None, tile: Tile) -> None:
-        for children in (False, True) if segments.has_parents else (False,):
+        for generation, (order, first, size) in enumerate(generation_launches(segments, 0, recurrent)):
             launch(
-                _recur, (recurrent, heads, triton.cdiv(value_dim, tile.columns)),
+                _recur, (size, heads, triton.cdiv(value_dim, tile.columns)),
                 q, k, v, *gates, q.stride(0), k.stride(0), v.stride(0), snapshots, out,
-                segments.starts, segments.parents, *state_tensors(states), parent_states,
-                **reading_of(q, v), **sizes_of(q, v), COLUMNS=tile.columns, CHILDREN=children, **tile.options(q.device),
+                segments.starts, segments.parents, order, first, *state_tensors(states), parent_states,
+                **reading_of(q, v), **sizes_of(q, v), COLUMNS=tile.columns, CHILDREN=generation > 0,
+                **tile.options(q.device),
             )  # fmt: skip
 
     if recurrent:

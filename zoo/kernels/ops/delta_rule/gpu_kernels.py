@@ -16,7 +16,7 @@ d[i] that from the start of the chunk, and S the state before the chunk:
 V' is `v_new` in the code. The first line does not depend on S: one program of `_prepare` owns one chunk of one head.
 The second is sequential: one program of `_scan` owns COLUMNS columns of one head's state over a whole segment.
 
-In both forms, parents run in one launch and their children in a second, which starts from the parents' final states.
+In both forms, each generation of segments has a launch, which starts from the final states of the one before.
 """
 
 import triton
@@ -50,13 +50,20 @@ def _load_gates(
 
 
 @triton.jit
+def _find_segment(order: tl.tensor, first_place: tl.tensor) -> tl.tensor:
+    """This program's segment. If `order` is None, the segments are taken as they lie."""
+    place = first_place + tl.program_id(0)
+    return place if order is None else tl.load(order + place)
+
+
+@triton.jit
 def _load_state(
-    segment: tl.tensor, parent: tl.tensor, initial: tl.tensor, read: tl.tensor, parent_states: tl.tensor,
+    segment: tl.tensor, parents: tl.tensor, initial: tl.tensor, read: tl.tensor, parent_states: tl.tensor,
     offsets: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, CHILDREN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A segment's initial state: its parent's final state, a slot of `initial`, or zeros."""
     if CHILDREN:
-        state = tl.load(parent_states + parent.to(tl.int64) * SIZE + offsets, mask, 0.0)
+        state = tl.load(parent_states + tl.load(parents + segment).to(tl.int64) * SIZE + offsets, mask, 0.0)
     elif read is not None:
         slot = tl.load(read + segment).to(tl.int64)
         state = tl.load(initial + slot * SIZE + offsets, masked(mask, slot >= 0), 0.0)
@@ -68,37 +75,34 @@ def _load_state(
 @triton.jit
 def _store_state(
     state: tl.tensor, segment: tl.tensor, final: tl.tensor, write: tl.tensor, parent_states: tl.tensor,
-    offsets: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, CHILDREN: tl.constexpr,
+    offsets: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write a segment's final state to its slot of `final`, and to `parent_states` for the children's launch."""
     if write is not None:
         slot = tl.load(write + segment).to(tl.int64)
         tl.store(final + slot * SIZE + offsets, state, masked(mask, slot >= 0))
-    if parent_states is not None and not CHILDREN:
+    if parent_states is not None:
         tl.store(parent_states + segment.to(tl.int64) * SIZE + offsets, state, mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_place"])
 def _recur(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, g: tl.tensor, beta: tl.tensor, A_log: tl.tensor, dt_bias: tl.tensor,
     q_stride: tl.tensor, k_stride: tl.tensor, v_stride: tl.tensor, snapshots: tl.tensor, out: tl.tensor,
-    starts: tl.tensor, parents: tl.tensor,
+    starts: tl.tensor, parents: tl.tensor, order: tl.tensor, first_place: tl.tensor,
     initial: tl.tensor, final: tl.tensor, read: tl.tensor, write: tl.tensor, parent_states: tl.tensor,
     GROUP: tl.constexpr, SCALE: tl.constexpr, HEADS: tl.constexpr,
     K: tl.constexpr, V: tl.constexpr, K_BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr, CHILDREN: tl.constexpr,
 ) -> None:  # fmt: skip
-    segment = tl.program_id(0)
+    segment = _find_segment(order, first_place)
     head = tl.program_id(1)
-    parent = tl.load(parents + segment)
-    if (parent >= 0) != CHILDREN:  # The segment belongs to the other launch.
-        return
     r = tl.arange(0, K_BLOCK)  # The state's rows and columns.
     c = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     state_offsets = (head * K + r[:, None]) * V + c[None, :]
     state_mask = (r < K)[:, None] & (c < V)[None, :]
     state = _load_state(
-        segment, parent, initial, read, parent_states, state_offsets, state_mask, HEADS * K * V, CHILDREN
+        segment, parents, initial, read, parent_states, state_offsets, state_mask, HEADS * K * V, CHILDREN
     )
     start = tl.load(starts + segment)
     for i in range(tl.load(starts + segment + 1) - start):
@@ -114,7 +118,7 @@ def _recur(
         tl.store(out + (token * HEADS + head) * V + c, tl.sum(query[:, None] * state, 0), c < V)
         if snapshots is not None:
             tl.store(snapshots + token * (HEADS * K * V) + state_offsets, state, state_mask)
-    _store_state(state, segment, final, write, parent_states, state_offsets, state_mask, HEADS * K * V, CHILDREN)
+    _store_state(state, segment, final, write, parent_states, state_offsets, state_mask, HEADS * K * V)
 
 
 @triton.jit
@@ -197,27 +201,24 @@ def _prepare(
     tl.store(u_pointers, tl.dot(inverse_beta, value, input_precision="ieee"), token_mask[:, None] & (c < V))
 
 
-@triton.jit(do_not_specialize=["first_segment"])
+@triton.jit(do_not_specialize=["first_place"])
 def _scan(
     q_decayed: tl.tensor, k_decayed: tl.tensor, w: tl.tensor, u: tl.tensor,
     scores: tl.tensor, decays: tl.tensor, out: tl.tensor, chunk_states: tl.tensor,
-    starts: tl.tensor, parents: tl.tensor, first_segment: tl.tensor,
+    starts: tl.tensor, parents: tl.tensor, order: tl.tensor, first_place: tl.tensor,
     initial: tl.tensor, final: tl.tensor, read: tl.tensor, write: tl.tensor, parent_states: tl.tensor,
     HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, K_BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr, CHUNK: tl.constexpr, CHILDREN: tl.constexpr,
 ) -> None:  # fmt: skip
-    segment = first_segment + tl.program_id(0)
+    segment = _find_segment(order, first_place)
     head = tl.program_id(1)
-    parent = tl.load(parents + segment)
-    if (parent >= 0) != CHILDREN:  # The segment belongs to the other launch.
-        return
     r = tl.arange(0, K_BLOCK)  # The state's rows and columns.
     c = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     i = tl.arange(0, CHUNK)
     state_offsets = (head * K + r[:, None]) * V + c
     state_mask = (r < K)[:, None] & (c < V)
     state = _load_state(
-        segment, parent, initial, read, parent_states, state_offsets, state_mask, HEADS * K * V, CHILDREN
+        segment, parents, initial, read, parent_states, state_offsets, state_mask, HEADS * K * V, CHILDREN
     )
     end = tl.load(starts + segment + 1)
     for first in range(tl.load(starts + segment), end, CHUNK):
@@ -239,4 +240,4 @@ def _scan(
             tl.store(out + token_head * V + c, v_new, token_mask & (c < V))
         state *= tl.load(decays + (tl.minimum(first + CHUNK, end) - 1).to(tl.int64) * HEADS + head)
         state = tl.dot(tl.trans(tl.load(k_decayed + k_offsets, k_mask, 0.0)), v_new, state, input_precision="ieee")
-    _store_state(state, segment, final, write, parent_states, state_offsets, state_mask, HEADS * K * V, CHILDREN)
+    _store_state(state, segment, final, write, parent_states, state_offsets, state_mask, HEADS * K * V)

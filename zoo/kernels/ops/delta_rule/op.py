@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from zoo.kernels.backends import backward_kernels, forward_kernel
-from zoo.kernels.flat import flat_segments, leading_singles, segments_from, states_from
+from zoo.kernels.flat import flat_segments, flat_tree, leading_singles, segments_from, states_from, tree_from
 from zoo.kernels.layout import Segments, States, state_tensors
 from zoo.kernels.library import cast_like, empty_like, refuse_gradient, register
 from zoo.kernels.op import Op
@@ -22,11 +22,13 @@ from zoo.kernels.scan import chain, slot_for_each_segment
 def _delta_rule(
     backend: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor,
     A_log: Tensor | None, dt_bias: Tensor | None, starts: Tensor, parents: Tensor, longest: int, has_parents: bool,
+    breadth_first: Tensor | None, depth_first: Tensor | None, subtrees: Tensor | None, generation_sizes: list[int],
     initial: Tensor | None, final: Tensor | None, read: Tensor | None, write: Tensor | None, snapshots: Tensor | None,
     singles: int,
 ) -> Tensor:  # fmt: skip
     """`initial` counts as written because it may be the same tensor as `final`."""
-    segments = segments_from(q, starts, parents, longest, has_parents, singles)
+    tree = tree_from(breadth_first, depth_first, subtrees, generation_sizes)
+    segments = segments_from(q, starts, parents, longest, has_parents, singles, tree)
     states = states_from(initial, final, read, write)
     return forward_kernel("delta_rule", backend)(
         q, k, v, g, beta, segments, A_log=A_log, dt_bias=dt_bias, states=states, snapshots=snapshots
@@ -73,8 +75,8 @@ def tuned(
     states: States | None = None, snapshots: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     return _delta_rule(
-        backend, q, k, v, g, beta, A_log, dt_bias, *flat_segments(segments), *state_tensors(states), snapshots,
-        leading_singles(segments),
+        backend, q, k, v, g, beta, A_log, dt_bias, *flat_segments(segments), *flat_tree(segments),
+        *state_tensors(states), snapshots, leading_singles(segments),
     )  # fmt: skip
 
 
