@@ -29,6 +29,7 @@ BENCHMARKS = {
     "quantization": ("quantization:main", "KL divergence of zoo's quantisation beside llama.cpp's."),
     "training": ("training:main", "A LoRA step with a shared prefix beside peft."),
     "grpo": ("grpo:main", "A step of GRPO beside TRL's GRPOTrainer."),
+    "prefix-tree": ("prefix_tree:main", "A LoRA step on rollouts that branch, beside peft."),
     "features": ("features:main", "Features of video clips beside transformers."),
     "reranking": ("reranking:main", "Reranking 64 documents beside Qwen's recipe in transformers."),
     "gpu": ("gpu.report:main", "Check and time every Triton kernel and two models on a GPU."),

@@ -16,18 +16,18 @@ from tests.oracle import load_transformers
 from tests.process_memory import peak_memory
 
 SHARED, UNSHARED, PEFT = "zoo, shared", "zoo, unshared", "transformers fp32 with peft"
-_RANK = 16
+RANK = 16
 
 # Rows [n, prompt + candidate] of ids -> the sum of the candidates' log-probabilities.
 Scorer = Callable[[Tensor], Tensor]
 
 
-def _load_peft(folder: Path, length: int) -> tuple[Any, Scorer]:
+def load_peft(folder: Path, length: int) -> tuple[Any, Scorer]:
     import peft
 
     layers = r".*layers\.\d+\.(self_attn|linear_attn|mlp)\.\w*proj\w*"
     model = peft.get_peft_model(
-        load_transformers(folder, torch.float32), peft.LoraConfig(r=_RANK, target_modules=layers)
+        load_transformers(folder, torch.float32), peft.LoraConfig(r=RANK, target_modules=layers)
     )
 
     def total_score(rows: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ def _load_peft(folder: Path, length: int) -> tuple[Any, Scorer]:
 
 
 def _load_zoo(folder: Path, length: int, shared: bool) -> tuple[Any, Scorer]:
-    model = zoo.load(folder, device="cpu").add_lora(_RANK)
+    model = zoo.load(folder, device="cpu").add_lora(RANK)
 
     def total_score(rows: Tensor) -> Tensor:
         if shared:
@@ -63,7 +63,7 @@ def main(
     """Benchmark the checkpoint in FOLDER. Figures are medians over the rounds."""
     if contender:
         model, total_score = (
-            _load_peft(folder, length) if contender == PEFT else _load_zoo(folder, length, contender == SHARED)
+            load_peft(folder, length) if contender == PEFT else _load_zoo(folder, length, contender == SHARED)
         )
         rows = torch.randint(1000, (candidates, prompt_tokens + length), generator=torch.Generator().manual_seed(0))
         rows[:, :prompt_tokens] = rows[0, :prompt_tokens].clone()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from benchmarks import reranking
+from benchmarks import prefix_tree, reranking
 from tests.retrieval.folders import edit_tokenizer
 from tests.tiny import Copy
 
@@ -29,12 +29,25 @@ def test_the_comparison_with_transformers_reports_every_contender(checkpoint):
     assert contenders == ["zoo", "zoo bf16", "transformers bf16", "transformers fp32"]
 
 
-def test_reranking_gives_its_contenders_the_same_work(checkpoint, tmp_path, monkeypatch):
-    def in_this_process(name, arguments, contenders, rounds):
-        runs = {each: CliRunner().invoke(reranking.main, [*arguments, "--contender", each]) for each in contenders}
+def run_in_this_process(module, monkeypatch):
+    def run_contenders(name, arguments, contenders, rounds):
+        runs = {each: CliRunner().invoke(module.main, [*arguments, "--contender", each]) for each in contenders}
         return {each: json.loads(run.stdout) for each, run in runs.items()}
 
-    monkeypatch.setattr(reranking, "run_contenders", in_this_process)
+    monkeypatch.setattr(module, "run_contenders", run_contenders)
+
+
+def test_the_prefix_tree_runs_fewer_tokens_for_the_same_score(checkpoint, monkeypatch):
+    run_in_this_process(prefix_tree, monkeypatch)
+    arguments = [str(checkpoint("qwen3")), "--prompt-tokens=5", "--turn-tokens=3"]
+    report = CliRunner().invoke(prefix_tree.main, arguments).stdout
+    tokens, scores = zip(*re.findall(r"^\| [\w ,]+ \| (\d+) \|.* (-[\d.]+) \|$", report, re.MULTILINE), strict=True)
+    assert list(map(int, tokens)) == [5 + 3 * (2 + 4 + 16), 16 * 14, 16 * 14]
+    assert list(map(float, scores)) == pytest.approx([float(scores[2])] * 3, rel=1e-4)
+
+
+def test_reranking_gives_its_contenders_the_same_work(checkpoint, tmp_path, monkeypatch):
+    run_in_this_process(reranking, monkeypatch)
     folder = edit_tokenizer(Copy(checkpoint("qwen3"), tmp_path / "copy")).folder
     report = CliRunner().invoke(reranking.main, [str(folder), "--documents=3", "--words=5", "--batch-size=2"]).stdout
     scores = dict(re.findall(r"^\| ([\w ,]+) \|.* ([\d.]+) \|$", report, re.MULTILINE))

@@ -92,6 +92,16 @@ def absorb(
     return acc, row_max, row_sum
 
 
+@triton.jit
+def _count_ancestors(parents: tl.tensor, segment: tl.tensor) -> tl.tensor:
+    count = tl.zeros_like(segment)
+    ancestor = tl.load(parents + segment)
+    while ancestor >= 0:
+        count += 1
+        ancestor = tl.load(parents + ancestor)
+    return count
+
+
 @triton.jit(do_not_specialize=["segments"])
 def _attend(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, lse: tl.tensor,
@@ -119,14 +129,15 @@ def _attend(
     v += head // GROUP * DIM
 
     if parents is not None:
-        ancestor = tl.load(parents + segment)
-        while ancestor >= 0:
+        ancestor = segment
+        # A `while` loop, or this one with its invariants hoisted, spills three times as much on sm_100.
+        for _ in tl.range(_count_ancestors(parents, segment), disable_licm=True):
+            ancestor = tl.load(parents + ancestor)
             ancestor_end = tl.load(starts + ancestor + 1)
             acc, row_max, row_sum = absorb(
                 queries, acc, row_max, row_sum, k, v, k_stride, v_stride, None,
                 tl.load(starts + ancestor), ancestor_end, ancestor_end - 1, SCALE, DIM, 1, COLUMNS,
             )  # fmt: skip
-            ancestor = tl.load(parents + ancestor)
     k += start.to(tl.int64) * k_stride
     v += start.to(tl.int64) * v_stride
     if CAUSAL:
