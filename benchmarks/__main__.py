@@ -30,6 +30,7 @@ BENCHMARKS = {
     "training": ("training:main", "A LoRA step with a shared prefix beside peft."),
     "grpo": ("grpo:main", "A step of GRPO beside TRL's GRPOTrainer."),
     "prefix-tree": ("prefix_tree:main", "A LoRA step on rollouts that branch, beside peft."),
+    "patched": ("patched:main", "A LoRA step in transformers, with and without zoo's kernels."),
     "features": ("features:main", "Features of video clips beside transformers."),
     "reranking": ("reranking:main", "Reranking 64 documents beside Qwen's recipe in transformers."),
     "gpu": ("gpu.report:main", "Check and time every Triton kernel and two models on a GPU."),

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import zoo
 import zoo.harness
+import zoo.integrations.transformers
 
-PACKAGES = (zoo, zoo.models, zoo.kernels, zoo.harness)
+PACKAGES = (zoo, zoo.models, zoo.kernels, zoo.harness, zoo.integrations.transformers)
 LISTING = Path(__file__).with_name("public.txt")
 # Users get these from zoo. Their constructors take private types, and are not promised.
 MADE_BY_ZOO = (zoo.Cache, zoo.Model, zoo.Processor, zoo.StoredFeatures)

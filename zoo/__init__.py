@@ -3,7 +3,8 @@
     model = zoo.load("Qwen3-VL-4B")
     print(model.generate("What is this?", images=["cat.jpg"]).text)
 
-What this file, `zoo.models`, `zoo.kernels` and `zoo.harness` export is public. Everything else is private.
+What this file, `zoo.models`, `zoo.kernels`, `zoo.harness` and `zoo.integrations.transformers` export is public.
+Everything else is private.
 """
 
 import importlib
@@ -25,7 +26,7 @@ from zoo.errors import (
 )
 
 if TYPE_CHECKING:
-    from zoo import kernels, models
+    from zoo import integrations, kernels, models
     from zoo.public import (
         Cache,
         Model,
@@ -64,6 +65,7 @@ __all__ = [
     "UnsupportedError",
     "ZooError",
     "from_config",
+    "integrations",
     "kernels",
     "load",
     "models",
@@ -77,7 +79,7 @@ if not TYPE_CHECKING:  # A type checker would take this to mean that the package
         """PyTorch takes seconds to import, which `zoo --help` should not have to wait for."""
         if name not in __all__:
             raise AttributeError(f"module 'zoo' has no attribute {name!r}")
-        if name in ("kernels", "models"):
+        if name in ("integrations", "kernels", "models"):
             return importlib.import_module(f"zoo.{name}")
         globals()[name] = getattr(importlib.import_module("zoo.public"), name)
         return globals()[name]
