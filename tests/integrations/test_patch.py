@@ -89,7 +89,7 @@ def make_well_conditioned(model):
             module.top_k = module.num_experts  # Rounding cannot flip a choice.
         if name.endswith("linear_attn.norm"):
             module.variance_epsilon = 0.1  # It cannot blow up an output that is nearly zero.
-        if name.endswith("layernorm"):
+        if type(module).__name__.endswith("RMSNorm") and hasattr(module, "eps"):
             module.weight.data /= 8  # Exact in any dtype. A zero-centred norm then scales by about 1, not 2.
 
 

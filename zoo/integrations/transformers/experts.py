@@ -73,7 +73,8 @@ def _run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     inputs = x, shares, gate_up.weight, down.weight
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     if not (needs_gradient or gate_up.factors or down.factors):
-        weights = kernels.ExpertWeights(*gate_up.weight.chunk(2, dim=1), down.weight)
+        gate_weight, up_weight = gate_up.weight.chunk(2, dim=1)
+        weights = kernels.ExpertWeights(gate_weight, up_weight, down.weight)
         return kernels.experts.using(site.backend)(x, weights, shares, chosen).to(hidden_states.dtype)
 
     # Gate and up are one product here. As two, their weights' gradients would be joined in a copy of the whole stack.

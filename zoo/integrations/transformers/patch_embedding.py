@@ -31,6 +31,5 @@ def forward(convolution: Any, site: Site, input: Tensor) -> Tensor:
     if input.shape[1:] != weight.shape[1:]:
         raise KernelError(f"{site.name} takes patches of shape {list(weight.shape[1:])}, not {list(input.shape[1:])}")
     bias = weight.new_zeros(len(weight)) if convolution.bias is None else convolution.bias
-    return kernels.patch_embed.using(site.backend)(autocast_input(input).flatten(1), weight, bias)[
-        ..., None, None, None
-    ]
+    embeddings = kernels.patch_embed.using(site.backend)(autocast_input(input).flatten(1), weight, bias)
+    return embeddings[..., None, None, None]
