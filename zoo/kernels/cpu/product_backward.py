@@ -40,6 +40,23 @@ def _place(column: int, rows: int) -> int:
 
 
 @inline
+def _widen(
+    weight: Pointer, scales: Pointer, panels: Pointer, n: int, span: int, first: int, columns: int, depth: int
+) -> None:
+    """For an expert's few rows this takes as long as the products, so whole panels are read without a mask."""
+    whole = columns // WIDE * WIDE
+    for i in range(span):
+        source, later = row_of(weight, scales, n + i, depth), row_of(weight, scales, n + i + 8, depth)
+        for c in range(0, whole, WIDE):
+            for lane in range(0, WIDE, 16):
+                prefetch_column(later, first + c + lane)
+            for lane in range(0, WIDE, LANES):
+                store(panels, c * _DEPTH + i * WIDE + lane, read(source, first + c + lane, LANES), LANES)
+        for c in range(whole, columns, LANES):
+            store(panels, _place(c, _DEPTH) + i * WIDE, read(source, first + c, columns - c), LANES)
+
+
+@inline
 def _widen_transposed(
     weight: Pointer, scales: Pointer, panels: Pointer, n: int, span: int, first: int, columns: int,
     pitch: int, scale_pitch: int,
@@ -74,11 +91,7 @@ def _pull_back(
         if pitch:
             _widen_transposed(weight, scales, panels, n, span, first, columns, pitch, scale_pitch)
         else:
-            for i in range(span):
-                source, later = row_of(weight, scales, n + i, depth), row_of(weight, scales, n + i + 8, depth)
-                for c in range(0, columns, LANES):
-                    prefetch_column(later, first + c)
-                    store(panels, _place(c, _DEPTH) + i * WIDE, read(source, first + c, columns - c), LANES)
+            _widen(weight, scales, panels, n, span, first, columns, depth)
         for row in range(0, rows, TILE_ROWS):
             for i in range(min(TILE_ROWS, rows - row)):
                 copy(at(grad, (start + row + i) * width + n), at(tile, i * _DEPTH), span)
