@@ -24,6 +24,7 @@ def _load(folder: Path, dtype: torch.dtype, adapt_experts: bool) -> Any:
     projections = r".*layers\.\d+\.(self_attn|linear_attn)\.\w*proj\w*"
     stacks = ["experts.gate_up_proj", "experts.down_proj"] if adapt_experts else None
     config = peft.LoraConfig(r=_RANK, target_modules=projections, target_parameters=stacks)
+    torch.manual_seed(0)
     return peft.get_peft_model(model, config).train()
 
 

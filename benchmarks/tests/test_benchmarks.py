@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from benchmarks import prefix_tree, reranking
+from benchmarks import patched, prefix_tree, reranking
 from tests.retrieval.folders import edit_tokenizer
 from tests.tiny import Copy
 
@@ -44,6 +44,14 @@ def test_the_prefix_tree_runs_fewer_tokens_for_the_same_score(checkpoint, monkey
     tokens, scores = zip(*re.findall(r"^\| [\w ,]+ \| (\d+) \|.* (-[\d.]+) \|$", report, re.MULTILINE), strict=True)
     assert list(map(int, tokens)) == [5 + 3 * (2 + 4 + 16), 16 * 14, 16 * 14]
     assert list(map(float, scores)) == pytest.approx([float(scores[2])] * 3, rel=1e-4)
+
+
+def test_a_patched_step_has_the_plain_ones_loss_and_gradient(checkpoint):
+    arguments = [str(checkpoint("qwen3_5_moe_text")), "--rounds=1", "--length=9", "--adapt-experts"]
+    report = CliRunner().invoke(patched.main, arguments).stdout
+    rows = re.findall(r"^\| (?:plain|patched) \| [\d.]+ \| ([\d.]+) \| ([\d.]+) \|$", report, re.MULTILINE)
+    plain, ours = ([float(figure) for figure in row] for row in rows)
+    assert ours == pytest.approx(plain, rel=1e-4)
 
 
 def test_reranking_gives_its_contenders_the_same_work(checkpoint, tmp_path, monkeypatch):

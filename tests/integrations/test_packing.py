@@ -11,6 +11,8 @@ from zoo.integrations.transformers import patch
 
 SEQUENCES = [tiny.random_ids(length, seed=length) for length in (7, 1, 70, 2)]
 ALL_KEYWORDS = {"return_flash_attn_kwargs": True, "return_seq_idx": True}
+ONLY_POSITIONS = dict.fromkeys(["seq_idx", "cu_seq_lens_q", "cu_seq_lens_k"])
+BLOCK_MASK = torch.block_diag(*(torch.ones(len(ids), len(ids)).tril() for ids in SEQUENCES)).bool()[None, None]
 
 
 def packed(**options):
@@ -20,7 +22,7 @@ def packed(**options):
 
 
 def assert_as_alone(patched, plain, batch):
-    logits = patched(**batch, use_cache=False).logits.flatten(0, 1)
+    logits = patched(**batch).logits.flatten(0, 1)
     alone = torch.cat([plain(ids[None], use_cache=False).logits[0] for ids in SEQUENCES])
     tiny.assert_equal(logits, alone)
     losses = logits.square().mean(), alone.square().mean()
@@ -31,6 +33,11 @@ def assert_as_alone(patched, plain, batch):
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_next"])
 def test_packed_sequences_stay_apart(checkpoint, family, options):
     assert_as_alone(patch(load(checkpoint(family))), load(checkpoint(family)), packed(**options))
+
+
+def test_a_mask_of_blocks_goes_with_declared_sequences(checkpoint):
+    batch = {**packed(return_seq_idx=True), "attention_mask": BLOCK_MASK}
+    assert_as_alone(patch(load(checkpoint("qwen3_5_text"))), load(checkpoint("qwen3_5_text")), batch)
 
 
 def test_qwen4_keeps_apart_the_sequences_of_cumulative_lengths(checkpoint):
@@ -56,6 +63,9 @@ def test_several_packed_rows_with_empty_sequences_at_the_end(checkpoint):
     ("family", "changes", "message"),
     [
         ("qwen3_5_text", {"use_cache": True}, "use_cache=False"),
+        ("qwen3_5_text", {"use_cache": True, **ONLY_POSITIONS}, "use_cache=False"),
+        ("qwen3_5_text", {"attention_mask": BLOCK_MASK, **ONLY_POSITIONS}, "pass seq_idx or cu_seq_lens_q"),
+        ("qwen4_text", ONLY_POSITIONS, "pass cu_seq_lens_q"),
         ("qwen3_5_text", {"position_ids": None}, "attention would mix"),
         ("qwen3_5_text", {"attention_mask": torch.ones(1, 80)}, "attention would mix"),
         ("qwen4_text", {"cu_seq_lens_q": None}, "pass cu_seq_lens_q"),

@@ -16,20 +16,21 @@ from tests.integrations.pairs import PAD, assert_same_step, load, padded_batch, 
 from zoo.integrations.transformers import patch, unpatch
 from zoo.kernels.compare import relative_error
 
-NORMS, TOWER, MOE, DELTA = {"rms_norm"}, {"patch_embed"}, {"route", "experts"}, {"causal_conv", "delta_rule"}
+EVERY_MODEL = {"rms_norm", "project"}
+TOWER, MOE, DELTA = {"patch_embed"}, {"route", "experts"}, {"causal_conv", "delta_rule"}
 OPS = {
-    "llama": NORMS,
-    "qwen2": NORMS,
-    "qwen3": NORMS,
-    "qwen3_moe": NORMS | MOE,
-    "qwen3_vl": NORMS | TOWER,
-    "qwen3_vl_moe": NORMS | TOWER | MOE,
-    "qwen3_next": NORMS | MOE | DELTA,
-    "qwen3_5": NORMS | TOWER | DELTA,
-    "qwen3_5_moe": NORMS | TOWER | MOE | DELTA,
-    "qwen4": NORMS | TOWER | DELTA | {"stream_norm"},
-    "qwen4_exp": NORMS | TOWER | MOE | DELTA | {"stream_norm", "output_gate"},
-    "qwen4_moe": NORMS | TOWER | MOE | DELTA | {"stream_norm", "output_gate"},
+    "llama": EVERY_MODEL,
+    "qwen2": EVERY_MODEL,
+    "qwen3": EVERY_MODEL,
+    "qwen3_moe": EVERY_MODEL | MOE,
+    "qwen3_vl": EVERY_MODEL | TOWER,
+    "qwen3_vl_moe": EVERY_MODEL | TOWER | MOE,
+    "qwen3_next": EVERY_MODEL | MOE | DELTA,
+    "qwen3_5": EVERY_MODEL | TOWER | DELTA,
+    "qwen3_5_moe": EVERY_MODEL | TOWER | MOE | DELTA,
+    "qwen4": EVERY_MODEL | TOWER | DELTA | {"stream_norm"},
+    "qwen4_exp": EVERY_MODEL | TOWER | MOE | DELTA | {"stream_norm", "output_gate"},
+    "qwen4_moe": EVERY_MODEL | TOWER | MOE | DELTA | {"stream_norm", "output_gate"},
 }
 # zoo itself does not load these.
 OLD_TEXT = {**tiny.TEXT, "hidden_size": 64, "rope_parameters": {**tiny.ROPE, "mrope_section": [4, 2, 2]}}
@@ -78,7 +79,7 @@ def test_the_older_families_match(family):
     auto_class = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
     plain, patched = (auto_class.from_config(config) for _ in range(2))  # They share the config.
     patch(patched).load_state_dict(plain.state_dict())
-    assert (zoo_ops(patched), zoo_ops(plain)) == (NORMS | (TOWER if has_tower else MOE), set())
+    assert (zoo_ops(patched), zoo_ops(plain)) == (EVERY_MODEL | (TOWER if has_tower else MOE), set())
     assert_same_step(patched, plain)
 
 
@@ -198,6 +199,34 @@ def test_unpatch_leaves_no_trace_even_after_two_patches(pair):
         assert (type(ours), vars(ours).keys()) == (type(theirs), vars(theirs).keys())
     assert zoo_ops(patched) == set()
     assert patched.model.language_model.layers[0].mlp.experts.config is patched.config.text_config
+
+
+def test_patching_again_beneath_another_librarys_subclass(pair):
+    patched, plain = pair("qwen3_5_text")
+    patched.model.__class__ = type("Sharded", (type(patched.model),), {})  # As `fully_shard` does.
+    assert_same_step(patch(unpatch(patched)), plain)
+
+
+def test_a_linear_layer_with_a_product_of_its_own_keeps_it(pair):
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            return 2 * result.as_subclass(torch.Tensor) if function is torch.nn.functional.linear else result
+
+    models = [unpatch(model) for model in pair("qwen3")]
+    for model in models:
+        mlp = model.model.layers[0].mlp
+        mlp.up_proj.weight = torch.nn.Parameter(mlp.up_proj.weight.detach().as_subclass(Doubling), requires_grad=False)
+        mlp.gate_proj.forward = lambda x, weight=mlp.gate_proj.weight: x @ weight.T + 1
+    assert_same_step(patch(models[0]), models[1])
+
+
+@pytest.mark.slow
+def test_a_patched_model_compiles_as_one_graph(pair):
+    (patched, plain), ids = pair("qwen3_5_text"), tiny.random_ids(2, 6)
+    compiled = torch.compile(patched, fullgraph=True, backend="eager")
+    tiny.assert_equal(compiled(ids, use_cache=False).logits, plain(ids).logits)
 
 
 def test_a_patched_model_saves_the_plain_models_files(pair, tmp_path):

@@ -114,7 +114,7 @@ def test_the_delta_rule_in_flas_convention_with_its_gradients(normalise, starts)
     q, k, v, g, beta, initial = leaves
     out, final = kernels.delta_rule(
         q, k, v, g=g, beta=beta, scale=0.3, initial_state=initial, output_final_state=True,
-        use_qk_l2norm_in_kernel=normalise, cu_seqlens=starts and torch.tensor(starts),
+        use_qk_l2norm_in_kernel=normalise, cu_seqlens=starts and torch.tensor(starts), cu_seqlens_cpu=None,
     )  # fmt: skip
 
     if normalise:
@@ -162,6 +162,8 @@ X, SCAN = torch.ones(2, 3, 8), scan_inputs(1, 4)
         (lambda: kernels.output_gate(X[0, 0], X[0, 0]), "at least 2 axes"),
         (lambda: kernels.attention(*[X[:, :, None]] * 3, lse=torch.empty(3, 2, 1).transpose(0, 1)), "contiguous"),
         (lambda: kernels.delta_rule(*SCAN, 0.5), "scale="),
+        (lambda: kernels.delta_rule(*SCAN, cp_context=object()), "cp_context"),
+        (lambda: kernels.delta_rule(*(x[0] for x in SCAN)), "with segments"),
         (lambda: kernels.delta_rule(*(x[0] for x in SCAN), kernels.Segments.of([4]), scale=1.0), "without segments"),
         (lambda: kernels.delta_rule(*SCAN, cu_seqlens=torch.tensor([0, 3])), "from 0 to the 4 tokens"),
         (lambda: kernels.delta_rule(*scan_inputs(2, 4), cu_seqlens=torch.tensor([0, 8])), "one row"),

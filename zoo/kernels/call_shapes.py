@@ -26,6 +26,7 @@ class ExportedOp:
         self.name = self.__name__ = self.__qualname__ = op.name
         self.__doc__ = f"{inspect.getdoc(op)}\n\n{note}"
         self.__signature__ = signature
+        self.__wrapped__ = op  # `inspect.getsource` then shows the reference.
         self._op = op
         self._adapter = adapter
 

@@ -23,13 +23,17 @@ def delta_rule(
     scale: float | None = None, initial_state: Tensor | None = None, output_final_state: bool = False,
     cu_seqlens: Tensor | None = None, use_qk_l2norm_in_kernel: bool = False, use_gate_in_kernel: bool = False,
     use_beta_sigmoid_in_kernel: bool = False, allow_neg_eigval: bool = False, state_v_first: bool = False,
+    cu_seqlens_cpu: Tensor | None = None, chunk_indices: Tensor | None = None, cp_context: None = None,
 ) -> Any:  # fmt: skip
     """Without `segments`, the call is that of flash-linear-attention's `chunk_gated_delta_rule`.
 
     The inputs are then [B, T, ...], and the result is the output and the last states, or None in their place without
     `output_final_state`. The keywords from `scale` on belong to this form alone, and have that library's meaning:
     q and k are scaled to unit length only with `use_qk_l2norm_in_kernel`, and `A_log` and `dt_bias` only concern g.
+    `chunk_indices` only saves that library some work, and is not read.
     """
+    if cp_context is not None:
+        raise KernelError("delta_rule cannot divide a sequence among devices, so cp_context must be None")
     if segments is not None:
         if not isinstance(segments, Segments):
             raise KernelError("the sixth argument of delta_rule is a Segments; give a scale as scale=")
@@ -37,13 +41,14 @@ def delta_rule(
             output_final_state, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel,
             allow_neg_eigval, state_v_first,
         )  # fmt: skip
-        if any(flags) or any(value is not None for value in (scale, initial_state, cu_seqlens)):
+        if any(flags) or any(value is not None for value in (scale, initial_state, cu_seqlens, cu_seqlens_cpu)):
             raise KernelError("flash-linear-attention's keywords are for a call of delta_rule without segments")
         return op(q, k, v, g, beta, segments, A_log=A_log, dt_bias=dt_bias, states=states, snapshots=snapshots)
     if states is not None or snapshots is not None:
         raise KernelError("states and snapshots need segments; without them, use initial_state and output_final_state")
 
-    expect("q", q, None, None, None, None)
+    if q.dim() != 4:
+        raise KernelError(f"q must be [B, T, heads, D], or [T, heads, D] with segments, but is {list(q.shape)}")
     rows, length, _, key_dim = q.shape
     expect("k", k, *q.shape, dtype=q.dtype)
     expect("v", v, rows, length, None, None, dtype=q.dtype)
@@ -53,7 +58,7 @@ def delta_rule(
     g = _log_decay(g, use_gate_in_kernel, A_log, dt_bias)
     beta = _step(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
 
-    lengths = _lengths(rows, length, cu_seqlens)
+    lengths = _lengths(rows, length, cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu)
     segments = Segments.of([count for count in lengths if count], device=q.device)
     if initial_state is not None or output_final_state:
         states = _states(initial_state, state_v_first, lengths, q, v)

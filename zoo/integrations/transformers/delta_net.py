@@ -50,7 +50,10 @@ def forward(
     q, k, v = _convolve(layer, site, qkv, segments, cache).split([layer.key_dim, layer.key_dim, layer.value_dim], 2)
     q, k = (x.unflatten(2, (-1, layer.head_k_dim)) for x in (q, k))
     inputs = [q, k, v.unflatten(2, (-1, layer.head_v_dim)), decay, beta]
-    out = _scan(layer, site, inputs, segments) if cache is None else _scan_with_cache(layer, site, inputs, state, cache)
+    if cache is None:
+        out = _scan(layer, site, inputs, segments)
+    else:
+        out = _scan_with_cache(layer, site, inputs, segments, state, cache)
 
     out = layer.norm(out.reshape(-1, layer.head_v_dim), gate.reshape(-1, layer.head_v_dim))
     return layer.out_proj(out.reshape(rows, length, -1))
@@ -82,7 +85,9 @@ def _scan(layer: Any, site: Site, inputs: list[Tensor], segments: Segments, stat
     return out.unflatten(0, inputs[0].shape[:2])
 
 
-def _scan_with_cache(layer: Any, site: Site, inputs: list[Tensor], state: Tensor | None, cache: Any) -> Tensor:
+def _scan_with_cache(
+    layer: Any, site: Site, inputs: list[Tensor], whole_rows: Segments, state: Tensor | None, cache: Any
+) -> Tensor:
     """Assisted generation takes drafted tokens back. Those run one at a time, so that the cache gets each state."""
     rows, length = inputs[0].shape[:2]
     device = inputs[0].device
@@ -96,7 +101,8 @@ def _scan_with_cache(layer: Any, site: Site, inputs: list[Tensor], state: Tensor
     outs, history = [], []
     for span, *part in zip(spans, *(x.split(spans, dim=1) for x in inputs), strict=True):
         states = States(state.float().contiguous(), state.new_empty(state.shape, dtype=torch.float32), slots, slots)
-        outs.append(_scan(layer, site, part, Segments.of([span] * rows, device=device), states))
+        segments = whole_rows if span == length else Segments.of([span] * rows, device=device)
+        outs.append(_scan(layer, site, part, segments, states))
         state = states.final
         history.append(state)
     cache.update_recurrent_state(history if drafted else state, layer.layer_idx)

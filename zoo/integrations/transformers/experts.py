@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.integrations.moe import ExpertsInterface
 
 from zoo import kernels
 from zoo.errors import UnsupportedError
+from zoo.integrations.transformers import projections
 from zoo.integrations.transformers.expert_stacks import Stack
 from zoo.integrations.transformers.forwards import Site, autocast_input
 from zoo.kernels.ops.experts.op import mix
@@ -57,7 +57,7 @@ def deselect_zoo(module: Any) -> None:
 
 def route(router: Any, site: Site, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The logits, and each token's shares and experts."""
-    logits = F.linear(hidden_states.reshape(-1, router.hidden_dim), router.weight)
+    logits = projections.multiply(site, hidden_states.reshape(-1, router.hidden_dim), router.weight)
     renormalize = getattr(router, "norm_topk_prob", True)  # The families without this setting always do.
     shares, chosen = kernels.route.using(site.backend)(logits, router.top_k, renormalize=renormalize)
     return logits, shares.to(logits.dtype), chosen.long()

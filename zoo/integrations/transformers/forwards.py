@@ -54,7 +54,7 @@ def unpatched_type(module: nn.Module) -> type:
 
 def original_forward(module: Any) -> Callable[..., Any]:
     """transformers' own, for a patched module."""
-    return types.MethodType(module._zoo_base.forward, module)
+    return functools.partial(module._zoo_base.forward, module)
 
 
 def _instance_attribute(module: nn.Module) -> str:
@@ -62,7 +62,7 @@ def _instance_attribute(module: nn.Module) -> str:
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
-def _has_foreign_forward(module: nn.Module) -> bool:
+def has_foreign_forward(module: nn.Module) -> bool:
     """A hub kernel does not count, since it computes what the class does."""
     current = vars(module).get(_instance_attribute(module))
     is_own = current is None or getattr(current, "__func__", None) is type(module).forward
@@ -70,7 +70,7 @@ def _has_foreign_forward(module: nn.Module) -> bool:
 
 
 def check_replaceable(name: str, module: nn.Module) -> None:
-    if _has_foreign_forward(module):
+    if has_foreign_forward(module):
         raise UnsupportedError(
             f"other code has replaced the forward of {name or 'the model'} ({type(module).__name__}), "
             "and zoo would discard it; undo that first"
@@ -78,7 +78,7 @@ def check_replaceable(name: str, module: nn.Module) -> None:
 
 
 def _change_class(module: nn.Module, cls: Any) -> None:
-    stays_wrapped = _has_foreign_forward(module)
+    stays_wrapped = has_foreign_forward(module)
     module.__class__ = cls
     if stays_wrapped:
         return
@@ -91,7 +91,8 @@ def _change_class(module: nn.Module, cls: Any) -> None:
 
 def replace(module: nn.Module, function: Callable[..., Any], site: Site) -> None:
     """`function` takes the module and the site before the arguments of `forward`."""
-    _change_class(module, _subclass(unpatched_type(module), function))
+    if not hasattr(type(module), "_zoo_base"):  # FSDP's subclass of a patched class keeps it past `unpatch`.
+        _change_class(module, _subclass(type(module), function))
     vars(module)["_zoo_site"] = site
 
 

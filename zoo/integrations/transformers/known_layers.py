@@ -8,8 +8,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from zoo.errors import UnsupportedError
-from zoo.integrations.transformers import delta_net, experts, norms, packing, patch_embedding
-from zoo.integrations.transformers.forwards import unpatched_type
+from zoo.integrations.transformers import delta_net, experts, norms, packing, patch_embedding, projections
+from zoo.integrations.transformers.forwards import has_foreign_forward, unpatched_type
 
 # By the names of their folders in transformers. Within each group, the layers of one kind compute the same.
 _WITH_PLAIN_NORMS = (
@@ -94,5 +94,7 @@ def _layers_of(name: str, module: nn.Module) -> Iterator[Layer]:
         case "PatchEmbed":
             for path, convolution in patch_embedding.convolutions(name, module):
                 yield Layer(path, convolution, patch_embedding.forward)
+        case _ if unpatched_type(module) is nn.Linear and not has_foreign_forward(module):
+            yield Layer(name, module, projections.forward)
         case _ if is_hybrid and isinstance(module, PreTrainedModel) and "layers" in dict(module.named_children()):
             yield Layer(name, module, packing.decoder_forward)

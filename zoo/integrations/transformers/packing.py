@@ -1,7 +1,7 @@
 """Where the sequences begin when several share a row, so that the delta rule keeps apart what attention does.
 
-transformers' attention finds them where `position_ids` start again, given no mask and no cache. Its recurrent layers
-are not shown the positions, and read `cu_seq_lens_q` or `seq_idx` instead. Only the decoder sees both.
+Given no mask and no cache, transformers' attention begins a sequence wherever `position_ids` do not rise by one. Its
+recurrent layers are not shown the positions, and read `cu_seq_lens_q` or `seq_idx` instead. Only the decoder sees both.
 """
 
 import inspect
@@ -18,6 +18,7 @@ from zoo.integrations.transformers.forwards import Site, original_forward
 from zoo.kernels.fla_delta_rule import lengths_between
 
 _BY_POSITION = "zoo_lengths_by_position"  # The decoder hands keywords that it does not know to its layers.
+_NO_CACHE = "a cache holds one sequence for each row; pass use_cache=False with packed sequences"
 
 
 def decoder_forward(decoder: Any, site: Site, *args: Any, **kwargs: Any) -> Any:
@@ -29,20 +30,35 @@ def decoder_forward(decoder: Any, site: Site, *args: Any, **kwargs: Any) -> Any:
         return forward(*args, **kwargs)  # It says what is missing.
     rows, length = tokens.shape[:2]
     declared = _declared_lengths(given, rows, length)
-    if hasattr(decoder.config, "indexer_budget"):
-        if declared:
+    mask = given.get("attention_mask")
+    is_callers_mask = isinstance(mask, dict) or (mask is not None and len(mask.shape) == 4)
+    has_cache = given.get("cache") is not None or given.get("past_key_values") is not None
+    steps = _position_steps(given.get("position_ids"), rows, length)
+    if declared or (mask is None and steps is not None and (steps <= 0).any()):
+        if has_cache or given.get("use_cache"):
+            raise InputError(_NO_CACHE)
+        kwargs = kwargs | {"use_cache": False}  # The config's default would make one.
+        if _is_qwen4(decoder):
             _check_packed_qwen4(decoder, given)
+    elif is_callers_mask and not has_cache and steps is not None and (steps < 0).any():
+        raise InputError(
+            "the delta rule does not read a 4-D attention_mask, and would mix the sequences that these position_ids "
+            "begin; pass seq_idx or cu_seq_lens_q"
+        )
+    if _is_qwen4(decoder):
         return forward(*args, **kwargs)
 
-    mask = given.get("attention_mask")
-    by_position = _lengths_by_position(given.get("position_ids"), rows, length) if mask is None else None
-    is_callers_mask = isinstance(mask, dict) or (mask is not None and len(mask.shape) == 4)
+    by_position = _lengths_from_breaks(steps != 1) if mask is None and steps is not None else None
     if declared not in (None, by_position) and not (is_callers_mask or is_flash_attention_requested(decoder.config)):
         raise InputError(
             "attention would mix these packed sequences; pass position_ids that start again with each sequence, "
             "and no attention_mask"
         )
     return forward(*args, **kwargs, **({_BY_POSITION: by_position} if by_position else {}))
+
+
+def _is_qwen4(decoder: Any) -> bool:
+    return hasattr(decoder.config, "indexer_budget")
 
 
 def _check_packed_qwen4(decoder: Any, keywords: Mapping[str, Any]) -> None:
@@ -61,7 +77,7 @@ def sequence_lengths(keywords: Mapping[str, Any], rows: int, length: int, has_ca
     if not has_cache:
         return declared or keywords.get(_BY_POSITION) or [length] * rows
     if declared:
-        raise InputError("a cache holds one sequence for each row; pass use_cache=False with packed sequences")
+        raise InputError(_NO_CACHE)
     return [length] * rows
 
 
@@ -75,14 +91,15 @@ def _declared_lengths(keywords: Mapping[str, Any], rows: int, length: int) -> li
     return None
 
 
-def _lengths_by_position(position_ids: Tensor | None, rows: int, length: int) -> list[int] | None:
+def _position_steps(position_ids: Tensor | None, rows: int, length: int) -> Tensor | None:
+    """[B, T - 1]: by how much the position rises to the next token. None if the positions do not say."""
     if position_ids is None or length == 1:
         return None
     if position_ids.dim() == 3:
         if len(position_ids) != 4:  # The three axes of images alone say nothing about sequences.
             return None
         position_ids = position_ids[0]
-    return _lengths_from_breaks(position_ids.expand(rows, length).diff() != 1)
+    return position_ids.expand(rows, length).diff()
 
 
 def _lengths_from_breaks(breaks: Tensor) -> list[int] | None:

@@ -18,6 +18,8 @@ _OLDEST_VERSION = (5, 27)  # The patched layers use the cache through the method
 def patch(model: M, *, kernels: str = "auto") -> M:
     """Run this model's patch embedding, routers, experts, convolutions, delta rule and RMS norms on zoo's kernels.
 
+    On a CPU, its linear layers run on them too.
+
     `model` is a Qwen or Llama model of transformers, or a module around one, such as peft's. It is changed in place
     and returned. Its weights, its config, its classes and other models stay as they are. `kernels` names a backend.
     A model or a layer that zoo does not know raises `UnsupportedError`.
