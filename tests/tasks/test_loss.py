@@ -148,7 +148,7 @@ def test_checkpointing_keeps_a_blocks_input_and_repeats_its_dropout(checkpoint):
     ("options", "message"),
     [
         ({"labels": [[1, 999]]}, "label 999"), ({"labels": [[1]]}, "labels must have shape"),
-        ({"num_items_in_batch": 3}, "go with labels"), ({"labels": [[1, 2]], "num_items_in_batch": 0}, "positive"),
+        ({"balance_loss": True}, "goes with labels"), ({"labels": [[1, 2]], "num_items_in_batch": 0}, "positive"),
         ({"labels": [[1, 2]], "balance_loss": True}, "experts"), ({"output_router_logits": True}, "balance_loss"),
     ],
 )  # fmt: skip

@@ -1,6 +1,7 @@
 """transformers' own Trainer, with a zoo model."""
 
 import functools
+import sys
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import transformers
 
 import zoo
 from tests import adapters, tiny
+from tests.distributed.processes import torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory", "ignore:`gradient_checkpointing` is deprecated")
 ROWS = [{"prompt": f"Say {'a' * count}", "completion": "b" * (1 + count)} for count in range(8)]
@@ -105,7 +107,20 @@ def test_mixed_precision_trains_fp32_weights_with_16_bit_activations(checkpoint,
     assert (dtypes, {weight.dtype for weight in model.parameters()}) == ({torch.bfloat16}, {torch.float32})
 
 
-def test_a_classifier_trains_and_resumes(checkpoint, tmp_path):
+def test_a_loss_function_of_ones_own_gets_the_logits(checkpoint, tmp_path):
+    def own_loss(outputs, labels, num_items_in_batch):
+        logits = outputs.logits[:, :-1].flatten(0, 1)
+        return torch.nn.functional.cross_entropy(logits, labels[:, 1:].flatten(), reduction="sum") / num_items_in_batch
+
+    losses = [
+        trainer_of(with_lora(checkpoint("qwen3")), tmp_path, None, options, save_strategy="no").train().training_loss
+        for options in ({}, {"compute_loss_func": own_loss})
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_a_classifier_trains_and_resumes(checkpoint, tmp_path, smoothing):
     def trained(folder, resume=None):
         torch.manual_seed(0)
         model = zoo.load(checkpoint("qwen3"), device="cpu", num_labels=2).add_lora(2)
@@ -115,7 +130,7 @@ def test_a_classifier_trains_and_resumes(checkpoint, tmp_path):
                 "labels": torch.tensor([len(row["prompt"]) % 2 for row in rows])
             }
 
-        trainer_of(model, folder, collate).train(resume)
+        trainer_of(model, folder, collate, label_smoothing_factor=smoothing).train(resume)
         return model.classify(["Say a"])
 
     torch.testing.assert_close(trained(tmp_path / "a"), trained(tmp_path / "b", str(tmp_path / "a/checkpoint-2")))
@@ -127,6 +142,10 @@ def test_what_would_train_wrongly_or_be_lost_is_refused_before_any_step(checkpoi
     model = with_lora(checkpoint("qwen3"))
     with pytest.raises(zoo.InputError, match="label_smoothing_factor"):
         trainer_of(model, tmp_path, label_smoothing_factor=0.1).train()
+    with pytest.raises(zoo.InputError, match="neftune_noise_alpha"):
+        trainer_of(model, tmp_path, neftune_noise_alpha=5).train()
+    with pytest.raises(zoo.CheckpointError, match="there is no folder"):
+        trainer_of(model, tmp_path).train(str(tmp_path / "absent"))
     trainer_of(model, tmp_path, max_steps=2).train()
     for other in (
         with_lora(checkpoint("qwen3"), rank=3),
@@ -138,3 +157,25 @@ def test_what_would_train_wrongly_or_be_lost_is_refused_before_any_step(checkpoi
     model.network.decoder.norm.requires_grad_()
     with pytest.raises(zoo.InputError, match=r"would lose network\.model\.norm\.weight"):
         trainer_of(model, tmp_path).train()
+
+
+TWO_PROCESSES = """
+import sys, warnings
+from tests.training.test_trainer import trainer_of, with_lora
+
+warnings.filterwarnings("error", ".*has changed")
+options = {"per_device_train_batch_size": 1, "save_steps": 1, "optim": "sgd", "learning_rate": 0.5}
+trainer_of(with_lora(sys.argv[1], dropout=0.0), sys.argv[2], ddp_backend="gloo", **options).train()
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_train_as_one_does_and_their_checkpoints_know_the_base(checkpoint, tmp_path):
+    run = torchrun(2, "--no-python", sys.executable, "-c", TWO_PROCESSES, checkpoint("qwen3"), tmp_path / "two")
+    _, log = run.communicate(timeout=600)
+    assert run.returncode == 0, log
+    model = with_lora(checkpoint("qwen3"), dropout=0.0)
+    trainer_of(model, tmp_path / "one", optim="sgd", learning_rate=0.5).train()
+    inputs = model.processor("Hi")
+    saved = zoo.load(tmp_path / "two/checkpoint-4", device="cpu")
+    tiny.assert_equal(logits_of(saved, inputs), logits_of(model, inputs), 1e-3)

@@ -28,6 +28,8 @@ def _train(model: Model, original: Method, trainer: Any, *args: Any, **kwargs: A
         )
     if trainer.label_smoother and not model.config.classifier:
         raise InputError("label_smoothing_factor is not supported, since Trainer would not shift the labels")
+    if trainer.args.neftune_noise_alpha:
+        raise InputError("neftune_noise_alpha is not supported, since Trainer's noise needs padded embeddings")
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     if not trained:
         raise InputError("every weight is frozen; call add_lora(), unfreeze_adapter() or requires_grad_() first")
@@ -35,7 +37,12 @@ def _train(model: Model, original: Method, trainer: Any, *args: Any, **kwargs: A
         saved = set(map(id, adapter.parameters()))
         if lost := [name for name, parameter in trained.items() if id(parameter) not in saved]:
             raise InputError(f"a checkpoint holds the adapter alone, and would lose {lost[0]}; use modules_to_save")
-    return original(trainer, *args, **kwargs)
+    # DDP's first broadcast would copy every mapped weight, and the adapter would no longer know its base.
+    model._ddp_ignores_frozen_weights = bool(adapter)
+    try:
+        return original(trainer, *args, **kwargs)
+    finally:
+        model._ddp_ignores_frozen_weights = False
 
 
 def _prediction_step(
@@ -51,6 +58,7 @@ def _save(model: Model, original: Method, trainer: Any, output_dir: str | None =
     if not trainer.args.should_save:
         return
     folder = Path(output_dir or trainer.args.output_dir)
+    folder.mkdir(parents=True, exist_ok=True)  # Other ranks make it meanwhile, so zoo cannot rename a new one to it.
     (model.save_adapter if model._current_adapter() else model.save)(folder)
     if not isinstance(trainer.processing_class, (Processor, type(None))):
         trainer.processing_class.save_pretrained(folder)

@@ -21,6 +21,8 @@ from zoo.peft_format.reader import read_adapter
 def restore(model: Model, folder: Path) -> None:
     """`folder` was written by `save_adapter` if the model has an adapter, and else by `save`."""
     adapter, network = model._current_adapter(), model._saver.network
+    if not folder.is_dir():
+        raise CheckpointError(f"there is no folder {folder} to resume from")
     if (folder / ADAPTER_CONFIG).exists() != bool(adapter):
         held = "no adapter, and the model has one" if adapter else "an adapter; call add_lora as for that run"
         raise CheckpointError(f"{folder} holds {held}")

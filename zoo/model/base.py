@@ -32,6 +32,7 @@ class ModelBase(nn.Module):
         self._runtime = runtime
         self._saver = Saver(network, origin)
         self._adapter = adapter
+        self._ddp_ignores_frozen_weights = False
         if adapter and not runtime.room.limited:  # A streamed model is never saved.
             self._saver.watch_base(as_stored=True)
 
@@ -58,7 +59,8 @@ class ModelBase(nn.Module):
     @property
     def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
         """No buffer ever changes, and DDP would otherwise broadcast all quantised weights in every step."""
-        return [name for name, _ in self.named_buffers()]
+        weights = self.named_parameters(remove_duplicate=False) if self._ddp_ignores_frozen_weights else ()
+        return [name for name, _ in self.named_buffers()] + [name for name, x in weights if not x.requires_grad]
 
     @property
     def _driver(self) -> Driver:

@@ -150,8 +150,9 @@ class Objective:
     @classmethod
     def read(cls, labels: Any, num_items: Any, balance: Any, packing: Packing, network: Network) -> Self | None:
         if labels is None:
-            if num_items is not None or balance not in (False, None):
-                raise InputError("num_items_in_batch and balance_loss go with labels")
+            # `num_items` may come alone: Trainer passes it even where it has taken the labels for a loss of its own.
+            if balance not in (False, None):
+                raise InputError("balance_loss goes with labels")
             return None
         network.require_head()
         packed_labels = integers("labels", labels, packing.mask.shape)[packing.mask]
