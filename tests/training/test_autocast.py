@@ -41,3 +41,25 @@ def test_generation_is_left_alone(text_model):
     text_model.clear_prefix_cache()
     with torch.autocast("cpu"):
         assert text_model.generate("Hi", max_tokens=8, logprobs=True).logprobs == expected.logprobs
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_vl"])
+def test_a_16_bit_model_keeps_its_dtype_under_autocast_to_the_other(checkpoint, family):
+    model = zoo.load(checkpoint(family), device="cpu", dtype=torch.bfloat16).add_lora(2)
+    batch = model.processor([tiny.conversation("Look", tiny.picture(16, 16)), tiny.conversation("Hi")], labels=True)
+
+    def results():
+        out = model(**batch, logits=True, share_prefix=True, entropy=True, capture="all")
+        scores, features = model.score("Hi", ["a", "bc"]), model.features(["Hi", "Hello"], pool="mean")
+        frames = model.features("Hi", images=[tiny.picture(16, 16)], pool="frames")
+        return out.logits, out.logprobs, scores, features, frames, model.embed(["Hi", "Hello"])
+
+    expected = results()
+    with torch.autocast("cpu", torch.float16):
+        torch.testing.assert_close(results(), expected)
+
+
+def test_captured_attention_stays_fp32(text_model):
+    with torch.autocast("cpu"):
+        captured = text_model(tiny.random_ids(1, 5), capture=iter(["attention.0"])).captured
+    assert captured["attention.0"].dtype == torch.float32

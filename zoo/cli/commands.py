@@ -126,7 +126,7 @@ def batch(**arguments: Any) -> None:
 @click.argument("name", metavar="MODEL")
 @click.argument("manifest", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="The folder to fill.")
-@click.option("--layers", multiple=True, help="Blocks, embed or final, such as 11,-1,final.  [default: final]")
+@click.option("--layers", multiple=True, help="Blocks, embed, final or all, such as 11,-1,final.  [default: final]")
 @click.option(
     "--pool",
     type=click.Choice(["last", "mean", "frames", "none"], case_sensitive=False),

@@ -11,6 +11,7 @@ from zoo.model.generating import Generating
 from zoo.model.retrieval import Retrieval
 from zoo.model.scoring import Scoring
 from zoo.model.training import Training
+from zoo.models.layers import autocast
 from zoo.models.positions import IMAGE, VIDEO
 from zoo.tasks import score as scoring
 from zoo.tasks.forward import Output, Request, forward
@@ -67,7 +68,7 @@ class Model(Generating, Retrieval, Scoring, Training):
         )  # fmt: skip
         if ranks := self._runtime.ranks:
             ranks.agree(inputs, request, getattr(cache, "lengths", None), torch.is_grad_enabled())
-        with room.hold():
+        with room.hold(), autocast.off_if_in_conflict(self.device, self.dtype):
             if isinstance(input_ids, scoring.Continuations):
                 return scoring.run(self.network, room, input_ids)
             return forward(self.network, pool, room, inputs, cache, request)

@@ -17,6 +17,7 @@ from zoo.errors import InputError, require_count
 from zoo.inputs.rows import KEYWORDS, Patches, Row, collate
 from zoo.memory import footprint
 from zoo.memory.room import Room
+from zoo.models.layers import autocast
 from zoo.models.network import Network
 from zoo.models.positions import token_kinds
 from zoo.tasks.capture import Copies
@@ -80,6 +81,10 @@ class Extractor:
 
     def gather(self, rows: Iterable[Row]) -> dict[Layer, Any]:
         """Returns all rows' features by layer: stacked if each row has one vector, and otherwise as a list."""
+        with autocast.off_if_in_conflict(self.network.device, self.network.dtype):
+            return self._gather(rows)
+
+    def _gather(self, rows: Iterable[Row]) -> dict[Layer, Any]:
         per_prompt = []
         for index, features in self.run(enumerate(rows)):
             self.require_finite(features, f"the features of prompt {index}")

@@ -2,7 +2,7 @@
 
 import re
 from collections import UserDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -35,7 +35,8 @@ class Insides:
     @classmethod
     def take_from(cls, capture: Any, network: Network) -> tuple[Self, Any]:
         """Returns those that `capture` names, such as "attention.3", and the rest of `capture`."""
-        names = [capture] if isinstance(capture, str) else capture if isinstance(capture, (list, tuple, set)) else ()
+        capture = list(capture) if isinstance(capture, (Iterator, Set)) else capture
+        names = [capture] if isinstance(capture, str) else capture if isinstance(capture, (list, tuple)) else ()
         matches = {name: match for name in names if isinstance(name, str) and (match := _NAME.fullmatch(name))}
         by_name = {name: inside for match in matches.values() for name, inside in _resolve(match, network)}
         attention = UserDict[nn.Module, list[Tensor]]({x.branch: [] for x in by_name.values() if x.kind == "attention"})

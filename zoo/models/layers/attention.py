@@ -12,6 +12,7 @@ from zoo.kernels import Pages
 from zoo.kernels.table import Kernels
 from zoo.models.batch import Batch
 from zoo.models.config import Config
+from zoo.models.layers import autocast
 from zoo.models.layers.branch import Branch
 from zoo.models.layers.norms import RMSNorm
 from zoo.models.layers.rope import Rope
@@ -83,7 +84,8 @@ class AttentionBranch(Branch):
         k = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
         weights, first = [], 0
         for queries, keys in zip(q.split(batch.segments.lengths), k.split(batch.segments.lengths), strict=True):
-            scores = torch.einsum("qhd,khd->hqk", queries.float(), keys.float()) / math.sqrt(self.head_dim)
+            with autocast.off(q.device):
+                scores = torch.einsum("qhd,khd->hqk", queries.float(), keys.float()) / math.sqrt(self.head_dim)
             unseen = torch.ones_like(scores[0], dtype=torch.bool).triu(1)
             if slots is not None:
                 listed = slots[first : first + len(queries)].long()

@@ -47,3 +47,10 @@ class _NarrowedOnDemand(Sequence[Any]):
 
 def off(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return torch.autocast(device.type, enabled=False) if is_on() else contextlib.nullcontext()
+
+
+def off_if_in_conflict(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[object]:
+    """Activations of 16 bits keep their dtype, and autocast cannot even join tensors of the other such dtype."""
+    if is_on() and dtype.itemsize == 2 and torch.get_autocast_dtype(device.type) != dtype:
+        return off(device)
+    return contextlib.nullcontext()
