@@ -122,6 +122,8 @@ def test_left_padding_gives_the_last_tokens_logits_in_the_last_column(vision_mod
         ({"input_ids": [1, 2], "labels": [1]}, {}, '"labels" must'),
         ({"text": "Hi", "images": [FIRST]}, {}, "pictures"),
         ({"prompt": None}, {}, "only nulls"), ({"prompt": "Hi"}, {"max_length": 0}, "max_length"),
+        ({"prompt": "Hi", "completion": None}, {"labels": True}, "completion is null"),
+        ({}, {}, "remove_unused_columns=False"), ({"instruction": "Hi"}, {}, "keys.*instruction.*messages, prompt"),
         ({"prompt": "Hi"}, {"padding_side": "both"}, "padding_side"),
         ({"prompt": "Hi"}, {"images": [FIRST]}, "images="),
     ],
@@ -131,6 +133,29 @@ def test_a_bad_row_is_refused_with_its_cause(processor, row, options, message):
         processor([row], **options)
 
 
-def test_a_column_that_is_not_read_is_named(processor):
-    with pytest.warns(UserWarning, match="columns chosen, id"):
-        processor([{"prompt": "Hi", "chosen": "Yes", "id": 1}])
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        ({"prompt": "Hi", "chosen": "Yes", "id": 1}, "chosen, id"),
+        ({"prompt": "Hi", "role": "teacher"}, "role"),
+        ({"messages": [turn("Hi")], "completion": "Yes", "completion_mask": [1]}, "completion, completion_mask"),
+        ({"text": "Hi", "labels": [-100, 5], "tools": TOOLS}, "labels, tools"),
+    ],
+)
+def test_a_column_that_is_not_read_is_named(processor, row, columns):
+    with pytest.warns(UserWarning, match=f"columns {columns}$"):
+        processor([row])
+
+
+@pytest.mark.parametrize("format", ["torch", "numpy"])
+def test_a_data_set_may_give_its_pictures_as_one_array(processor, format):
+    import datasets
+
+    rows = [{"prompt": "Hi", "images": [FIRST, picture(16, 24, 1)]}, {"prompt": "Hi", "images": []}]
+    stored = datasets.Dataset.from_list(rows).with_format(format)
+    torch.testing.assert_close(processor([stored[0], stored[1]]), processor(rows))
+
+
+def test_an_empty_column_of_images_does_not_hide_the_image(processor):
+    row = {"prompt": "Hi", "images": [], "image": FIRST}
+    torch.testing.assert_close(processor([row]), processor("Hi", images=[FIRST]))

@@ -81,7 +81,8 @@ def test_an_episode_is_one_row_whether_or_not_its_turns_continue_each_other(visi
     first = vision_model.generate(talk, **SAMPLING)
     continuing = vision_model.generate([*first.prompt_token_ids, *first.tokens, 1, 2], images=[seen], **SAMPLING)
     rendered_anew = vision_model.generate([*talk, turn("Other", role="assistant"), turn(picture(8, 8))], **SAMPLING)
-    episodes = [[first, continuing], [first, rendered_anew], [first]]
+    swapped = vision_model.generate(list(continuing.prompt_token_ids), images=[picture(16, 24, 1)], **SAMPLING)
+    episodes = [[first, continuing], [first, rendered_anew], [first, swapped], [first]]
     for actual, episode in zip(labelled_logprobs(vision_model, episodes), episodes, strict=True):
         assert actual == pytest.approx([value for reply in episode for value in reply.logprobs], abs=1e-4)
     merged = vision_model.processor([episodes[0]], labels=True)

@@ -16,7 +16,7 @@ from zoo.extraction.job import reason_for
 from zoo.extraction.manifest import find
 from zoo.extras import require_extra
 from zoo.inputs.pictures import MediaLimits
-from zoo.inputs.prompts import with_system_message
+from zoo.inputs.prompt_forms import with_system_message
 from zoo.model import Model
 from zoo.replies.as_json import reply_fields
 from zoo.replies.reply import Piece

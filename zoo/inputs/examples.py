@@ -10,32 +10,41 @@ import numpy as np
 from zoo.errors import InputError
 from zoo.inputs import records
 from zoo.inputs.parts import SOURCE_KEYS
-from zoo.inputs.prompts import Prepared, PromptReader, as_list
+from zoo.inputs.prompt_forms import as_list
+from zoo.inputs.prompts import Prepared, PromptReader
 from zoo.inputs.rendering import TemplateOptions
 from zoo.inputs.rows import IGNORED
 from zoo.inputs.warn import warn
 from zoo.models.positions import common_length
 
-_CONTENTS = ("input_ids", "messages", "prompt", "text")  # The first that a row has is taken.
-_KNOWN = {
-    *_CONTENTS, "completion", "labels", "attention_mask", "completion_mask", "tools", "chat_template_kwargs",
-    "images", "image", "videos", "video",
-}  # fmt: skip
+# The first of these that a row has is taken, with the columns that go with it.
+_CONTENTS = {
+    "input_ids": ("labels", "attention_mask", "completion_mask"),
+    "messages": ("tools", "chat_template_kwargs"),
+    "prompt": ("completion", "tools", "chat_template_kwargs"),
+    "text": (),
+}
+_MEDIA_COLUMNS = ("images", "image", "videos", "video")
+_AXES_OF_A_STACK = {"image": 4, "video": 5}
 
 
 def is_example(value: Any) -> bool:
     """Whether this is a row of a data set, and not a message."""
-    return isinstance(value, Mapping) and "role" not in value and any(key in value for key in _CONTENTS)
+    contents = value.keys() & _CONTENTS if isinstance(value, Mapping) else None
+    return bool(contents) and ("role" not in value or ("content" not in value and contents != {"text"}))
 
 
 def prepare_example(reader: PromptReader, example: Mapping[str, Any], rendering: TemplateOptions) -> Prepared:
     row = {key: records.to_plain(value) for key, value in records.without_nulls(example).items()}
-    if unknown := sorted(map(str, row.keys() - _KNOWN)):
-        warn(f"the processor does not read the columns {', '.join(unknown)}")
     if (key := next((key for key in _CONTENTS if key in row), None)) is None:
         raise InputError(f"a row needs one of {', '.join(_CONTENTS)}, and this has only nulls there")
-    media = {noun: as_list(row.get(f"{noun}s", row.get(noun))) for noun in ("image", "video")}
-    rendering = _with_own_options(rendering, row)
+    if unread := sorted(map(str, row.keys() - {key, *_CONTENTS[key], *_MEDIA_COLUMNS})):
+        warn(f"in a row with {key}, the processor does not read the columns {', '.join(unread)}")
+    if key == "prompt" and rendering.labels and "completion" in example.keys() - row.keys():
+        raise InputError("a row's completion is null, so it has nothing to train on")
+    media = {noun: [*_unstacked(row.get(f"{noun}s"), noun), *as_list(row.get(noun))] for noun in ("image", "video")}
+    if "tools" in _CONTENTS[key]:
+        rendering = _with_own_options(rendering, row)
     if key == "input_ids":
         return _from_ids(reader, row, rendering, media)
     if key == "text" or (key == "prompt" and rendering.raw):
@@ -47,6 +56,14 @@ def prepare_example(reader: PromptReader, example: Mapping[str, Any], rendering:
     for noun, sources in media.items():
         messages = _with_sources(messages, noun, sources)
     return reader.prepare(messages, rendering)
+
+
+def _unstacked(sources: Any, noun: str) -> Sequence[Any]:
+    """A data set in torch's or numpy's format stacks a row's pictures if they have one size."""
+    is_empty_array = getattr(sources, "shape", None) == (0,)
+    return (
+        list(sources) if is_empty_array or getattr(sources, "ndim", 0) == _AXES_OF_A_STACK[noun] else as_list(sources)
+    )
 
 
 def _with_own_options(rendering: TemplateOptions, row: Mapping[str, Any]) -> TemplateOptions:
@@ -67,10 +84,7 @@ def _from_ids(
 ) -> Prepared:
     """A row's own `labels` or `completion_mask` say what is trained, and its `attention_mask` what is padding."""
     ids = reader.checked_ids(row["input_ids"])
-    columns = {
-        key: records.to_plain_deep(_listed(row[key]))
-        for key in row.keys() & {"labels", "attention_mask", "completion_mask"}
-    }
+    columns = {key: records.to_plain_deep(_listed(row[key])) for key in row.keys() & _CONTENTS["input_ids"]}
     for key, values in columns.items():
         if not isinstance(values, list) or len(values) != len(ids):
             raise InputError(f'"{key}" must have an entry for each of the {len(ids):,} input_ids')

@@ -41,6 +41,12 @@ def normalise(messages: Sequence[Any]) -> tuple[list[dict[str, Any]], list[Media
 def _normalise_message(raw: Any, where: str) -> tuple[dict[str, Any], list[MediaPart]]:
     if not isinstance(raw, Mapping):
         raise InputError(f'{where} must be a mapping with "role" and "content", not {type(raw).__name__}')
+    if "role" not in raw and "content" not in raw:
+        cure = "" if raw else "; under Trainer, set remove_unused_columns=False"
+        raise InputError(
+            f'{where} needs "role" and "content", and has the keys {list(raw)!s:.80}. A data set\'s row goes to '
+            f"model.processor, and has messages, prompt, text or input_ids{cure}"
+        )
     role = raw.get("role")
     if not isinstance(role, str) or role not in _ROLES:
         raise InputError(f"{where} has the role {role!r}{suggestion(role, _ROLES)}; use one of {', '.join(_ROLES)}")

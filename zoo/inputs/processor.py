@@ -9,7 +9,8 @@ from zoo.errors import InputError
 from zoo.inputs.examples import is_example, prepare_example
 from zoo.inputs.frames import VideoSource
 from zoo.inputs.image_files import ImageSource
-from zoo.inputs.prompts import Prepared, Prompt, PromptReader, as_prompts, each_in_turn
+from zoo.inputs.prompt_forms import Prompt, as_prompts, each_in_turn
+from zoo.inputs.prompts import Prepared, PromptReader
 from zoo.inputs.rendering import ReasoningEffort, TemplateOptions, Tool
 from zoo.inputs.rollouts import Sampled, is_episode, is_reply, prepare_episode
 from zoo.inputs.rows import collate, joined

@@ -3,9 +3,9 @@
 import contextlib
 import numbers
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,23 +17,20 @@ from zoo.inputs import placeholders, records, unread_keys
 from zoo.inputs.control_tokens import ControlTokens
 from zoo.inputs.conversation import Conversation
 from zoo.inputs.labels import TurnMarks, trained_turns
-from zoo.inputs.messages import Message, normalise
+from zoo.inputs.messages import normalise
 from zoo.inputs.parts import MediaPart, read_parts
 from zoo.inputs.patches import Picture
 from zoo.inputs.pictures import MediaLimits, PictureReader
 from zoo.inputs.pipeline_files import Pipeline
+from zoo.inputs.prompt_forms import each_in_turn, media_parts, with_media
 from zoo.inputs.rendering import TemplateOptions
 from zoo.inputs.rows import IGNORED, Row
 from zoo.inputs.template import ChatTemplate, read_templates
 from zoo.inputs.tokenizer_files import TokenizerFiles
-from zoo.inputs.video_metadata import is_pair
 from zoo.inputs.vocabulary import Vocabulary
 from zoo.inputs.warn import warn
 from zoo.memory.room import UNLIMITED, Room
 from zoo.models.config import Config
-
-Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
-Result = TypeVar("Result")
 
 _TOKENISING_BYTES = 400  # For each character: the library keeps offsets and a string for every token.
 _VISION_START, _VISION_END = "<|vision_start|>", "<|vision_end|>"
@@ -53,31 +50,6 @@ class Prepared:
     xml_calls: bool = False  # whether the template writes calls as XML, and not as JSON
     verbatim: bool = False  # whether thinking stays in the reply's text
     continued: str = ""  # the text of the last message, if the reply continues it
-
-
-def as_prompts(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
-    """Returns a list of prompts, from either a list or a single prompt."""
-    items: Any = prompts.tolist() if isinstance(prompts, (Tensor, np.ndarray)) else prompts
-    if isinstance(items, (str, Mapping)) or not hasattr(items, "__iter__"):
-        return [items]
-    items = list(items)
-    is_single = items and (isinstance(items[0], numbers.Integral) or records.is_record(items[0]))
-    return [items] if is_single else items
-
-
-def each_in_turn(
-    prompts: Sequence[Any], prepare: Callable[[Any], Result], images: Any, videos: Any
-) -> Iterator[Result]:
-    """Yields the prepared prompts one at a time. If there are several, an error names the one at fault."""
-    if len(prompts) > 1 and (images is not None or videos is not None):
-        raise InputError("images= and videos= go with a single prompt; in a batch, put each in its message's content")
-    for index, prompt in enumerate(prompts):
-        try:
-            yield prepare(prompt)
-        except InputError as error:
-            if len(prompts) == 1:
-                raise
-            raise type(error)(f"prompt {index}: {error}") from error
 
 
 class PromptReader:
@@ -155,8 +127,8 @@ class PromptReader:
         if not isinstance(prompt, Sequence) or isinstance(prompt, (bytes, bytearray)):
             raise InputError(f"a prompt is a string, a list of messages or a list of ids, not {type(prompt).__name__}")
         is_ids = bool(prompt) and not isinstance(prompt, str) and not records.is_record(prompt[0])
-        if not is_ids and (parts := _media_parts(images, videos)):
-            prompt = _with_media(prompt, parts)
+        if not is_ids and (parts := media_parts(images, videos)):
+            prompt = with_media(prompt, parts)
         if not prompt:
             raise InputError("the prompt is empty; give some text or an image")
 
@@ -174,7 +146,7 @@ class PromptReader:
         return self.finished(prepared, rendering)
 
     def prepare_ids(self, ids: list[int], images: Any, videos: Any, labels: list[int] | None = None) -> Prepared:
-        parts = [part for part in read_parts(_media_parts(images, videos), "the prompt") if isinstance(part, MediaPart)]
+        parts = [part for part in read_parts(media_parts(images, videos), "the prompt") if isinstance(part, MediaPart)]
         if self.vision:  # They go in the order in which the ids first have each kind.
             image, video = self.vision.placeholders
             if next((token for token in ids if token in (image, video)), None) == video:
@@ -188,7 +160,7 @@ class PromptReader:
         vision = self.pictures.require_patcher(parts[0].noun).vision
         pictures: list[Picture] = []
         for part in parts:
-            pictures.append(self._read_picture(part, pictures))
+            pictures.append(self.read_picture(part, pictures))
         repeats = placeholders.repeats(ids, pictures, vision.placeholders)
         ids = np.repeat(ids, repeats).tolist()
         labels = np.where(
@@ -196,7 +168,7 @@ class PromptReader:
         ).tolist()
         return Prepared(ids, pictures, labels, media=parts)
 
-    def _read_picture(self, part: MediaPart, earlier: Sequence[Picture]) -> Picture:
+    def read_picture(self, part: MediaPart, earlier: Sequence[Picture]) -> Picture:
         with self.room.on_host.hold():
             pixels_left = self.media_limits.pixels - sum(picture.pixels[:, 0].numel() for picture in earlier)
             return self.pictures.read(part, self.media_limits, pixels_left)
@@ -304,7 +276,7 @@ class PromptReader:
         pictures: list[Picture] = []
         token_counts: list[int] = []  # for each placeholder
         for part, after in zip(parts, rest[1::2], strict=True):
-            picture = decoded.get(id(part)) or self._read_picture(part, pictures)
+            picture = decoded.get(id(part)) or self.read_picture(part, pictures)
             groups = "".join(f"<{time:.1f} seconds>{marks[1]}" for time in picture.times)
             pieces += groups or image, after
             pictures.append(picture)
@@ -353,38 +325,3 @@ def _thinks_without_template(rendering: TemplateOptions) -> bool:
     if names := rendering.variables.keys() - {"reasoning_effort"}:
         raise InputError(f"chat_template_kwargs has {names.pop()!r:.60}, and ids and raw text pass through no template")
     return bool(rendering.thinks(can_think=False))
-
-
-def _media_parts(images: Any, videos: Any) -> list[dict[str, Any]]:
-    """Turns `images=` and `videos=` into content parts. A video may already be one, so that it can carry options."""
-    parts = [{"type": "image", "image": image} for image in as_list(images)]
-    for video in [videos] if is_pair(videos) else as_list(videos):
-        parts.append({"type": "video", **(video if isinstance(video, Mapping) else {"video": video})})
-    return parts
-
-
-def with_system_message(system: Any, prompt: Any, images: Any, videos: Any) -> list[Any]:
-    """Returns a text or a conversation as messages with their media. One that has a system message keeps its own."""
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not (isinstance(messages, list) and messages and isinstance(messages[0], Mapping)):
-        raise InputError("a system message goes with a text or a list of messages")
-    if parts := _media_parts(images, videos):
-        messages = _with_media(messages, parts)
-    has_one = messages[0].get("role") in ("system", "developer")
-    return messages if has_one else [{"role": "system", "content": system}, *messages]
-
-
-def as_list(media: Any) -> Sequence[Any]:
-    if media is None:
-        return []
-    return media if isinstance(media, (list, tuple)) else [media]
-
-
-def _with_media(prompt: Sequence[Any], parts: Sequence[Message]) -> list[Message]:
-    turn = {"role": "user", "content": prompt} if isinstance(prompt, str) else prompt[0] if len(prompt) == 1 else None
-    turn = records.to_plain(turn)
-    if not (isinstance(turn, Mapping) and turn.get("role") == "user" and isinstance(turn.get("content"), str)):
-        raise InputError(
-            "images= and videos= go with one turn of text; in a conversation, put each in its message's content"
-        )
-    return [{**turn, "content": [*parts, turn["content"]]}]

@@ -11,7 +11,7 @@ from zoo.engine.job import Job
 from zoo.errors import InputError, ZooError, require_count
 from zoo.inputs.frames import VideoSource
 from zoo.inputs.image_files import ImageSource
-from zoo.inputs.prompts import Prompt, as_prompts, with_system_message
+from zoo.inputs.prompt_forms import Prompt, as_prompts, with_system_message
 from zoo.model.base import ModelBase
 from zoo.replies.reply import Piece, Reply
 from zoo.sampling.options import Options, parse_options

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from zoo.errors import InputError
-from zoo.inputs.prompts import Prompt, as_prompts
+from zoo.inputs.prompt_forms import Prompt, as_prompts
 from zoo.inputs.rendering import TemplateOptions, Tool
 from zoo.inputs.rows import Row
 from zoo.model.base import ModelBase

@@ -8,7 +8,7 @@ from torch import Tensor
 from zoo.errors import InputError
 from zoo.inputs.frames import VideoSource
 from zoo.inputs.image_files import ImageSource
-from zoo.inputs.prompts import Prompt, as_prompts
+from zoo.inputs.prompt_forms import Prompt, as_prompts
 from zoo.inputs.rendering import ReasoningEffort, TemplateOptions, Tool
 from zoo.model.base import ModelBase
 from zoo.tasks import score as scoring

@@ -1,7 +1,8 @@
 """One projection of all experts, with the LoRA that peft may have put on it kept as two factors.
 
 For the length of a call, peft parametrises the stack as `weight + scaling * B @ A`. Reading that sum copies every
-expert, and its gradient is as large again. Multiplying the rows by the factors needs neither.
+expert, and its gradient is as large again. Multiplying the rows by the factors needs neither. PyTorch still forms the
+sum once in each call, to check the parametrisation, and drops it.
 """
 
 from dataclasses import dataclass

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import ClassVar
 
-from zoo.inputs.prompts import as_prompts
+from zoo.inputs.prompt_forms import as_prompts
 from zoo.replies.as_json import finite
 from zoo.server.events import Event, Scored
 from zoo.server.protocols.base import Integer, Json
