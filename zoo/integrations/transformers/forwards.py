@@ -92,7 +92,7 @@ def _change_class(module: nn.Module, cls: Any) -> None:
 def replace(module: nn.Module, function: Callable[..., Any], site: Site) -> None:
     """`function` takes the module and the site before the arguments of `forward`."""
     if not hasattr(type(module), "_zoo_base"):  # FSDP's subclass of a patched class keeps it past `unpatch`.
-        _change_class(module, _subclass(type(module), function))
+        _change_class(module, _subclass(unpatched_type(module), function))
     vars(module)["_zoo_site"] = site
 
 
