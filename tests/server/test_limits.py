@@ -12,7 +12,8 @@ from tests import tiny
 from tests.generation.test_tools import TOOLS
 from tests.server.running import asking, client, data_url, image_part, thread, unread_request, until
 from tests.tiny import saying
-from zoo.cli import main
+from zoo.cli import main, serve
+from zoo.parallel.team import Team
 
 CHAT = {"messages": asking("Hi"), "max_tokens": 2}
 
@@ -139,3 +140,16 @@ def test_a_port_in_use_is_named_before_the_model_loads():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = CliRunner().invoke(main, ["serve", "no such model", f"--port={taken.getsockname()[1]}"])
     assert "try another --port" in result.stderr
+
+
+def test_a_server_on_a_cpu_bounds_its_cache_unless_a_flag_does(checkpoint, monkeypatch):
+    def fill_cache(*flags):
+        arguments = [str(checkpoint("qwen3")), "--device=cpu", *flags]
+        options = main.commands["serve"].make_context("serve", arguments).params
+        model = serve._load(options.pop("source"), options, Team())
+        return model(tiny.random_ids(4, 200), cache=model.new_cache())
+
+    monkeypatch.setattr(serve, "total_memory", lambda: 200_000)
+    with pytest.raises(zoo.CacheFullError, match="cache_memory"):
+        fill_cache()
+    assert fill_cache("--cache-memory=100MB").logits.shape[:2] == (4, 200)

@@ -99,10 +99,10 @@ def _adapter_sources(pairs: Sequence[str], base_name: str) -> dict[str, str]:
 
 def _load(source: str, flags: dict[str, Any], team: Team) -> Model:
     options = load_options(flags | {"device": team.device(flags["device"])})
-    device = parse_device(options["device"])
-    if device.type == "cpu" and options["cache_memory"] is None and options["max_memory"] is None:
-        options["cache_memory"] = team.from_first(total_memory() // _CACHE_SHARE // team.size)
-    return load(source, **options, mesh=team.mesh(device))
+    model = load(source, **options, mesh=team.mesh(parse_device(options["device"])))
+    if model.device.type == "cpu":
+        model._runtime.bound_cache_by_default(team.from_first(total_memory() // _CACHE_SHARE // team.size))
+    return model
 
 
 def _can_generate(model: Model) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -83,6 +83,12 @@ class Runtime:
                 self.drop_driver()
             self._driver = self._driver or Driver(self._new_engine(network, pool))
             return self._driver
+
+    def bound_cache_by_default(self, size: int) -> None:
+        """Limits a cache that nothing else limits. Call it before the model has run."""
+        if self._cache.memory is None and not self.room.limited:
+            self._cache = replace(self._cache, memory=size)
+            self._pool = None
 
     def expect_change(self) -> None:
         """Called after zoo's own edits of the network, so that steps on other threads notice them too."""
