@@ -99,7 +99,8 @@ def _of_keys(
         first_place, end_place = segment, segment + 1
     else:
         first_place, end_place = tl.load(subtrees + 2 * segment), tl.load(subtrees + 2 * segment + 1)
-    for place in range(first_place, end_place):
+    # Values that are hoisted out of this loop stay in registers beside dK and dV, which then spill on sm_100.
+    for place in tl.range(first_place, end_place, disable_licm=True):
         query_segment = segment if subtrees is None else tl.load(depth_first + place)
         is_causal = (query_segment == segment) & CAUSAL  # A descendant sees all of these keys.
         begin = tl.where(is_causal, first_key, tl.load(starts + query_segment))
