@@ -14,9 +14,9 @@ pytestmark = pytest.mark.slow
 DYING = """
 import itertools, os, signal, time
 from zoo.cli import main
-from zoo.extraction import team
+from zoo.parallel import team
 
-def next_round(outcomes, rounds=itertools.count()):
+def next_round(outcomes, size_of, rounds=itertools.count()):
     if next(rounds) == 2 and os.environ["RANK"] == "1":
         time.sleep(2)
         os.kill(os.getpid(), signal.SIGKILL)
@@ -45,7 +45,7 @@ def test_a_job_that_loses_a_rank_fails_and_resumes_with_another_number(checkpoin
 
     (script := tmp_path / "dying.py").write_text(DYING)
     first = torchrun(2, script, *job)
-    first.communicate(timeout=300)
+    assert "SIGKILL" in (log := first.communicate(timeout=300)[1]), log
     stored = zoo.read_features(out)
     assert (first.returncode, stored.complete, list(stored)) == (1, False, [row["id"] for row in rows[:4]])
 
